@@ -1,0 +1,82 @@
+cmake_minimum_required(VERSION 3.24)
+project(pyshard LANGUAGES CXX)
+
+set(PYSHARD_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO if nvcc is found")
+option(PYSHARD_WERROR "Treat compiler warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CUDA_STANDARD 17)
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_COMPILE_WARNING_AS_ERROR ${PYSHARD_WERROR})
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;-Wno-unknown-pragmas>")
+
+find_package(Threads REQUIRED)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+
+set(with_cuda ${PYSHARD_CUDA})
+if(PYSHARD_CUDA STREQUAL "AUTO")
+  include(CheckLanguage)
+  check_language(CUDA)
+  set(with_cuda ${CMAKE_CUDA_COMPILER})
+endif()
+if(with_cuda)
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    # Machine code for A100 and H100; the driver compiles the PTX for any other card.
+    set(CMAKE_CUDA_ARCHITECTURES 75-virtual 80-real 90-real)
+  endif()
+  enable_language(CUDA)
+  # A batch of regions travels as a kernel argument, which before 12.1 was limited to 4 KiB.
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.1)
+    if(NOT PYSHARD_CUDA STREQUAL "AUTO")
+      message(FATAL_ERROR "pyshard needs CUDA 12.1 or later, found ${CMAKE_CUDA_COMPILER_VERSION}")
+    endif()
+    message(WARNING "CUDA ${CMAKE_CUDA_COMPILER_VERSION} is older than 12.1: building without it")
+    set(with_cuda OFF)
+  endif()
+endif()
+
+add_library(engine STATIC
+  csrc/core/block.cpp
+  csrc/cpu/file_io.cpp
+  csrc/cpu/kernels.cpp
+  csrc/cpu/kernels_portable.cpp
+  csrc/cpu/memory.cpp
+  csrc/cpu/move.cpp
+  csrc/cpu/threads.cpp
+  csrc/cuda/emulator.cpp)
+target_include_directories(engine PUBLIC csrc)
+target_link_libraries(engine PUBLIC Threads::Threads)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_sources(engine PRIVATE csrc/cpu/kernels_avx2.cpp csrc/cpu/kernels_avx512.cpp)
+  target_compile_definitions(engine PRIVATE PYSHARD_X86)
+  set_source_files_properties(csrc/cpu/kernels_avx2.cpp PROPERTIES
+    COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  set_source_files_properties(csrc/cpu/kernels_avx512.cpp PROPERTIES
+    COMPILE_OPTIONS "-mavx2;-mfma;-mf16c;-mavx512f;-mavx512bw;-mavx512vl")
+endif()
+
+if(with_cuda)
+  target_sources(engine PRIVATE csrc/cuda/move.cu csrc/cuda/runtime.cu)
+else()
+  target_sources(engine PRIVATE csrc/cuda/stub.cpp)
+endif()
+
+pybind11_add_module(_C NO_EXTRAS
+  csrc/bindings/file_io.cpp
+  csrc/bindings/module.cpp
+  csrc/bindings/move.cpp
+  csrc/bindings/view.cpp)
+target_link_libraries(_C PRIVATE engine)
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  # Keeps our copy of the CUDA runtime apart from the one that torch loads.
+  target_link_options(_C PRIVATE "LINKER:--exclude-libs,ALL")
+endif()
+install(TARGETS _C LIBRARY DESTINATION pyshard)

@@ -1,0 +1,59 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# CI passes ON.
+WERROR ?= OFF
+NATIVE := $(shell find csrc -type f) CMakeLists.txt pyproject.toml
+
+.PHONY: install demo test lint format bench gpu-check check-without-cuda clean
+
+$(VENV)/.tools: requirements-dev.txt constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --requirement requirements-dev.txt
+	touch $@
+
+$(VENV)/.built-$(WERROR): $(VENV)/.tools $(NATIVE)
+	PATH="$(BIN):$$PATH" $(PIP) --no-build-isolation --editable . \
+		--config-settings=build-dir=build/dev \
+		--config-settings=cmake.define.PYSHARD_WERROR=$(WERROR)
+	touch $@
+
+install: $(VENV)/.built-$(WERROR)
+
+demo: install
+	$(BIN)/python -m benchmarks.demo
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(filter csrc/%,$(NATIVE))
+
+format: $(VENV)/.tools
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i $(filter csrc/%,$(NATIVE))
+
+bench: install
+	$(BIN)/pytest benchmarks -m "not gpu" $(ARGS)
+
+# Builds a wheel with no CUDA in it, and tests that from outside the checkout.
+check-without-cuda: install
+	rm -rf build/no-cuda/site
+	PATH="$(BIN):$$PATH" $(PIP) --no-build-isolation --no-deps --target build/no-cuda/site . \
+		--config-settings=build-dir=build/no-cuda/cmake \
+		--config-settings=cmake.define.PYSHARD_CUDA=OFF \
+		--config-settings=cmake.define.PYSHARD_WERROR=$(WERROR)
+	$(BIN)/python -S tools/check_without_cuda.py build/no-cuda/site $(VENV)
+
+# Uses the machine's own Python and torch, and no network.
+gpu-check:
+	$(PYTHON) tools/gpu_check.py $(ARGS)
+
+clean:
+	rm -rf build $(VENV)

@@ -1,0 +1,60 @@
+"""Sizes from the command line, and a closing table of ratios within each group."""
+
+from collections import defaultdict
+
+import pytest
+
+from pyshard import _C
+
+FIGURES = pytest.StashKey[list[str]]()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--classes", type=int, default=1_000_000)
+    parser.addoption("--width", type=int, default=512)
+    parser.addoption("--old-ranks", type=int, default=8)
+    parser.addoption("--new-ranks", type=int, default=6)
+    parser.addoption("--rounds", type=int, default=5)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not _C.cuda_devices():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def sizes(pytestconfig):
+    return pytestconfig.option
+
+
+@pytest.fixture
+def measure(benchmark, sizes):
+    """Times `work` as the contender `who` in `group`."""
+
+    def run(group, who, work, setup=None, rounds=None, warmup=1):
+        benchmark.group = group
+        benchmark.extra_info["who"] = who
+        benchmark.pedantic(work, setup=setup, rounds=rounds or sizes.rounds, warmup_rounds=warmup)
+
+    return run
+
+
+@pytest.fixture
+def report(pytestconfig):
+    """Adds a figure that is not a time to the closing table."""
+    return pytestconfig.stash.setdefault(FIGURES, []).append
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    groups = defaultdict(dict)
+    for result in config._benchmarksession.benchmarks:
+        if result:
+            groups[result.group][result.extra_info["who"]] = result.stats.median
+    terminalreporter.section("medians, and each as a multiple of pyshard's")
+    for group, medians in groups.items():
+        terminalreporter.line(group)
+        ours = medians.get("pyshard", min(medians.values()))
+        for who, seconds in medians.items():
+            terminalreporter.line(f"  {who:34}{seconds * 1e3:11.3f} ms{seconds / ours:8.2f}x")
+    for line in config.stash.get(FIGURES, []):
+        terminalreporter.line(line)

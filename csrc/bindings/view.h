@@ -1,0 +1,39 @@
+#pragma once
+
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+
+#include <utility>
+#include <vector>
+
+#include "core/dtype.h"
+
+namespace pyshard {
+
+namespace py = pybind11;
+
+constexpr int kHost = -1;
+
+// An array of any framework, with its class axis first. It keeps the array's memory alive.
+struct View {
+  py::object owner;
+  char* data;
+  std::vector<int64_t> shape;
+  std::vector<int64_t> strides;  // In bytes.
+  DType dtype;
+  int device;  // A CUDA ordinal, or kHost.
+  bool writable;
+  bool is_int64;
+
+  static View of_numpy(const py::array& array, int axis);
+  static View of_dlpack(const py::capsule& capsule, int axis);
+
+  // The lowest address, and one past the highest. They are equal for an empty array.
+  std::pair<uintptr_t, uintptr_t> extent() const;
+};
+
+// The entries of `index`, which select classes of `array`. On a device their range is the caller's
+// responsibility, because checking it would make the host wait.
+const int64_t* checked_index(const View& index, const View& array);
+
+}  // namespace pyshard

@@ -1,0 +1,61 @@
+"""The native engine. Private: the Python layer validates arguments before they get here."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import ArrayLike, NDArray
+
+class View:
+    """An array of any framework, with the given axis moved to the front."""
+
+    @staticmethod
+    def of_numpy(array: NDArray[Any], axis: int) -> View: ...
+    @staticmethod
+    def of_dlpack(capsule: object, axis: int) -> View: ...
+    @property
+    def shape(self) -> list[int]: ...
+    @property
+    def strides(self) -> list[int]: ...
+    @property
+    def device(self) -> int:
+        """A CUDA ordinal, or -1 for the host."""
+    @property
+    def writable(self) -> bool: ...
+    @property
+    def itemsize(self) -> int: ...
+    @property
+    def address(self) -> int: ...
+    @property
+    def extent(self) -> tuple[int, int]:
+        """The lowest address, and one past the highest."""
+    def advise_huge_pages(self) -> None: ...
+
+def move(
+    sources: Sequence[View],
+    targets: Sequence[View],
+    runs: Sequence[tuple[int, int, int, int, int]],
+    stream: int = 0,
+    threads: int | None = None,
+) -> None:
+    """Copy each (source, start, stop, target, offset), converting to the targets' dtype."""
+
+def gather(
+    source: View, index: View, target: View, stream: int = 0, threads: int | None = None
+) -> None:
+    """target[i] = source[index[i]], converting to the target's dtype."""
+
+def read_spans(fd: int, offsets: ArrayLike, buffer: NDArray[Any]) -> bool:
+    """Fill equal parts of the buffer from these file offsets. False if the file ends too soon."""
+
+def write_spans(fd: int, offsets: ArrayLike, buffer: NDArray[Any]) -> None: ...
+def start_writeback(fd: int, offset: int, length: int, /) -> None: ...
+def backends() -> list[str]:
+    """What can run on host memory here: SIMD levels, the default first, and the CUDA emulator."""
+
+def backend() -> str: ...
+def set_backend(name: str, /) -> None: ...
+def thread_limit() -> int: ...
+def cuda_version() -> int:
+    """The toolkit's version, such as 13000, or 0 in a build without CUDA."""
+
+def cuda_devices() -> list[str]: ...

@@ -1,0 +1,69 @@
+"""Every error derives from PyshardError, and from the built-in that a caller would expect."""
+
+import operator
+import os
+import sys
+import warnings
+from typing import Any
+
+
+class PyshardError(Exception):
+    """Input that pyshard refuses, or an operation that the system would not let it finish."""
+
+
+class PyshardWarning(UserWarning):
+    """Something could not be carried over, or needs the user's attention."""
+
+
+class ArgumentError(PyshardError, ValueError):
+    """An argument has a wrong value."""
+
+
+class ArgumentTypeError(PyshardError, TypeError, ValueError):
+    """An argument has a wrong type or dtype. NumPy and torch differ on which built-in that is."""
+
+
+class OutOfRangeError(ArgumentError, IndexError):
+    """A rank, class, range or axis lies outside what exists."""
+
+
+class UnavailableError(PyshardError, RuntimeError):
+    """This build, machine or process lacks what the call needs."""
+
+
+class CheckpointError(PyshardError, ValueError):
+    """A checkpoint is damaged, incomplete or ambiguous."""
+
+
+class StorageError(PyshardError, OSError):
+    """The file system refused a read or a write."""
+
+
+class NotFoundError(StorageError, FileNotFoundError):
+    """A path does not exist."""
+
+
+class ExistsError(StorageError, FileExistsError):
+    """A destination is in the way."""
+
+
+def warn(message: str) -> None:
+    """Issue a PyshardWarning that points at the first caller outside this package."""
+    package = os.path.dirname(__file__) + os.sep
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(package):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, PyshardWarning, stacklevel=level)
+
+
+def integer(value: Any, name: str, minimum: int | None = None) -> int:
+    """`value` as an int. Booleans and floats are refused, since they are mistakes."""
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        raise ArgumentTypeError(f"{name} must be an integer, got {value!r}.") from None
+    if minimum is not None and number < minimum:
+        raise ArgumentError(f"{name} must be at least {minimum}, got {number}.")
+    return number

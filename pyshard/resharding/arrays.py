@@ -1,0 +1,153 @@
+"""Sliced concatenation and resharding of arrays in memory."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from pyshard.errors import ArgumentError, ArgumentTypeError, OutOfRangeError, integer
+from pyshard.partition import Partition, Run, plan
+from pyshard.resharding import operands
+from pyshard.resharding.frameworks import TORCH
+from pyshard.resharding.mover import move
+from pyshard.resharding.operands import Operands
+
+
+def sliced_concat(pieces: Iterable[tuple[Any, int, int]], *, axis: int = 0, out: Any = None) -> Any:
+    """Join `array[start:stop]` along `axis` for each `(array, start, stop)`, in one pass.
+
+    The arrays share a framework (NumPy, torch, Paddle or JAX), a dtype and a device. The result
+    is `out`, or a new array of their kind with no autograd history. Ranges are not clamped and do
+    not count from the end: `0 <= start <= stop <= length`.
+    """
+    items = _listed(pieces, "pieces")
+    labels = [f"piece {i}" for i in range(len(items))]
+    for item, label in zip(items, labels, strict=True):
+        if not isinstance(item, tuple | list) or len(item) != 3:
+            raise ArgumentTypeError(f"Expected (array, start, stop) as {label}.")
+    sources = operands.inputs([item[0] for item in items], labels, axis, "axis")
+    sources.require_one_device("Move them to one device.")
+
+    runs, total = [], 0
+    for i, (_, start, stop) in enumerate(items):
+        start, stop = (
+            integer(start, f"The start of piece {i}"),
+            integer(stop, f"The stop of piece {i}"),
+        )
+        length = sources.views[i].shape[0]
+        if not 0 <= start <= stop <= length:
+            raise OutOfRangeError(
+                f"The range [{start}, {stop}) of piece {i} does not fit its length of {length}."
+            )
+        runs.append(Run(i, start, stop, 0, total))
+        total += stop - start
+
+    layout = sources, [total], sources.axis, sources.dtype
+    if out is None:
+        targets = operands.fresh_outputs(*layout, sources.arrays[:1])
+    else:
+        targets = operands.given_outputs(*layout, [out], ["out"])
+        if targets.views[0].device != sources.views[0].device:
+            raise ArgumentError(
+                f"Mixed devices: out is on {operands.device_name(targets.views[0])}, "
+                f"but the pieces are on {operands.device_name(sources.views[0])}."
+            )
+    return _execute(sources, targets, runs, fresh=out is None)[0]
+
+
+def reshard(
+    shards: Iterable[Any],
+    to: Partition | int,
+    *,
+    class_axis: int = 0,
+    out_class_axis: int | None = None,
+    dtype: Any = None,
+    out: Sequence[Any] | None = None,
+    device: Any = None,
+) -> list[Any]:
+    """Split the classes that `shards` hold, in rank order, in another way.
+
+    Args:
+        shards: NumPy, torch, Paddle or JAX arrays of one dtype, with any strides.
+        to: The new partition, or a world size for a balanced one.
+        class_axis: The axis along which the shards hold classes.
+        out_class_axis: Where the results hold them, as by `moveaxis`. By default, the same.
+        dtype: Convert among float64, float32, float16 and bfloat16, rounding as torch does.
+        out: One array for each new rank, to be filled. For torch, they may be on any devices.
+        device: For torch, where new results go: one device, or one for each new rank. By default,
+            the device that all the shards are on.
+
+    Returns:
+        One array for each new rank. None aliases an input or has autograd history.
+    """
+    arrays = _listed(shards, "shards")
+    labels = [f"shard {i}" for i in range(len(arrays))]
+    return reshard_operands(
+        operands.inputs(arrays, labels, class_axis, "class_axis"),
+        to,
+        out_class_axis,
+        dtype,
+        out,
+        device,
+    )
+
+
+def reshard_operands(
+    sources: Operands,
+    to: Partition | int,
+    out_class_axis: int | None = None,
+    dtype: Any = None,
+    out: Sequence[Any] | None = None,
+    device: Any = None,
+) -> list[Any]:
+    """`reshard`, for callers that have their own names for the shards."""
+    source = Partition(view.shape[0] for view in sources.views)
+    target = to if isinstance(to, Partition) else Partition.balanced(source.num_classes, to)
+    runs = plan(source, target)
+    axis = sources.axis
+    if out_class_axis is not None:
+        ndim = sources.arrays[0].ndim
+        axis = operands.checked_axis(out_class_axis, ndim, "out_class_axis", sources.labels[0])
+    layout = sources, target.sizes, axis, operands.result_dtype(sources, dtype)
+
+    if out is None:
+        targets = operands.fresh_outputs(*layout, _placements(sources, device, target.world_size))
+    elif device is not None:
+        raise ArgumentError("Pass either out or device: out already says where the results go.")
+    else:
+        given = _listed(out, "out")
+        if len(given) != target.world_size:
+            raise ArgumentError(f"Expected {target.world_size} arrays as out, got {len(given)}.")
+        targets = operands.given_outputs(*layout, given, [f"out[{i}]" for i in range(len(given))])
+    return _execute(sources, targets, runs, fresh=out is None)
+
+
+def _listed(items: Any, name: str) -> list[Any]:
+    if hasattr(items, "shape") or isinstance(items, Mapping) or not isinstance(items, Iterable):
+        raise ArgumentTypeError(f"Expected a list as {name}, got {type(items).__name__}.")
+    if not (listed := list(items)):
+        raise ArgumentError(f"Expected at least one item in {name}.")
+    return listed
+
+
+def _placements(sources: Operands, device: Any, count: int) -> list[Any]:
+    """For each result, an array on the device where it belongs."""
+    if device is None:
+        sources.require_one_device("Pass device= or out= to say where the results go.")
+        return sources.arrays[:1] * count
+    if sources.framework is not TORCH:
+        raise ArgumentError(f"device applies to torch, not to {sources.framework.name} arrays.")
+    devices = device if isinstance(device, list | tuple) else [device] * count
+    if len(devices) != count:
+        raise ArgumentError(f"Expected one device or {count}, got {len(devices)}.")
+    try:
+        return [sources.arrays[0].new_empty(0, device=each) for each in devices]
+    except (AssertionError, RuntimeError, TypeError) as error:
+        raise ArgumentError(f"Cannot place results on {device!r}: {error}") from error
+
+
+def _execute(sources: Operands, targets: Operands, runs: list[Run], *, fresh: bool) -> list[Any]:
+    move(sources, targets, runs)
+    if fresh:
+        return [sources.framework.finish(array, sources.arrays[0]) for array in targets.arrays]
+    for array in targets.arrays:
+        sources.framework.mark_written(array)
+    return targets.arrays

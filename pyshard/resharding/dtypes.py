@@ -1,0 +1,43 @@
+"""Dtypes by the name that all the frameworks share."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from pyshard.errors import ArgumentTypeError
+
+CONVERTIBLE = ("float64", "float32", "float16", "bfloat16")
+
+
+def dtype_name(dtype: Any) -> str:
+    """The name of a NumPy, torch, Paddle or JAX dtype, or of a string such as "f4"."""
+    package = type(dtype).__module__.partition(".")[0]
+    if package == "torch":
+        return str(dtype).removeprefix("torch.")
+    if package == "paddle":
+        return str(dtype).removeprefix("paddle.")
+    try:
+        return str(numpy_dtype(dtype))
+    except (TypeError, ValueError):
+        raise ArgumentTypeError(f"{dtype!r} is not a dtype.") from None
+
+
+def numpy_dtype(dtype: Any) -> np.dtype[Any]:
+    """Like np.dtype, but it also knows the names of bfloat16 and the 8-bit floats."""
+    if isinstance(dtype, str) and dtype.startswith(("bfloat", "float8_")):
+        dtype = getattr(ml_dtypes, dtype, dtype)
+    result: np.dtype[Any] = np.dtype(dtype)
+    return result
+
+
+def is_numeric(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biufc" or dtype.type.__module__ == "ml_dtypes"
+
+
+def require_convertible(source: str, target: str) -> None:
+    if source != target and not (source in CONVERTIBLE and target in CONVERTIBLE):
+        raise ArgumentTypeError(
+            f"Cannot convert {source} to {target}: only {', '.join(CONVERTIBLE)} "
+            "convert, and only in the machine's byte order."
+        )

@@ -1,0 +1,50 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from pyshard import _C
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.register_profile(
+    "long", settings.get_profile("seeded"), derandomize=False, max_examples=20_000
+)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
+
+SIMD_LEVELS = ["portable", "avx2", "avx512"]
+GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not _C.cuda_devices():
+        pytest.skip("needs a GPU")
+
+
+def use_backend(name):
+    if name not in _C.backends():
+        pytest.skip(f"this processor has no {name}")
+    default = _C.backend()
+    _C.set_backend(name)
+    yield "cpu"
+    _C.set_backend(default)
+
+
+@pytest.fixture(params=[*SIMD_LEVELS, "cuda-emulator"])
+def host_backend(request):
+    """Each thing that can run on host memory."""
+    yield from use_backend(request.param)
+
+
+@pytest.fixture(params=[*SIMD_LEVELS, "cuda-emulator", GPU])
+def device(request):
+    """A torch device, once for each backend."""
+    if request.param == "cuda":
+        yield "cuda"
+    else:
+        yield from use_backend(request.param)

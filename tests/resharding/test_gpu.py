@@ -1,0 +1,72 @@
+"""What only a real device can show. test_kernels.py checks the kernels' values."""
+
+import pytest
+import torch
+
+from pyshard import PyshardError, reshard, sliced_concat
+
+pytestmark = pytest.mark.gpu
+
+
+def test_work_is_queued_on_the_current_stream_without_waiting():
+    source, out = torch.zeros(4096, 64, device="cuda"), torch.zeros(4096, 64, device="cuda")
+    sliced_concat([(source, 0, 4096)], out=out)  # The first launch of a kernel loads it.
+    source.fill_(0)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        torch.cuda._sleep(2 * 10**9)
+        source.fill_(1)
+        sliced_concat([(source, 0, 4096)], out=out)
+        assert not stream.query()
+    stream.synchronize()
+    assert (out == 1).all()
+
+
+def test_a_cuda_graph_can_capture_a_reshard():
+    shards = [torch.zeros(100, 33, device="cuda") for _ in range(3)]
+    reshard(shards, 2, out_class_axis=1)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = reshard(shards, 2, out_class_axis=1)
+    for shard in shards:
+        shard.normal_()
+    graph.replay()
+    assert torch.equal(torch.cat(result, 1).T, torch.cat(shards))
+
+
+@pytest.mark.profiler
+def test_a_whole_reshard_is_one_launch():
+    shards = [torch.randn(100, 64, device="cuda") for _ in range(64)]
+    shards[3] = shards[3].T.contiguous().T
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        reshard(shards, 48, dtype=torch.float16)
+        torch.cuda.synchronize()
+    launched = [e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+    assert len(launched) == 1
+    assert "move_kernel" in launched[0]
+
+
+@pytest.mark.parametrize("other", ["cpu", "cuda:1"])
+def test_shards_move_between_devices(other):
+    if other == "cuda:1" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    whole = torch.randn(300, 100_003)
+    places = ["cuda:0", other, other]
+    shards = [x.to(d) for x, d in zip(whole.tensor_split(3, 1), places, strict=True)]
+    result = reshard(
+        shards, 2, class_axis=1, out_class_axis=0, dtype="float16", device=[other, "cuda:0"]
+    )
+    assert [str(x.device) for x in result] == [other, "cuda:0"]
+    assert torch.equal(torch.cat([x.cpu() for x in result]), whole.T.half())
+    assert torch.cuda.current_device() == 0
+
+
+def test_mixed_devices_are_refused_unless_the_destination_is_given():
+    host, device = torch.ones(4, 3), torch.ones(4, 3, device="cuda")
+    with pytest.raises(PyshardError, match=r"shard 1 is on cpu.*device= or out="):
+        reshard([device, host], 2)
+    with pytest.raises(PyshardError, match="piece 1 is on cuda:0"):
+        sliced_concat([(host, 0, 1), (device, 0, 1)])
+    with pytest.raises(PyshardError, match="out is on cpu"):
+        sliced_concat([(device, 0, 4)], out=host)
+    pinned = torch.zeros(8, 3).pin_memory()
+    assert reshard([device, host], 1, out=[pinned])[0].all()

@@ -1,0 +1,171 @@
+"""The same cases on every SIMD level, on the emulated CUDA grid and on a GPU."""
+
+import itertools
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from pyshard import _C, Partition, reshard, sliced_concat
+from pyshard.resharding.frameworks import TORCH
+
+FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
+WIDTHS = [torch.uint8, torch.int16, torch.int32, torch.int64, torch.complex128]
+
+
+def random(shape, dtype, device):
+    if dtype.is_floating_point or dtype.is_complex:
+        return torch.randn(shape, device=device).to(dtype)
+    return torch.randint(0, 256, shape, device=device).to(dtype)
+
+
+def assert_same_bits(actual, expected):
+    """NaNs must stay NaNs, but torch's own kernels disagree on their payloads."""
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    assert torch.equal(actual.isnan(), expected.isnan())
+    bits = [x[~x.isnan()].view(torch.uint8) for x in (actual, expected)]
+    assert torch.equal(*bits)
+
+
+@pytest.mark.parametrize(("axis", "out_axis"), list(itertools.product([0, 1], repeat=2)))
+@pytest.mark.parametrize(
+    ("source", "target"), [*itertools.permutations(FLOATS, 2), *((t, t) for t in WIDTHS)], ids=str
+)
+def test_every_layout_and_type_matches_torch(device, source, target, axis, out_axis):
+    for sizes, width in [([100, 0, 1, 150], 507), ([128, 64, 192], 128), ([3, 2], 1), ([0], 4)]:
+        whole = random((sum(sizes), width), source, device)
+        shards = [x.movedim(0, axis).contiguous() for x in whole.split(sizes)]
+        result = reshard(shards, 3, class_axis=axis, out_class_axis=out_axis, dtype=target)
+        for actual, expected in zip(result, whole.to(target).tensor_split(3), strict=True):
+            assert actual.is_contiguous()
+            assert torch.equal(actual, expected.movedim(0, out_axis))
+
+
+@pytest.mark.parametrize(("source", "target"), list(itertools.permutations(FLOATS, 2)), ids=str)
+def test_conversions_round_as_torch_does(device, source, target):
+    halves = torch.arange(-(2**15), 2**15).to(torch.int16)
+    if source.itemsize == 2:
+        values = halves.view(source)
+    else:  # Every 16-bit value, the ties between neighbours, and what lies just beside the ties.
+        exact = torch.cat([halves.view(t).double() for t in (torch.float16, torch.bfloat16)])
+        ties = (exact + exact.roll(1)) / 2
+        beside = [ties * (1 + error) for error in (2**-23, -(2**-23), 2**-40, -(2**-40))]
+        edges = torch.tensor([65519.99, 65520, 1e300, -1e300, 1e-320, 3.4e38], dtype=torch.float64)
+        values = torch.cat([exact, ties, *beside, edges]).to(source)
+    through = values.float() if target.itemsize == 2 else values
+    assert_same_bits(reshard([values.to(device)], 1, dtype=target)[0].cpu(), through.to(target))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("axis", "out_axis"), list(itertools.product([0, 1], repeat=2)))
+def test_large_results_are_right_and_stay_inside_out(device, dtype, axis, out_axis):
+    """Big enough for threads and streaming stores, and out of step with the cache lines."""
+    whole = torch.randn(33_001, 515, device=device)
+    shards = [x.movedim(0, axis).contiguous() for x in whole.tensor_split(3)]
+    sizes = Partition.balanced(len(whole), 2).sizes
+    memory = [torch.full((n * 515 + 10,), 7, dtype=dtype, device=device) for n in sizes]
+    out = [m[3:-7].view((515, -1) if out_axis else (-1, 515)) for m in memory]
+    reshard(shards, 2, class_axis=axis, out_class_axis=out_axis, dtype=dtype, out=out)
+    assert torch.equal(torch.cat(out, out_axis).movedim(out_axis, 0), whole.to(dtype))
+    assert all((m[:3] == 7).all() and (m[-7:] == 7).all() for m in memory)
+
+
+@st.composite
+def strided(draw, shape, dtype, *, broadcast):
+    """An array in any axis order, with gaps, reversals and an unaligned start, and its memory."""
+    steps = [draw(st.sampled_from([1, 1, 1, -1, 2, -3] + [0] * broadcast)) for _ in shape]
+    order = draw(st.permutations(range(len(shape))))
+    outer = [shape[i] * abs(steps[i]) if steps[i] else 1 for i in order]
+    offset = draw(st.sampled_from([0, 0, 1, dtype.itemsize]))
+    memory = np.random.default_rng(0).integers(
+        0, 100, offset + np.prod(outer) * dtype.itemsize, "B"
+    )
+    array = memory[offset:].view(dtype).reshape(outer).transpose(np.argsort(order))
+    array = array[tuple(slice(None, None, step or 1) for step in steps)]
+    return (np.broadcast_to(array, shape) if broadcast else array), memory
+
+
+@settings(max_examples=300, suppress_health_check=list(HealthCheck))
+@given(data=st.data())
+def test_any_strides_match_numpy(host_backend, data):
+    names = ["u1", "i2", ">f4", "f4", "f8", "c16", np.clongdouble, ml_dtypes.bfloat16]
+    dtype = np.dtype(data.draw(st.sampled_from(names)))
+    rest = data.draw(st.lists(st.sampled_from([1, 2, 3, 9]), max_size=4))
+    axis, out_axis = (data.draw(st.integers(0, len(rest))) for _ in range(2))
+    target = np.dtype("f8") if dtype == np.dtype("f4") else dtype
+
+    def draw_arrays(sizes, axis, dtype, broadcast):
+        shapes = [(*rest[:axis], n, *rest[axis:]) for n in sizes]
+        return zip(
+            *(data.draw(strided(s, dtype, broadcast=broadcast)) for s in shapes), strict=True
+        )
+
+    sizes = data.draw(st.lists(st.sampled_from([0, 1, 2, 17]), min_size=1, max_size=3))
+    to = Partition.balanced(sum(sizes), data.draw(st.integers(1, 3)))
+    shards, _ = draw_arrays(sizes, axis, dtype, True)
+    out, memories = draw_arrays(to.sizes, out_axis, target, False)
+    whole = np.concatenate([np.moveaxis(x, axis, 0) for x in shards], dtype=dtype)
+    pristine = [memory.copy() for memory in memories]
+    saved = [array.copy() for array in out]
+
+    reshard(shards, to, class_axis=axis, out_class_axis=out_axis, dtype=target, out=out)
+    actual = np.concatenate([np.moveaxis(x, out_axis, 0) for x in out], dtype=target)
+    assert actual.tobytes() == whole.astype(target).tobytes()
+    for array, before in zip(out, saved, strict=True):
+        array[...] = before
+    assert all(map(np.array_equal, memories, pristine)), "bytes between out's elements changed"
+
+
+def test_sliced_permuted_and_expanded_tensors(device):
+    base = torch.randn(37, 6, 5, 4, 7, device=device)
+    for x in (
+        base[::2, :, ::2, 1:, :5],
+        base.permute(0, 4, 2, 1, 3),
+        base[:1].expand(9, -1, -1, -1, -1),
+    ):
+        for axis in range(5):
+            expected = torch.cat([x.narrow(axis, 1, 2), x.narrow(axis, 0, 3)], axis)
+            assert torch.equal(sliced_concat([(x, 1, 3), (x, 0, 3)], axis=axis), expected)
+
+
+def test_more_regions_than_one_launch_holds(device):
+    whole = torch.randn(5000, 6, device=device)
+    assert torch.equal(torch.cat(reshard(whole.tensor_split(700), 450)), whole)
+
+
+@pytest.mark.parametrize("shape", [(50,), (50, 1), (50, 130), (50, 3, 2, 4, 2)])
+@pytest.mark.parametrize("count", [0, 1, 77])
+def test_rows_are_gathered_by_index(device, shape, count):
+    source = torch.randn(shape, device=device)
+    index = torch.randint(50, (count,), device=device)
+    for layout in (source, source.movedim(0, -1).contiguous().movedim(-1, 0)):
+        target = torch.zeros((count, *shape[1:]), dtype=torch.bfloat16, device=device)
+        _C.gather(*(TORCH.view(x, 0, "x") for x in (layout, index, target)))
+        assert torch.equal(target, source[index].bfloat16())
+
+
+@pytest.mark.parametrize(
+    "device", ["portable", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
+def test_more_than_2_to_the_32_elements(device):
+    width = 2**16 + 1
+    row = torch.randint(0, 256, (width,), dtype=torch.uint8, device=device)
+    marker = torch.full((1, width), 7, dtype=torch.uint8, device=device)
+    big = sliced_concat([(row.expand(2**16, -1), 0, 2**16), (marker, 0, 1)])
+    assert big.numel() > 2**32
+    assert all(torch.equal(big[i], row) for i in (0, 2**15, 2**16 - 1))
+    assert torch.equal(sliced_concat([(big, 2**16, 2**16 + 1)]), marker)
+    edge = reshard([big[:, -70:]], 1, out_class_axis=1)[0]
+    assert torch.equal(edge, big[:, -70:].T)
+
+
+def test_offsets_past_2_to_the_32_on_every_backend(host_backend):
+    """The pages between the rows are never touched, so this needs no memory."""
+    source, target = (np.zeros((5, 2**30 + 64), np.uint8)[:, -40:] for _ in range(2))
+    source[...] = np.arange(200).reshape(5, 40)
+    np.testing.assert_array_equal(reshard([source], 1, out=[target])[0], source)
+    np.testing.assert_array_equal(reshard([source], 1, out_class_axis=1)[0], source.T)
+    np.testing.assert_array_equal(reshard([source[:, ::2]], 1)[0], source[:, ::2])
