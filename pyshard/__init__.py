@@ -7,6 +7,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pyshard.checkpoint.convert import convert, merge
+    from pyshard.checkpoint.opened import Checkpoint, open_checkpoint
+    from pyshard.checkpoint.remap import remap
+    from pyshard.checkpoint.verify import verify
     from pyshard.errors import PyshardError, PyshardWarning
     from pyshard.partition import Partition
     from pyshard.resharding.arrays import reshard, sliced_concat
@@ -15,15 +19,27 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Checkpoint",
     "Partition",
     "PyshardError",
     "PyshardWarning",
+    "convert",
+    "merge",
+    "open_checkpoint",
     "rearrange_weight",
+    "remap",
     "reshard",
     "sliced_concat",
+    "verify",
 ]
 
 _HOMES = {
+    "Checkpoint": "checkpoint.opened",
+    "convert": "checkpoint.convert",
+    "merge": "checkpoint.convert",
+    "open_checkpoint": "checkpoint.opened",
+    "remap": "checkpoint.remap",
+    "verify": "checkpoint.verify",
     "Partition": "partition",
     "PyshardError": "errors",
     "PyshardWarning": "errors",

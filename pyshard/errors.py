@@ -4,6 +4,8 @@ import operator
 import os
 import sys
 import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -27,12 +29,30 @@ class OutOfRangeError(ArgumentError, IndexError):
     """A rank, class, range or axis lies outside what exists."""
 
 
+class UnknownNameError(ArgumentError, KeyError):
+    """There is nothing of that name."""
+
+    __str__ = Exception.__str__  # KeyError would put the message in quotes.
+
+
 class UnavailableError(PyshardError, RuntimeError):
     """This build, machine or process lacks what the call needs."""
 
 
 class CheckpointError(PyshardError, ValueError):
     """A checkpoint is damaged, incomplete or ambiguous."""
+
+
+class AmbiguousError(CheckpointError):
+    """A checkpoint can be read in more than one way. `option` is the argument that would say."""
+
+    option = ""
+
+
+def ambiguous(problem: str, option: str, meaning: str = "to choose") -> AmbiguousError:
+    error = AmbiguousError(f"{problem} Pass {option} (--{option.replace('_', '-')}) {meaning}.")
+    error.option = option
+    return error
 
 
 class StorageError(PyshardError, OSError):
@@ -56,6 +76,13 @@ def warn(message: str) -> None:
     warnings.warn(message, PyshardWarning, stacklevel=level)
 
 
+def listed(items: Iterable[object], limit: int = 8) -> str:
+    """Items for a message, cut short if they are many."""
+    names = [str(item) for item in items]
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
+
+
 def integer(value: Any, name: str, minimum: int | None = None) -> int:
     """`value` as an int. Booleans and floats are refused, since they are mistakes."""
     try:
@@ -67,3 +94,17 @@ def integer(value: Any, name: str, minimum: int | None = None) -> int:
     if minimum is not None and number < minimum:
         raise ArgumentError(f"{name} must be at least {minimum}, got {number}.")
     return number
+
+
+@contextmanager
+def storage_errors(action: str, path: object) -> Iterator[None]:
+    """Turn an OSError into a StorageError that names the file, and keeps the errno."""
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, PyshardError):
+            raise
+        kind = NotFoundError if isinstance(error, FileNotFoundError) else StorageError
+        translated = kind(f"Cannot {action} {path}: {error.strerror or error}.")
+        translated.errno = error.errno
+        raise translated from error

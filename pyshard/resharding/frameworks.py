@@ -88,7 +88,7 @@ class Torch(Framework):
                 "-C cmake.define.PYSHARD_CUDA=ON .`, or move the tensors to the CPU."
             )
         # Unlike __dlpack__, this neither waits for a stream nor minds which device is current.
-        view = _C.View.of_dlpack(torch.to_dlpack(array.detach()), axis)
+        view = _C.View.of_dlpack(sys.modules["torch"].to_dlpack(array.detach()), axis)
         storage = array.untyped_storage()
         low, high = view.extent
         if high > low and high > storage.data_ptr() + storage.nbytes():

@@ -1,0 +1,3 @@
+from pyshard.cli import main
+
+main()

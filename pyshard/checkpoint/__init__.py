@@ -1,0 +1,1 @@
+"""Checkpoints on disk: one neutral model, and one pipeline between every pair of formats."""

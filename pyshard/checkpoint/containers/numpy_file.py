@@ -1,0 +1,66 @@
+"""`.npy`, and uncompressed `.npz`."""
+
+import io
+import tokenize
+import warnings
+from collections.abc import Mapping
+
+from numpy.lib import format as npy
+
+from pyshard.checkpoint.containers import zip_file
+from pyshard.checkpoint.streaming.lazy import LazyArray, Writable
+from pyshard.checkpoint.streaming.sink import OutputFile
+from pyshard.checkpoint.streaming.source import Payload, SourceFile
+from pyshard.checkpoint.streaming.stored import StoredArray, transposed
+from pyshard.errors import ArgumentTypeError
+
+_HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
+
+
+def recognises(file: SourceFile, start: bytes) -> bool:
+    is_archive = start.startswith(zip_file.MAGIC) and file.path.suffix == ".npz"
+    return is_archive or start.startswith(npy.MAGIC_PREFIX)
+
+
+def _array(payload: Payload) -> LazyArray:
+    header = io.BytesIO(payload.file.read(payload.offset, min(payload.size, 10_000)))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            shape, fortran, dtype = _HEADER_READERS[npy.read_magic(header)](header)
+    except (SyntaxError, tokenize.TokenError, MemoryError) as error:
+        raise ValueError("its header is malformed") from error
+    if dtype.kind not in "biufc" or not dtype.isnative:
+        raise payload.file.error(f"holds {dtype}, which is not a little-endian number type.")
+    array = StoredArray(payload, dtype, shape[::-1] if fortran else shape, offset=header.tell())
+    return transposed(array) if fortran else array
+
+
+def load(file: SourceFile) -> LazyArray | dict[str, LazyArray]:
+    with file.parsing("a NumPy file"):
+        whole = Payload(file, 0, file.size)
+        if file.read(0, 4) != zip_file.MAGIC:
+            return _array(whole)
+        return {k.removesuffix(".npy"): _array(v) for k, v in zip_file.members(whole).items()}
+
+
+def _header(array: Writable) -> bytes:
+    if array.dtype.kind not in "biufc":
+        raise ArgumentTypeError(
+            f"NumPy's files cannot hold {array.dtype}. Pass dtype float32 (--dtype), which is "
+            "exact, or write safetensors."
+        )
+    header = io.BytesIO()
+    fields = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
+    npy.write_array_header_1_0(header, fields)
+    return header.getvalue()
+
+
+def save(tree: Writable | Mapping[str, Writable], file: OutputFile) -> None:
+    if isinstance(tree, Mapping):
+        archive = zip_file.ZipWriter(file)
+        for name, array in tree.items():
+            archive.add(f"{name}.npy", array, _header(array))
+        archive.close()
+    else:
+        file.write(_header(tree))
+        file.stream(tree)

@@ -1,0 +1,124 @@
+"""What `paddle.save` writes: one pickle, with NumPy arrays in it.
+
+Paddle wraps a dynamic tensor in a call of `tuple`, and a static one in a call of `eval`. The tree
+keeps these as inert calls; `unwrap` looks inside them.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pyshard.checkpoint.containers.pickler import LATIN_1, Pickler, bytes_opcode
+from pyshard.checkpoint.containers.tree import Global, Instance, rewrite
+from pyshard.checkpoint.containers.unpickler import Unpickler
+from pyshard.checkpoint.streaming.lazy import Columns, InMemory, LazyArray, Writable
+from pyshard.checkpoint.streaming.sink import OutputFile
+from pyshard.checkpoint.streaming.source import Payload, SourceFile
+from pyshard.checkpoint.streaming.stored import StoredArray
+from pyshard.resharding.dtypes import numpy_dtype
+
+NAME_TABLE = "StructuredToParameterName@@"
+_SPLIT_TABLE = "UnpackBigParamInfor@@"
+_TUPLE, _EVAL = Global("builtins", "tuple"), Global("builtins", "eval")
+# NumPy 2 writes `numpy._core`, which NumPy 1.23 cannot load. Both load this spelling.
+_RECONSTRUCT = Global("numpy.core.multiarray", "_reconstruct")
+_BFLOAT16 = numpy_dtype("bfloat16")  # Paddle stores it as uint16, and has no uint16 of its own.
+
+
+def dynamic(name: str, array: Writable) -> Instance:
+    return Instance(_TUPLE, ((name, array),))
+
+
+def static(array: Writable) -> Instance:
+    return Instance(_EVAL, ("data", {"data": array}))
+
+
+def is_static(node: Any) -> bool:
+    return _calls(node, _EVAL)
+
+
+def unwrap(node: Any) -> LazyArray | None:
+    """The array in any of Paddle's forms of a tensor."""
+    if isinstance(node, Instance):
+        match node.args:
+            case ((str(), inner),) if _calls(node, _TUPLE):
+                node = inner
+            case ("data", {"data": inner}) if is_static(node):
+                node = inner
+    elif type(node) is tuple and len(node) == 2 and isinstance(node[0], str):
+        node = node[1]
+    return node if isinstance(node, LazyArray) else None
+
+
+def _calls(node: Any, function: Global) -> bool:
+    if not isinstance(node, Instance) or type(node.callable) is not Global:
+        return False
+    module, name = node.callable
+    return (module.replace("numpy._core", "numpy.core"), name) == function
+
+
+def _as_array(node: Any) -> Any:
+    if _calls(node, _RECONSTRUCT):
+        _, shape, description, fortran, data = node.state
+    elif _calls(node, Global("numpy.core.numeric", "_frombuffer")):  # Protocol 5.
+        data, description, shape, order = node.args
+        fortran = order == "F"
+        data = data.args[0] if _calls(data, Global("builtins", "bytearray")) else data
+    else:
+        return node
+    code, byte_order = description.args[0], description.state[1]
+    if byte_order == ">" or not re.fullmatch(r"[biufc]\d{1,2}", code):
+        return node
+    dtype = _BFLOAT16 if code == "u2" else np.dtype(code)
+    if isinstance(data, Payload):
+        return StoredArray.at(data, dtype, shape, bool(fortran))
+    # Protocol 2 stores bytes as text, which has to be decoded whole.
+    data = data.args[0] if _calls(data, LATIN_1) else data
+    data = b"" if _calls(data, Global("builtins", "bytes")) else data
+    data = data.encode("latin-1") if isinstance(data, str) else data
+    return InMemory(np.frombuffer(data, dtype).reshape(shape, order="F" if fortran else "C"))
+
+
+def recognises(file: SourceFile, start: bytes) -> bool:
+    return start.startswith(b"\x80")
+
+
+def load(file: SourceFile) -> Any:
+    with file.parsing("a Paddle file"), file.stream() as stream:
+        tree = rewrite(Unpickler(stream, file.size, file).load(), _as_array)
+        if isinstance(tree, dict):  # Protocols 2 and 3 cut arrays of 1 GiB or more into slices.
+            for key, split in tree.pop(_SPLIT_TABLE, {}).items():
+                slices = [tree.pop(name).load() for name in split["slices"]]
+                tree[key] = InMemory(np.concatenate(slices).reshape(split["OriginShape"]))
+        return tree
+
+
+@dataclass
+class _Bytes:
+    array: Writable
+
+
+class _PaddlePickler(Pickler):
+    def __init__(self, file: OutputFile) -> None:
+        super().__init__(file.write, protocol=4)
+        self._file = file
+
+    def save_other(self, node: Any) -> None:
+        if isinstance(node, _Bytes):
+            self.write(bytes_opcode(node.array.nbytes))
+            self._file.stream(node.array)
+        elif isinstance(node, LazyArray | Columns):
+            code = "<u2" if node.dtype == _BFLOAT16 else node.dtype.str
+            dtype = Instance(Global("numpy", "dtype"), (code[1:], False, True))
+            dtype.state = 3, code[0], None, None, None, -1, -1, 0
+            array = Instance(_RECONSTRUCT, (Global("numpy", "ndarray"), (0,), b"b"))
+            array.state = 1, node.shape, dtype, False, _Bytes(node)
+            self.save(array)
+        else:
+            super().save_other(node)
+
+
+def save(tree: Any, file: OutputFile) -> None:
+    _PaddlePickler(file).dump(tree)

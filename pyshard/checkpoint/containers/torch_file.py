@@ -1,0 +1,210 @@
+"""What `torch.save` writes: the zip form, and (to read only) the older run of pickles."""
+
+import io
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pyshard.checkpoint.containers import zip_file
+from pyshard.checkpoint.containers.pickler import Pickler
+from pyshard.checkpoint.containers.tree import Global, Instance, Persistent, StateDict, Storage
+from pyshard.checkpoint.containers.unpickler import Unpickler
+from pyshard.checkpoint.streaming.lazy import Columns, LazyArray, Writable
+from pyshard.checkpoint.streaming.reader import checksum
+from pyshard.checkpoint.streaming.sink import OutputFile
+from pyshard.checkpoint.streaming.source import Payload, SourceFile
+from pyshard.checkpoint.streaming.stored import StoredArray, compact_strides
+from pyshard.resharding.dtypes import numpy_dtype
+
+SUFFIXES = (".pt", ".pth")
+_LEGACY_MAGIC = b"\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_UNTYPED = Global("torch.storage", "UntypedStorage")
+_DTYPES = {
+    Global("torch", f"{kind}Storage"): numpy_dtype(name)
+    for kind, name in {
+        "Double": "float64",
+        "Float": "float32",
+        "Half": "float16",
+        "BFloat16": "bfloat16",
+        "Long": "int64",
+        "Int": "int32",
+        "Short": "int16",
+        "Char": "int8",
+        "Byte": "uint8",
+        "Bool": "bool",
+        "ComplexFloat": "complex64",
+        "ComplexDouble": "complex128",
+    }.items()
+}
+_STORAGE_TYPES = {dtype: kind for kind, dtype in _DTYPES.items()}
+_DTYPES |= {Global("torch", f"{k}Storage"): np.dtype("u1") for k in ("QInt8", "QUInt8")}
+_DTYPES |= {Global("torch", "QInt32Storage"): np.dtype("i4"), _UNTYPED: np.dtype("u1")}
+_TENSOR, _TYPED_TENSOR, _PARAMETER = (
+    Global("torch._utils", f"_rebuild_{name}") for name in ("tensor_v2", "tensor_v3", "parameter")
+)
+
+
+class Tensor(StoredArray):
+    """It remembers how it was pickled, so that it is written back with its storage and flags."""
+
+    call: Instance
+    device: str
+
+
+class _TorchUnpickler(Unpickler):
+    def __init__(self, *args: Any, locate: Callable[[Any, int], Payload]) -> None:
+        super().__init__(*args)
+        self._locate = locate
+        self.storages: dict[str, Storage] = {}
+
+    def persistent(self, identifier: Any) -> Any:
+        if identifier[0] == "module":  # The older form stores a class's source code like this.
+            return identifier[1]
+        _, kind, key, device, count = identifier[:5]
+        if type(kind) is not Global or type(key) is not str or type(device) is not str:
+            raise ValueError("a storage's description is malformed")
+        if key not in self.storages:
+            dtype = _DTYPES[Global(kind.module.removesuffix(".cuda"), kind.name)]
+            payload = self._locate(key, int.__mul__(count, dtype.itemsize))
+            self.storages[key] = Storage(
+                kind, StoredArray.at(payload, dtype, [count], False), device
+            )
+        return self.storages[key]
+
+    def reduce(self, call: Instance) -> Any:
+        function, args = call.callable, call.args
+        if type(function) is not Global:
+            return call
+        if function == _PARAMETER and isinstance(inner := args[0], Tensor):
+            tensor = Tensor(inner.payload, inner.dtype, inner.shape, inner.strides, inner.offset)
+            tensor.device = inner.device
+        # A further argument marks a lazily negated view, whose bytes are not its values.
+        elif (function, len(args)) in ((_TENSOR, 6), (_TYPED_TENSOR, 7)):
+            storage, offset, shape, strides = args[:4]
+            dtype = storage.array.dtype if function == _TENSOR else _named_dtype(args[6])
+            if dtype is None:
+                return call
+            scale = dtype.itemsize.__mul__
+            strides = [scale(stride) for stride in strides]
+            tensor = Tensor(storage.array.payload, dtype, shape, strides, scale(offset))
+            tensor.device = storage.device
+        else:
+            return call
+        tensor.call = call
+        return tensor
+
+
+def _named_dtype(name: Global) -> np.dtype[Any] | None:
+    if not name.name.startswith(("uint", "float8_")):
+        return None
+    try:
+        return numpy_dtype(name.name)
+    except TypeError:
+        return None
+
+
+def recognises(file: SourceFile, start: bytes) -> bool:
+    return start.startswith(zip_file.MAGIC) or _LEGACY_MAGIC in start[:24]
+
+
+def load(file: SourceFile) -> Any:
+    start = file.read(0, min(file.size, 24))
+    if not recognises(file, start):
+        raise file.error("is damaged, or was not written by torch.save.")
+    if start.startswith(zip_file.MAGIC):
+        return load_archive(Payload(file, 0, file.size))
+    with file.parsing("a torch file"):
+        return _load_legacy(file)
+
+
+def is_torchscript(file: SourceFile) -> bool:
+    if file.read(0, min(file.size, 4)) != zip_file.MAGIC:
+        return False
+    with file.parsing("a zip file"):
+        names = zip_file.members(Payload(file, 0, file.size))
+    return any(name.endswith("/constants.pkl") for name in names)
+
+
+def load_archive(archive: Payload) -> Any:
+    file = archive.file
+
+    def read(member: Payload) -> bytes:
+        data = file.read(member.offset, member.size)
+        if member.crcs and checksum(data) != member.crcs[0]:
+            raise file.error("is corrupt: its header fails its CRC-32 checksum. Copy it again.")
+        return data
+
+    with file.parsing("a torch file"):
+        members = {k.partition("/")[2]: v for k, v in zip_file.members(archive).items()}
+        if "byteorder" in members and read(members["byteorder"]) != b"little":
+            raise file.error("was written on a big-endian machine, which is not supported.")
+        data = read(members["data.pkl"])
+        return _TorchUnpickler(
+            io.BytesIO(data), len(data), locate=lambda key, _: members[f"data/{key}"]
+        ).load()
+
+
+def _load_legacy(file: SourceFile) -> Any:
+    """The storages follow the pickles, so a first pass finds their sizes and a second uses them."""
+    with file.stream() as stream:
+        first = _TorchUnpickler(stream, file.size, locate=lambda _, size: Payload(file, 0, size))
+        _, _, system = first.load(), first.load(), first.load()
+        if not system["little_endian"]:
+            raise file.error("was written on a big-endian machine, which is not supported.")
+        start = stream.tell()
+        first.load()
+        keys, payloads = first.load(), {}
+        position = stream.tell()
+        for key in keys:
+            array = first.storages[str.__str__(key)].array
+            if file.unpack("<q", position) != array.shape:
+                raise ValueError("a storage's length differs from its description")
+            payloads[key] = Payload(file, position + 8, array.nbytes)
+            position += 8 + array.nbytes
+        stream.seek(start)
+        return _TorchUnpickler(stream, file.size, locate=lambda key, _: payloads[key]).load()
+
+
+class _TorchPickler(Pickler):
+    def __init__(self, write: Callable[[bytes], object], device: str) -> None:
+        super().__init__(write, protocol=2)
+        self._device = device
+        self.arrays: list[Writable] = []
+
+    def _storage(self, kind: Global, array: Writable, device: str) -> Persistent:
+        self.arrays.append(array)
+        count = array.nbytes if kind == _UNTYPED else math.prod(array.shape)
+        return Persistent(("storage", kind, str(len(self.arrays) - 1), device, count))
+
+    def save_other(self, node: Any) -> None:
+        if isinstance(node, Storage):
+            device = "cpu" if node.device == "cpu" else self._device
+            self.save(self._storage(node.type, node.array, device))
+        elif isinstance(node, Tensor):
+            self.save(node.call)
+        elif isinstance(node, LazyArray | Columns):
+            kind = _STORAGE_TYPES.get(node.dtype, _UNTYPED)
+            storage = self._storage(kind, node, self._device)
+            args = storage, 0, node.shape, compact_strides(node.shape), False, StateDict()
+            if kind == _UNTYPED:
+                self.save(Instance(_TYPED_TENSOR, (*args, Global("torch", node.dtype.name))))
+            else:
+                self.save(Instance(_TENSOR, args))
+        else:
+            super().save_other(node)
+
+
+def save(tree: Any, file: OutputFile, device: str = "cpu") -> None:
+    """`device` is where `torch.load` will put new tensors, and those that came from a GPU."""
+    header = io.BytesIO()
+    pickler = _TorchPickler(header.write, device)
+    pickler.dump(tree)
+    archive = zip_file.ZipWriter(file)
+    archive.add("archive/data.pkl", header.getvalue())
+    archive.add("archive/byteorder", b"little")
+    for key, array in enumerate(pickler.arrays):
+        archive.add(f"archive/data/{key}", array)
+    archive.add("archive/version", b"3\n")
+    archive.close()

@@ -1,0 +1,1 @@
+"""Lazy arrays over files, and their checked, bounded, threaded reading and writing."""

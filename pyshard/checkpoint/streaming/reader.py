@@ -1,0 +1,156 @@
+"""One pass over source files: its threads, its buffers and its checksums."""
+
+import math
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from zlib_ng.zlib_ng import crc32, crc32_combine
+
+from pyshard import _C
+from pyshard.checkpoint.streaming.source import Payload
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Block = tuple[Payload, int]
+
+# Small enough to stay in the cache between the read, the checksum and the write.
+CHUNK_BYTES = 4 << 20
+# Each holds a few chunks, and beyond this many the disk is the limit.
+_MAX_THREADS = 6
+
+
+def as_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
+    """The memory of a contiguous array. bfloat16 has no buffer protocol of its own."""
+    return array.reshape(-1).view(np.uint8)
+
+
+def checksum(data: NDArray[np.uint8] | bytes) -> int:
+    return crc32(data if isinstance(data, bytes) else data.data)
+
+
+class Reader:
+    """Checks every checksummed block that it touches, by the end of the `with` statement.
+
+    A block may be read in any order and in pieces. Their CRCs are combined at the end, and only
+    the parts that nobody asked for are read then.
+    """
+
+    def __init__(self, verified: set[Block] | None = None) -> None:
+        self._verified = set() if verified is None else verified
+        self._pieces: dict[Block, dict[int, tuple[int, int]]] = {}
+        self._local = threading.local()
+        self._threads = min(_C.thread_limit(), _MAX_THREADS)
+        self._pool = ThreadPoolExecutor(self._threads, "pyshard")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        with self._pool:
+            if kind is None:
+                self.finish()
+
+    def scratch(self, slot: str, shape: Sequence[int], dtype: Any) -> NDArray[Any]:
+        """This thread's buffer of that name, which is valid until it asks for it again."""
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        memory = getattr(self._local, slot, None)
+        if memory is None or len(memory) < size:
+            memory = np.empty(size, np.uint8)
+            setattr(self._local, slot, memory)
+        return np.ndarray(shape, dtype, memory)
+
+    def each(
+        self,
+        work: Callable[[Item], Result],
+        items: Sequence[Item],
+        collect: Callable[[Result], object] = lambda result: None,
+    ) -> None:
+        """Run `work` on the threads and `collect` here, in order. No work outlives the call."""
+        if len(items) == 1:
+            collect(work(items[0]))
+            return
+        pending: deque[Future[Result]] = deque()
+        try:
+            for item in items:
+                pending.append(self._pool.submit(work, item))
+                if len(pending) > 2 * self._threads:
+                    collect(pending[0].result())
+                    pending.popleft()
+            for future in pending:
+                collect(future.result())
+        finally:
+            wait([future for future in pending if not future.cancel()])
+
+    def read(self, payload: Payload, offsets: Sequence[int], buffer: NDArray[Any]) -> None:
+        """Fill equal parts of a contiguous buffer from these offsets into the payload."""
+        data = as_bytes(buffer)
+        self._read(payload, offsets, data)
+        if payload.crcs:
+            for offset, span in zip(offsets, data.reshape(len(offsets), -1), strict=True):
+                self._record(payload, offset, span)
+
+    def read_scattered(self, payload: Payload, offsets: NDArray[Any], buffer: NDArray[Any]) -> None:
+        """Like `read`, for spans too many to keep track of: `finish` reads their blocks again."""
+        self._read(payload, offsets, as_bytes(buffer))
+        self.require(payload)
+
+    def require(self, payload: Payload) -> None:
+        """Have all of the payload checked, whether or not it is read."""
+        for index in range(len(payload.crcs)):
+            self._pieces.setdefault((payload, index), {})
+
+    def finish(self) -> None:
+        blocks = [block for block in self._pieces if block not in self._verified]
+        self.each(self._complete, blocks)
+        self._pieces.clear()
+
+    def _read(self, payload: Payload, offsets: Any, data: NDArray[np.uint8]) -> None:
+        with payload.file.descriptor() as fd:
+            if not _C.read_spans(fd, np.asarray(offsets, np.int64) + payload.offset, data):
+                raise payload.file.error("was truncated while it was being read.")
+
+    def _record(self, payload: Payload, offset: int, data: NDArray[np.uint8]) -> None:
+        while len(data):
+            block = payload, offset // payload.block
+            start, stop = payload.block_range(block[1])
+            piece, data = data[: stop - offset], data[stop - offset :]
+            if block not in self._verified:
+                if len(piece) == stop - start:
+                    self._compare(block, checksum(piece))
+                else:
+                    self._pieces.setdefault(block, {})[offset] = len(piece), checksum(piece)
+            offset += len(piece)
+
+    def _complete(self, block: Block) -> None:
+        payload, index = block
+        position, stop = payload.block_range(index)
+        crc = 0
+        for offset, (length, piece) in [*sorted(self._pieces[block].items()), (stop, (0, 0))]:
+            if offset < position:
+                continue
+            for gap in self._chunks(payload, position, offset):
+                crc = crc32(gap.data, crc)
+            crc, position = crc32_combine(crc, piece, length), offset + length
+        self._compare(block, crc)
+
+    def _chunks(self, payload: Payload, start: int, stop: int) -> Iterator[NDArray[np.uint8]]:
+        for offset in range(start, stop, CHUNK_BYTES):
+            chunk = self.scratch("stored", [min(CHUNK_BYTES, stop - offset)], np.uint8)
+            self._read(payload, [offset], chunk)
+            yield chunk
+
+    def _compare(self, block: Block, crc: int) -> None:
+        payload, index = block
+        if crc != payload.crcs[index]:
+            start, stop = (payload.offset + edge for edge in payload.block_range(index))
+            raise payload.file.error(
+                f"is corrupt: bytes {start} to {stop} fail their CRC-32 checksum. Copy it again."
+            )
+        # Remembering every small tensor of every rank would cost more than checking one twice.
+        if payload.size >= CHUNK_BYTES // 4:
+            self._verified.add(block)

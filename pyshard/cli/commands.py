@@ -1,0 +1,303 @@
+"""The commands. Their docstrings are the help text."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import pyshard
+from pyshard.cli import display
+from pyshard.cli.options import (
+    Destination,
+    Dtype,
+    Events,
+    GpusPerNode,
+    MomentumScale,
+    Overwrite,
+    Quiet,
+    WorldSize,
+    input_file,
+    reads_checkpoint,
+)
+
+if TYPE_CHECKING:
+    from pyshard.checkpoint.opened import Unopened
+
+app = typer.Typer(
+    help="Reshard, convert and check the checkpoints of class-sharded (Partial FC) heads.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+_TARGETS = "pyshard, arcface-torch, arcface-paddle, plsc, dcp, or an earlier form of one."
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        display.show(f"pyshard {pyshard.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+@reads_checkpoint
+def inspect(
+    source: "Unopened",
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show what a checkpoint holds. Reads headers only."""
+    from pyshard.checkpoint.opened import opened
+    from pyshard.checkpoint.summary import summarise
+
+    summary = summarise(opened(source))
+    print(json.dumps(summary, indent=2)) if as_json else display.checkpoint(summary)
+
+
+def _convert(
+    source: "Unopened", dst: Path, quiet: bool, events: Path | None, **options: Any
+) -> None:
+    with display.events(events), display.writing(dst, quiet) as progress:
+        pyshard.convert(source, dst, progress=progress, **options)
+
+
+@app.command()
+@reads_checkpoint
+def reshard(
+    source: "Unopened",
+    dst: Destination,
+    world_size: Annotated[int, Option(min=1, metavar="N", help="Ranks to write for.")],
+    momentum_scale: MomentumScale = None,
+    gpus_per_node: GpusPerNode = None,
+    overwrite: Overwrite = False,
+    quiet: Quiet = False,
+    events: Events = None,
+) -> None:
+    """Write the same format for another number of ranks."""
+    _convert(
+        source,
+        dst,
+        quiet,
+        events,
+        world_size=world_size,
+        momentum_scale=momentum_scale,
+        gpus_per_node=gpus_per_node,
+        overwrite=overwrite,
+    )
+
+
+@app.command()
+@reads_checkpoint
+def convert(
+    source: "Unopened",
+    dst: Destination,
+    to: Annotated[str, Option(metavar="FORMAT", help=_TARGETS)],
+    world_size: WorldSize = None,
+    dtype: Dtype = None,
+    template: Annotated[
+        Path | None,
+        Option(
+            metavar="DIR",
+            help="A checkpoint of the target trainer, to supply all but the head.",
+            readable=False,
+        ),
+    ] = None,
+    momentum_scale: MomentumScale = None,
+    gpus_per_node: GpusPerNode = None,
+    overwrite: Overwrite = False,
+    quiet: Quiet = False,
+    events: Events = None,
+) -> None:
+    """Write a checkpoint in another trainer's format."""
+    _convert(
+        source,
+        dst,
+        quiet,
+        events,
+        format=to,
+        world_size=world_size,
+        dtype=dtype,
+        template=template,
+        momentum_scale=momentum_scale,
+        gpus_per_node=gpus_per_node,
+        overwrite=overwrite,
+    )
+
+
+@app.command()
+@reads_checkpoint
+def merge(
+    source: "Unopened",
+    out: Annotated[
+        Path, Argument(metavar="OUT", help="A .npz, .safetensors or .pt file.", readable=False)
+    ],
+    dtype: Dtype = None,
+    overwrite: Overwrite = False,
+    quiet: Quiet = False,
+) -> None:
+    """Write a head's whole tensors, classes first, into one file."""
+    with display.writing(out, quiet) as progress:
+        pyshard.merge(source, out, dtype=dtype, overwrite=overwrite, progress=progress)
+
+
+@app.command()
+@reads_checkpoint
+def verify(
+    source: "Unopened",
+    other: Annotated[
+        Path | None,
+        Argument(metavar="[OTHER]", help="A checkpoint to compare with.", readable=False),
+    ] = None,
+    quiet: Quiet = False,
+) -> None:
+    """Check that a checkpoint is whole, or that two hold the same values.
+
+    Exits with 1 on a missing rank, a failed checksum, a non-finite value or a difference.
+    """
+    with display.progress("Checking", quiet) as progress:
+        report = pyshard.verify(source, other, progress=progress)
+    for problem in report.problems:
+        display.say("error", problem)
+    if not quiet:
+        verdict = (
+            "OK: both are whole, and their heads hold the same values."
+            if other
+            else "OK: it is whole."
+        )
+        display.show(
+            verdict if report.ok else "FAILED", *(f"Note: {note}" for note in report.notes)
+        )
+    raise typer.Exit(0 if report.ok else 1)
+
+
+@app.command()
+@reads_checkpoint
+def remap(
+    source: "Unopened",
+    dst: Destination,
+    old_names: Annotated[
+        Path | None, input_file("The identities of the old classes, one a line, in order.")
+    ] = None,
+    new_names: Annotated[
+        Path | None, input_file("The same for the new classes. Unknown names are added.")
+    ] = None,
+    join: Annotated[
+        Path | None, input_file("With names: lines of 'old name, new name' for duplicates.")
+    ] = None,
+    keep: Annotated[
+        Path | None, input_file("The old classes to keep, one a line, in their new order.")
+    ] = None,
+    drop: Annotated[Path | None, input_file("The old classes to drop, one a line.")] = None,
+    mapping: Annotated[
+        Path | None, input_file("A line for each old class: its new class, or -1.")
+    ] = None,
+    append: Annotated[
+        int, Option(min=0, metavar="N", help="Add this many classes at the end.")
+    ] = 0,
+    new_centres: Annotated[
+        Path | None, input_file("A .npy with a row for each added class.")
+    ] = None,
+    seed: Annotated[
+        int, Option(min=0, metavar="N", help="For random centres of added classes.")
+    ] = 0,
+    label_map: Annotated[
+        Path | None, input_file("Write each old class's new one here, as for --mapping.")
+    ] = None,
+    to: Annotated[str | None, Option(metavar="FORMAT", help="By default the source's.")] = None,
+    world_size: WorldSize = None,
+    overwrite: Overwrite = False,
+    quiet: Quiet = False,
+) -> None:
+    """Keep, drop, reorder, join and add classes.
+
+    Say which by --old-names with --new-names, or by --keep, --drop or --mapping.
+    """
+    import numpy as np
+
+    from pyshard.checkpoint import class_lists
+    from pyshard.checkpoint.opened import opened
+
+    ways = [way for way in (old_names, keep, drop, mapping) if way]
+    if (
+        len(ways) > 1
+        or not (ways or append)
+        or bool(old_names) != bool(new_names)
+        or (join and not old_names)
+    ):
+        raise typer.BadParameter(
+            "pass --old-names with --new-names (and --join), or one of --keep, --drop and "
+            "--mapping, or --append."
+        )
+    checkpoint = opened(source)
+    count, targets = checkpoint.num_classes, np.arange(checkpoint.num_classes)
+    if old_names and new_names:
+        targets, count = class_lists.match_names(old_names, new_names, join, count)
+    elif ways:
+        targets = (
+            class_lists.read_mapping(mapping, count)
+            if mapping
+            else class_lists.read_selection(ways[0], count, bool(keep))
+        )
+        count = int(targets.max()) + 1
+    centres = new_centres and class_lists.read_centres(new_centres)
+    with (
+        class_lists.writing_label_map(targets, label_map, dst, checkpoint, overwrite),
+        display.writing(dst, quiet) as progress,
+    ):
+        pyshard.remap(
+            checkpoint,
+            dst,
+            targets,
+            num_classes=count + append,
+            new_centres=centres,
+            seed=seed,
+            format=to,
+            world_size=world_size,
+            overwrite=overwrite,
+            progress=progress,
+        )
+    if not quiet:
+        uses = np.bincount(targets[targets >= 0], minlength=count + append)
+        display.show(
+            f"{len(targets):,} classes became {len(uses):,}: {(uses == 1).sum():,} kept, "
+            f"{(targets < 0).sum():,} dropped, {uses[uses > 1].sum():,} joined into "
+            f"{(uses > 1).sum():,}, {(uses == 0).sum():,} added."
+        )
+
+
+@app.command()
+def info() -> None:
+    """Show versions, the SIMD level, and the CUDA build and devices."""
+    import platform
+    from importlib import metadata
+
+    from pyshard import _C
+    from pyshard.checkpoint import formats
+
+    def version(package: str) -> str:
+        return next((d.version for d in metadata.distributions(name=package)), "not installed")
+
+    cuda = _C.cuda_version()
+    display.table(
+        [
+            ("pyshard", pyshard.__version__),
+            ("Python", platform.python_version()),
+            *((name, version(name)) for name in ("numpy", "torch", "nncf", "openvino")),
+            ("SIMD", _C.backend()),
+            ("Threads", _C.thread_limit()),
+            ("CUDA build", f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else "none"),
+            ("CUDA devices", ", ".join(_C.cuda_devices()) or "none"),
+            ("Formats", ", ".join(formats.everything())),
+        ]
+    )

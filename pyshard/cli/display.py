@@ -1,0 +1,148 @@
+"""What the commands print. Names come from files, so none is read as markup or a control code."""
+
+import json
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from pyshard.errors import storage_errors
+
+
+def inert(text: object) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def say(kind: str, message: object) -> None:
+    print(f"{kind}: {inert(message)}", file=sys.stderr)
+
+
+def show(*lines: object) -> None:
+    for line in lines:
+        encoding = sys.stdout.encoding or "utf-8"
+        print(inert(line).encode(encoding, "backslashreplace").decode(encoding))
+
+
+def table(rows: Iterable[tuple[object, ...]]) -> None:
+    cells = [[inert(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    show(*("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
+
+
+def size(count: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"
+
+
+def checkpoint(summary: dict[str, Any]) -> None:
+    rows = [
+        ("Path", summary["path"]),
+        ("Format", summary["format"]),
+        ("Ranks", summary["world_size"]),
+    ]
+    rows.append(("Files", f"{summary['files']}, {size(summary['bytes'])}"))
+    rows.append(
+        (
+            "Backbone",
+            f"{summary['backbone_tensors']} tensors" if summary["backbone_tensors"] else "none",
+        )
+    )
+    rows += [
+        (label, summary[key])
+        for label, key in (("Epoch", "epoch"), ("Step", "global_step"))
+        if key in summary
+    ]
+    table([*rows, ("State", ", ".join(summary["state"]) or "none")])
+    for name, head in summary["heads"].items():
+        runs = (f"{len(list(run))} x {classes:,}" for classes, run in groupby(head["partition"]))
+        show(
+            "",
+            f"{name}: {head['num_classes']:,} classes of size {head['embedding_size']}, in shards "
+            f"of {', '.join(runs)}",
+        )
+        table(
+            ("", key, x["dtype"], " x ".join(map(str, x["shape"])))
+            for key, x in head["tensors"].items()
+        )
+    if summary["notes"]:
+        show("", *(f"Note: {note}" for note in summary["notes"]))
+
+
+@contextmanager
+def progress(label: str, quiet: bool) -> Iterator[Callable[[int, int], object] | None]:
+    """On standard error, and only on a terminal."""
+    if quiet or not sys.stderr.isatty():
+        yield None
+        return
+    from rich import console, progress
+
+    columns = progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn()
+    terminal = console.Console(stderr=True, markup=False, emoji=False, highlight=False)
+    with progress.Progress(
+        label, *columns, progress.TimeRemainingColumn(), console=terminal, transient=True
+    ) as bar:
+        task = bar.add_task(label, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+@contextmanager
+def writing(destination: Path, quiet: bool) -> Iterator[Callable[[int, int], object]]:
+    """Progress, and then a line that says what was written."""
+    start, written = time.perf_counter(), 0
+    with progress("Writing", quiet) as bar:
+
+        def advance(done: int, total: int) -> None:
+            nonlocal written
+            written = done
+            if bar:
+                bar(done, total)
+
+        yield advance
+    if not quiet:
+        seconds = time.perf_counter() - start
+        show(
+            f"Wrote {destination}: {size(written)} in {seconds:.1f} s, {size(written / seconds)}/s."
+        )
+
+
+class _JsonLines(logging.Handler):
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self._path, self._has_failed = path, False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        line = json.dumps(getattr(record, "event", {}), default=str)
+        try:
+            with storage_errors("write events to", self._path), self._path.open("a") as file:
+                print(line, file=file)
+        except OSError as error:
+            if not self._has_failed:
+                say("warning", error)
+            self._has_failed = True
+
+
+@contextmanager
+def events(path: Path | None) -> Iterator[None]:
+    """Append the run's events to a file, a line each."""
+    if path is None:
+        yield
+        return
+    from pyshard.events import LOGGER
+
+    handler, level, propagate = _JsonLines(path), LOGGER.level, LOGGER.propagate
+    LOGGER.addHandler(handler)
+    LOGGER.setLevel(logging.INFO)
+    LOGGER.propagate = False
+    try:
+        yield
+    finally:
+        LOGGER.removeHandler(handler)
+        LOGGER.setLevel(level)
+        LOGGER.propagate = propagate

@@ -1,0 +1,91 @@
+"""Arguments that several commands share."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+Destination = Annotated[Path, Argument(metavar="DST", help="The folder to write.", readable=False)]
+WorldSize = Annotated[int | None, Option(min=1, metavar="N", help="Ranks to write for.")]
+Dtype = Annotated[
+    str | None, Option(metavar="T", help="Cast to float32, float16, bfloat16 or float64.")
+]
+MomentumScale = Annotated[
+    float | None, Option(metavar="X", help="Multiply the head's momentum by this.")
+]
+GpusPerNode = Annotated[
+    int | None,
+    Option(
+        min=1, metavar="N", help="For trainers that load each shard onto the GPU that it names."
+    ),
+]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Replace what is at the destination. Other files there stay.")
+]
+Quiet = Annotated[bool, Option("--quiet", "-q", help="Print only warnings and errors.")]
+Events = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Append run events to this file, as JSON lines.", readable=False),
+]
+
+
+def input_file(description: str) -> Any:
+    return Option(metavar="FILE", help=description, readable=False)
+
+
+_SOURCE = Annotated[
+    Path,
+    Argument(metavar="SRC", help="A checkpoint's folder, or one of its shards.", readable=False),
+]
+_READER = {
+    "format": Annotated[
+        str | None, Option(metavar="NAME", help="Source: its format, if the folder holds several.")
+    ],
+    "num_classes": Annotated[
+        int | None,
+        Option(
+            min=1,
+            metavar="N",
+            help="Source: its class count. Padded formats need it; others check it.",
+        ),
+    ],
+    "head": Annotated[
+        str | None, Option(metavar="NAME", help="Source: which head, if there are several.")
+    ],
+    "prefix": Annotated[
+        str | None, Option(metavar="NAME", help="Source: which checkpoint, if there are several.")
+    ],
+    "key": Annotated[
+        str | None,
+        Option(metavar="NAME", help="Source: the centres' name, in plain shards or DCP."),
+    ],
+    "class_axis": Annotated[
+        int | None,
+        Option(
+            min=0, max=1, metavar="0|1", help="Source: 0 if a row is a class, 1 if a column is."
+        ),
+    ],
+}
+
+
+def reads_checkpoint(command: Callable[..., None]) -> Callable[..., None]:
+    """Replaces a command's first parameter, the source, by SRC and the reader's options."""
+
+    @functools.wraps(command)
+    def wrapper(src: Path, **arguments: Any) -> None:
+        from pyshard.checkpoint.format import ReadOptions
+        from pyshard.checkpoint.opened import Unopened
+
+        options = ReadOptions(**{name: arguments.pop(name) for name in _READER})
+        command(Unopened(src, options), **arguments)
+
+    parameter = functools.partial(inspect.Parameter, kind=inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    _, *own = inspect.signature(command).parameters.values()
+    reader = [parameter(name, default=None, annotation=kind) for name, kind in _READER.items()]
+    parameters = [parameter("src", annotation=_SOURCE), *own, *reader]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
+    return wrapper
