@@ -1,4 +1,7 @@
 import os
+import shutil
+import subprocess
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -48,3 +51,19 @@ def device(request):
         yield "cuda"
     else:
         yield from use_backend(request.param)
+
+
+@pytest.fixture(scope="session")
+def cases(tmp_path_factory):
+    """The real frameworks' checkpoints, by name. Tests must not change them."""
+    from tests.checkpoint import cases
+
+    root = tmp_path_factory.mktemp("cases")
+    subprocess.run(["tar", "-xf", cases.DATA / "checkpoints.tar.xz", "-C", root], check=True)
+    return {name: cases.Case(root / name) for name in cases.NAMES}
+
+
+@pytest.fixture
+def copy_of(cases, tmp_path):
+    """Makes a copy of one of them, to damage."""
+    return lambda name: Path(shutil.copytree(cases[name].path, tmp_path / name))

@@ -35,6 +35,11 @@ def static(array: Writable) -> Instance:
     return Instance(_EVAL, ("data", {"data": array}))
 
 
+def variable_name(node: Any) -> str | None:
+    """A dynamic tensor's own name."""
+    return node.args[0][0] if _calls(node, _TUPLE) and unwrap(node) else None
+
+
 def is_static(node: Any) -> bool:
     return _calls(node, _EVAL)
 

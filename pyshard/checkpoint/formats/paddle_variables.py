@@ -4,6 +4,7 @@ import json
 import re
 from abc import abstractmethod
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -89,6 +90,10 @@ class _Variables(WritableFormat):
             ]
             for name, each in series.items()
         }
+        for name, rank in product(series, ranks):
+            own = paddle_file.variable_name(trees[name][rank]) or ""
+            if "@rank@" in own and f"@rank@{rank:05}" not in own:
+                raise found[name][rank].file.error(f"holds {own}, which is another rank's shard.")
         static = paddle_file.is_static(trees["weight"][0])
         native = {"meta": meta, "static": static, "names": {k: list(v) for k, v in series.items()}}
         head = shards.join(found, 1)
