@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from pyshard.errors import ArgumentTypeError
@@ -26,6 +25,8 @@ def dtype_name(dtype: Any) -> str:
 def numpy_dtype(dtype: Any) -> np.dtype[Any]:
     """Like np.dtype, but it also knows the names of bfloat16 and the 8-bit floats."""
     if isinstance(dtype, str) and dtype.startswith(("bfloat", "float8_")):
+        import ml_dtypes  # Only now, since it can take most of a second.
+
         dtype = getattr(ml_dtypes, dtype, dtype)
     result: np.dtype[Any] = np.dtype(dtype)
     return result

@@ -124,7 +124,9 @@ def test_a_write_that_the_system_refuses_leaves_the_destination(tmp_path):
     source = write_arcface_torch(tmp_path / "run", 20_000, 128, 2)
     convert(source, tmp_path / "out", world_size=5)
     before = snapshot(tmp_path)
-    limit = "import resource as r, pyshard.cli as c; r.setrlimit(r.RLIMIT_FSIZE, [6 << 20] * 2); c.main()"
+    limit = (
+        "from resource import *; setrlimit(RLIMIT_FSIZE, [6 << 20] * 2); import pyshard.__main__"
+    )
     command = [
         sys.executable,
         "-c",

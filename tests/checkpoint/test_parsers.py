@@ -1,4 +1,4 @@
-"""Whatever the bytes, a parser gives a tree or one of our errors. `HYPOTHESIS_PROFILE=long` fuzzes."""
+"""Any bytes give a tree or one of our errors. Set HYPOTHESIS_PROFILE=long to fuzz at length."""
 
 import io
 import json

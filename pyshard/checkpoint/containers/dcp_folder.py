@@ -9,7 +9,7 @@ from pyshard.checkpoint.containers.pickler import Pickler
 from pyshard.checkpoint.containers.tree import Global, Instance
 from pyshard.checkpoint.containers.unpickler import Unpickler
 from pyshard.checkpoint.streaming.lazy import LazyArray, zeros
-from pyshard.checkpoint.streaming.sink import Sink
+from pyshard.checkpoint.streaming.sink import OutputFile, Sink
 from pyshard.checkpoint.streaming.source import MAX_SHARDS, Payload, SourceFile
 from pyshard.resharding.dtypes import numpy_dtype
 
@@ -109,17 +109,22 @@ def save(items: Mapping[str, Item], sink: Sink) -> None:
     """Chunk r of each item goes into rank r's file."""
     described = {key: _describe(item.chunks) for key, item in items.items()}
     places = {}
-    for rank in range(max(len(item.chunks) for item in items.values())):
-        with sink.create(name := f"__{rank}_0.distcp") as file:
-            for key, item in items.items():
-                if rank < len(item.chunks):
-                    start, offset = file.position, described[key][1][rank]
-                    torch_file.save(item.chunks[rank], file)
-                    index = _object("MetadataIndex", fqn=key, index=offset and rank, offset=offset)
-                    span = {"offset": start, "length": file.position - start}
-                    places[index] = _object(
-                        "_StorageInfo", "filesystem", relative_path=name, **span
-                    )
+    names = [f"__{rank}_0.distcp" for rank in range(max(len(x.chunks) for x in items.values()))]
+
+    def save_rank(rank: int, file: OutputFile) -> None:
+        for key, item in items.items():
+            if rank < len(item.chunks):
+                start, offset = file.position, described[key][1][rank]
+                torch_file.save(item.chunks[rank], file)
+                index = _object("MetadataIndex", fqn=key, index=offset and rank, offset=offset)
+                span = {
+                    "relative_path": names[rank],
+                    "offset": start,
+                    "length": file.position - start,
+                }
+                places[index] = _object("_StorageInfo", "filesystem", **span)
+
+    sink.save_all({name: rank for rank, name in enumerate(names)}, save_rank)
     metadata = _object(
         "Metadata",
         state_dict_metadata={key: entry for key, (entry, _) in described.items()},

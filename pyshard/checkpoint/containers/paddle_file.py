@@ -24,7 +24,6 @@ _SPLIT_TABLE = "UnpackBigParamInfor@@"
 _TUPLE, _EVAL = Global("builtins", "tuple"), Global("builtins", "eval")
 # NumPy 2 writes `numpy._core`, which NumPy 1.23 cannot load. Both load this spelling.
 _RECONSTRUCT = Global("numpy.core.multiarray", "_reconstruct")
-_BFLOAT16 = numpy_dtype("bfloat16")  # Paddle stores it as uint16, and has no uint16 of its own.
 
 
 def dynamic(name: str, array: Writable) -> Instance:
@@ -76,7 +75,8 @@ def _as_array(node: Any) -> Any:
     code, byte_order = description.args[0], description.state[1]
     if byte_order == ">" or not re.fullmatch(r"[biufc]\d{1,2}", code):
         return node
-    dtype = _BFLOAT16 if code == "u2" else np.dtype(code)
+    # Paddle stores bfloat16 as uint16, and has no uint16 of its own.
+    dtype = numpy_dtype("bfloat16" if code == "u2" else code)
     if isinstance(data, Payload):
         return StoredArray.at(data, dtype, shape, bool(fortran))
     # Protocol 2 stores bytes as text, which has to be decoded whole.
@@ -115,7 +115,7 @@ class _PaddlePickler(Pickler):
             self.write(bytes_opcode(node.array.nbytes))
             self._file.stream(node.array)
         elif isinstance(node, LazyArray | Columns):
-            code = "<u2" if node.dtype == _BFLOAT16 else node.dtype.str
+            code = "<u2" if node.dtype.name == "bfloat16" else node.dtype.str
             dtype = Instance(Global("numpy", "dtype"), (code[1:], False, True))
             dtype.state = 3, code[0], None, None, None, -1, -1, 0
             array = Instance(_RECONSTRUCT, (Global("numpy", "ndarray"), (0,), b"b"))

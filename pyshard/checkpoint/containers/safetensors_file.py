@@ -21,7 +21,7 @@ _DTYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
-_CODES = {numpy_dtype(name): code for code, name in _DTYPES.items()}
+_CODES = {name: code for code, name in _DTYPES.items()}
 
 
 def recognises(file: SourceFile, start: bytes) -> bool:
@@ -49,10 +49,14 @@ def write_header(arrays: Mapping[str, Writable], file: OutputFile) -> tuple[list
     entries, position = {}, 0
     for name in order:
         array = arrays[name]
-        if array.dtype not in _CODES:
+        if array.dtype.name not in _CODES:
             raise ArgumentTypeError(f"safetensors cannot hold a tensor of dtype {array.dtype}.")
         span = [position, position := position + array.nbytes]
-        entries[name] = {"dtype": _CODES[array.dtype], "shape": array.shape, "data_offsets": span}
+        entries[name] = {
+            "dtype": _CODES[array.dtype.name],
+            "shape": array.shape,
+            "data_offsets": span,
+        }
     header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-(8 + len(header)) % 64)
     header = struct.pack("<Q", len(header)) + header

@@ -21,26 +21,22 @@ from pyshard.resharding.dtypes import numpy_dtype
 SUFFIXES = (".pt", ".pth")
 _LEGACY_MAGIC = b"\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _UNTYPED = Global("torch.storage", "UntypedStorage")
-_DTYPES = {
-    Global("torch", f"{kind}Storage"): numpy_dtype(name)
-    for kind, name in {
-        "Double": "float64",
-        "Float": "float32",
-        "Half": "float16",
-        "BFloat16": "bfloat16",
-        "Long": "int64",
-        "Int": "int32",
-        "Short": "int16",
-        "Char": "int8",
-        "Byte": "uint8",
-        "Bool": "bool",
-        "ComplexFloat": "complex64",
-        "ComplexDouble": "complex128",
-    }.items()
+_KINDS = {
+    "float64": "Double",
+    "float32": "Float",
+    "float16": "Half",
+    "bfloat16": "BFloat16",
+    "int64": "Long",
+    "int32": "Int",
+    "int16": "Short",
+    "int8": "Char",
+    "uint8": "Byte",
+    "bool": "Bool",
+    "complex64": "ComplexFloat",
+    "complex128": "ComplexDouble",
 }
-_STORAGE_TYPES = {dtype: kind for kind, dtype in _DTYPES.items()}
-_DTYPES |= {Global("torch", f"{k}Storage"): np.dtype("u1") for k in ("QInt8", "QUInt8")}
-_DTYPES |= {Global("torch", "QInt32Storage"): np.dtype("i4"), _UNTYPED: np.dtype("u1")}
+_DTYPES = {f"{kind}Storage": name for name, kind in _KINDS.items()}
+_DTYPES |= {"QInt8Storage": "u1", "QUInt8Storage": "u1", "QInt32Storage": "i4", _UNTYPED.name: "u1"}
 _TENSOR, _TYPED_TENSOR, _PARAMETER = (
     Global("torch._utils", f"_rebuild_{name}") for name in ("tensor_v2", "tensor_v3", "parameter")
 )
@@ -66,7 +62,7 @@ class _TorchUnpickler(Unpickler):
         if type(kind) is not Global or type(key) is not str or type(device) is not str:
             raise ValueError("a storage's description is malformed")
         if key not in self.storages:
-            dtype = _DTYPES[Global(kind.module.removesuffix(".cuda"), kind.name)]
+            dtype = numpy_dtype(_DTYPES[kind.name])
             payload = self._locate(key, int.__mul__(count, dtype.itemsize))
             self.storages[key] = Storage(
                 kind, StoredArray.at(payload, dtype, [count], False), device
@@ -185,7 +181,8 @@ class _TorchPickler(Pickler):
         elif isinstance(node, Tensor):
             self.save(node.call)
         elif isinstance(node, LazyArray | Columns):
-            kind = _STORAGE_TYPES.get(node.dtype, _UNTYPED)
+            name = _KINDS.get(node.dtype.name)
+            kind = Global("torch", f"{name}Storage") if name else _UNTYPED
             storage = self._storage(kind, node, self._device)
             args = storage, 0, node.shape, compact_strides(node.shape), False, StateDict()
             if kind == _UNTYPED:

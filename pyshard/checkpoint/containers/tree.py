@@ -49,6 +49,9 @@ class StateDict(dict[Any, Any]):
     attributes: Any = None
 
 
+_BRANCHES = {dict, StateDict, list, tuple, set, frozenset, Instance, Persistent}
+
+
 def children(node: Any) -> Iterable[Any]:
     kind = type(node)
     if kind is dict:
@@ -88,7 +91,9 @@ def require_shallow(tree: Any) -> None:
     def height(node: Any, depth: int) -> int:
         if id(node) not in heights and depth <= MAX_NESTING:
             heights[id(node)] = 0
-            below = [height(child, depth + 1) for child in children(node)]
+            below = [
+                height(child, depth + 1) for child in children(node) if type(child) in _BRANCHES
+            ]
             heights[id(node)] = 1 + max(below) if below else 0
         if depth + heights.get(id(node), 0) > MAX_NESTING:
             raise ValueError(f"its nesting is beyond the limit of {MAX_NESTING} levels")

@@ -44,10 +44,20 @@ class Unpickler:
     def load(self) -> Any:
         """The next pickle in the stream. A malformed one raises ValueError or LookupError."""
         self._stack, self._marks, self._memo = [], [], {}
-        read = self._stream.read
+        read, memo, from_bytes = self._stream.read, self._memo, int.from_bytes
         for _ in range(MAX_NODES):
             code = read(1)
-            if (action := _ACTIONS.get(code)) is not None:
+            # These three are half of a state dict's instructions, so they are spared the calls.
+            if code == b"r":  # LONG_BINPUT
+                memo[from_bytes(read(4), "little")] = self._stack[-1]
+            elif code == b"K":  # BININT1
+                self._stack.append(from_bytes(read(1)))
+            elif code == b"h":  # BINGET
+                self._stack.append(memo[from_bytes(read(1))])
+            elif (make := _VALUES.get(code)) is not None:
+                value = make(self)  # This may end a mark, and so change which list is the stack.
+                self._stack.append(value)
+            elif (action := _ACTIONS.get(code)) is not None:
                 action(self)
             elif code == pickle.STOP:
                 require_shallow(self._stack[-1])
@@ -83,7 +93,11 @@ class Unpickler:
         return self._stream.readline(1024).decode().removesuffix("\n")
 
     def _pop(self, count: int) -> tuple[Any, ...]:
-        return tuple([self._stack.pop() for _ in range(count)][::-1])
+        items = tuple(self._stack[-count:])
+        if len(items) < count:
+            raise ValueError("its stack runs out")
+        del self._stack[-count:]
+        return items
 
     def _mark(self) -> None:
         self._marks.append(self._stack)
@@ -151,14 +165,6 @@ def _global(module: Any, name: Any) -> Global:
     return Global(_PYTHON_2_MODULES.get(module, module), name)
 
 
-def _push(make: Callable[[Unpickler], Any]) -> Callable[[Unpickler], None]:
-    def action(u: Unpickler) -> None:
-        value = make(u)  # This may end a mark, and so change which list is the stack.
-        u._stack.append(value)
-
-    return action
-
-
 # Protocols 2 to 5, without out-of-band buffers and the extension registry.
 _ACTIONS: dict[bytes, Callable[[Unpickler], object]] = {
     pickle.PROTO: lambda u: u._number(1),
@@ -167,47 +173,47 @@ _ACTIONS: dict[bytes, Callable[[Unpickler], object]] = {
     pickle.POP: lambda u: u._stack.pop(),
     pickle.POP_MARK: Unpickler._since_mark,
     pickle.BINPUT: lambda u: u._put(u._number(1)),
-    pickle.LONG_BINPUT: lambda u: u._put(u._number(4)),
     pickle.MEMOIZE: lambda u: u._put(len(u._memo)),
-    pickle.BINGET: _push(lambda u: u._memo[u._number(1)]),
-    pickle.LONG_BINGET: _push(lambda u: u._memo[u._number(4)]),
-    pickle.NONE: _push(lambda u: None),
-    pickle.NEWTRUE: _push(lambda u: True),
-    pickle.NEWFALSE: _push(lambda u: False),
-    pickle.BININT1: _push(lambda u: u._number(1)),
-    pickle.BININT2: _push(lambda u: u._number(2)),
-    pickle.BININT: _push(lambda u: u._number(4, signed=True)),
-    pickle.LONG1: _push(lambda u: u._number(u._number(1), signed=True)),
-    pickle.LONG4: _push(lambda u: int.from_bytes(u._sized(4), "little", signed=True)),
-    pickle.BINFLOAT: _push(lambda u: struct.unpack(">d", u._bytes(8))[0]),
-    pickle.SHORT_BINUNICODE: _push(lambda u: u._text(1)),
-    pickle.BINUNICODE: _push(lambda u: u._text(4)),
-    pickle.BINUNICODE8: _push(lambda u: u._text(8)),
-    pickle.SHORT_BINSTRING: _push(lambda u: u._sized(1).decode("latin-1")),
-    pickle.BINSTRING: _push(lambda u: u._sized(4).decode("latin-1")),
-    pickle.SHORT_BINBYTES: _push(lambda u: u._sized(1)),
-    pickle.BINBYTES: _push(lambda u: u._blob(4)),
-    pickle.BINBYTES8: _push(lambda u: u._blob(8)),
-    pickle.BYTEARRAY8: _push(lambda u: Instance(Global("builtins", "bytearray"), (u._blob(8),))),
-    pickle.EMPTY_TUPLE: _push(lambda u: ()),
-    pickle.TUPLE1: _push(lambda u: u._pop(1)),
-    pickle.TUPLE2: _push(lambda u: u._pop(2)),
-    pickle.TUPLE3: _push(lambda u: u._pop(3)),
-    pickle.TUPLE: _push(lambda u: tuple(u._since_mark())),
-    pickle.EMPTY_LIST: _push(lambda u: []),
     pickle.APPEND: lambda u: u._append(u._pop(1)),
     pickle.APPENDS: lambda u: u._append(u._since_mark()),
-    pickle.EMPTY_DICT: _push(lambda u: {}),
     pickle.SETITEM: lambda u: u._assign(u._pop(2)),
     pickle.SETITEMS: lambda u: u._assign(u._since_mark()),
-    pickle.EMPTY_SET: _push(lambda u: set()),
     pickle.ADDITEMS: lambda u: u._add(u._since_mark()),
-    pickle.FROZENSET: _push(lambda u: frozenset(_keys(u._since_mark()))),
-    pickle.GLOBAL: _push(lambda u: _global(u._line(), u._line())),
-    pickle.STACK_GLOBAL: _push(lambda u: _global(*u._pop(2))),
-    pickle.REDUCE: _push(Unpickler._call),
-    pickle.NEWOBJ: _push(Unpickler._new),
-    pickle.NEWOBJ_EX: _push(Unpickler._new_with_keywords),
     pickle.BUILD: Unpickler._build,
-    pickle.BINPERSID: _push(lambda u: u.persistent(u._stack.pop())),
+}
+# These push what they return.
+_VALUES: dict[bytes, Callable[[Unpickler], object]] = {
+    pickle.LONG_BINGET: lambda u: u._memo[u._number(4)],
+    pickle.NONE: lambda u: None,
+    pickle.NEWTRUE: lambda u: True,
+    pickle.NEWFALSE: lambda u: False,
+    pickle.BININT2: lambda u: u._number(2),
+    pickle.BININT: lambda u: u._number(4, signed=True),
+    pickle.LONG1: lambda u: u._number(u._number(1), signed=True),
+    pickle.LONG4: lambda u: int.from_bytes(u._sized(4), "little", signed=True),
+    pickle.BINFLOAT: lambda u: struct.unpack(">d", u._bytes(8))[0],
+    pickle.SHORT_BINUNICODE: lambda u: u._text(1),
+    pickle.BINUNICODE: lambda u: u._text(4),
+    pickle.BINUNICODE8: lambda u: u._text(8),
+    pickle.SHORT_BINSTRING: lambda u: u._sized(1).decode("latin-1"),
+    pickle.BINSTRING: lambda u: u._sized(4).decode("latin-1"),
+    pickle.SHORT_BINBYTES: lambda u: u._sized(1),
+    pickle.BINBYTES: lambda u: u._blob(4),
+    pickle.BINBYTES8: lambda u: u._blob(8),
+    pickle.BYTEARRAY8: lambda u: Instance(Global("builtins", "bytearray"), (u._blob(8),)),
+    pickle.EMPTY_TUPLE: lambda u: (),
+    pickle.TUPLE1: lambda u: u._pop(1),
+    pickle.TUPLE2: lambda u: u._pop(2),
+    pickle.TUPLE3: lambda u: u._pop(3),
+    pickle.TUPLE: lambda u: tuple(u._since_mark()),
+    pickle.EMPTY_LIST: lambda u: [],
+    pickle.EMPTY_DICT: lambda u: {},
+    pickle.EMPTY_SET: lambda u: set(),
+    pickle.FROZENSET: lambda u: frozenset(_keys(u._since_mark())),
+    pickle.GLOBAL: lambda u: _global(u._line(), u._line()),
+    pickle.STACK_GLOBAL: lambda u: _global(*u._pop(2)),
+    pickle.REDUCE: Unpickler._call,
+    pickle.NEWOBJ: Unpickler._new,
+    pickle.NEWOBJ_EX: Unpickler._new_with_keywords,
+    pickle.BINPERSID: lambda u: u.persistent(u._stack.pop()),
 }

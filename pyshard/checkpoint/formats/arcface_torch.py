@@ -1,6 +1,7 @@
 """insightface's arcface_torch since May 2022: all of a rank's state in `checkpoint_gpu_<r>.pt`."""
 
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from pyshard.checkpoint.folder import Folder, Series, require_same
 from pyshard.checkpoint.format import ReadOptions, WritableFormat
 from pyshard.checkpoint.shards import Shard
 from pyshard.checkpoint.streaming.lazy import LazyArray
-from pyshard.checkpoint.streaming.sink import Sink
+from pyshard.checkpoint.streaming.sink import OutputFile, Sink
 from pyshard.checkpoint.streaming.source import SourceFile
 from pyshard.errors import listed, warn
 from pyshard.partition import Partition
@@ -21,6 +22,8 @@ from pyshard.partition import Partition
 _FILES = Series("checkpoint_gpu_", ".pt")
 _MODEL = "model.pt"
 _HEAD = "state_dict_softmax_fc"
+# A parsed rank takes a few MB, and a tenth of a second to parse again.
+_KEPT_RANKS = 16
 _ROLES = {
     "state_dict_backbone": "model",
     "state_optimizer": "optimizer",
@@ -76,11 +79,12 @@ class ArcfaceTorch(WritableFormat):
 
     def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Contents:
         files = [folder.file(_FILES.name(rank)) for rank in range(folder.world_size(_FILES))]
-        first = _Rank(files[0])
+        parse = lru_cache(_KEPT_RANKS)(_Rank)
+        first = parse(files[0])
         parameters = set(torch_state.parameter_names(first.state.get("model")))
         tensors, counters, strangers, statistics_differ = [], [], [], False
         for file in files:
-            rank = first if file is files[0] else _Rank(file)
+            rank = parse(file)
             tensors.append(rank.tensors)
             counters.append((file, (rank.state.get("epoch"), rank.state.get("global_step"))))
             differing = {k for k, crcs in first.checksums.items() if rank.checksums.get(k) != crcs}
@@ -116,7 +120,7 @@ class ArcfaceTorch(WritableFormat):
             folder,
             {DEFAULT_HEAD: head},
             state=first.state,
-            rank_tree=lambda rank: _Rank(files[rank % len(files)]).state,
+            rank_tree=lambda rank: parse(files[rank % len(files)]).state,
             rank_differences="the backbone's BatchNorm statistics" if statistics_differ else "",
             next_file=_FILES.name(len(files)),
             lost=lost,
@@ -130,15 +134,13 @@ class ArcfaceTorch(WritableFormat):
                 f"The backbone's optimizer has {count - 1} parameter groups. arcface_torch builds "
                 "one, so give it the same groups before it resumes."
             )
-        for rank in range(contents.world_size):
-            own = (
-                replace(contents, state=contents.rank_tree(rank))
-                if contents.rank_tree
-                else contents
-            )
+
+        def save(rank: int, file: OutputFile) -> None:
+            state = contents.rank_tree(rank) if contents.rank_tree else contents.state
             # The trainer copies what it loads to its own device, so "cpu" is right on any machine.
-            with sink.create(_FILES.name(rank)) as file:
-                torch_file.save(self._tree(own, head, rank, optimizer), file)
+            torch_file.save(self._tree(replace(contents, state=state), head, rank, optimizer), file)
+
+        sink.save_all({_FILES.name(rank): rank for rank in range(contents.world_size)}, save)
         if (
             _MODEL not in contents.companions
             and contents.origin != self.origin

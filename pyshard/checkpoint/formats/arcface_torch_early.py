@@ -1,5 +1,7 @@
 """arcface_torch before May 2022, when the head's files held the head alone."""
 
+from typing import Any
+
 from pyshard.checkpoint import device_tags, shards
 from pyshard.checkpoint.containers import torch_file
 from pyshard.checkpoint.containers.tree import StateDict
@@ -51,13 +53,13 @@ class ArcfaceTorch2021(WritableFormat):
 
     def write(self, contents: Contents, sink: Sink, gpus_per_node: int | None) -> None:
         series = _series(contents.native["prefix"] if contents.native else "rank_")
+        files: dict[str, Any] = {}
         for rank, device in enumerate(device_tags.rank_devices(contents, gpus_per_node)):
             shard = contents.head.shard(rank)
             # Without both files the trainer starts the head again at random, and hardly says so.
             shard.setdefault("momentum", zeros(shard["weight"].shape, shard["weight"].dtype))
-            for name, array in shard.items():
-                with sink.create(series[name].name(rank)) as file:
-                    torch_file.save(array, file, device)
+            files |= {series[name].name(rank): (array, device) for name, array in shard.items()}
+        sink.save_all(files, lambda pair, file: torch_file.save(pair[0], file, pair[1]))
         if not contents.native:
             _write_model(contents, sink, self._MODEL)
 
@@ -92,9 +94,10 @@ class ArcfaceTorch2022(WritableFormat):
 
     def write(self, contents: Contents, sink: Sink, gpus_per_node: int | None) -> None:
         # This head adopts the loaded tensor, and the trainer then moves the module to its GPU.
-        for rank in range(contents.world_size):
-            with sink.create(self._FILES.name(rank)) as file:
-                torch_file.save(StateDict(contents.head.shard(rank)), file)
+        ranks = range(contents.world_size)
+        sink.save_all(
+            {self._FILES.name(r): StateDict(contents.head.shard(r)) for r in ranks}, torch_file.save
+        )
         if contents.origin != self.origin:
             _write_model(contents, sink, "model.pt")
 

@@ -105,16 +105,17 @@ class Cvlface(WritableFormat):
     def write(self, contents: Contents, sink: Sink, gpus_per_node: int | None) -> None:
         head, native = contents.head, contents.native
         rows, random = head.partition.sizes[0], np.random.default_rng(0)
+        files = {}
         for rank in range(contents.world_size):
             weight = head.shard(rank)["weight"]
             # Padding rows are trained as negatives, so they start as the trainer's would.
             padding = random.normal(0, 0.01, (rows - weight.rows, head.embedding_size))
             layer = {"weight": Joined([weight, InMemory(padding.astype(weight.dtype))])}
             layer |= contents.rank_tree(rank) if contents.rank_tree else head.buffers
-            with sink.create(_SHARDS.name(rank)) as file:
-                torch_file.save(StateDict({_LAYER + k: v for k, v in layer.items()}), file)
+            files[_SHARDS.name(rank)] = StateDict({_LAYER + k: v for k, v in layer.items()})
             for text in native["settings"] if native else ():
                 sink.write(_SETTINGS.name(rank), text)
+        sink.save_all(files, torch_file.save)
 
         name, role = (_OPTIMIZER, "optimizer") if native else (_SHARED[0], "model")
         if contents.role(role):

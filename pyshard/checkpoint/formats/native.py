@@ -21,7 +21,7 @@ from pyshard.checkpoint.format import ReadOptions, WritableFormat
 from pyshard.checkpoint.shards import Shard
 from pyshard.checkpoint.streaming.lazy import InMemory, LazyArray
 from pyshard.checkpoint.streaming.reader import checksum
-from pyshard.checkpoint.streaming.sink import Sink
+from pyshard.checkpoint.streaming.sink import OutputFile, Sink
 from pyshard.checkpoint.streaming.source import MAX_SHARDS
 from pyshard.checkpoint.streaming.stored import StoredArray
 from pyshard.errors import PyshardError
@@ -42,15 +42,18 @@ def shard_name(index: int, rank: int, world_size: int, token: str) -> str:
     return f"head{index}-{rank:05}-of-{world_size:05}-{token}.safetensors"
 
 
-def write_file(arrays: Mapping[str, LazyArray], name: str, sink: Sink) -> dict[str, Any]:
-    """Returns the file's entry in the manifest."""
-    with sink.create(name) as file:
-        order, header = safetensors_file.write_header(arrays, file)
-        blocks = {
-            key: {"rows": arrays[key].block_rows, "crc32": file.stream_with_block_crcs(arrays[key])}
-            for key in order
-        }
-    return {"file": name, "size": file.position, "header_crc32": checksum(header), "blocks": blocks}
+def _save(arrays: Mapping[str, LazyArray], file: OutputFile) -> dict[str, Any]:
+    order, header = safetensors_file.write_header(arrays, file)
+    blocks = {
+        key: {"rows": arrays[key].block_rows, "crc32": file.stream_with_block_crcs(arrays[key])}
+        for key in order
+    }
+    return {"size": file.position, "header_crc32": checksum(header), "blocks": blocks}
+
+
+def write_files(files: Mapping[str, Mapping[str, LazyArray]], sink: Sink) -> list[dict[str, Any]]:
+    """Returns their entries in the manifest."""
+    return [{"file": name, **entry} for name, entry in sink.save_all(files, _save).items()]
 
 
 def write_manifest(
@@ -97,7 +100,7 @@ def write_manifest(
             }
             for name, head in heads.items()
         },
-        "state": write_file(arrays, f"state-{token}.safetensors", sink),
+        "state": write_files({f"state-{token}.safetensors": arrays}, sink)[0],
     }
     sink.write(MANIFEST, json.dumps(manifest, indent=1).encode() + b"\n")
 
@@ -201,13 +204,10 @@ class Pyshard(WritableFormat):
 
     def write(self, contents: Contents, sink: Sink, gpus_per_node: int | None) -> None:
         token, ranks = new_token(), range(contents.world_size)
-        entries = {
-            name: [
-                write_file(head.shard(r), shard_name(index, r, len(ranks), token), sink)
-                for r in ranks
-            ]
-            for index, (name, head) in enumerate(contents.heads.items())
-        }
+        entries = {}
+        for index, (name, head) in enumerate(contents.heads.items()):
+            files = {shard_name(index, r, len(ranks), token): head.shard(r) for r in ranks}
+            entries[name] = write_files(files, sink)
         write_manifest(contents, entries, token, sink)
 
     def write_companions(self, contents: Contents, sink: Sink) -> None:

@@ -16,7 +16,7 @@ from pyshard.checkpoint.folder import Folder, Series
 from pyshard.checkpoint.format import ReadOptions, WritableFormat
 from pyshard.checkpoint.shards import Shard
 from pyshard.checkpoint.streaming.lazy import Columns, Writable
-from pyshard.checkpoint.streaming.sink import OutputFile, Sink
+from pyshard.checkpoint.streaming.sink import Sink
 from pyshard.checkpoint.streaming.source import SourceFile
 from pyshard.errors import CheckpointError, PyshardError, listed
 from pyshard.partition import Partition, require_no_empty_rank
@@ -40,6 +40,7 @@ class _Variables(WritableFormat):
 
     framework = "paddle"
     _EXTENSION: str
+    _CONTAINER: Any
 
     @abstractmethod
     def _is_variable(self, folder: Folder, name: str) -> bool: ...
@@ -48,7 +49,7 @@ class _Variables(WritableFormat):
     def _default_native(self, head: Head) -> dict[str, Any]: ...
 
     @abstractmethod
-    def _save(self, array: Writable, name: str, static: bool, file: OutputFile) -> None: ...
+    def _tree(self, array: Writable, name: str, static: bool) -> Any: ...
 
     def partition(self, num_classes: int, world_size: int) -> Partition:
         return require_no_empty_rank(Partition.ceil(num_classes, world_size), self.name)
@@ -157,11 +158,12 @@ class _Variables(WritableFormat):
         head = contents.head
         default = self._default_native(head)
         native = contents.native or default
+        files = {}
         for rank in range(contents.world_size):
             for name, array in head.shard(rank).items():
                 file_name = Series(*native["names"][name]).name(rank)
-                with sink.create(file_name) as file:
-                    self._save(Columns(array), file_name, native["static"], file)
+                files[file_name] = self._tree(Columns(array), file_name, native["static"])
+        sink.save_all(files, self._CONTAINER.save)
         meta = dict(native["meta"] or default["meta"], num_classes=head.num_classes)
         for keys, value in ((_WORLD_SIZE, contents.world_size), (_WIDTH, head.embedding_size)):
             meta |= {key: value for key in keys if key in meta}
@@ -171,7 +173,7 @@ class _Variables(WritableFormat):
 class ArcfacePaddle(_Variables):
     name = "arcface-paddle"
     tensors, dtypes = ("weight", "momentum"), ("float32", "float16")
-    _EXTENSION = r"\.pd(?:param|opt)"
+    _EXTENSION, _CONTAINER = r"\.pd(?:param|opt)", paddle_file
 
     def _is_variable(self, folder: Folder, name: str) -> bool:
         return name.endswith((".pdparam", ".pdopt"))
@@ -189,17 +191,15 @@ class ArcfacePaddle(_Variables):
             "names": {name: ["dist@fc@rank@", ending, 5] for name, ending in endings.items()},
         }
 
-    def _save(self, array: Writable, name: str, static: bool, file: OutputFile) -> None:
+    def _tree(self, array: Writable, name: str, static: bool) -> Any:
         variable = name.rpartition(".")[0]
-        paddle_file.save(
-            paddle_file.static(array) if static else paddle_file.dynamic(variable, array), file
-        )
+        return paddle_file.static(array) if static else paddle_file.dynamic(variable, array)
 
 
 class Plsc01(_Variables):
     name = "plsc-0.1"
     tensors = ("weight", "momentum", "bias", "bias_momentum")
-    _EXTENSION = ""
+    _EXTENSION, _CONTAINER = "", paddle_binary
 
     def _is_variable(self, folder: Folder, name: str) -> bool:
         if name.endswith((".bak", "~")) or "dist@" in name:
@@ -221,8 +221,8 @@ class Plsc01(_Variables):
             "names": {name: [layer, ending, 5] for name, ending in endings.items()},
         }
 
-    def _save(self, array: Writable, name: str, static: bool, file: OutputFile) -> None:
-        paddle_binary.save(array, file)
+    def _tree(self, array: Writable, name: str, static: bool) -> Any:
+        return array
 
 
 FORMATS = [ArcfacePaddle(), Plsc01()]

@@ -246,9 +246,11 @@ class Plsc(WritableFormat):
         for extension, tree in zip(_SHARED, (params, optimizer, counters), strict=True):
             if prefix + extension not in contents.companions:
                 files.setdefault(prefix + extension, tree)
-        for name, tree in files.items():
-            with sink.create(name) as file:
-                paddle_file.save(tree, file)
+        # Files of a size share the threads best.
+        sink.save_all(
+            dict(sorted(files.items(), key=lambda x: ("_rank" not in x[0], x[0][-3:]))),
+            paddle_file.save,
+        )
 
     def _trees(self, head: Head, rank: int, native: Any, variable: str) -> tuple[Any, Any]:
         shard = {k: Columns(v) if self._class_axis else v for k, v in head.shard(rank).items()}

@@ -80,6 +80,7 @@ class Tface(WritableFormat):
     def write(self, contents: Contents, sink: Sink, gpus_per_node: int | None) -> None:
         epoch = torch_state.step_count(contents.role("epoch")) or 0
         native = contents.native or {"prefix": f"Epoch_{epoch}", "bare": []}
+        files = {}
         for rank, device in enumerate(device_tags.rank_devices(contents, gpus_per_node)):
             old, tree = contents.rank_tree(rank) if contents.rank_tree else {}, {}
             for name, head in contents.heads.items():
@@ -88,8 +89,8 @@ class Tface(WritableFormat):
                 tree[name] = (
                     kernel if name in native["bare"] else StateDict(kernel=kernel, **buffers)
                 )
-            with sink.create(_series(native["prefix"]).name(rank)) as file:
-                torch_file.save(tree, file, device)
+            files[_series(native["prefix"]).name(rank)] = tree, device
+        sink.save_all(files, lambda pair, file: torch_file.save(pair[0], file, pair[1]))
         if not contents.native and contents.role("model"):
             meta = {"EPOCH": epoch}
             if optimizer := contents.role("optimizer"):

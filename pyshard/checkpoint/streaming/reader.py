@@ -4,7 +4,7 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -33,6 +33,10 @@ def checksum(data: NDArray[np.uint8] | bytes) -> int:
     return crc32(data if isinstance(data, bytes) else data.data)
 
 
+class _ThreadState(threading.local):
+    is_worker = False
+
+
 class Reader:
     """Checks every checksummed block that it touches, by the end of the `with` statement.
 
@@ -43,9 +47,11 @@ class Reader:
     def __init__(self, verified: set[Block] | None = None) -> None:
         self._verified = set() if verified is None else verified
         self._pieces: dict[Block, dict[int, tuple[int, int]]] = {}
-        self._local = threading.local()
+        self._local, self._is_abandoned = _ThreadState(), False
         self._threads = min(_C.thread_limit(), _MAX_THREADS)
-        self._pool = ThreadPoolExecutor(self._threads, "pyshard")
+        self._pool = ThreadPoolExecutor(
+            self._threads, "pyshard", setattr, (self._local, "is_worker", True)
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -70,9 +76,15 @@ class Reader:
         items: Sequence[Item],
         collect: Callable[[Result], object] = lambda result: None,
     ) -> None:
-        """Run `work` on the threads and `collect` here, in order. No work outlives the call."""
-        if len(items) == 1:
-            collect(work(items[0]))
+        """Run `work` on the threads and `collect` here, in order. No work outlives the call.
+
+        Called from such work, it runs on that thread alone.
+        """
+        if len(items) == 1 or self._local.is_worker:
+            for item in items:
+                if self._is_abandoned:
+                    raise CancelledError
+                collect(work(item))
             return
         pending: deque[Future[Result]] = deque()
         try:
@@ -83,8 +95,17 @@ class Reader:
                     pending.popleft()
             for future in pending:
                 collect(future.result())
-        finally:
+        except BaseException:
+            self._is_abandoned = True
             wait([future for future in pending if not future.cancel()])
+            raise
+
+    def spread(self, work: Callable[[Item], object], items: Sequence[Item]) -> None:
+        """Like `each`, for work that calls `each` itself. The last few items share the threads."""
+        whole = len(items) - len(items) % self._threads
+        self.each(work, items[:whole])
+        for item in items[whole:]:
+            work(item)
 
     def read(self, payload: Payload, offsets: Sequence[int], buffer: NDArray[Any]) -> None:
         """Fill equal parts of a contiguous buffer from these offsets into the payload."""

@@ -1,7 +1,8 @@
 """Files that are written: streamed through bounded buffers, and never mapped."""
 
 import os
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,18 +18,22 @@ from pyshard.checkpoint.streaming.source import Payload, SourceFile
 from pyshard.checkpoint.streaming.stored import StoredArray
 from pyshard.errors import CheckpointError, storage_errors
 
-# Receives the bytes done, and the bytes expected in all.
+# Receives the bytes done, and the bytes expected in all. Any thread may call it, one at a time.
 Progress = Callable[[int, int], object]
+# A backbone has a thousand such tensors, which are gathered into few writes.
+_SMALL_BYTES = 64 << 10
 
 
 class Meter:
     def __init__(self, progress: Progress | None, total: int = 0) -> None:
         self._progress, self.done, self.total = progress, 0, total
+        self._lock = threading.Lock()
 
     def advance(self, count: int) -> None:
-        self.done += count
-        if self._progress:
-            self._progress(self.done, max(self.done, self.total))
+        with self._lock:
+            self.done += count
+            if self._progress:
+                self._progress(self.done, max(self.done, self.total))
 
 
 def sync(path: Path) -> None:
@@ -63,6 +68,19 @@ class Sink:
             finally:
                 os.close(fd)
 
+    def save_all(
+        self, files: Mapping[str, Any], save: Callable[[Any, "OutputFile"], Any]
+    ) -> dict[str, Any]:
+        """Calls `save` for each file's value, on a thread each: writes to one file take turns."""
+        results = dict.fromkeys(files)
+
+        def write(name: str) -> None:
+            with self.create(name) as file:
+                results[name] = save(files[name], file)
+
+        self.reader.spread(write, list(files))
+        return results
+
     def write(self, name: str, data: bytes) -> None:
         with self.create(name) as file:
             file.write(data)
@@ -94,14 +112,20 @@ class OutputFile:
     def write(self, data: bytes) -> None:
         self._pending += data
         self.position += len(data)
+        if len(self._pending) >= CHUNK_BYTES:
+            self.flush()
 
     def flush(self) -> None:
         pending, self._pending = bytes(self._pending), bytearray()
         _C.write_spans(self._fd, [self.position - len(pending)], np.frombuffer(pending, np.uint8))
 
     def patch(self, offset: int, data: bytes) -> None:
-        self.flush()
-        _C.write_spans(self._fd, [offset], np.frombuffer(data, np.uint8))
+        if (back := self.position - offset) <= len(self._pending):
+            start = len(self._pending) - back
+            self._pending[start : start + len(data)] = data
+        else:
+            self.flush()
+            _C.write_spans(self._fd, [offset], np.frombuffer(data, np.uint8))
 
     def stream(self, array: Writable) -> None:
         """Append an array in C order."""
@@ -142,6 +166,13 @@ class OutputFile:
         self, array: Writable, digest: Callable[[NDArray[np.uint8]], Callable[[], None]] | None
     ) -> None:
         """`digest` sees each chunk on a worker thread. What it returns is called here, in order."""
+        if isinstance(array, LazyArray) and 0 < array.nbytes <= _SMALL_BYTES:
+            data = as_bytes(array.chunk(range(array.rows), self._reader, "output"))
+            if digest:
+                digest(data)()
+            self.write(data.tobytes())
+            self._meter.advance(len(data))
+            return
         self.flush()
         base, reader, by_column = self.position, self._reader, isinstance(array, Columns)
         source = array.source if isinstance(array, Columns) else array

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -15,16 +17,19 @@ from pyshard.resharding import mover
 _MAX_DIMENSIONS = 32
 
 
-def compact_strides(shape: Sequence[int], itemsize: int = 1) -> tuple[int, ...]:
+@lru_cache(1024)
+def compact_strides(shape: tuple[int, ...], itemsize: int = 1) -> tuple[int, ...]:
     return tuple(math.prod(shape[i + 1 :]) * itemsize for i in range(len(shape)))
 
 
 def _extent(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> int:
-    return itemsize + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+    if len(shape) != len(strides):
+        raise ValueError("a tensor's shape and strides differ in length")
+    return itemsize + sum(map(mul, shape, strides)) - sum(strides)
 
 
 def _is_compact(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
-    steps = zip(shape, strides, compact_strides(shape, itemsize), strict=True)
+    steps = zip(shape, strides, compact_strides(tuple(shape), itemsize), strict=True)
     return all(n == 1 or stride == compact for n, stride, compact in steps)
 
 
@@ -41,11 +46,16 @@ class StoredArray(LazyArray):
     ) -> None:
         self.payload, self.dtype, self.shape, self.offset = payload, dtype, tuple(shape), offset
         numbers = (offset, *self.shape, *(strides or ()))
-        if len(self.shape) > _MAX_DIMENSIONS or not all(
-            type(n) is int and 0 <= n < 2**63 for n in numbers
+        if (
+            len(self.shape) > _MAX_DIMENSIONS
+            or {*map(type, numbers)} != {int}
+            or min(numbers) < 0
+            or max(numbers) >> 63
         ):
             raise payload.file.error("is damaged: a tensor has an impossible shape or layout.")
-        self.strides = compact_strides(shape, dtype.itemsize) if strides is None else tuple(strides)
+        self.strides = (
+            compact_strides(self.shape, dtype.itemsize) if strides is None else tuple(strides)
+        )
         end = offset + _extent(self.shape, self.strides, dtype.itemsize)
         if end > payload.size and 0 not in self.shape:
             raise payload.file.error(
@@ -76,6 +86,12 @@ class StoredArray(LazyArray):
             return
         size, strides = self.dtype.itemsize, list(self.strides or [0])
         first = self.offset + start * strides[0]
+        if (
+            out.dtype == self.dtype
+            and out.flags.c_contiguous
+            and self.strides == compact_strides(self.shape, size)
+        ):
+            return reader.read(self.payload, [first], out)
         # Seen in the file's order, the rows are one span, or one for each step of the outer axis.
         order = sorted(range(out.ndim), key=lambda axis: -strides[axis])
         out, strides = out.transpose(order), [strides[axis] for axis in order]
