@@ -55,6 +55,18 @@ def ambiguous(problem: str, option: str, meaning: str = "to choose") -> Ambiguou
     return error
 
 
+class WeightsError(CheckpointError, RuntimeError):
+    """A file holds no weights, or not the model's. torch raises RuntimeError for that."""
+
+
+class ConfigError(PyshardError, ValueError):
+    """A configuration is malformed, or contradicts itself."""
+
+
+class ModelError(PyshardError, RuntimeError):
+    """A model cannot be run, quantized or exported, or its export computes something else."""
+
+
 class StorageError(PyshardError, OSError):
     """The file system refused a read or a write."""
 
