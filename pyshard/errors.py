@@ -35,6 +35,10 @@ class UnknownNameError(ArgumentError, KeyError):
     __str__ = Exception.__str__  # KeyError would put the message in quotes.
 
 
+class UnimportableError(ArgumentError, ImportError):
+    """A dotted name leads to nothing."""
+
+
 class UnavailableError(PyshardError, RuntimeError):
     """This build, machine or process lacks what the call needs."""
 
