@@ -53,6 +53,8 @@ add_library(engine STATIC
   csrc/cuda/emulator.cpp)
 target_include_directories(engine PUBLIC csrc)
 target_link_libraries(engine PUBLIC Threads::Threads)
+# Otherwise a loop with a square root in it is not vectorized.
+target_compile_options(engine PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno>")
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(engine PRIVATE csrc/cpu/kernels_avx2.cpp csrc/cpu/kernels_avx512.cpp)
@@ -64,7 +66,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 if(with_cuda)
-  target_sources(engine PRIVATE csrc/cuda/move.cu csrc/cuda/runtime.cu)
+  target_sources(engine PRIVATE csrc/cuda/move.cu csrc/cuda/runtime.cu csrc/cuda/training.cu)
 else()
   target_sources(engine PRIVATE csrc/cuda/stub.cpp)
 endif()
@@ -73,6 +75,7 @@ pybind11_add_module(_C NO_EXTRAS
   csrc/bindings/file_io.cpp
   csrc/bindings/module.cpp
   csrc/bindings/move.cpp
+  csrc/bindings/training.cpp
   csrc/bindings/view.cpp)
 target_link_libraries(_C PRIVATE engine)
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")

@@ -98,4 +98,4 @@ def test_memory(report, sizes, folder):
     long = write_arcface_torch(folder / "long", 10 * sizes.classes, sizes.width // 16, 8)
     figures["10x the classes"] = peak(long, new, ranks, "arcface-paddle")
     for name, count in figures.items():
-        report(f"peak resident memory, {name}: {count / 1e6:.0f} MB")
+        report("on disk: peak resident memory (MB)", name, sizes.classes, count / 1e6)

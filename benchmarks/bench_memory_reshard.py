@@ -134,4 +134,4 @@ def test_memory_beyond_input_and_output(report, sizes, old):
     work = f"reshard(shards, {sizes.new_ranks}, class_axis=1, out_class_axis=0)"
     before, after = (peak_bytes([sys.executable, "-c", code]) for code in (setup, setup + work))
     extra = after - before - sizes.classes * sizes.width * 4
-    report(f"memory beyond input and output, transposing: {extra / 1e6:.1f} MB")
+    report("memory beyond input and output (MB)", "transposing", sizes.classes, extra / 1e6)

@@ -1,12 +1,15 @@
 """Sizes from the command line, and a closing table of ratios within each group."""
 
+import json
 from collections import defaultdict
+from itertools import groupby
+from pathlib import Path
 
 import pytest
 
 from pyshard import _C
 
-FIGURES = pytest.StashKey[list[str]]()
+FIGURES = pytest.StashKey[list[dict]]()
 
 
 def pytest_addoption(parser):
@@ -15,6 +18,7 @@ def pytest_addoption(parser):
     parser.addoption("--old-ranks", type=int, default=8)
     parser.addoption("--new-ranks", type=int, default=6)
     parser.addoption("--rounds", type=int, default=5)
+    parser.addoption("--figures", type=Path, help="write the closing table here too, for plots.py")
 
 
 def pytest_runtest_setup(item):
@@ -41,8 +45,11 @@ def measure(benchmark, sizes):
 
 @pytest.fixture
 def report(pytestconfig):
-    """Adds a figure that is not a time to the closing table."""
-    return pytestconfig.stash.setdefault(FIGURES, []).append
+    """Adds a figure that is not a time to the closing table. `x` is the size that it is for."""
+    figures = pytestconfig.stash.setdefault(FIGURES, [])
+    return lambda group, who, x, value: figures.append(
+        {"group": group, "who": who, "x": x, "value": value}
+    )
 
 
 def pytest_terminal_summary(terminalreporter, config):
@@ -56,5 +63,11 @@ def pytest_terminal_summary(terminalreporter, config):
         ours = medians.get("pyshard", min(medians.values()))
         for who, seconds in medians.items():
             terminalreporter.line(f"  {who:34}{seconds * 1e3:11.3f} ms{seconds / ours:8.2f}x")
-    for line in config.stash.get(FIGURES, []):
-        terminalreporter.line(line)
+    figures = sorted(config.stash.get(FIGURES, []), key=lambda figure: figure["group"])
+    for group, members in groupby(figures, lambda figure: figure["group"]):
+        terminalreporter.line(group)
+        for each in members:
+            terminalreporter.line(f"  {each['who']:34}{each['x']:14,}{each['value']:12.3f}")
+    if path := config.option.figures:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps({"medians": groups, "figures": figures}, indent=1))

@@ -44,6 +44,23 @@ def gather(
 ) -> None:
     """target[i] = source[index[i]], converting to the target's dtype."""
 
+def update(
+    arrays: Sequence[View],
+    gradient: View,
+    index: View | None,
+    every_row: bool,
+    coefficients: Sequence[float],
+    key: int,
+    first_class: int,
+    stream: int,
+    threads: int,
+    /,
+) -> None:
+    """One optimizer step. csrc/core/update.h explains the arguments."""
+
+def draw(out: View, first: int, key: int, parameter: float, stream: int, threads: int, /) -> None:
+    """Fill a mask at a rate, or floats with a standard deviation, from element `first` on."""
+
 def read_spans(fd: int, offsets: ArrayLike, buffer: NDArray[Any]) -> bool:
     """Fill equal parts of the buffer from these file offsets. False if the file ends too soon."""
 

@@ -15,41 +15,83 @@ if TYPE_CHECKING:
     from pyshard.partition import Partition
     from pyshard.resharding.arrays import reshard, sliced_concat
     from pyshard.resharding.rearrange import rearrange_weight
+    from pyshard.training.dcp import dcp_state_dict
+    from pyshard.training.ddp import exclude_from_ddp
+    from pyshard.training.head import PartialFC
+    from pyshard.training.loading import load_training_state
+    from pyshard.training.margins import AdaFace, ArcFace, CombinedMargin, CosFace, Margin
+    from pyshard.training.redistribute import redistribute
+    from pyshard.training.rng import get_rng_state, seed_all, set_rng_state
+    from pyshard.training.sampler import ElasticBatchSampler
+    from pyshard.training.saving import save_training_state
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AdaFace",
+    "ArcFace",
     "Checkpoint",
+    "CombinedMargin",
+    "CosFace",
+    "ElasticBatchSampler",
+    "Margin",
+    "PartialFC",
     "Partition",
     "PyshardError",
     "PyshardWarning",
     "convert",
+    "dcp_state_dict",
+    "exclude_from_ddp",
+    "get_rng_state",
+    "load_training_state",
     "merge",
     "open_checkpoint",
     "rearrange_weight",
+    "redistribute",
     "remap",
     "reshard",
+    "save_training_state",
+    "seed_all",
+    "set_rng_state",
     "sliced_concat",
     "verify",
 ]
 
 _HOMES = {
-    "Checkpoint": "checkpoint.opened",
     "convert": "checkpoint.convert",
     "merge": "checkpoint.convert",
+    "Checkpoint": "checkpoint.opened",
     "open_checkpoint": "checkpoint.opened",
     "remap": "checkpoint.remap",
     "verify": "checkpoint.verify",
-    "Partition": "partition",
     "PyshardError": "errors",
     "PyshardWarning": "errors",
-    "rearrange_weight": "resharding.rearrange",
+    "Partition": "partition",
     "reshard": "resharding.arrays",
     "sliced_concat": "resharding.arrays",
+    "rearrange_weight": "resharding.rearrange",
+    "dcp_state_dict": "training.dcp",
+    "exclude_from_ddp": "training.ddp",
+    "PartialFC": "training.head",
+    "load_training_state": "training.loading",
+    "AdaFace": "training.margins",
+    "ArcFace": "training.margins",
+    "CombinedMargin": "training.margins",
+    "CosFace": "training.margins",
+    "Margin": "training.margins",
+    "redistribute": "training.redistribute",
+    "get_rng_state": "training.rng",
+    "seed_all": "training.rng",
+    "set_rng_state": "training.rng",
+    "ElasticBatchSampler": "training.sampler",
+    "save_training_state": "training.saving",
 }
+_SUBMODULES = ("compat", "models", "optim")
 
 
 def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return import_module(f"pyshard.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'pyshard' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"pyshard.{_HOMES[name]}"), name)
@@ -57,4 +99,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *__all__, *_SUBMODULES})

@@ -1,5 +1,6 @@
 """Every error derives from PyshardError, and from the built-in that a caller would expect."""
 
+import math
 import operator
 import os
 import sys
@@ -110,6 +111,17 @@ def integer(value: Any, name: str, minimum: int | None = None) -> int:
     if minimum is not None and number < minimum:
         raise ArgumentError(f"{name} must be at least {minimum}, got {number}.")
     return number
+
+
+def number(value: Any, name: str, low: float = -math.inf, high: float = math.inf) -> float:
+    """`value` as a finite float within these bounds."""
+    if isinstance(value, bool) or not hasattr(value, "__float__"):
+        raise ArgumentTypeError(f"{name} must be a number, got {value!r}.")
+    if not (math.isfinite(value) and low <= value <= high):
+        raise ArgumentError(
+            f"{name} must be a finite number from {low:g} to {high:g}, got {value}."
+        )
+    return float(value)
 
 
 @contextmanager

@@ -21,10 +21,16 @@ NEEDS = (
 
 PYTEST = [sys.executable, "-P", "-m", "pytest", "-q", "-o", "pythonpath=", "-o", "timeout=900"]
 KERNEL_TESTS = ["tests/resharding/test_kernels.py", "tests/resharding/test_gpu.py"]
+KERNEL_TESTS += [f"tests/training/test_{name}.py" for name in ("optimizers", "head")]
 SANITIZER = ["compute-sanitizer", "--error-exitcode=1", "--kernel-name=kns=pyshard"]
-SMALL = ["-m", "gpu and not profiler", "-k", "not 2_to_the_32 and not large and not graph"]
+SMALL = [
+    "-m",
+    "gpu and not profiler",
+    "-k",
+    "not 2_to_the_32 and not large and not graph and not whole_loop and not wait",
+]
 STAGES = {
-    "tests": [*PYTEST, *KERNEL_TESTS],
+    "tests": [*PYTEST, *KERNEL_TESTS, "tests/training/test_gpu.py", "-m", "gpu"],
     "memcheck": [*SANITIZER, "--tool=memcheck", *PYTEST, *KERNEL_TESTS, *SMALL],
     "racecheck": [*SANITIZER, "--tool=racecheck", *PYTEST, *KERNEL_TESTS, *SMALL],
     "benchmarks": [*PYTEST, *map(str, ROOT.glob("benchmarks/bench_gpu_*.py")), "--benchmark-quiet"],

@@ -37,6 +37,7 @@ PYBIND11_MODULE(_C, module) {
   using namespace pyshard;
   bind_view(module);
   bind_move(module);
+  bind_training(module);
   bind_file_io(module);
   module.def("backends", backends);
   module.def("backend", [] { return selected ? selected->name : kEmulator; });

@@ -17,6 +17,7 @@ const cpu::Kernels* host_kernels();
 
 void bind_view(pybind11::module_& module);
 void bind_move(pybind11::module_& module);
+void bind_training(pybind11::module_& module);
 void bind_file_io(pybind11::module_& module);
 
 }  // namespace pyshard

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "core/dtype.h"
+#include "core/update.h"
 
 namespace pyshard::cpu {
 
@@ -26,6 +26,7 @@ struct Kernels {
   const char* name;
   MoveKernels (*move)(DType src_type, DType dst_type);
   void (*fence)();
+  void (*update)(const Update&, int64_t begin, int64_t end);  // A range of `rows_to_visit`.
 };
 
 extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels;

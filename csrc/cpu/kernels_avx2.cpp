@@ -1,8 +1,9 @@
 #include "cpu/isa_avx2.h"
 #include "cpu/move_loops.h"
+#include "cpu/update_loops.h"
 
 namespace pyshard::cpu {
 
-const Kernels kAvx2Kernels{"avx2", select_move<Avx2>, Avx2::fence};
+const Kernels kAvx2Kernels{"avx2", select_move<Avx2>, Avx2::fence, update_range};
 
 }  // namespace pyshard::cpu

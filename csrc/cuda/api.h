@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/block.h"
+#include "core/update.h"
 
 namespace pyshard::cuda {
 
@@ -19,10 +20,13 @@ int build_version();
 // Empty where there is no driver.
 std::vector<std::string> device_names();
 
-// Queues the copy and returns. It neither allocates nor waits, so a CUDA graph can capture it.
+// Each queues its work and returns. None allocates or waits, so a CUDA graph can capture them.
 void move(const Batch& batch, Stream stream);
+void update(const Update& update, Stream stream);
+void draw(const Draw& draw, Stream stream);
 
-// Runs the kernel's per-thread code on host memory, one thread after another. Every build has it.
+// These run a kernel's per-thread code on host memory, one thread at a time, in every build.
 void emulate_move(const Batch& batch);
+void emulate_update(const Update& update);
 
 }  // namespace pyshard::cuda

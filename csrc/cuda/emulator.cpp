@@ -1,6 +1,7 @@
 // The kernels' grids as host loops. This proves their indexing without a GPU, not their speed.
 #include "cuda/api.h"
 #include "cuda/move_threads.h"
+#include "cuda/update_threads.h"
 
 namespace pyshard::cuda {
 
@@ -14,6 +15,15 @@ void emulate_move(const Batch& batch) {
       for (int thread = 0; thread < kThreads; ++thread) before_barrier<S, D>(tile, thread, square);
       if (!needs_barrier(tile)) continue;
       for (int thread = 0; thread < kThreads; ++thread) after_barrier<S, D>(tile, thread, square);
+    }
+  });
+}
+
+void emulate_update(const Update& u) {
+  visit_update_grid(u, [&](auto rule, auto element, auto count) {
+    for (int64_t i = 0; i < rows_to_visit(u) * kWarp; ++i) {
+      update_lane<decltype(rule)::value, decltype(element), decltype(count)::value>(u, i / kWarp,
+                                                                                    i % kWarp);
     }
   });
 }

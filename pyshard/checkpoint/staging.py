@@ -135,12 +135,12 @@ class Staging:
         self.destination = Path(os.path.realpath(destination))
         name = self.destination.name
         name = name if len(os.fsencode(name)) < 200 else f"{zlib.crc32(os.fsencode(name)):x}"
-        self._places = [self.destination.parent / f".{name}{_SUFFIX}"]
+        self.places = [self.destination.parent / f".{name}{_SUFFIX}"]
 
     def checked(self) -> Self:
         """Clear what a killed job left, and refuse a destination that is in the way."""
         with storage_errors("write", self.shown):
-            for root in filter(os.path.isdir, self._places):
+            for root in filter(os.path.isdir, self.places):
                 (leftover := _Workspace(root, self.destination)).lock()
                 leftover.release()
             self._obsolete = self._survey()
@@ -173,7 +173,7 @@ class Staging:
             sync(self.destination.parent)
 
     def _place(self) -> Path:
-        return self._places[0]
+        return self.places[0]
 
     def _survey(self) -> list[str]:
         """The names that the output will replace. Refuses a destination that it may not."""
@@ -201,7 +201,7 @@ class FolderStaging(Staging):
     ) -> None:
         super().__init__(destination, overwrite)
         self._manifest, self._share = manifest, share
-        self._places.append(self.destination / _SUFFIX)
+        self.places.append(self.destination / _SUFFIX)
 
     def _survey(self) -> list[str]:
         if not self.destination.exists():
@@ -222,12 +222,12 @@ class FolderStaging(Staging):
     def _place(self) -> Path:
         is_ours = self._manifest and (not self._obsolete or self._manifest in self._obsolete)
         if is_ours and self.destination.exists():
-            return self._places[1]
+            return self.places[1]
         if os.path.ismount(self.destination):
             raise StorageError(
                 f"{self.shown} is a mount point, which cannot be renamed. Name a folder in it."
             )
-        return self._places[0]
+        return self.places[0]
 
     def _commit(self, names: list[str]) -> None:
         destination, workspace = self.destination, self._workspace

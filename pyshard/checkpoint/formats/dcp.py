@@ -22,6 +22,8 @@ from pyshard.errors import ambiguous, listed, warn
 from pyshard.partition import Partition
 
 KeyPath = tuple[Any, ...]
+# Per-class tensors that may lie beside the centres, under these names.
+_BESIDE = {*STANDARD_TENSORS, "max_exp_avg_sq"} - {"weight"}
 _OPTIMIZERS = ("optimizer", "optim", "opt")
 
 
@@ -42,9 +44,7 @@ def _find_heads(items: Mapping[str, Item], options: ReadOptions, folder: Folder)
     }
     matrices = [key for key, item in not_state.items() if torch_state.is_per_class(item.chunks[0])]
     sharded = [key for key, item in not_state.items() if len(item.chunks) > 1]
-    weights = [
-        k for k in matrices if k.rpartition(".")[2] not in set(STANDARD_TENSORS) - {"weight"}
-    ]
+    weights = [k for k in matrices if k.rpartition(".")[2] not in _BESIDE]
     found = []
     if options.key:
         found = [key for key in matrices if key == options.key]
@@ -79,8 +79,10 @@ def _take_head(key: str, items: dict[str, Item]) -> tuple[Head, dict[str, KeyPat
                 keys[torch_state.our_name(str(item.path[-1]))] = other
             elif item.path[-1] == "step":
                 step = torch_state.step_count(_whole(item))
-        elif other.startswith(stem) and other[len(stem) :] in STANDARD_TENSORS:
+        elif other.startswith(stem) and other[len(stem) :] in _BESIDE:
             keys[other[len(stem) :]] = other
+        elif other == f"{stem}step":
+            step = torch_state.step_count(_whole(item))
     taken = {name: items.pop(other) for name, other in keys.items()}
     found = {name: list(map(Shard, item.files, item.chunks)) for name, item in taken.items()}
     return shards.join(found, step=step), {name: item.path for name, item in taken.items()}
@@ -125,11 +127,18 @@ def _flattened(node: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
 
 def _neutral(state: dict[str, Any], heads: dict[str, Head], paths: Mapping[str, Any]) -> None:
     """Bring the backbone and the optimizer into the form that other formats expect."""
+    for name, head in heads.items():
+        if isinstance(state.get(name), dict):  # As `dcp_state_dict` lays a head out.
+            heads[name] = replace(
+                head, buffers={k: v for k, v in state.pop(name).items() if k != "step"}
+            )
     model = state.get("model")
     if isinstance(model, dict):
         for name, head in heads.items():
             own = [key for key in model if str(key).startswith(f"{name}.")]
-            heads[name] = replace(head, buffers={k[len(name) + 1 :]: model.pop(k) for k in own})
+            heads[name] = replace(
+                head, buffers=head.buffers | {k[len(name) + 1 :]: model.pop(k) for k in own}
+            )
         tops, _, rests = zip(*(str(key).partition(".") for key in model or ["."]), strict=True)
         if len(set(tops)) == 1 and (tops[0] == "backbone" or all("." in rest for rest in rests)):
             state["model"] = StateDict(zip(rests, model.values(), strict=True))

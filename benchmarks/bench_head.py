@@ -1,0 +1,43 @@
+"""A whole step on one rank: forward, backward, and SGD with momentum."""
+
+import sys
+
+import pytest
+
+from benchmarks import heads
+from benchmarks.memory import peak_bytes
+
+
+@pytest.mark.parametrize("who", heads.WAYS)
+@pytest.mark.parametrize("number", range(4))
+def test_step(measure, sizes, number, who):
+    case = heads.cases(sizes.classes, sizes.width, "cpu")[number]
+    measure(f"head step: {case}", who, heads.WAYS[who](case))
+
+
+@pytest.mark.parametrize(
+    ("who", "shares"),
+    [("pyshard", [0.5, 1]), ("textbook", [0.5, 1]), ("pyshard, frozen, bfloat16", [1, 5])],
+)
+def test_memory(report, sizes, who, shares):
+    counts = [2000, *(int(share * sizes.classes) for share in shares)]
+    peaks = [
+        peak_bytes([sys.executable, "-m", "benchmarks.heads", who, str(n), str(sizes.width)])
+        for n in counts
+    ]
+    for count, peak in zip(counts[1:], peaks[1:], strict=True):
+        report("head step: peak memory (GB) by classes", who, count, peak / 1e9)
+    report(
+        "head step: bytes for each further class",
+        who,
+        counts[2],
+        (peaks[2] - peaks[1]) / (counts[2] - counts[1]),
+    )
+    if "bfloat16" not in who:
+        imports = peak_bytes([sys.executable, "-c", "import benchmarks.heads, torch._dynamo"])
+        report(
+            "head step: peak memory beyond the imports, in weights",
+            who,
+            counts[2],
+            (peaks[2] - imports) / (counts[2] * sizes.width * 4),
+        )

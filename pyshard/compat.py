@@ -1,0 +1,63 @@
+"""insightface's class names and signatures. In `train_v2.py`, change the two imports to these."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pyshard.errors import warn
+from pyshard.training.head import PartialFC
+from pyshard.training.margins import CombinedMargin, Margin
+
+__all__ = ["CombinedMarginLoss", "PartialFC_V2"]
+
+
+class CombinedMarginLoss(CombinedMargin):
+    """With insightface's straight-through gradient."""
+
+    def __init__(
+        self, s: float, m1: float, m2: float, m3: float, interclass_filtering_threshold: float = 0
+    ) -> None:
+        if m3 > 0 and (m1, m2) != (1, 0):
+            warn(
+                "As in insightface, m1 and m2 are ignored when m3 is set. pyshard.CombinedMargin "
+                "applies all three."
+            )
+            m1, m2 = 1, 0
+        super().__init__(
+            s, m1, m2, m3, filter_threshold=interclass_filtering_threshold, straight_through=True
+        )
+
+
+class PartialFC_V2(PartialFC):
+    """Its state dict is `{"weight": [n, D]}`, and its loss is not capped at 69.08."""
+
+    _version = 2
+
+    def __init__(
+        self,
+        margin_loss: Margin,
+        embedding_size: int,
+        num_classes: int,
+        sample_rate: float = 1.0,
+        fp16: bool = False,
+    ) -> None:
+        seed = torch.initial_seed()  # The trainer's `setup_seed` decides the centres, as before.
+        super().__init__(
+            embedding_size, num_classes, margin=margin_loss, sample_rate=sample_rate, seed=seed
+        )
+        self.fp16, self.world_size = fp16, self.partition.world_size
+        self.class_start, self.num_local = self.partition.range(self.rank).start, len(self.weight)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def forward(self, local_embeddings: Tensor, local_labels: Tensor) -> Tensor:
+        if isinstance(local_labels, Tensor):
+            local_labels = local_labels.reshape(-1).long()
+        with torch.autocast(
+            self.weight.device.type, torch.float16, self.fp16 and self.weight.is_cuda
+        ):
+            loss: Tensor = super().forward(local_embeddings, local_labels)
+        return loss
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        nn.Module._save_to_state_dict(self, destination, prefix, keep_vars)

@@ -1,0 +1,97 @@
+"""A head for torch.distributed.checkpoint, which would take a plain tensor for a replicated one."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    MetadataIndex,
+    TensorProperties,
+)
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
+
+from pyshard.checkpoint.torch_state import our_name
+from pyshard.errors import ArgumentError
+from pyshard.training.head import PartialFC
+from pyshard.training.optimizers import complete_state
+
+
+class _Rows(Tensor):
+    """The whole tensor's shape, and one rank's rows. DTensor cannot hold a balanced split."""
+
+    local: Tensor
+    first: int
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, local: Tensor, first: int, classes: int) -> "_Rows":
+        shape = classes, *local.shape[1:]
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=local.dtype, device=local.device)
+        self.local, self.first = local, first
+        return self
+
+    def __init__(self, local: Tensor, first: int, classes: int) -> None:
+        pass
+
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+        return f"<rows {self.first} to {self.first + len(self.local)} of {tuple(self.shape)}>"
+
+    def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
+        return [ChunkStorageMetadata(torch.Size([self.first, 0]), self.local.shape)]
+
+    def __create_write_items__(self, name: str, _: Any) -> list[WriteItem]:
+        (chunk,) = self.__create_chunk_list__()
+        data = TensorWriteData(chunk, TensorProperties.create_from_tensor(self.local), self.shape)
+        return [
+            WriteItem(MetadataIndex(name, chunk.offsets), WriteItemType.SHARD, tensor_data=data)
+        ]
+
+    def __get_tensor_shard__(self, index: MetadataIndex) -> Tensor:
+        return self.local
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Enough for `async_save`, which copies the state to the host first."""
+        aten, rows = torch.ops.aten, args[0]
+        if op.overloadpacket not in (
+            aten.detach,
+            aten.clone,
+            aten._to_copy,
+            aten.copy_,
+            aten.new_empty,
+            aten.zeros_like,
+            aten.empty_like,
+            aten.is_pinned,
+        ):
+            raise ArgumentError(
+                f"{op} is not for the entries of dcp_state_dict, which only DCP can use."
+            )
+        plain = tree_map_only(cls, lambda x: x.local, args)
+        if op.overloadpacket is aten.new_empty:
+            plain = plain[0], plain[0].shape
+        result = op(*plain, **kwargs or {})
+        return cls(result, rows.first, len(rows)) if isinstance(result, Tensor) else result
+
+
+def dcp_state_dict(head: PartialFC, optimizer: Optimizer | None = None) -> dict[str, Any]:
+    """The head and its optimizer state, for `dcp.save`, and for `dcp.load` on any world size.
+
+    The entries share memory with the live tensors, so `dcp.load` restores them in place. The
+    optimizer's settings, and its state for other parameters, are not among them.
+    """
+    state = {"draw": head._draw, **head.state_dict()}
+    if optimizer is not None:
+        groups = [g for g in optimizer.param_groups if any(p is head.weight for p in g["params"])]
+        if not groups:
+            raise ArgumentError("The optimizer does not hold this head's centres.")
+        complete_state(entries := optimizer.state[head.weight], head.weight, groups[0])
+        state |= {our_name(name): value for name, value in entries.items()}
+    first = head.partition.range(head.rank).start
+    return {
+        name: _Rows(value, first, head.num_classes)
+        if value.shape == head.weight.shape and "." not in name
+        else value
+        for name, value in state.items()
+    }

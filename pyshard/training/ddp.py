@@ -1,0 +1,35 @@
+"""DDP would overwrite every rank's shard with rank 0's, and average their gradients."""
+
+from typing import TypeVar
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from pyshard.errors import ArgumentError
+from pyshard.training.shard import shard_of
+
+Root = TypeVar("Root", bound=nn.Module)
+
+
+def exclude_from_ddp(root: Root) -> Root:
+    """Call this on a module that has heads in it, before wrapping it in DDP. Returns `root`."""
+    if isinstance(root, DistributedDataParallel):
+        raise ArgumentError(
+            "Call exclude_from_ddp before DDP wraps the module: by now it has overwritten the "
+            "shards."
+        )
+    # DDP heeds only the root module's list, of full names.
+    names = [name for name, x in root.named_parameters(remove_duplicate=False) if shard_of(x)]
+    ignored = [*getattr(root, "_ddp_params_and_buffers_to_ignore", ()), *names]
+    vars(root)["_ddp_params_and_buffers_to_ignore"] = ignored
+    return root
+
+
+def require_excluded(weight: Tensor) -> None:
+    wrapper = DistributedDataParallel._get_active_ddp_module()
+    if wrapper is not None and any(weight is parameter for parameter in wrapper._module_parameters):
+        raise ArgumentError(
+            "The head is inside a module that DDP wraps, and DDP has overwritten each rank's "
+            "centres with rank 0's. Call pyshard.exclude_from_ddp(module) before wrapping it, or "
+            "wrap the backbone alone."
+        )

@@ -1,0 +1,160 @@
+"""The classification layer, split by class across ranks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pyshard.errors import ArgumentTypeError, integer, number
+from pyshard.partition import Partition
+from pyshard.tracing import no_nncf_trace
+from pyshard.training import kernels
+from pyshard.training.batch import Gatherer
+from pyshard.training.collectives import Ranks
+from pyshard.training.ddp import require_excluded
+from pyshard.training.margins import ArcFace, Margin
+from pyshard.training.optimizers import guard_stock_optimizers
+from pyshard.training.shard import Shard
+from pyshard.training.softmax import CosineSoftmax, Settings
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float64)
+_INITIAL_STD = 0.01
+
+
+def _require_supported(dtype: Any) -> None:
+    if dtype not in _DTYPES:
+        raise ArgumentTypeError(
+            f"Centres must be torch.float32, bfloat16 or float64, not {dtype!r}. For float16 "
+            "arithmetic, use autocast."
+        )
+
+
+class PartialFC(nn.Module):
+    """A margin softmax over classes that are split across the ranks of a process group.
+
+    `head(embeddings, labels)` is a collective call. It takes this rank's part of the batch, and
+    returns the mean loss over all of it. The gradient of the embeddings is multiplied by the world
+    size, so that DDP's average gives the backbone what one process would get on the whole batch.
+
+    Args:
+        margin: By default `ArcFace()`.
+        sample_rate: The share of the other classes that a training step looks at.
+        seed: Decides the first centres and the samples, whatever the world size and device.
+        group: By default all processes, or this one alone if there is no process group.
+        dtype: Of the centres. With bfloat16 the arithmetic is still float32, outside autocast.
+        logit_budget: Bytes of logits to keep for the backward pass. The rest are computed again.
+    """
+
+    def __init__(
+        self,
+        embedding_size: int,
+        num_classes: int,
+        *,
+        margin: Margin | None = None,
+        sample_rate: float = 1.0,
+        seed: int = 0,
+        group: Any = None,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | int | None = None,
+        logit_budget: int = 1 << 30,
+    ) -> None:
+        super().__init__()
+        self.embedding_size = integer(embedding_size, "embedding_size", 1)
+        self.num_classes = integer(num_classes, "num_classes", 1)
+        self.sample_rate = number(sample_rate, "sample_rate", 0, 1)
+        self.logit_budget = integer(logit_budget, "logit_budget", 0)
+        if not isinstance(margin, Margin | None):
+            raise ArgumentTypeError(
+                f"margin must be a pyshard.Margin, got {type(margin).__name__}."
+            )
+        _require_supported(dtype := dtype or torch.get_default_dtype())
+        ranks = Ranks.of(group)
+        self._shard = Shard(
+            Partition.balanced(num_classes, ranks.size), ranks, integer(seed, "seed")
+        )
+        self._gather = Gatherer()
+        # Not a buffer: it stays on the host, where reading it waits for nothing.
+        self._draw = torch.zeros((), dtype=torch.int64, device="cpu")
+        self.weight = nn.Parameter(
+            kernels.empty((len(self._shard.classes), embedding_size), dtype, device)
+        )
+        self.margin = (ArcFace() if margin is None else margin).to(self.weight.device)
+        self.reset_parameters()
+
+    @property
+    def partition(self) -> Partition:
+        return self._shard.partition
+
+    @property
+    def rank(self) -> int:
+        """`weight` holds the classes `partition.range(rank)`."""
+        return self._shard.ranks.rank
+
+    @property
+    def draw(self) -> int:
+        """How many training forwards there have been. Each has its own sample."""
+        return int(self._draw)
+
+    def reset_parameters(self) -> None:
+        self._mark()
+        if not self.weight.is_meta:
+            first = self._shard.classes.start * self.embedding_size
+            kernels.draw(self.weight, first, kernels.key("centres", self._shard.seed), _INITIAL_STD)
+
+    def _mark(self) -> None:
+        """Copying a module, or loading into it, can give it a new Parameter."""
+        self._shard.mark(self.weight)
+        guard_stock_optimizers()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
+        weight, device = self.weight, self.weight.device.type
+        _require_supported(weight.dtype)
+        require_excluded(weight)
+        self._mark()
+        dtype = kernels.arithmetic_dtype(weight.dtype)
+        if torch.is_autocast_enabled(device) and dtype != torch.float64:
+            dtype = torch.get_autocast_dtype(device)
+        with no_nncf_trace(), torch.autocast(device, enabled=False):
+            return self._loss(embeddings, labels, dtype)
+
+    def _loss(self, embeddings: Tensor, labels: Tensor, dtype: torch.dtype) -> Tensor:
+        weight, margin, shard, drawn = self.weight, self.margin, self._shard, None
+        if self.training and self.sample_rate < 1:
+            drawn = weight.new_empty(len(weight) + 1, dtype=torch.bool)
+            key = kernels.key("sample", shard.seed, self.draw)
+            kernels.draw(drawn, shard.classes.start, key, self.sample_rate)
+        batch = self._gather(embeddings, labels, weight, shard, drawn)
+        self._draw += self.training
+        if batch.needs_gradient and not embeddings.requires_grad:
+            embeddings = embeddings.detach().requires_grad_()  # The others wait for our share.
+
+        budget = self.logit_budget * (
+            torch.is_grad_enabled() and (batch.needs_gradient or weight.requires_grad)
+        )
+        settings = Settings(margin.scale, margin.filter_threshold, dtype, budget)
+        others, cosines, norms = CosineSoftmax.apply(embeddings, weight, batch, settings)
+        targets = margin(cosines, norms)
+        if margin.straight_through:
+            targets = cosines + (targets - cosines).detach()
+        losses = -nn.functional.logsigmoid(margin.scale * targets - others)
+        return losses.sum() / max(1, len(losses))
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[f"{prefix}draw"] = self._draw
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *arguments: Any) -> None:
+        # Other trainers' heads have none.
+        if (draw := state.pop(f"{prefix}draw", None)) is not None:
+            self._draw.copy_(draw)
+        super()._load_from_state_dict(state, prefix, *arguments)
+        self._mark()
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)
+        self._mark()
+
+    def extra_repr(self) -> str:
+        shard = f"rank {self.rank} of {self.partition.world_size}"
+        return f"{self.embedding_size}, {self.num_classes}, sample_rate={self.sample_rate}, {shard}"

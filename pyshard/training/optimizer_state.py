@@ -1,0 +1,109 @@
+"""Loads a stored optimizer into a live one, whose groups may be arranged differently."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from pyshard.checkpoint.contents import Head
+from pyshard.checkpoint.streaming.lazy import Slice
+from pyshard.checkpoint.streaming.reader import Reader
+from pyshard.checkpoint.streaming.tensors import read_into
+from pyshard.checkpoint.torch_state import our_name, torch_name
+from pyshard.errors import listed, warn
+from pyshard.training import kernels
+from pyshard.training.inventory import parameters_of
+from pyshard.training.optimizers import complete_state, state_names
+
+# These say how a step is computed on this machine, not what it computes.
+_LOCAL_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+
+
+def _pairing(
+    optimizer: Optimizer, stored: Any, heads: Mapping[Any, Head], others: set[Any]
+) -> dict[int, Any]:
+    """The stored index for each live one. `others` are the stored indices of heads."""
+    live = parameters_of(optimizer)
+    pairs = {
+        i: heads[p].parameter
+        for i, p in enumerate(live)
+        if p in heads and heads[p].parameter is not None
+    }
+    ours = [i for i, parameter in enumerate(live) if parameter not in heads]
+    theirs = [i for group in stored["param_groups"] for i in group["params"] if i not in others]
+    shapes_fit = all(
+        value.shape == live[new].shape
+        for new, old in zip(ours, theirs, strict=False)
+        for value in stored["state"].get(old, {}).values()
+        if isinstance(value, Tensor) and value.ndim
+    )
+    if len(ours) == len(theirs) and shapes_fit:
+        return pairs | dict(zip(ours, theirs, strict=True))
+    if ours:
+        warn(
+            f"The optimizer has {len(ours)} parameters besides heads, which do not match the "
+            f"{len(theirs)} of the stored one. Their state starts afresh."
+        )
+    return pairs
+
+
+def load_shared(
+    optimizer: Optimizer, stored: Any, heads: Mapping[Any, Head], others: set[Any] | None
+) -> None:
+    """All but the heads' per-class tensors. `others` is None if this very optimizer was stored."""
+    live = optimizer.state_dict()
+    if ("betas" in stored["param_groups"][0]) != ("betas" in live["param_groups"][0]):
+        warn(
+            f"The stored optimizer is not of the kind of this {type(optimizer).__name__}, which "
+            "starts afresh."
+        )
+        return
+    count = len(parameters_of(optimizer))
+    pairs = (
+        dict(enumerate(range(count)))
+        if others is None
+        else _pairing(optimizer, stored, heads, others)
+    )
+    groups = []
+    for group in live["param_groups"]:
+        first = next((pairs[i] for i in group["params"] if i in pairs), None)
+        old: Any = next((old for old in stored["param_groups"] if first in old["params"]), {})
+        groups.append(group | {k: v for k, v in old.items() if k not in _LOCAL_SETTINGS})
+    state = {new: stored["state"][old] for new, old in pairs.items() if stored["state"].get(old)}
+    del live  # With it goes the old state, before the new takes memory.
+    optimizer.state.clear()
+    optimizer.load_state_dict({"state": state, "param_groups": groups})
+
+
+def load_rows(
+    optimizer: Optimizer, weight: Tensor, head: Head, rows: range, reader: Reader
+) -> None:
+    group = next(group for group in optimizer.param_groups if weight in set(group["params"]))
+    names = head.optimizer_state
+    if is_known := isinstance(optimizer, torch.optim.SGD | torch.optim.Adam | torch.optim.AdamW):
+        wanted = [our_name(name) for name in state_names(group)]
+        if unused := [name for name in names if name not in wanted]:
+            warn(
+                f"This {type(optimizer).__name__} has no use for the head's {listed(unused)}, "
+                "which is left out."
+            )
+        if missing := [name for name in wanted if name not in names]:
+            warn(f"The checkpoint has no {listed(missing)} for the head, so that starts from zero.")
+        names = [name for name in names if name in wanted]
+    state = optimizer.state.pop(weight, {})
+    if names:
+        state = {k: v for k, v in state.items() if not is_known or k == "step"}
+        for name in names:
+            state[torch_name(name)] = read_into(
+                Slice(head.tensors[name], rows), kernels.empty_like(weight), reader
+            )
+        if head.step is not None:
+            on_device = group.get("fused") or group.get("capturable")
+            state["step"] = torch.tensor(
+                float(head.step), dtype=torch.float32, device=weight.device if on_device else "cpu"
+            )
+        if is_known:
+            complete_state(state, weight, group)
+        optimizer.state[weight] = state

@@ -1,0 +1,205 @@
+"""The gradient of a sampled head: a tensor in `.grad` that stores only the sampled rows.
+
+A sparse COO gradient would break clipping, weight decay and AdamW, and one kept outside `.grad`
+would escape unscaling. This one does those on its rows, and acts as a dense one for all else.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from pyshard.training import kernels
+from pyshard.training.collectives import Ranks
+
+aten = torch.ops.aten
+
+
+@dataclass
+class Rows:
+    """Shared by a gradient and its detached twins, as memory is between plain tensors."""
+
+    values: Tensor
+    # The sampled classes, ascending. None is all.
+    index: Tensor | None
+    ranks: Ranks
+    # Whether `values` has a row for every class all the same, since someone asked for a view.
+    is_expanded: bool = False
+
+    @property
+    def is_dense(self) -> bool:
+        return self.index is None or self.is_expanded
+
+    def sampled(self) -> Tensor:
+        return self.values[self.index] if self.is_expanded else self.values
+
+
+class RowGradient(Tensor):
+    rows: Rows
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, rows: Rows, like: Tensor) -> "RowGradient":
+        self = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+        self.rows = rows
+        return self
+
+    def __init__(self, rows: Rows, like: Tensor) -> None:
+        pass
+
+    def dense(self) -> Tensor:
+        rows = self.rows
+        if rows.index is None or rows.is_expanded:
+            return rows.values.to(self.dtype)
+        zeros = kernels.empty(self.shape, self.dtype, self.device).zero_()
+        return zeros.index_copy_(0, rows.index, rows.values.to(self.dtype))
+
+    def _expanded(self) -> Tensor:
+        self.rows.values, self.rows.is_expanded = self.dense(), self.rows.index is not None
+        return self.rows.values
+
+    # torch refuses these for any subclass.
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.dense().numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self.dense().tolist()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.dense().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+        return f"RowGradient({tuple(self.shape)}, index={self.rows.index}, {self.rows.values})"
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        handler = _HANDLERS.get(op.overloadpacket)
+        result = handler(op, *args, **kwargs or {}) if handler else NotImplemented
+        if result is not NotImplemented:
+            return result
+        # What is written to, or viewed, has to be memory that the gradient keeps.
+        kept = {argument.name for argument in op._schema.arguments if argument.alias_info}
+
+        def plain(name: str, value: Any) -> Any:
+            return tree_map_only(cls, cls._expanded if name in kept else cls.dense, value)
+
+        positional = [
+            plain(spec.name, value) for spec, value in zip(op._schema.arguments, args, strict=False)
+        ]
+        return op(
+            *positional, **{name: plain(name, value) for name, value in (kwargs or {}).items()}
+        )
+
+
+def stored(gradient: Tensor) -> Tensor:
+    """Memory that has all of a gradient's non-zero values."""
+    if isinstance(gradient, RowGradient):
+        return gradient.rows.values
+    return gradient._values() if gradient.is_sparse else gradient
+
+
+def _clone(op: Any, gradient: RowGradient, **options: Any) -> Tensor:
+    return RowGradient(replace(gradient.rows, values=gradient.rows.values.clone()), gradient)
+
+
+def _zero(op: Any, gradients: Any) -> Any:
+    for gradient in gradients if isinstance(gradients, list) else [gradients]:
+        if isinstance(gradient, RowGradient):
+            rows = gradient.rows
+            rows.values, rows.is_expanded = rows.values.new_empty(0, gradient.shape[1]), False
+            rows.index = rows.values.new_empty(0, dtype=torch.int64)
+        else:
+            gradient.zero_()
+    return None if isinstance(gradients, list) else gradients
+
+
+def _add(op: Any, total: Tensor, other: Any, alpha: float = 1) -> Any:
+    if (
+        not (isinstance(total, RowGradient) and isinstance(other, RowGradient))
+        or op._overloadname != "Tensor"
+    ):
+        return NotImplemented
+    result: Any = total if op.overloadpacket is aten.add_ else _clone(op, total)
+    ours, theirs = result.rows, other.rows
+    if ours.index is not None and len(ours.index) == 0 and not ours.is_expanded:
+        ours.values, ours.index, ours.is_expanded = (
+            theirs.values * alpha,
+            theirs.index,
+            theirs.is_expanded,
+        )
+        return result
+    index = None
+    if ours.index is not None and theirs.index is not None:
+        index = torch.cat([ours.index, theirs.index]).unique()
+    is_dense = ours.is_dense or theirs.is_dense
+
+    def accumulate(values: Tensor, part: Rows, factor: float) -> Tensor:
+        if part.index is None or part.is_expanded:
+            return values.add_(part.values, alpha=factor)
+        slots = part.index if index is None or is_dense else torch.searchsorted(index, part.index)
+        return values.index_add_(0, slots, part.values.to(values.dtype), alpha=factor)
+
+    if not ours.is_dense:
+        shape = result.shape if index is None or is_dense else (len(index), result.shape[1])
+        ours.values = accumulate(
+            kernels.empty(shape, ours.values.dtype, result.device).zero_(), ours, 1
+        )
+    accumulate(ours.values, theirs, alpha)
+    ours.index, ours.is_expanded = index, is_dense and index is not None
+    return result
+
+
+def _scale(op: Any, gradients: Any, factor: Any, **options: Any) -> Any:
+    if not isinstance(factor, int | float) and getattr(factor, "ndim", 1) != 0:
+        return NotImplemented
+    if isinstance(gradients, list):
+        return op([stored(gradient) for gradient in gradients], factor, **options)
+    op(stored(gradients), factor, **options)
+    return gradients
+
+
+def _norm(op: Any, gradient: Any, order: float = 2, *args: Any, **options: Any) -> Any:
+    if isinstance(gradient, list):
+        return [
+            _norm(
+                aten.linalg_vector_norm,
+                each,
+                order,
+                None,
+                False,
+                dtype=(*args, options.get("dtype"))[0],
+            )
+            for each in gradient
+        ]
+    if isinstance(gradient, RowGradient) and (order <= 0 or args[:1] not in ((), (None,))):
+        return op(gradient.dense(), order, *args, **options)
+    values = stored(gradient)
+    norm = op(values if values.numel() else values.new_zeros(1, 1), order, *args, **options)
+    return norm.to(options.get("dtype") or gradient.dtype)
+
+
+def _unscale(op: Any, gradients: list[Tensor], found: Tensor, inverse: Tensor) -> None:
+    """GradScaler's check. One shard's overflow must make every rank skip, and lower its scale."""
+    for gradient in gradients:
+        if isinstance(gradient, RowGradient):
+            op([gradient.rows.values], found, inverse)
+    if others := [gradient for gradient in gradients if not isinstance(gradient, RowGradient)]:
+        op(others, found, inverse)
+    for ranks in dict.fromkeys(g.rows.ranks for g in gradients if isinstance(g, RowGradient)):
+        ranks.share_flag(found)
+
+
+_HANDLERS: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys([aten.detach, aten.alias], lambda op, self: RowGradient(self.rows, self)),
+    aten.clone: _clone,
+    **dict.fromkeys([aten.zero_, aten._foreach_zero_], _zero),
+    **dict.fromkeys([aten.add, aten.add_], _add),
+    **dict.fromkeys([aten.mul_, aten.div_, aten._foreach_mul_, aten._foreach_div_], _scale),
+    **dict.fromkeys([aten.linalg_vector_norm, aten._foreach_norm], _norm),
+    aten._amp_foreach_non_finite_check_and_unscale_: _unscale,
+}

@@ -1,0 +1,59 @@
+import itertools
+
+import pytest
+from torch.utils.data import DataLoader
+
+from pyshard import ElasticBatchSampler
+from pyshard.training.collectives import Ranks
+
+
+def on_rank(rank, world_size, *args, **options):
+    sampler = ElasticBatchSampler(*args, **options)
+    sampler._ranks = Ranks(rank, world_size)
+    return sampler
+
+
+@pytest.mark.parametrize("drop_last", [True, False])
+def test_global_batches_do_not_depend_on_the_world_size(drop_last):
+    whole = list(ElasticBatchSampler(10_000, 4096, drop_last=drop_last))
+    ranks = [list(on_rank(rank, 24, 10_000, 4096, drop_last=drop_last)) for rank in range(24)]
+    assert [list(itertools.chain(*parts)) for parts in zip(*ranks, strict=True)] == whole
+    assert {len(rank[0]) for rank in ranks} == {170, 171}
+    assert len(set(itertools.chain(*whole))) == (8192 if drop_last else 10_000)
+
+
+def test_epochs_follow_each_other_and_can_be_chosen():
+    sampler = ElasticBatchSampler(20, 5)
+    first, second = list(sampler), list(sampler)
+    assert first != second != list(ElasticBatchSampler(20, 5, seed=1)) != first
+    assert (sampler.epoch, len(sampler)) == (2, 4)
+    for _ in range(2):
+        sampler.set_epoch(1)
+        assert list(sampler) == second
+
+
+@pytest.mark.parametrize(
+    "workers", [{}, {"num_workers": 2}, {"num_workers": 1, "persistent_workers": True}]
+)
+@pytest.mark.parametrize("trained", [2, 6, 7])
+def test_it_resumes_at_the_first_batch_that_was_not_trained_on(workers, trained):
+    def batches(sampler):
+        loader = DataLoader(range(30), batch_sampler=sampler, **workers)
+        for epoch in range(sampler.state_dict()["epoch"], 2):
+            sampler.set_epoch(epoch)
+            yield from (batch.tolist() for batch in loader)
+
+    unbroken, sampler, resumed = (ElasticBatchSampler(30, 5) for _ in range(3))
+    before = list(itertools.islice(batches(sampler), trained))
+    resumed.load_state_dict(sampler.state_dict())
+    assert before + list(batches(resumed)) == list(unbroken) + list(unbroken)
+
+
+def test_advance_overrides_the_count_for_a_prefetcher_of_ones_own():
+    sampler, resumed = ElasticBatchSampler(30, 5), ElasticBatchSampler(30, 10)
+    prefetched = list(sampler)
+    sampler.advance(), sampler.advance()
+    resumed.load_state_dict(sampler.state_dict())
+    assert next(iter(resumed)) == prefetched[2] + prefetched[3]
+    with pytest.raises(ValueError, match="30 samples, and now has 31"):
+        ElasticBatchSampler(31, 5).load_state_dict(sampler.state_dict())
