@@ -119,8 +119,8 @@ def is_torchscript(file: SourceFile) -> bool:
     if file.read(0, min(file.size, 4)) != zip_file.MAGIC:
         return False
     with file.parsing("a zip file"):
-        names = zip_file.members(Payload(file, 0, file.size))
-    return any(name.endswith("/constants.pkl") for name in names)
+        entries = zip_file.directory(Payload(file, 0, file.size))
+    return any(entry.filename.endswith("/constants.pkl") for entry in entries)
 
 
 def load_archive(archive: Payload) -> Any:

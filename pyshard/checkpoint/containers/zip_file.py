@@ -50,14 +50,19 @@ class _Window(io.RawIOBase):
         return self._stream.read(size)
 
 
-def members(archive: Payload) -> dict[str, Payload]:
-    file, result = archive.file, {}
+def directory(archive: Payload) -> list[zipfile.ZipInfo]:
+    file = archive.file
     with file.stream() as stream:
-        window = _Window(archive, stream)
         try:
-            entries = zipfile.ZipFile(cast(BinaryIO, window)).infolist()
+            return zipfile.ZipFile(cast(BinaryIO, _Window(archive, stream))).infolist()
         except zipfile.BadZipFile as error:
             raise file.error("is truncated or damaged: its zip directory is unreadable.") from error
+
+
+def members(archive: Payload) -> dict[str, Payload]:
+    file, result, entries = archive.file, {}, directory(archive)
+    with file.stream() as stream:
+        window = _Window(archive, stream)
         # torch can be told not to compute CRCs, and then stores zero for all of them.
         has_crcs = any(entry.CRC for entry in entries)
         for entry in entries:
