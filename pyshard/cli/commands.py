@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 import pyshard
 from pyshard.cli import display
+from pyshard.cli.export import export
 from pyshard.cli.options import (
     Destination,
     Dtype,
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from pyshard.checkpoint.opened import Unopened
 
 app = typer.Typer(
-    help="Reshard, convert and check the checkpoints of class-sharded (Partial FC) heads.",
+    help="Reshard, convert and check class-sharded (Partial FC) checkpoints, and export backbones.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -276,6 +277,9 @@ def remap(
         )
 
 
+app.command()(export)
+
+
 @app.command()
 def info() -> None:
     """Show versions, the SIMD level, and the CUDA build and devices."""
@@ -293,7 +297,7 @@ def info() -> None:
         [
             ("pyshard", pyshard.__version__),
             ("Python", platform.python_version()),
-            *((name, version(name)) for name in ("numpy", "torch", "nncf", "openvino")),
+            *((name, version(name)) for name in ("numpy", "torch", "nncf", "openvino", "onnx")),
             ("SIMD", _C.backend()),
             ("Threads", _C.thread_limit()),
             ("CUDA build", f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else "none"),

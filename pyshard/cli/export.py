@@ -1,0 +1,121 @@
+"""The export command. Its docstring is the help text."""
+
+import io
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from pyshard.cli import display
+from pyshard.cli.options import Events, Quiet, input_file
+
+
+def _numbers(text: str | None, kind: type, option: str, example: str) -> list[Any] | None:
+    if text is None:
+        return None
+    try:
+        numbers = [kind(part) for part in re.split(r"\s*[,x]\s*|\s+", text.strip("[]() "))]
+        if kind is int and min(numbers) < 1:
+            raise ValueError
+    except ValueError:
+        raise typer.BadParameter(f"expected {example}, got {text!r}.", param_hint=option) from None
+    return numbers
+
+
+@contextmanager
+def _libraries_hushed() -> Iterator[None]:
+    """NNCF and the converters print progress to standard output, and log each route's failure."""
+    logger = logging.getLogger("torch")
+    loggers = [logger, *(logger.getChild(name) for name in ("onnx", "_dynamo", "export", "fx"))]
+    levels = [each.level for each in loggers]
+    for each in loggers:
+        each.setLevel(logging.CRITICAL)
+    try:
+        with redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        for each, level in zip(loggers, levels, strict=True):
+            each.setLevel(level)
+
+
+def export(
+    config: Annotated[
+        Path,
+        Argument(
+            metavar="CONFIG", help="YAML or JSON, with backbone and input_size.", readable=False
+        ),
+    ],
+    checkpoint: Annotated[
+        str, Argument(metavar="CHECKPOINT", help="A file, a checkpoint's folder or a URL.")
+    ],
+    out: Annotated[
+        Path, Argument(metavar="OUT", help="An .xml (OpenVINO) or .onnx file.", readable=False)
+    ],
+    input_size: Annotated[
+        str | None, Option(metavar="C,H,W", help="In place of the config's.")
+    ] = None,
+    images: Annotated[
+        Path | None, input_file("A .npy of normalised images, to check and calibrate on.")
+    ] = None,
+    int8: Annotated[
+        bool, Option("--int8", help="Quantize a float checkpoint, calibrating on --images.")
+    ] = False,
+    as_float: Annotated[
+        bool, Option("--float", help="Leave out a quantized checkpoint's quantizers.")
+    ] = False,
+    fp16: Annotated[bool, Option("--fp16", help="Store float weights in half the space.")] = False,
+    mean: Annotated[
+        str | None, Option(metavar="X[,X,X]", help="Have the model subtract this from its input.")
+    ] = None,
+    scale: Annotated[str | None, Option(metavar="X[,X,X]", help="And then divide by this.")] = None,
+    tolerance: Annotated[
+        float | None, Option(min=0, metavar="X", help="The largest relative error against torch.")
+    ] = None,
+    trust: Annotated[
+        bool, Option("--trust", help="Read TorchScript and pickled modules, which can run code.")
+    ] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace OUT.")] = False,
+    quiet: Quiet = False,
+    events: Events = None,
+) -> None:
+    """Write a backbone as OpenVINO IR or ONNX, checked against torch.
+
+    It is int8 if the checkpoint is quantized.
+    """
+    if int8 and (as_float or fp16):
+        raise typer.BadParameter(f"pass --int8 or {'--float' if as_float else '--fp16'}, not both.")
+    size = _numbers(input_size, int, "--input-size", "sizes such as 3,112,112")
+    means, scales = (
+        _numbers(text, float, option, "one number, or one for each channel")
+        for text, option in ((mean, "--mean"), (scale, "--scale"))
+    )
+    from pyshard.models.extras import require
+
+    require("torch", "Export")
+    from pyshard.models.exporting.pipeline import Export
+    from pyshard.models.exporting.recipe import Recipe
+
+    precision = "int8" if int8 else "float" if as_float else None
+    with display.events(events), _libraries_hushed():
+        recipe = Recipe(config, size, images)
+        report = Export(
+            out,
+            recipe.example,
+            fp16=fp16,
+            mean=means,
+            scale=scales,
+            tolerance=tolerance,
+            overwrite=overwrite,
+        ).run(lambda: recipe.build(checkpoint, precision, trust), validate=None)
+    if not quiet:
+        display.show(
+            f"Wrote {' and '.join(map(str, report.files))}: {report.precision}, "
+            f"{display.size(report.size)}, by the {report.route} route.",
+            f"Against torch: cosine {report.cosine:.5f} or more, relative error "
+            f"{report.error:.2g} or less.",
+        )

@@ -1,0 +1,97 @@
+"""ONNX, in standard operators only."""
+
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyshard.models.exporting.target import Runner, Target
+from pyshard.models.exporting.traced import INPUT_NAME, Traced
+from pyshard.models.extras import require
+
+_ERRORS_ONLY = 3
+
+
+class OnnxFile(Target):
+    name = "onnx"
+
+    def __init__(self) -> None:
+        self._onnx = require("onnx", "Export to ONNX")
+        self._runtime = require("onnxruntime", "Checking an ONNX export")
+
+    def routes(self, traced: Traced) -> dict[str, Callable[[], Any]]:
+        # NNCF's quantizers branch on their data, which torch's newer exporter cannot follow.
+        newer = {} if traced.is_quantized else {"dynamo": traced.onnx_by_dynamo}
+        return {**newer, "torchscript": traced.onnx_by_torchscript}
+
+    def save(self, model: Any, path: Path, fp16: bool, metadata: dict[str, str]) -> None:
+        self._store_quantized_weights(model.graph)
+        if fp16:
+            self._store_half_weights(model.graph)
+        for node in model.graph.node:
+            # They hold stack traces, with the paths of the machine that exported.
+            node.ClearField("metadata_props")
+            node.ClearField("doc_string")
+        for key, value in metadata.items():
+            model.metadata_props.add(key=f"pyshard.{key}", value=value)
+        path.write_bytes(model.SerializeToString())
+
+    def load(self, path: Path) -> tuple[Runner, Counter[str]]:
+        options = self._runtime.SessionOptions()
+        options.log_severity_level = _ERRORS_ONLY
+        # Without VNNI, its faster int8 kernels saturate, which says nothing about the file.
+        options.add_session_config_entry("session.x64quantprecision", "1")
+        session = self._runtime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        operators = Counter(node.op_type for node in self._onnx.load(path).graph.node)
+        return lambda x: session.run(None, {INPUT_NAME: x}), operators
+
+    def _store_half_weights(self, graph: Any) -> None:
+        """Only the storage is fp16, as in OpenVINO's files. Runtimes fold the casts away."""
+        onnx = self._onnx
+        for weight in graph.initializer:
+            # Vectors are few, and hold the variances, which fp16 can round to zero.
+            if weight.data_type != onnx.TensorProto.FLOAT or len(weight.dims) < 2:
+                continue
+            values, name = onnx.numpy_helper.to_array(weight), weight.name
+            if np.abs(values).max(initial=0) <= np.finfo(np.float16).max:
+                half = onnx.numpy_helper.from_array(values.astype(np.float16), f"{name}.fp16")
+                weight.CopyFrom(half)
+                cast = onnx.helper.make_node("Cast", [half.name], [name], to=onnx.TensorProto.FLOAT)
+                graph.node.insert(0, cast)
+
+    def _store_quantized_weights(self, graph: Any) -> None:
+        """torch writes float weights, each with a node that rounds it when the model is loaded."""
+        helper = self._onnx.numpy_helper
+        constants = {weight.name: weight for weight in graph.initializer}
+        for node in graph.node:
+            if node.op_type == "Constant" and node.attribute[0].name == "value":
+                constants[node.output[0]] = node.attribute[0].t
+            elif node.op_type == "Identity" and node.input[0] in constants:
+                constants[node.output[0]] = constants[node.input[0]]
+        folded = [
+            node
+            for node in graph.node
+            if node.op_type == "QuantizeLinear" and all(name in constants for name in node.input)
+        ]
+        for node in folded:
+            axis = next((each.i for each in node.attribute if each.name == "axis"), 1)
+            values = _rounded(axis, *(helper.to_array(constants[name]) for name in node.input))
+            graph.initializer.append(helper.from_array(values, node.output[0]))
+            graph.node.remove(node)
+        used = {name for node in graph.node for name in node.input}
+        for weight in list(graph.initializer):
+            if weight.name not in used and any(weight.name == node.input[0] for node in folded):
+                graph.initializer.remove(weight)
+
+
+def _rounded(axis: int, values: NDArray[Any], scale: NDArray[Any], zero: NDArray[Any]) -> Any:
+    """What QuantizeLinear computes."""
+    shape = [-1 if index == axis % values.ndim else 1 for index in range(values.ndim)]
+    levels, limits = (
+        np.rint(values / scale.reshape(shape)) + zero.reshape(shape),
+        np.iinfo(zero.dtype),
+    )
+    return levels.clip(limits.min, limits.max).astype(zero.dtype)

@@ -1,0 +1,52 @@
+"""OpenVINO's IR: an .xml graph, and its weights in a .bin."""
+
+import io
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pyshard.models.exporting.target import Runner, Target
+from pyshard.models.exporting.traced import INPUT_NAME, Traced
+from pyshard.models.extras import require
+
+
+class OpenVinoIr(Target):
+    name, companion_suffixes = "openvino", (".bin",)
+
+    def __init__(self) -> None:
+        self._openvino = require("openvino", "Export to OpenVINO")
+
+    def routes(self, traced: Traced) -> dict[str, Callable[[], Any]]:
+        def convert(source: Any, **options: Any) -> Any:
+            shape = self._openvino.PartialShape([-1, *traced.example.shape[1:]])
+            model = self._openvino.convert_model(source, input=[shape], **options)
+            names = INPUT_NAME, *traced.output_names
+            for port, name in zip((*model.inputs, *model.outputs), names, strict=True):
+                port.get_tensor().set_names({name})
+            return model
+
+        def through(make_onnx: Callable[[], Any]) -> Callable[[], Any]:
+            return lambda: convert(io.BytesIO(make_onnx().SerializeToString()))
+
+        routes = {
+            "direct": lambda: convert(traced.module, example_input=traced.example.clone()),
+            "onnx-torchscript": through(traced.onnx_by_torchscript),
+        }
+        if not traced.is_quantized:
+            routes["onnx-dynamo"] = through(traced.onnx_by_dynamo)
+        return routes
+
+    def save(self, model: Any, path: Path, fp16: bool, metadata: dict[str, str]) -> None:
+        for key, value in metadata.items():
+            model.set_rt_info(value, ["pyshard", key])
+        self._openvino.save_model(model, path, compress_to_fp16=fp16)
+
+    def load(self, path: Path) -> tuple[Runner, Counter[str]]:
+        core = self._openvino.Core()
+        core.set_property({"ENABLE_MMAP": False})  # The file may be replaced by the next route's.
+        model = core.read_model(path)
+        # Left to itself OpenVINO computes in bfloat16 where it can, which would hide real errors.
+        compiled = core.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+        operators = Counter(node.get_type_name() for node in model.get_ops())
+        return lambda x: list(compiled(x).to_tuple()), operators

@@ -1,0 +1,82 @@
+"""The backbone that a configuration file and a checkpoint describe, for `pyshard export`."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from pyshard.checkpoint.containers import numpy_file
+from pyshard.checkpoint.streaming.lazy import LazyArray
+from pyshard.checkpoint.streaming.source import SourceFile
+from pyshard.errors import ArgumentError, ConfigError
+from pyshard.models import quantization
+from pyshard.models.config import load_config
+from pyshard.models.loading import fill, float_part
+from pyshard.models.module_config import as_module_config
+from pyshard.models.names import suggestion
+from pyshard.models.registry import ModuleRegistry
+from pyshard.models.stored import is_nncf_key, reading
+
+_BATCH = 8
+
+
+class Recipe:
+    def __init__(self, path: Path, input_size: list[int] | None, images: Path | None) -> None:
+        config = load_config(path)
+        if "backbone" not in config:
+            raise ConfigError(
+                f"{path} has no 'backbone', such as backbone: {{name: mobilefacenet}}."
+                + suggestion("backbone", config).replace("Did you mean", "Is it misspelt as")
+            )
+        try:
+            backbone = as_module_config(config["backbone"])
+        except ConfigError as error:
+            raise ConfigError(f"{path}, backbone: {error}") from None
+        # Those belong to training. The weights come from the checkpoint.
+        self._backbone = dataclasses.replace(backbone, load_path=None, save_path=None)
+        size = input_size or config.get("input_size")
+        is_shape = isinstance(size, list) and all(type(n) is int and n > 0 for n in size)
+        if not (is_shape and size) and (size is not None or images is None):
+            raise ConfigError(
+                f"{path} needs an input_size such as [3, 112, 112], got {size!r}. Or pass "
+                "--input-size."
+            )
+        self._images = None if images is None else _read_images(images, size)
+        if self._images is None:
+            noise = torch.rand([2, *(size or ())], generator=torch.Generator().manual_seed(0))
+            self.example = 2 * noise - 1
+        else:
+            self.example = self._images[:_BATCH]
+
+    def build(self, checkpoint: str, precision: str | None, trust: bool) -> tuple[nn.Module, str]:
+        """`precision` is "float", "int8", or None for the checkpoint's own."""
+        with reading(checkpoint, trust) as stored:
+            is_quantized = stored.is_compressed or any(map(is_nncf_key, stored.state))
+            if precision == "int8" and not is_quantized and self._images is None:
+                raise ArgumentError(
+                    f"{stored.name} is float, so --int8 needs --images to calibrate on."
+                )
+            model = ModuleRegistry().create(self._backbone)
+            if is_quantized and precision != "float":
+                return quantization.restore(model, stored, self.example), stored.framework
+            fill(model, float_part(stored.state), stored.name, strict=True)
+        if precision == "int8" and self._images is not None:
+            quantization.quantize(model, self._images.split(_BATCH))
+        return model, stored.framework
+
+
+def _read_images(path: Path, size: Any) -> torch.Tensor:
+    file = SourceFile(path)
+    array = numpy_file.load(file)
+    if not isinstance(array, LazyArray):
+        raise file.error("is an archive. Save the images as one array, with numpy.save.")
+    if array.dtype.kind != "f" or len(array.shape) < 2 or 0 in array.shape:
+        raise file.error(
+            f"holds {array.dtype} of shape {array.shape}, but must hold a batch of images as the "
+            "backbone takes them: normalised floats, channels first."
+        )
+    if size is not None and list(array.shape[1:]) != size:
+        raise file.error(f"holds images of size {list(array.shape[1:])}, but input_size is {size}.")
+    return torch.from_numpy(array.load()).float()

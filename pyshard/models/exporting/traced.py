@@ -1,0 +1,105 @@
+"""The torch side of an export: what the converters trace, and what their results must compute."""
+
+import copy
+import io
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from pyshard.errors import ModelError
+from pyshard.models import modules
+from pyshard.models.extras import require
+
+INPUT_NAME = "input"
+# The oldest in which all of NNCF's per-channel quantizers and common layers can be written.
+_SCRIPT_OPSET = 17
+
+
+class Probe(NamedTuple):
+    input: NDArray[Any]
+    outputs: list[NDArray[Any]]
+
+
+class _Normalising(nn.Module):
+    """Also gives every model one signature, and hides NNCF's `forward` from the converters."""
+
+    def __init__(self, model: nn.Module, mean: Any, scale: Any) -> None:
+        super().__init__()
+        self.model, self.mean, self.scale = model, mean, scale
+
+    def forward(self, x: torch.Tensor) -> Any:
+        x = x if self.mean is None else x - self.mean
+        return self.model(x if self.scale is None else x / self.scale)
+
+
+class Traced:
+    """A private float32 copy of the model, on the CPU and in eval mode."""
+
+    def __init__(self, model: nn.Module, example: torch.Tensor, mean: Any, scale: Any) -> None:
+        try:
+            model = copy.deepcopy(model).cpu().float().eval()
+        except Exception as error:
+            raise ModelError(f"The model cannot be copied: {modules.summary(error)}") from error
+        self.module = _Normalising(model, mean, scale).eval()
+        self.is_quantized = modules.is_quantized(model)
+        # Tracing takes a batch of one for a constant. Other sizes show that it took none.
+        batch = example if len(example) > 1 else torch.cat([example, example.flip(-1)])
+        self.probes = []
+        for x in (batch, batch[:1], torch.cat([batch, batch[:1]])):
+            raw = x if scale is None else x * scale
+            raw = raw if mean is None else raw + mean
+            self.probes.append(Probe(raw.numpy(), _arrays(modules.run(model, (x.clone(),)))))
+        self.example = torch.tensor(self.probes[0].input)
+        count = len(self.probes[0].outputs)
+        self.output_names = ["embedding", *(f"output_{index}" for index in range(1, count))]
+
+    def onnx_by_dynamo(self) -> Any:
+        require("onnxscript", "torch's ONNX exporter")
+        program: Any = torch.onnx.export(
+            self.module,
+            (self.example.clone(),),
+            input_names=[INPUT_NAME],
+            output_names=self.output_names,
+            dynamic_shapes=({0: torch.export.Dim("batch")},),
+            dynamo=True,
+            verbose=False,
+        )
+        return program.model_proto
+
+    def onnx_by_torchscript(self) -> Any:
+        onnx, module, file = require("onnx", "Export to ONNX"), self.module, io.BytesIO()
+        if self.is_quantized:
+            layers = require("nncf.torch.quantization.layers", "Export in int8")
+            module = copy.deepcopy(module)
+            # By default NNCF writes an operator that only OpenVINO has.
+            for layer in module.modules():
+                if isinstance(layer, layers.BaseQuantizer):
+                    layer.set_export_mode(layers.QuantizerExportMode.ONNX_QUANTIZE_DEQUANTIZE_PAIRS)
+        with torch.no_grad():
+            torch.onnx.export(
+                module,
+                (self.example.clone(),),
+                file,  # type: ignore[arg-type]
+                input_names=[INPUT_NAME],
+                output_names=self.output_names,
+                dynamic_axes={name: {0: "batch"} for name in (INPUT_NAME, *self.output_names)},
+                opset_version=_SCRIPT_OPSET,
+                dynamo=False,
+            )
+        return onnx.load_from_string(file.getvalue())
+
+
+def _arrays(output: Any) -> list[NDArray[Any]]:
+    outputs = list(output) if isinstance(output, list | tuple) else [output]
+    if not outputs or not all(isinstance(each, torch.Tensor) for each in outputs):
+        raise ModelError(
+            f"To be exported, forward must return a tensor or a tuple of them, not this "
+            f"{type(output).__name__}. Wrap the model in one that does."
+        )
+    arrays = [each.detach().numpy() for each in outputs]
+    if not all(np.isfinite(array).all() for array in arrays):
+        raise ModelError("The model gives NaN or infinity in torch. Check its weights and input.")
+    return arrays

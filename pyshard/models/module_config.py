@@ -1,0 +1,68 @@
+"""The description of one module."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any
+
+from pyshard.errors import ConfigError, listed
+from pyshard.models.names import suggestion
+
+_PATH = (str, os.PathLike, type(None)), "a path"
+_FLAG = (bool,), "true or false"
+_KINDS: dict[str, tuple[tuple[type, ...], str]] = {
+    "name": ((str,), "a registered name or a dotted path"),
+    "params": ((Mapping, type(None)), "a mapping of argument names to values"),
+    "shared_module_key": ((str, type(None)), "a string"),
+    "load_path": _PATH,
+    "save_path": _PATH,
+    "freeze": _FLAG,
+    "trust": _FLAG,
+}
+
+
+@dataclass(frozen=True)
+class ModuleConfig:
+    """How `create_module` builds a module. A mapping with these keys will do as well.
+
+    Args:
+        name: A registered name, or the dotted path of a class or function.
+        params: Its keyword arguments.
+        shared_module_key: Configurations with the same key and factory give the same module.
+        load_path: A file, checkpoint folder or URL that holds all of the module's weights.
+        save_path: Where `save_modules` writes it.
+        freeze: Stop its gradients and its BatchNorm statistics.
+        trust: Let `load_path` be TorchScript or a pickled module, which can run any code.
+    """
+
+    name: str
+    params: Mapping[str, Any] | None = None
+    _: KW_ONLY
+    shared_module_key: str | None = None
+    load_path: str | os.PathLike[str] | None = None
+    save_path: str | os.PathLike[str] | None = None
+    freeze: bool = False
+    trust: bool = False
+
+    def __post_init__(self) -> None:
+        for name, (kinds, expected) in _KINDS.items():
+            value = getattr(self, name)
+            if not isinstance(value, kinds) or value == "":
+                raise ConfigError(f"A module's {name} must be {expected}, got {value!r}.")
+        if "://" in str(self.save_path):
+            raise ConfigError("A module's save_path must be a local path: URLs are only read.")
+
+
+def as_module_config(config: Any) -> ModuleConfig:
+    if isinstance(config, ModuleConfig):
+        return config
+    if not isinstance(config, Mapping):
+        raise ConfigError(
+            f"A module needs a ModuleConfig or a mapping with a name, got {config!r}."
+        )
+    known = [field.name for field in fields(ModuleConfig)]
+    for key in config:
+        if key not in known:
+            hint = suggestion(key, known) or " Its arguments go under 'params'."
+            raise ConfigError(f"A module has no setting {key!r}, only {listed(known)}.{hint}")
+    return ModuleConfig(**{"name": None, **config})

@@ -1,0 +1,102 @@
+"""Looking into torch modules, and freezing them."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from pyshard.errors import ArgumentError, ArgumentTypeError, ModelError, PyshardError
+from pyshard.training.head import PartialFC
+
+# The child in which NNCF keeps a model's quantizers.
+NNCF_HOOKS = "__nncf_hooks"
+
+
+def require_module(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise ArgumentTypeError(f"model must be a torch.nn.Module, got {type(model).__name__}.")
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside DDP and torch.compile."""
+    require_module(model)
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return unwrapped(model.module)
+    inner = dict(model.named_children()).get("_orig_mod")
+    return model if inner is None else unwrapped(inner)
+
+
+def heads_in(model: nn.Module) -> list[PartialFC]:
+    return [module for module in model.modules() if isinstance(module, PartialFC)]
+
+
+def require_no_head(model: nn.Module, remedy: str) -> None:
+    if heads_in(model):
+        raise ArgumentError(
+            f"{type(model).__name__} holds a PartialFC, whose centres differ between ranks. "
+            + remedy
+        )
+
+
+def is_quantized(model: nn.Module) -> bool:
+    return any(name.endswith(NNCF_HOOKS) for name, _ in model.named_modules())
+
+
+def run(model: nn.Module, inputs: tuple[Any, ...]) -> Any:
+    """One forward pass, on inputs that the user chose and may have got wrong."""
+    try:
+        with torch.no_grad():
+            return model(*inputs)
+    except PyshardError:
+        raise
+    except Exception as error:
+        shapes = [tuple(x.shape) if isinstance(x, torch.Tensor) else x for x in inputs]
+        raise ModelError(
+            f"{type(model).__name__} fails on an input of shape {', '.join(map(str, shapes))}: "
+            f"{summary(error)}"
+        ) from error
+
+
+def summary(error: BaseException) -> str:
+    """Converters' messages run to pages, and begin with a line that says little."""
+    while error.__cause__ is not None and not isinstance(error, PyshardError):
+        error = error.__cause__
+    text = " ".join(str(error).split())[:300]
+    return text if isinstance(error, PyshardError) else f"{type(error).__name__}: {text}"
+
+
+def count_parameters(*modules: nn.Module, local: bool = False) -> int:
+    """The trainable values in the modules. What they share counts once.
+
+    A sharded head counts with all its classes, or with this rank's if `local`. Ranks do not
+    communicate, so one may call this alone.
+    """
+    for module in modules:
+        require_module(module)
+    together = nn.ModuleList(modules)
+    whole = {id(h.weight): h.num_classes * h.embedding_size for h in heads_in(together)}
+    return sum(
+        parameter.numel() if local else whole.get(id(parameter), parameter.numel())
+        for parameter in together.parameters()
+        if parameter.requires_grad
+    )
+
+
+def _hold_statistics(module: nn.Module, _: Any) -> None:
+    for layer in module.modules():
+        if isinstance(layer, _NormBase) and layer.training:
+            layer.eval()
+
+
+def freeze(module: nn.Module) -> None:
+    """Hooks hold the statistics, since any parent's `train()` would undo an `eval()`."""
+    module.requires_grad_(False)
+    for layer in module.modules():
+        # The root's hook covers layers that are swapped in later, as by convert_sync_batchnorm.
+        if (layer is module or isinstance(layer, _NormBase)) and not is_frozen(layer):
+            layer.register_forward_pre_hook(_hold_statistics)
+
+
+def is_frozen(module: nn.Module) -> bool:
+    return _hold_statistics in module._forward_pre_hooks.values()

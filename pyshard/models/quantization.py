@@ -1,0 +1,231 @@
+"""Putting NNCF 3's quantizers into a model: newly calibrated, or from a checkpoint."""
+
+import copy
+import inspect
+import itertools
+import json
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from pyshard.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    CheckpointError,
+    ModelError,
+    PyshardError,
+    WeightsError,
+    integer,
+    listed,
+)
+from pyshard.models import modules, nncf2
+from pyshard.models.extras import require
+from pyshard.models.loading import fill, plain_compression
+from pyshard.models.modules import NNCF_HOOKS, summary
+from pyshard.models.names import suggestion
+from pyshard.models.stored import RECORDED_CONFIG, Stored, reading
+from pyshard.training.collectives import Ranks
+
+Model = TypeVar("Model", bound=nn.Module)
+_PURPOSE = "Quantization"
+
+
+def _require_quantizable(model: nn.Module) -> None:
+    name = type(model).__name__
+    if modules.unwrapped(model) is not model:
+        raise ArgumentError(f"Quantize the model before wrapping it in {name}.")
+    modules.require_no_head(model, "Quantize the backbone alone.")
+    if modules.is_quantized(model):
+        raise ArgumentError(f"This {name} is already quantized. Start from a float one.")
+    if type(model).forward is nn.Sequential.forward:
+        raise ArgumentError(
+            "NNCF cannot quantize a bare nn.Sequential, which would call the quantizers as its "
+            "last layer. Put it in a module whose forward calls it."
+        )
+
+
+def _config_text(model: nn.Module) -> str:
+    """JSON, since the config itself holds an enum that plain `torch.load` refuses."""
+    config = require("nncf.torch", _PURPOSE).get_config(model)
+    return json.dumps(config, default=lambda member: member.value)
+
+
+def _record_config(model: nn.Module, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
+    """So that wherever the state dict is saved, it says where its quantizers go."""
+    if any(key.startswith(prefix + NNCF_HOOKS) for key in state):  # nncf.strip removes them.
+        metadata[RECORDED_CONFIG] = _config_text(model)
+
+
+def _insert(model: nn.Module, config: Any) -> None:
+    require("nncf.torch", _PURPOSE).load_from_config(model, config)
+    model._register_state_dict_hook(_record_config)  # type: ignore[no-untyped-call]
+    getattr(model, NNCF_HOOKS).train(model.training)
+    if modules.is_frozen(model):
+        modules.freeze(model)
+
+
+def _arguments(example: Any, model: nn.Module) -> tuple[Any, ...]:
+    """The arguments of `forward`, where the model's weights are."""
+    like = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
+
+    def placed(value: Any) -> Any:
+        value = torch.tensor(value) if isinstance(value, np.ndarray) else value
+        if not isinstance(value, torch.Tensor):
+            return value
+        return value.to(like) if value.is_floating_point() else value.to(like.device)
+
+    return tuple(map(placed, example if isinstance(example, tuple) else (example,)))
+
+
+def _images(batch: Any) -> Any:
+    images = batch[0] if isinstance(batch, list | tuple) and batch else batch
+    if not isinstance(images, torch.Tensor | np.ndarray):
+        raise ArgumentTypeError(
+            f"A batch must be images, or (images, labels), got {type(batch).__name__}. For "
+            "anything else, pass an nncf.Dataset."
+        )
+    return images
+
+
+def _check(model: nn.Module, options: dict[str, Any]) -> None:
+    _require_quantizable(model)
+    known = list(inspect.signature(require("nncf", _PURPOSE).quantize).parameters)[2:]
+    for name in options:
+        if name not in known:
+            raise ArgumentError(
+                f"nncf.quantize has no option {name!r}, only {listed(known, 12)}."
+                + suggestion(name, known)
+            )
+
+
+def _calibrate(model: nn.Module, data: Any, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    nncf = require("nncf", _PURPOSE)
+    model = copy.deepcopy(model).eval()
+    if not isinstance(data, nncf.Dataset):
+        if isinstance(data, torch.Tensor | np.ndarray) or not isinstance(data, Iterable):
+            raise ArgumentTypeError(
+                f"data must give batches, as a DataLoader or images.split(32) does, but it is a "
+                f"{type(data).__name__}."
+            )
+        # NNCF goes over them more than once, which would use up a generator.
+        count = integer(options.get("subset_size", 300), "subset_size", 1)
+        batches = [_images(batch) for batch in itertools.islice(data, count)]
+        if not batches:
+            raise ArgumentError("data is empty. Calibration needs at least one batch of images.")
+        for index, batch in enumerate(batches):
+            if not torch.as_tensor(_arguments(batch, model)[0]).isfinite().all():
+                raise ArgumentError(f"Batch {index} of data holds NaN or infinity.")
+        modules.run(model, _arguments(batches[0], model))
+        data = nncf.Dataset(batches, lambda batch: _arguments(batch, model))
+        options = options | {"subset_size": len(batches)}
+    try:
+        quantized = nncf.quantize(model, data, **options)
+    except PyshardError:
+        raise
+    except Exception as error:
+        raise ModelError(
+            f"NNCF cannot quantize {type(model).__name__}: {summary(error)}"
+        ) from error
+    if not list(getattr(quantized, NNCF_HOOKS).named_hooks()):
+        raise ModelError(f"NNCF found nothing to quantize in {type(model).__name__}.")
+    state = quantized.state_dict()
+    state.update({k: v.cpu() for k, v in state.items() if isinstance(v, torch.Tensor)})
+    return _config_text(quantized), state
+
+
+def quantize(model: Model, data: Any, *, group: Any = None, **nncf_options: Any) -> Model:
+    """Calibrate int8 quantizers and put them into `model` itself, so that sharing holds.
+
+    All ranks call it, before DDP and the optimizer are built. The first calibrates, and all get
+    its quantizers and weights.
+
+    Args:
+        data: Batches of images or of (images, labels), or an `nncf.Dataset`. Only the first
+            rank's is read.
+        group: The ranks that hold this model. By default all.
+        nncf_options: For `nncf.quantize`. `subset_size` counts batches.
+    """
+    ranks = Ranks.of(group)
+    ranks.together(lambda: _check(model, nncf_options))
+    # Ranks that calibrated on their own data could disagree on a quantizer's sign, which DDP's
+    # broadcast does not repair.
+    config, state = ranks.together(
+        lambda: _calibrate(model, data, nncf_options) if ranks.rank == 0 else ("", {})
+    )[0]
+    _insert(model, json.loads(config))
+    model.load_state_dict(state)
+    return model
+
+
+class _Probe(nn.Module):
+    has_fired = False
+
+    def forward(self, value: Any) -> Any:
+        self.has_fired = True
+        return value
+
+
+def _require_firing(model: nn.Module, inputs: tuple[Any, ...], name: str) -> None:
+    """NNCF ignores a quantizer whose place it never reaches. One may serve several places."""
+    hooks = getattr(model, NNCF_HOOKS)
+    places = [hook.rpartition(".")[0] for hook, _ in hooks.named_hooks(remove_duplicate=False)]
+    probes = {place: _Probe() for place in places}
+    for place, probe in probes.items():
+        hooks.get_submodule(place).add_module("probe", probe)
+    modules.run(model, inputs)
+    if idle := [place.partition(".")[2] for place, probe in probes.items() if not probe.has_fired]:
+        raise WeightsError(
+            f"{len(idle)} of the {len(probes)} quantizers in {name} did not fire: {listed(idle)}. "
+            "They are placed by the names of modules, of their calls and of forward's arguments. "
+            "Use the model's code as it was when it was quantized."
+        )
+
+
+def restore(model: Model, stored: Stored, example_input: Any) -> Model:
+    _require_quantizable(model)
+    require("nncf.torch", _PURPOSE)
+    if stored.compression is None:
+        raise WeightsError(
+            f"{stored.name} describes no quantizers. Load it with load_checkpoint, and quantize."
+        )
+    # A refusal must leave the caller's model as it was, so a copy goes first.
+    trial, inputs = copy.deepcopy(model).eval(), _arguments(example_input, model)
+    modules.run(trial, inputs)
+    config, state = plain_compression(stored.compression), stored.state
+    try:
+        if "builder_state" in config:
+            config, state = nncf2.upgrade(trial, inputs, config, state, stored.name)
+        elif "trace_parameters" in config:
+            raise WeightsError(
+                f"{stored.name} is from NNCF 2's get_config, which NNCF 3 cannot restore. Load "
+                "its weights with load_checkpoint, and quantize again."
+            )
+        _insert(trial, config)
+    except PyshardError:
+        raise
+    except Exception as error:
+        raise CheckpointError(
+            f"{stored.name} has a malformed description of its quantizers: {summary(error)}"
+        ) from error
+    fill(trial, state, stored.name, strict=True)
+    _require_firing(trial, inputs, stored.name)
+    _insert(model, config)
+    fill(model, state, stored.name, strict=True)
+    return model
+
+
+def restore_quantized(
+    model: Model, filename: Any, example_input: Any, *, trust: bool = False
+) -> Model:
+    """Put a checkpoint's quantizers and tuned weights into the float `model` itself.
+
+    `filename` is as for `load_checkpoint`: from NNCF 3, OTX 1.x or `save_training_state`. The
+    model is run once on `example_input`, a batch or a tuple of `forward`'s arguments. Unless
+    every quantizer fires, it is refused and left as it was.
+    """
+    _require_quantizable(model)
+    with reading(filename, trust) as stored:
+        return restore(model, stored, example_input)

@@ -1,0 +1,50 @@
+"""Writing one module to its `save_path`."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from pyshard.checkpoint.containers import numpy_file, safetensors_file
+from pyshard.checkpoint.convert import filling
+from pyshard.checkpoint.staging import Staging
+from pyshard.checkpoint.streaming import tensors
+from pyshard.checkpoint.streaming.sink import Meter, sync
+from pyshard.errors import ArgumentError, StorageError, storage_errors
+from pyshard.models.modules import is_quantized, summary
+from pyshard.training.collectives import Ranks
+from pyshard.training.head import PartialFC
+from pyshard.training.saving import save_training_state
+
+_FLAT: dict[str, Any] = {".safetensors": safetensors_file.save, ".npz": numpy_file.save}
+
+
+def save_module(module: nn.Module, path: Path) -> None:
+    """A collective call."""
+    if isinstance(module, PartialFC):
+        save_training_state(path, {"head": module})
+    else:
+        ranks = Ranks.of()
+        ranks.together(lambda: _write(module, path) if ranks.rank == 0 else None)
+
+
+def _write(module: nn.Module, path: Path) -> None:
+    state, staging = module.state_dict(), Staging(path, overwrite=True)
+    if path.suffix in _FLAT:
+        if is_quantized(module) or not all(isinstance(v, torch.Tensor) for v in state.values()):
+            raise ArgumentError(
+                f"{path} can hold only tensors, but {type(module).__name__} has quantizers or "
+                "other state as well. Give it a save_path that ends in .pt."
+            )
+        with filling(staging, Meter(None)) as sink, sink.create(staging.destination.name) as file:
+            _FLAT[path.suffix]({key: tensors.lazy(value) for key, value in state.items()}, file)
+        return
+    with staging, storage_errors("write", path):
+        draft = staging.folder / staging.destination.name
+        try:
+            torch.save(state, draft)
+        except RuntimeError as error:  # How torch reports a full disk.
+            raise StorageError(f"Cannot write {path}: {summary(error)}") from error
+        sync(draft)
+        staging.commit()

@@ -1,0 +1,227 @@
+import copy
+import json
+import logging
+import os
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import pyshard
+from pyshard import PyshardError, PyshardWarning
+from pyshard.models import ModuleConfig, create_module, export, quantize, restore_quantized
+from pyshard.models.exporting.traced import Traced
+from pyshard.models.extras import require
+from tests.models import nets
+from tests.models.nets import Tiny, assert_same_state, outputs
+
+IMAGES = nets.recorded("nncf3_qat", "input")
+FORMATS = pytest.mark.parametrize("name", ["net.xml", "net.onnx"])
+
+
+def run(path, images):
+    """As a consumer would, with nothing of ours."""
+    feed = {"input": images.numpy()}
+    if path.suffix == ".onnx":
+        session = require("onnxruntime", "This test").InferenceSession(path)
+        return torch.from_numpy(session.run(["embedding"], feed)[0])
+    core = require("openvino", "This test").Core()
+    compiled = core.compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    return torch.from_numpy(compiled(feed)["embedding"])
+
+
+def carried(path, key):
+    if path.suffix == ".onnx":
+        entries = require("onnx", "This test").load(path).metadata_props
+        return json.loads(next(each.value for each in entries if each.key == f"pyshard.{key}"))
+    model = require("openvino", "This test").Core().read_model(path)
+    return json.loads(model.get_rt_info(["pyshard", key]).astype(str))
+
+
+@pytest.fixture
+def events(caplog):
+    caplog.set_level(logging.INFO, "pyshard.events")
+    return lambda: [record.event for record in caplog.records if hasattr(record, "event")]
+
+
+@FORMATS
+def test_a_float_export_takes_any_batch_and_carries_its_settings(tmp_path, name, events):
+    before = copy.deepcopy(model := Tiny())
+    mean, scale = [120, 127.5, 130], 128
+    report = export(model, path := tmp_path / name, IMAGES[:1], mean=mean, scale=scale)
+    assert model.training
+    assert_same_state(model, before)
+    pixels = torch.rand(5, 3, 8, 8) * 255
+    expected = outputs(model, (pixels - torch.tensor(mean)[:, None, None]) / scale)
+    torch.testing.assert_close(run(path, pixels), expected, atol=1e-4, rtol=0)
+
+    assert (report.precision, report.fallbacks, report.cosine > 0.99999) == ("fp32", {}, True)
+    assert sorted(report.files) == sorted(tmp_path.iterdir())
+    assert report.size == sum(file.stat().st_size for file in report.files)
+    assert carried(path, "versions")["torch"] == torch.__version__
+    settings = carried(path, "settings")
+    assert (settings["mean"], settings["scale"], settings["route"]) == (mean, [128], report.route)
+    assert os.fsencode(nets.__file__) not in path.read_bytes()
+
+    start, source, route, result, end = events()
+    assert (start["options"]["scale"], end["outcome"]) == ([128], "success")
+    assert source["shapes"] == {"input": [None, 3, 8, 8], "embedding": [None, 16]}
+    assert (route["route"], set(route["durations"])) == (report.route, {"convert", "check"})
+    assert result["operators"]["Conv" if name == "net.onnx" else "Convolution"] == 2
+    assert str(tmp_path) not in json.dumps(events())
+
+
+@FORMATS
+def test_fp16_and_int8_weights_are_smaller(tmp_path, name):
+    model = Tiny(size=256).eval()
+    full = 4 * sum(parameter.numel() for parameter in model.parameters())
+    half = export(model, tmp_path / name, IMAGES, fp16=True)
+    assert (half.precision, half.size < 0.6 * full) == ("fp16", True)
+    torch.testing.assert_close(run(tmp_path / name, IMAGES), outputs(model), atol=2e-3, rtol=0)
+    small = export(quantize(model, [IMAGES]), tmp_path / name, IMAGES, overwrite=True)
+    assert (small.precision, small.fallbacks, small.size < 0.45 * full) == ("int8", {}, True)
+    assert torch.cosine_similarity(run(tmp_path / name, IMAGES), outputs(model)).min() > 0.999
+
+
+@FORMATS
+@pytest.mark.parametrize("source", ["otx1_nncf27", "nncf27_branchy"])
+def test_a_restored_legacy_model_exports_in_int8(tmp_path, name, source):
+    images = nets.recorded(source, "input")
+    model = restore_quantized(
+        Tiny() if "otx" in source else nets.Branchy(), nets.path(source), images
+    )
+    assert export(model, tmp_path / name, images).fallbacks == {}
+    found = run(tmp_path / name, images)
+    to_int8, to_float = (
+        (found - nets.recorded(source, key)).norm() for key in ("output", "output_float_tuned")
+    )
+    assert to_int8 < to_float / 2
+
+
+def test_mobilefacenet_exports_in_int8(tmp_path):
+    params = {"width": 0.125, "depth": 0.3, "input_size": [32, 24]}
+    model, images = create_module(ModuleConfig("mobilefacenet", params)), torch.randn(32, 3, 32, 24)
+    torch.optim.swa_utils.update_bn([images], model)
+    report = export(quantize(model, [images]), tmp_path / "net.xml", images[:4])
+    assert (report.route, report.operators["FakeQuantize"] > 20) == ("direct", True)
+
+
+class WithNorm(Tiny):
+    def forward(self, x):
+        x = super().forward(x)
+        return x / x.norm(dim=1, keepdim=True), x.norm(dim=1)
+
+
+def test_several_outputs_are_named_in_order(tmp_path):
+    export(WithNorm(), tmp_path / "net.xml", IMAGES.numpy())
+    model = require("openvino", "This test").Core().read_model(tmp_path / "net.xml")
+    assert [port.any_name for port in model.outputs] == ["embedding", "output_1"]
+
+
+class FixesBatch(Tiny):
+    """Tracing takes the Python integer for a constant, which only torch.export avoids."""
+
+    def forward(self, x):
+        count = int(x.shape[0]) if torch.jit.is_tracing() else x.shape[0]
+        return super().forward(x).reshape(count, 16)
+
+
+def test_a_route_that_gives_a_wrong_model_is_passed_over(tmp_path, events):
+    with pytest.warns(PyshardWarning, match=r"took the onnx-dynamo route. \[direct\] "):
+        report = export(model := FixesBatch(), tmp_path / "net.xml", IMAGES)
+    assert list(report.fallbacks) == ["direct", "onnx-torchscript"]
+    torch.testing.assert_close(run(tmp_path / "net.xml", IMAGES[:3]), outputs(model, IMAGES[:3]))
+    reasons = [event["reason"] for event in events() if event["event"] == "fallback"]
+    assert len(reasons) == 2
+    assert not any("/" in reason for reason in reasons)
+
+
+def test_a_converter_that_fails_is_passed_over(tmp_path, monkeypatch):
+    def fail(_):
+        raise NotImplementedError("no such operator")
+
+    monkeypatch.setattr(Traced, "onnx_by_dynamo", fail)
+    with pytest.warns(PyshardWarning, match="torchscript route.*no such operator"):
+        export(model := Tiny(), tmp_path / "net.onnx", IMAGES)
+    torch.testing.assert_close(run(tmp_path / "net.onnx", IMAGES), outputs(model))
+
+
+class Doubles(Tiny):
+    def forward(self, x):
+        is_exporting = torch.jit.is_tracing() or torch.compiler.is_compiling()
+        return super().forward(x) * (2 if is_exporting else 1)
+
+
+def test_a_result_that_disagrees_is_not_written(tmp_path, events):
+    with pytest.raises(PyshardError, match=r"every route failed.*differs from torch's by 1 "):
+        export(Doubles(), tmp_path / "net.onnx", IMAGES)
+    assert (os.listdir(tmp_path), events()[-1]["outcome"]) == ([], "failure")
+
+
+def test_validate_sees_a_draft_and_can_keep_the_old_files(tmp_path):
+    path, old, new = tmp_path / "net.xml", Tiny(), Tiny()
+
+    def accept(draft):
+        assert not path.exists()
+        (draft.parent / "scratch.txt").touch()
+        return torch.allclose(run(draft, IMAGES), outputs(old), atol=1e-4)
+
+    export(old, path, IMAGES, validate=accept)
+    with pytest.raises(PyshardError, match="validate refused"):
+        export(new, path, IMAGES, validate=lambda _: np.False_, overwrite=True)
+    with pytest.raises(ZeroDivisionError):
+        export(new, path, IMAGES, validate=lambda _: 1 / 0, overwrite=True)
+    assert sorted(os.listdir(tmp_path)) == ["net.bin", "net.xml"]
+    torch.testing.assert_close(run(path, IMAGES), outputs(old))
+
+
+def test_a_failing_event_sink_does_not_fail_the_export(tmp_path, events, monkeypatch):
+    class Broken(logging.Handler):
+        def emit(self, record):
+            raise OSError("The collector is down.")
+
+    monkeypatch.setattr(logging.getLogger("pyshard.events"), "handlers", [Broken()])
+    assert export(Tiny(), tmp_path / "net.xml", IMAGES).files[0].exists()
+
+
+class NeverRun(nn.Module):
+    def forward(self, x):
+        pytest.fail("The model ran before the arguments were checked.")
+
+
+class GivesDict(nn.Module):
+    def forward(self, x):
+        return {"embedding": x}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"path": "net.pt"}, "must end in .xml"),
+        ({"path": "taken.onnx"}, "taken.onnx exists. Pass overwrite"),
+        ({"path": "weights.xml"}, "weights.bin exists. Pass overwrite"),
+        ({"path": "taken.onnx/net.xml"}, "Cannot write taken.onnx/net.xml"),
+        ({"example_input": [IMAGES]}, "tensor of floats, got list"),
+        ({"example_input": IMAGES.byte()}, "got torch.uint8"),
+        ({"example_input": IMAGES[:0]}, "must be a batch"),
+        ({"mean": [1, 2]}, "each of the 3 channels"),
+        ({"mean": "127"}, "mean must be"),
+        ({"scale": [1, 0, 1]}, "cannot be 0"),
+        ({"tolerance": -1}, "tolerance must be"),
+        ({"validate": True}, "validate must be a function"),
+        ({"model": lambda: nn.Sequential(pyshard.PartialFC(4, 4))}, "backbone alone"),
+        ({"model": lambda: quantize(Tiny(), [IMAGES]), "fp16": True}, "fp16 .* int8"),
+        ({"model": Tiny, "example_input": IMAGES[:, :, :4]}, r"input of shape \(8, 3, 4, 8\)"),
+        ({"model": GivesDict}, "not this dict"),
+        ({"model": lambda: nn.Threshold(0, np.nan)}, "NaN or infinity in torch"),
+    ],
+)
+def test_bad_arguments_are_refused_before_any_conversion(tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    for name in (present := ["taken.onnx", "weights.bin"]):
+        (tmp_path / name).touch()
+    arguments = {"model": NeverRun, "path": "net.xml", "example_input": IMAGES} | arguments
+    with pytest.raises(PyshardError, match=message):
+        export(**arguments | {"model": arguments["model"]()})
+    assert sorted(os.listdir()) == present

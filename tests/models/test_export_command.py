@@ -1,0 +1,104 @@
+import json
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import pyshard
+from pyshard.cli import main
+from pyshard.models import quantize
+from tests.models import nets
+from tests.models.test_export import IMAGES, carried, run
+
+CONFIG = """
+backbone:
+  name: tests.models.nets.Tiny
+  params: {size: 16}
+  load_path: pretrained.pt
+input_size: [3, 8, 8]
+learning_rate: 1e-4
+"""
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    """Runs `pyshard export`, where `{name}` is a test checkpoint. Gives status, output, errors."""
+    monkeypatch.chdir(tmp_path)
+    Path("run.yaml").write_text(CONFIG)
+    np.save("images.npy", IMAGES.numpy())
+
+    def command(line):
+        paths = {name: nets.path(name) for name in nets.FLOAT + nets.QUANTIZED}
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exit:
+            main(["export", *shlex.split(line.format(**paths))])
+        return exit.value.code, *capsys.readouterr()
+
+    return command
+
+
+def test_a_float_checkpoint_is_exported_with_its_events(command):
+    status, out, errors = command(
+        "run.yaml {mmcv_style} out/net.xml --mean 1,2,3 --scale 2 --events events.jsonl"
+    )
+    assert (status, errors) == (0, "")
+    assert out.startswith("Wrote out/net.xml and out/net.bin: fp32, ")
+    assert "cosine 1.00000" in out
+    raw = nets.recorded("mmcv_style", "input") * 2 + torch.tensor([1, 2, 3])[:, None, None]
+    torch.testing.assert_close(run(Path("out/net.xml"), raw), nets.recorded("mmcv_style"))
+    text = Path("events.jsonl").read_text()
+    events = [json.loads(line) for line in text.splitlines()]
+    assert [event["event"] for event in events] == ["start", "source", "route", "result", "end"]
+    assert (events[1]["framework"], "net.xml" in text, "mmcv" in text) == ("torch", False, False)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "precision", "recorded"),
+    [
+        ("{otx1_nncf24}", "int8", "output"),
+        ("{otx1_nncf24} --float", "fp32", "output_float_tuned"),
+        ("{mmcv_style} --int8 --images images.npy", "int8", "output_float_base"),
+    ],
+)
+def test_the_precision_is_the_checkpoints_unless_chosen(command, arguments, precision, recorded):
+    assert command(f"run.yaml {arguments} net.xml --quiet")[:2] == (0, "")
+    assert carried(Path("net.xml"), "settings")["precision"] == precision
+    found = run(Path("net.xml"), nets.recorded("otx1_nncf24", "input"))
+    expected = nets.recorded("otx1_nncf24", recorded)
+    assert (found - expected).norm() < (0.1 if precision == "int8" else 1e-5) * expected.norm()
+
+
+def test_a_quantized_training_state_is_exported_in_int8(command):
+    model = quantize(nets.Tiny(), [IMAGES])
+    pyshard.save_training_state("run", {"head": pyshard.PartialFC(16, 5), "backbone": model})
+    status, out, _ = command("run.yaml run net.onnx")
+    assert (status, out[:21]) == (0, "Wrote net.onnx: int8,")
+    assert torch.cosine_similarity(run(Path("net.onnx"), IMAGES), nets.outputs(model)).min() > 0.999
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("run.yaml absent.pt net.xml", 1, "Cannot read absent.pt"),
+        ("run.yaml absent.pt taken.xml", 1, "taken.xml exists. Pass overwrite"),
+        ("run.yaml {mmcv_style} net.xml --input-size 3x9x9", 1, "input of shape (2, 3, 9, 9)"),
+        ("run.yaml {mmcv_style} net.xml --input-size big", 2, "such as 3,112,112"),
+        ("run.yaml {mmcv_style} net.xml --int8", 1, "--int8 needs --images"),
+        ("run.yaml {mmcv_style} net.xml --int8 --fp16", 2, "not both"),
+        ("run.yaml {mmcv_style} net.xml --images images.npy --input-size 3,4,4", 1, "[3, 8, 8]"),
+        ("run.yaml {mmcv_style} net.xml --images run.yaml", 1, "not a NumPy file"),
+        ("run.yaml {nncf3_qat} net.xml --fp16", 1, "quantized to int8"),
+        ("bare.yaml {mmcv_style} net.xml", 1, "needs an input_size"),
+        ("bare.yaml {mmcv_style} net.xml --input-size 3,8,8", 1, "Is it another model's?"),
+        ("other.json {mmcv_style} net.xml", 1, "has no 'backbone'"),
+    ],
+)
+def test_a_refusal_names_its_cause(command, line, status, message):
+    Path("taken.xml").touch()
+    Path("bare.yaml").write_text("backbone: {name: torch.nn.PReLU}")
+    Path("other.json").write_text('{"model": {}}')
+    found, out, errors = command(line)
+    assert (found, out, Path("net.xml").exists()) == (status, "", False)
+    assert message in errors
