@@ -103,7 +103,7 @@ class _Dumper(yaml.SafeDumper):
 
 for _kind in (_Loader, _Dumper):
     for _name, _pattern in (("int", _INTEGER), ("float", _FLOAT)):
-        _kind.add_implicit_resolver(_TAG + _name, _pattern, list("+-.0123456789"))  # type: ignore[no-untyped-call]
+        _kind.add_implicit_resolver(_TAG + _name, _pattern, list("+-.0123456789"))
 _Loader.add_constructor(_TAG + "int", _Loader.construct_integer)
 
 

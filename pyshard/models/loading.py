@@ -28,8 +28,9 @@ def _read(array: LazyArray, reader: Reader) -> torch.Tensor:
 
 def _shape(value: Any) -> tuple[int, ...] | None:
     """None for extra state, and for a lazy module's parameter, which takes any shape."""
-    is_sized = isinstance(value, LazyArray | torch.Tensor) and not nn.parameter.is_lazy(value)
-    return tuple(value.shape) if is_sized else None
+    if nn.parameter.is_lazy(value):
+        return None
+    return tuple(value.shape) if isinstance(value, LazyArray | torch.Tensor) else None
 
 
 def _fits(stored: Any, own: Any) -> bool:

@@ -65,4 +65,5 @@ def as_module_config(config: Any) -> ModuleConfig:
         if key not in known:
             hint = suggestion(key, known) or " Its arguments go under 'params'."
             raise ConfigError(f"A module has no setting {key!r}, only {listed(known)}.{hint}")
-    return ModuleConfig(**{"name": None, **config})
+    settings: dict[str, Any] = {"name": None, **config}
+    return ModuleConfig(**settings)

@@ -61,7 +61,7 @@ def _record_config(model: nn.Module, state: Any, prefix: str, metadata: dict[str
 
 def _insert(model: nn.Module, config: Any) -> None:
     require("nncf.torch", _PURPOSE).load_from_config(model, config)
-    model._register_state_dict_hook(_record_config)  # type: ignore[no-untyped-call]
+    model._register_state_dict_hook(_record_config)
     getattr(model, NNCF_HOOKS).train(model.training)
     if modules.is_frozen(model):
         modules.freeze(model)

@@ -21,6 +21,7 @@ from pyshard.models.names import get_class, suggestion
 from pyshard.models.saving import save_module
 from pyshard.training.head import PartialFC
 from pyshard.training.loading import load_training_state
+from pyshard.training.rng import get_rng_state, set_rng_state
 
 Factory = Callable[..., nn.Module]
 
@@ -137,8 +138,15 @@ def _origin(factory: Any) -> str:
     return repr(factory) if name.endswith(("<", "<lambda>")) else f"{factory.__module__}.{name}"
 
 
+class _Url(str):
+    """Compared whole, and shown without its secrets."""
+
+    def __repr__(self) -> str:
+        return repr(sources.shown(self))
+
+
 def _location(path: Any) -> str:
-    return sources.shown(path) if sources.is_url(path) else os.path.abspath(path)
+    return _Url(path) if sources.is_url(path) else os.path.abspath(path)
 
 
 def _copied(value: Any) -> Any:
@@ -194,8 +202,10 @@ def _prepare(module: Any, config: ModuleConfig) -> None:
     if config.save_path is not None and not is_head:
         require_no_head(module, "Give the head and the backbone a save_path each.")
     if config.load_path is not None and is_head:
+        streams = get_rng_state()  # This starts a new run, which keeps its own seeds.
         with sources.local(config.load_path) as path:
             load_training_state(path, {"head": module})
+        set_rng_state(streams)
     elif config.load_path is not None:
         _, state = load_checkpoint(
             module, config.load_path, strict=True, weights="tuned", trust=config.trust

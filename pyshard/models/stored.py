@@ -137,20 +137,17 @@ def _from_checkpoint(checkpoint: Checkpoint, name: str) -> Stored:
 
 
 def _as_lazy(node: Any) -> Any:
-    def change(node: Any) -> Any:
-        if isinstance(node, torch.nn.Module):
-            node = node.state_dict()
-        if isinstance(node, dict):
-            return {key: change(value) for key, value in node.items()}
-        return tensors.lazy(node) if isinstance(node, torch.Tensor) else node
-
-    return change(node)
+    if isinstance(node, torch.nn.Module):
+        node = node.state_dict()
+    if isinstance(node, dict):
+        return {key: _as_lazy(value) for key, value in node.items()}
+    return tensors.lazy(node) if isinstance(node, torch.Tensor) else node
 
 
 def _run_code(file: SourceFile, is_script: bool) -> Any:
     try:
         if is_script:
-            return _as_lazy(torch.jit.load(file.path, "cpu"))  # type: ignore[no-untyped-call]
+            return _as_lazy(torch.jit.load(file.path, "cpu"))
         return _as_lazy(torch.load(file.path, "cpu", weights_only=False))
     except Exception as error:
         raise file.error(f"cannot be loaded by torch: {summary(error)}") from error

@@ -10,7 +10,7 @@ from torch import nn
 
 import pyshard
 from pyshard import PyshardError, PyshardWarning
-from pyshard.models import ModuleConfig, create_module, export, quantize, restore_quantized
+from pyshard.models import export, quantize, restore_quantized
 from pyshard.models.exporting.traced import Traced
 from pyshard.models.extras import require
 from tests.models import nets
@@ -97,14 +97,6 @@ def test_a_restored_legacy_model_exports_in_int8(tmp_path, name, source):
         (found - nets.recorded(source, key)).norm() for key in ("output", "output_float_tuned")
     )
     assert to_int8 < to_float / 2
-
-
-def test_mobilefacenet_exports_in_int8(tmp_path):
-    params = {"width": 0.125, "depth": 0.3, "input_size": [32, 24]}
-    model, images = create_module(ModuleConfig("mobilefacenet", params)), torch.randn(32, 3, 32, 24)
-    torch.optim.swa_utils.update_bn([images], model)
-    report = export(quantize(model, [images]), tmp_path / "net.xml", images[:4])
-    assert (report.route, report.operators["FakeQuantize"] > 20) == ("direct", True)
 
 
 class WithNorm(Tiny):

@@ -35,7 +35,8 @@ def saved(tmp_path):
 
 @pytest.mark.parametrize("name", nets.FLOAT)
 def test_a_float_checkpoint_gives_no_compression_state(name):
-    assert load_checkpoint(model := Tiny(), nets.path(name), strict=True) == (None, None)
+    model = Tiny()
+    assert load_checkpoint(model, nets.path(name), strict=True) == (None, None)
     assert_reproduces(model, name)
 
 

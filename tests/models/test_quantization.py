@@ -37,7 +37,8 @@ def hook_names(model):
 @pytest.mark.parametrize("name", [*nets.QUANTIZED, BRANCHY])
 def test_a_restored_model_gives_the_recorded_outputs(name, tmp_path):
     make = Branchy if name == BRANCHY else Tiny
-    assert restore_quantized(model := make(), nets.path(name), IMAGES) is model
+    model = make()
+    assert restore_quantized(model, nets.path(name), IMAGES) is model
     assert model.training
     assert_reproduces(model, name)
     torch.save(model.state_dict(), tmp_path / "again.pt")
@@ -118,6 +119,22 @@ def test_a_shared_module_stays_shared_and_is_saved_with_its_quantizers(tmp_path)
     assert torch.equal(outputs(restored), outputs(holder))
     # An optimizer's state is stored by position.
     assert list(dict(restored.named_parameters())) == list(dict(holder[0].named_parameters()))
+
+
+class Twins(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.left = self.right = Tiny()
+
+    def forward(self, x):
+        return self.left(x) + self.right(x.flip(-1))
+
+
+def test_a_module_shared_inside_the_model_stays_shared(tmp_path):
+    torch.save((model := quantize(Twins(), [IMAGES])).state_dict(), tmp_path / "a.pt")
+    restored = restore_quantized(Twins(), tmp_path / "a.pt", IMAGES)
+    assert restored.left is restored.right
+    assert torch.equal(outputs(restored), outputs(model))
 
 
 def test_a_frozen_module_stays_frozen():

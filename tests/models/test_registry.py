@@ -152,6 +152,14 @@ def test_a_head_loads_from_a_trainers_shards(cases):
     assert torch.equal(head.weight, torch.from_numpy(pyshard.open_checkpoint(path).read("weight")))
 
 
+def test_loading_a_head_leaves_the_random_streams_alone(tmp_path):
+    create_module(ModuleConfig("partial_fc", save_path=tmp_path / "head"), 8, 5)
+    save_modules()
+    before = torch.manual_seed(1).get_state()
+    create_module(ModuleConfig("partial_fc", load_path=tmp_path / "head"), 8, 5)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
 @pytest.mark.parametrize(
     "then", [lambda x: x, copy.deepcopy, nn.SyncBatchNorm.convert_sync_batchnorm]
 )

@@ -12,7 +12,8 @@ from pyshard.models.exporting.target import Runner, Target
 from pyshard.models.exporting.traced import INPUT_NAME, Traced
 from pyshard.models.extras import require
 
-_ERRORS_ONLY = 3
+# Its errors are raised as well as logged.
+_FATAL_ONLY = 4
 
 
 class OnnxFile(Target):
@@ -41,9 +42,7 @@ class OnnxFile(Target):
 
     def load(self, path: Path) -> tuple[Runner, Counter[str]]:
         options = self._runtime.SessionOptions()
-        options.log_severity_level = _ERRORS_ONLY
-        # Without VNNI, its faster int8 kernels saturate, which says nothing about the file.
-        options.add_session_config_entry("session.x64quantprecision", "1")
+        options.log_severity_level = _FATAL_ONLY
         session = self._runtime.InferenceSession(path, options, ["CPUExecutionProvider"])
         operators = Counter(node.op_type for node in self._onnx.load(path).graph.node)
         return lambda x: session.run(None, {INPUT_NAME: x}), operators
