@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 WERROR ?= OFF
 NATIVE := $(shell find csrc -type f) CMakeLists.txt pyproject.toml
 
-.PHONY: install demo test lint format bench gpu-check check-without-cuda clean
+.PHONY: install demo test lint format bench sanitize check-packages gpu-check clean
 
 $(VENV)/.tools: requirements-dev.txt constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -40,16 +40,14 @@ format: $(VENV)/.tools
 	$(BIN)/clang-format -i $(filter csrc/%,$(NATIVE))
 
 bench: install
-	$(BIN)/pytest benchmarks -m "not gpu" $(ARGS)
+	$(BIN)/pytest benchmarks -m "not gpu" --benchmark-quiet --figures results/figures.json $(ARGS)
+	$(BIN)/python -m benchmarks.plots results/figures.json docs/plots
 
-# Builds a wheel with no CUDA in it, and tests that from outside the checkout.
-check-without-cuda: install
-	rm -rf build/no-cuda/site
-	PATH="$(BIN):$$PATH" $(PIP) --no-build-isolation --no-deps --target build/no-cuda/site . \
-		--config-settings=build-dir=build/no-cuda/cmake \
-		--config-settings=cmake.define.PYSHARD_CUDA=OFF \
-		--config-settings=cmake.define.PYSHARD_WERROR=$(WERROR)
-	$(BIN)/python -S tools/check_without_cuda.py build/no-cuda/site $(VENV)
+sanitize: install
+	PATH="$(BIN):$$PATH" $(BIN)/python tools/sanitize.py $(ARGS)
+
+check-packages: $(VENV)/.tools
+	SKBUILD_CMAKE_DEFINE=PYSHARD_WERROR=$(WERROR) $(BIN)/python tools/check_packages.py $(ARGS)
 
 # Uses the machine's own Python and torch, and no network.
 gpu-check:

@@ -74,7 +74,7 @@ def test_into_out(measure, who, rows, whole, old, new, streaming_copy):
             "torch.cat(out=)": lambda: concatenated(torch.cat, rows, old, new, 0, out),
             "bare streaming copy": lambda: list(pool.map(lambda s: streaming_copy(*s), spans)),
         }
-        measure("into out", who, work[who])
+        measure("in memory: into out", who, work[who])
 
 
 @pytest.mark.parametrize("who", ["pyshard", "torch.cat", "numpy.concatenate"])
@@ -87,7 +87,7 @@ def test_into_fresh_arrays(measure, who, axis, rows, columns, old, new):
         "torch.cat": lambda: concatenated(torch.cat, shards, old, new, axis),
         "numpy.concatenate": lambda: concatenated(np.concatenate, arrays, old, new, axis),
     }
-    measure(f"into fresh arrays, {['[n, D]', '[D, n]'][axis]}", who, work[who])
+    measure(f"in memory: into fresh arrays, {['[n, D]', '[D, n]'][axis]}", who, work[who])
 
 
 @pytest.mark.parametrize("who", ["pyshard", "t().contiguous()", "with a cast", "not transposed"])
@@ -100,7 +100,7 @@ def test_transposing(measure, who, columns, new):
         ),
         "not transposed": lambda: reshard(columns, new, class_axis=1),
     }
-    measure("[D, n] to [n, D], into fresh arrays", who, work[who])
+    measure("in memory: [D, n] to [n, D], into fresh arrays", who, work[who])
 
 
 @pytest.mark.parametrize("level", _C.backends()[:-1])

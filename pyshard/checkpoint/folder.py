@@ -18,6 +18,8 @@ from pyshard.checkpoint.streaming.stored import bytes_of
 from pyshard.errors import CheckpointError, listed, storage_errors
 
 _TEXT = (".json", ".yaml")
+# Where output waits to be committed, and the file there that says a commit is under way.
+WORKSPACE, JOURNAL = ".pyshard-tmp", "journal.json"
 
 
 class Series(NamedTuple):
@@ -52,6 +54,10 @@ class Folder:
 
     def __contains__(self, name: str) -> bool:
         return name in self._present
+
+    @property
+    def is_mid_commit(self) -> bool:
+        return (self.path / WORKSPACE / JOURNAL).exists()
 
     def present(self, *names: str) -> list[str]:
         return [name for name in names if name in self]

@@ -17,11 +17,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from pyshard.checkpoint import detection
-from pyshard.checkpoint.folder import Folder
+from pyshard.checkpoint.folder import JOURNAL, WORKSPACE, Folder
 from pyshard.checkpoint.streaming.sink import sync
 from pyshard.errors import ExistsError, StorageError, listed, storage_errors
 
-_SUFFIX = ".pyshard-tmp"
 _AT_CWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -36,7 +35,7 @@ def _exchange(first: Path, second: Path) -> bool:
 class _Workspace:
     def __init__(self, root: Path, destination: Path) -> None:
         self.root, self._destination = root, destination
-        self.new, self.old, self._journal = root / "new", root / "old", root / "journal.json"
+        self.new, self.old, self._journal = root / "new", root / "old", root / JOURNAL
 
     def lock(self) -> None:
         """The lock ends with its process, which tells leftovers from a running job's files."""
@@ -135,7 +134,7 @@ class Staging:
         self.destination = Path(os.path.realpath(destination))
         name = self.destination.name
         name = name if len(os.fsencode(name)) < 200 else f"{zlib.crc32(os.fsencode(name)):x}"
-        self.places = [self.destination.parent / f".{name}{_SUFFIX}"]
+        self.places = [self.destination.parent / f".{name}{WORKSPACE}"]
 
     def checked(self) -> Self:
         """Clear what a killed job left, and refuse a destination that is in the way."""
@@ -201,14 +200,14 @@ class FolderStaging(Staging):
     ) -> None:
         super().__init__(destination, overwrite)
         self._manifest, self._share = manifest, share
-        self.places.append(self.destination / _SUFFIX)
+        self.places.append(self.destination / WORKSPACE)
 
     def _survey(self) -> list[str]:
         if not self.destination.exists():
             return []
         if not self.destination.is_dir():
             raise ExistsError(f"{self.shown} exists, and is not a folder.")
-        if set(os.listdir(self.destination)) <= {_SUFFIX}:
+        if set(os.listdir(self.destination)) <= {WORKSPACE}:
             return []
         self._require_overwrite()
         found = detection.survey(Folder(self.destination))
@@ -220,10 +219,11 @@ class FolderStaging(Staging):
         return found[0].names if found else []
 
     def _place(self) -> Path:
-        is_ours = self._manifest and (not self._obsolete or self._manifest in self._obsolete)
-        if is_ours and self.destination.exists():
+        is_mount = os.path.ismount(self.destination)
+        has_room = not self._obsolete and self.destination.exists() and (self._share or is_mount)
+        if self._manifest and (has_room or self._manifest in self._obsolete):
             return self.places[1]
-        if os.path.ismount(self.destination):
+        if is_mount:
             raise StorageError(
                 f"{self.shown} is a mount point, which cannot be renamed. Name a folder in it."
             )
@@ -234,7 +234,7 @@ class FolderStaging(Staging):
         if not destination.exists():
             self.folder.rename(destination)
             return
-        others = set(os.listdir(destination)) - {*self._obsolete, _SUFFIX}
+        others = set(os.listdir(destination)) - {*self._obsolete, WORKSPACE}
         if clashes := sorted(others & set(names)):
             raise ExistsError(f"{self.shown} has files of its own in the way: {listed(clashes)}.")
         if workspace.root.parent == destination:

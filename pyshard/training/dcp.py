@@ -35,7 +35,7 @@ class _Rows(Tensor):
     def __init__(self, local: Tensor, first: int, classes: int) -> None:
         pass
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"<rows {self.first} to {self.first + len(self.local)} of {tuple(self.shape)}>"
 
     def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:

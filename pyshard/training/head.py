@@ -133,7 +133,7 @@ class PartialFC(nn.Module):
             torch.is_grad_enabled() and (batch.needs_gradient or weight.requires_grad)
         )
         settings = Settings(margin.scale, margin.filter_threshold, dtype, budget)
-        others, cosines, norms = CosineSoftmax.apply(embeddings, weight, batch, settings)
+        others, cosines, norms = CosineSoftmax.apply(embeddings, weight, batch, settings)  # type: ignore[no-untyped-call]
         targets = margin(cosines, norms)
         if margin.straight_through:
             targets = cosines + (targets - cosines).detach()
@@ -152,7 +152,7 @@ class PartialFC(nn.Module):
         self._mark()
 
     def __setstate__(self, state: Any) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._mark()
 
     def extra_repr(self) -> str:

@@ -73,7 +73,7 @@ class RowGradient(Tensor):
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.clone()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"RowGradient({tuple(self.shape)}, index={self.rows.index}, {self.rows.values})"
 
     @classmethod

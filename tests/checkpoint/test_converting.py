@@ -240,3 +240,11 @@ def test_events_hold_no_paths_and_a_failing_sink_fails_nothing(cases, tmp_path, 
     assert (seen[1]["framework"], seen[1]["shapes"]["head"]["weight"]) == ("torch", (103, 8))
     assert (seen[3]["outcome"], seen[-1]["outcome"]) == ("success", "failure")
     assert "/" not in json.dumps(seen)
+
+
+def test_our_plsc_files_show_their_layout_even_with_square_shards(tmp_path):
+    previous = source = write_arcface_torch(tmp_path / "run", 16, 8, 2)
+    for number, format in enumerate(["plsc", "plsc-2.3", "plsc"]):
+        convert(previous, previous := tmp_path / str(number), format=format)
+        assert open_checkpoint(previous).format == format
+        assert verify(source, previous).ok

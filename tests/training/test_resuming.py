@@ -313,3 +313,26 @@ def test_the_head_round_trips_through_dcp(tmp_path, classes):
     head = PartialFC(8, classes, margin=AdaFace())
     load_training_state(tmp_path, {"head": head})
     assert head.draw == 1
+
+
+def die_before_the_manifest(path):
+    def replace(source, target):
+        if target.name == "manifest.json":
+            os.kill(os.getpid(), signal.SIGKILL)
+        os.replace(source, target)
+
+    Path.replace = replace
+    save_training_state(path, {"head": PartialFC(8, 101)})
+
+
+def test_a_first_save_that_never_committed_is_absent_but_a_lost_manifest_is_damage(tmp_path):
+    state = {"head": PartialFC(8, 101)}
+    with pytest.raises(RuntimeError, match="It died"):
+        run_ranks(1, die_before_the_manifest, tmp_path)
+    assert list(tmp_path.glob("head0*"))
+    assert load_training_state(tmp_path, state, missing_ok=True) is None
+    save_training_state(tmp_path, state)
+    assert len(os.listdir(tmp_path)) == 3
+    (tmp_path / "manifest.json").unlink()
+    with pytest.raises(PyshardError, match=r"manifest\.json is missing"):
+        load_training_state(tmp_path, state, missing_ok=True)

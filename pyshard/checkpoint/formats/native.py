@@ -165,7 +165,7 @@ class Pyshard(WritableFormat):
     def detect(self, folder: Folder) -> dict[str, list[str]]:
         members = [match[0] for match in folder.matching(_MEMBER)]
         if MANIFEST not in folder:
-            return {}
+            return {"": members} if members and not folder.is_mid_commit else {}
         with suppress(PyshardError):
             manifest = folder.json(MANIFEST)
             if isinstance(manifest, dict) and manifest.get("format") == self.name:

@@ -84,7 +84,7 @@ class Plain(Format):
 
     def detect(self, folder: Folder) -> dict[str, list[str]]:
         groups = defaultdict(list)
-        for name in folder.names:
+        for name in () if folder.is_mid_commit else folder.names:
             if name.endswith(_EXTENSIONS) and _NUMBER.search(name):
                 groups[_NUMBER.sub("#", name)].append(name)
         found: dict[str, list[str]] = {}

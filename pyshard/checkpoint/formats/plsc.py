@@ -171,6 +171,8 @@ class Plsc(WritableFormat):
             native=native,
             next_file=None if is_whole else weights.name(len(ranks)),
         )
+        if _LAYOUT in (counters or {}):  # It is written afresh, since the layout may change.
+            del contents.companions[names[2]]
         convention = format.convention(contents, head, head.tensors["weight"].dtype)
         return replace(contents, heads={DEFAULT_HEAD: replace(head, convention=convention)})
 

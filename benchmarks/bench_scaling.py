@@ -1,0 +1,73 @@
+"""How time and memory grow with the classes and the ranks. One run each, with narrow centres."""
+
+import shutil
+import sys
+import time
+
+import numpy as np
+import pytest
+
+from benchmarks.memory import peak_bytes
+from benchmarks.runs import write_arcface_torch
+from pyshard import Partition, reshard
+
+NARROWING = 16
+
+
+def run(report, by, x, who, command):
+    start = time.perf_counter()
+    peak = peak_bytes(command)
+    report(f"reshard on disk: seconds by {by}", who, x, time.perf_counter() - start)
+    report(f"reshard on disk: peak memory (GB) by {by}", who, x, peak / 1e9)
+
+
+def compare(report, by, x, source, ranks):
+    new = source.with_name("new")
+    for who, command in {
+        "pyshard": [
+            sys.executable,
+            "-m",
+            "pyshard",
+            "reshard",
+            source,
+            new,
+            f"--world-size={ranks}",
+        ],
+        "torch.load, cat, save": [
+            sys.executable,
+            "-m",
+            "benchmarks.torch_script",
+            source,
+            new,
+            str(ranks),
+        ],
+    }.items():
+        run(report, by, x, who, command)
+        shutil.rmtree(new)
+
+
+@pytest.mark.parametrize("share", [1, 3, 10])
+def test_classes(report, sizes, tmp_path, share):
+    classes = share * sizes.classes
+    source = write_arcface_torch(
+        tmp_path / "run", classes, sizes.width // NARROWING, sizes.old_ranks
+    )
+    compare(report, "classes", classes, source, sizes.new_ranks)
+    shutil.rmtree(source)
+
+
+def test_ranks(report, sizes, tmp_path):
+    source = write_arcface_torch(
+        tmp_path / "run", sizes.classes, sizes.width // NARROWING, sizes.old_ranks
+    )
+    whole = np.ones((sizes.classes, sizes.width // 4), np.float32)
+    for ranks in (2, 16, 128, 1024):
+        compare(report, "ranks", ranks, source, ranks)
+        shards, target = np.array_split(whole, ranks), Partition.balanced(sizes.classes, ranks - 1)
+        out, times = reshard(shards, target), []
+        for _ in range(sizes.rounds):
+            start = time.perf_counter()
+            reshard(shards, target, out=out)
+            times.append(time.perf_counter() - start)
+        report("reshard in memory: seconds by ranks", "pyshard", ranks, float(np.median(times)))
+    shutil.rmtree(source)

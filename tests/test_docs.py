@@ -1,0 +1,94 @@
+"""Every snippet in the manual runs: a page's blocks in order, in a folder of its own."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from benchmarks.runs import write_arcface_torch
+from pyshard import open_checkpoint
+from pyshard.models import dump_config, load_config
+from tests.models.conftest import NO_COMPILER
+
+ROOT = Path(__file__).parent.parent
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+# CI runs the Makefile's targets and installs the package itself. Here they need only make sense.
+PRELUDE = f"""
+set -eu
+make() {{ command make --directory='{ROOT}' --dry-run "$@" >/dev/null; }}
+pip() {{ test "$1" = install; }}
+"""
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.S | re.M)
+
+
+def run_page(page, folder):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment, output = (
+        os.environ
+        | {
+            "PATH": path,
+            "GLOO_SOCKET_IFNAME": "lo",
+            "PET_STANDALONE": "1",
+            "PET_LOCAL_ADDR": "127.0.0.1",
+        }
+        | NO_COMPILER,
+        "",
+    )
+    for language, command in {"sh": ["bash", "-c"], "python": [sys.executable, "-c"]}.items():
+        if script := "\n".join(blocks(page, language)):
+            script = PRELUDE * (language == "sh") + script
+            result = subprocess.run(
+                [*command, script], cwd=folder, env=environment, capture_output=True, text=True
+            )
+            assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
+            output += result.stdout
+    return output
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if p != "tutorial.md" and blocks(p, "(?:sh|python)")]
+)
+def test_the_snippets_run(cases, tmp_path, page):
+    write_arcface_torch(tmp_path / "run", 1000, 8, 8)
+    shutil.copytree(cases["paddle3_dynamic"].path, tmp_path / "paddle-run")
+    (tmp_path / "old.txt").write_text("".join(f"person {n}\n" for n in range(1000)))
+    (tmp_path / "new.txt").write_text("".join(f"person {n}\n" for n in range(500, 1200)))
+    run_page(page, tmp_path)
+
+
+def test_the_tutorial_trains_survives_a_kill_fine_tunes_and_exports(tmp_path):
+    random = np.random.default_rng(0)
+    for person in range(1, 41):
+        (folder := tmp_path / "orl" / f"s{person}").mkdir(parents=True)
+        face = random.uniform(40, 215, (4, 4))
+        for number in range(6):
+            pixels = (face + random.normal(0, 8, face.shape)).clip(0, 255).astype(np.uint8)
+            Image.fromarray(pixels).resize((24, 24)).save(folder / f"{number}.pgm")
+    config = shutil.copytree(ROOT / "examples", tmp_path / "examples") / "faces.yaml"
+    backbone = {
+        "name": "mobilefacenet",
+        "params": {"embedding_size": 32, "width": 0.15, "depth": 0.1, "input_size": [16, 16]},
+    }
+    small = {"backbone": backbone, "input_size": [3, 16, 16], "steps": 60, "save_every": 5}
+    dump_config(load_config(config) | small, config)
+    output = run_page("tutorial.md", tmp_path)
+    assert re.search(r"resumed at step [1-5]?\d on 2 ranks", output)
+    accuracies = [float(x) for x in re.findall(r"accuracy: ([\d.]+)%", output)]
+    assert len(accuracies) == 4
+    assert min(accuracies) > 75
+    assert open_checkpoint(tmp_path / "runs" / "forty").num_classes == 40
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", PAGES[page].read_text())
+    assert [target for target in targets if not (PAGES[page].parent / target).exists()] == []

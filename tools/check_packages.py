@@ -1,0 +1,51 @@
+"""Install pyshard as users do, each time into a clean environment, and reshard a checkpoint.
+
+Name ways to check only those, such as `wheel` or `git+nvcc`. The git ones take the last commit.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+WAYS = [way + nvcc for nvcc in ("", "+nvcc") for way in ("wheel", "sdist", "git")]
+CHECK = """
+import importlib.resources, importlib.util, sys
+from pyshard import _C
+assert _C.__file__.startswith(sys.prefix), _C.__file__
+assert bool(_C.cuda_version()) == {has_nvcc}, _C.cuda_version()
+assert (importlib.resources.files("pyshard") / "py.typed").is_file()
+assert not importlib.util.find_spec("torch")
+"""
+
+
+def check(way: str, folder: Path) -> None:
+    kind, _, nvcc = way.partition("+")
+    path = [p for p in os.environ["PATH"].split(os.pathsep) if nvcc or not Path(p, "nvcc").exists()]
+    environment = {k: v for k, v in os.environ.items() if nvcc or not k.startswith("CUDA")}
+    environment["PATH"] = os.pathsep.join(path)
+
+    def run(*command: str | Path) -> None:
+        subprocess.run(command, cwd=folder, env=environment, check=True)
+
+    source = f"git+file://{ROOT}"
+    if kind != "git":
+        run(sys.executable, "-m", "build", "--quiet", f"--{kind}", "--outdir=dist", ROOT)
+        (source,) = map(str, (folder / "dist").iterdir())
+    run(sys.executable, "-m", "venv", "venv")
+    run("venv/bin/pip", "install", "--quiet", source)
+    run("venv/bin/python", "-c", CHECK.format(has_nvcc=bool(nvcc)))
+    run("tar", "-xf", ROOT / "tests/data/checkpoints.tar.xz", "torch_v2_sgd")
+    run("venv/bin/pyshard", "reshard", "torch_v2_sgd/checkpoint", "new", "--world-size=6")
+    run("venv/bin/pyshard", "verify", "torch_v2_sgd/checkpoint", "new")
+
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(WAYS):
+        sys.exit(f"No such way: {', '.join(unknown)}. There are: {', '.join(WAYS)}.")
+    for way in sys.argv[1:] or WAYS:
+        with tempfile.TemporaryDirectory() as folder:
+            check(way, Path(folder))
+        print(f"{way}: passed", flush=True)
