@@ -36,7 +36,7 @@ def public_names():
         for name in module.__all__:
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))
     for name, command in typer.main.get_command(app).commands.items():
-        yield f"pyshard {name} {' '.join(option for each in command.params for option in each.opts)}"
+        yield " ".join(["pyshard", name, *(x for each in command.params for x in each.opts)])
 
 
 def test_the_public_names_are_those_that_are_pinned():

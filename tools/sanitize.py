@@ -16,9 +16,7 @@ SANITIZERS = {
         "thread",
         "libtsan.so",
         # torch's OpenMP is not instrumented, so its own threads would seem to race.
-        {
-            "TSAN_OPTIONS": "halt_on_error=1 ignore_interceptors_accesses=1 report_signal_unsafe=0 die_after_fork=0"
-        },
+        {"TSAN_OPTIONS": "halt_on_error=1 ignore_interceptors_accesses=1 die_after_fork=0"},
     ),
 }
 

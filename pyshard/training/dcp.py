@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from pyshard.checkpoint.torch_state import our_name
-from pyshard.errors import ArgumentError
+from pyshard.errors import ArgumentError, UnavailableError
 from pyshard.training.head import PartialFC
 from pyshard.training.optimizers import complete_state
 
@@ -81,6 +81,8 @@ def dcp_state_dict(head: PartialFC, optimizer: Optimizer | None = None) -> dict[
     The entries share memory with the live tensors, so `dcp.load` restores them in place. The
     optimizer's settings, and its state for other parameters, are not among them.
     """
+    if torch.__version__ < (2, 5):  # It would save one rank's shard, and say nothing.
+        raise UnavailableError("dcp_state_dict needs torch 2.5 or later. Use save_training_state.")
     state = {"draw": head._draw, **head.state_dict()}
     if optimizer is not None:
         groups = [g for g in optimizer.param_groups if any(p is head.weight for p in g["params"])]

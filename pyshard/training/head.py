@@ -129,10 +129,10 @@ class PartialFC(nn.Module):
         if batch.needs_gradient and not embeddings.requires_grad:
             embeddings = embeddings.detach().requires_grad_()  # The others wait for our share.
 
-        budget = self.logit_budget * (
-            torch.is_grad_enabled() and (batch.needs_gradient or weight.requires_grad)
+        has_backward = torch.is_grad_enabled() and (batch.needs_gradient or weight.requires_grad)
+        settings = Settings(
+            margin.scale, margin.filter_threshold, dtype, self.logit_budget, has_backward
         )
-        settings = Settings(margin.scale, margin.filter_threshold, dtype, budget)
         others, cosines, norms = CosineSoftmax.apply(embeddings, weight, batch, settings)  # type: ignore[no-untyped-call]
         targets = margin(cosines, norms)
         if margin.straight_through:

@@ -30,6 +30,7 @@ class Settings:
     dtype: torch.dtype
     # Bytes of logits to keep for the backward pass, which computes the others again.
     budget: int
+    has_backward: bool
 
 
 def _inverse_norms(rows: Tensor) -> Tensor:
@@ -37,10 +38,10 @@ def _inverse_norms(rows: Tensor) -> Tensor:
     return norms.clamp_min_(_MIN_NORM).reciprocal_()
 
 
-def _tangent_(gradient: Tensor, units: Tensor, factor: Tensor) -> Tensor:
+def _tangent(gradient: Tensor, units: Tensor, factor: Tensor, out: Tensor | None = None) -> Tensor:
     """From the gradient of unit vectors to that of the vectors, if `factor` is 1 / their norm."""
     radial = torch.linalg.vecdot(gradient, units)[:, None]
-    return gradient.addcmul_(units, radial, value=-1).mul_(factor)
+    return torch.addcmul(gradient, units, radial, value=-1, out=out).mul_(factor)
 
 
 class _Tiles:
@@ -56,13 +57,15 @@ class _Tiles:
         classes = range(self.count if len(units) else 0)
         self.spans = [classes[start : start + size] for start in classes[::size]]
 
-    def centres(self, span: range) -> tuple[Tensor, Tensor]:
-        """As unit vectors, and the inverses of their norms."""
-        if self._batch.index is None:
-            rows = self._weight[span.start : span.stop].to(self.real)
-            return rows * (inverse := _inverse_norms(rows)), inverse
-        rows = self._weight.index_select(0, self._batch.index[span.start : span.stop]).to(self.real)
-        return rows.mul_(inverse := _inverse_norms(rows)), inverse
+    def new_rows(self) -> Tensor:
+        return kernels.empty((self.count, self._weight.shape[1]), self.real, self._weight.device)
+
+    def centres(self, span: range, rows: Tensor | None) -> tuple[Tensor, Tensor]:
+        """As unit vectors, in their place in `rows` if given, and the inverses of their norms."""
+        part, index = slice(span.start, span.stop), self._batch.index
+        stored = self._weight[part] if index is None else self._weight.index_select(0, index[part])
+        inverse = _inverse_norms(stored := stored.to(self.real))
+        return torch.mul(stored, inverse, out=None if rows is None else rows[part]), inverse
 
     def exponentials(
         self, span: range, centres: Tensor, out: Tensor | None
@@ -106,31 +109,27 @@ class CosineSoftmax(torch.autograd.Function):
         units, size = batch.embeddings * inverse, len(norms)
         tiles = _Tiles(weight, batch, units, settings)
         room = min(settings.budget // settings.dtype.itemsize, tiles.count * size)
+        room *= settings.has_backward
         memory = kernels.empty([room], settings.dtype, weight.device)
+        # Gathering is slow, so sampled centres wait in the memory that their gradient will take.
+        keeps_centres = settings.has_backward and weight.requires_grad and batch.index is not None
+        ctx.rows, ctx.inverses = tiles.new_rows() if keeps_centres else None, []
 
-        others, kept = units.new_full((size, 1), -torch.inf, dtype=torch.float64), {}
+        others, kept = units.new_full((size, 1), -torch.inf, dtype=torch.float64), []
         for span in tiles.spans:
             fits = span.stop * size <= room
             out = memory[span.start * size : span.stop * size].view(size, -1) if fits else None
-            centres = tiles.centres(span)[0].to(settings.dtype)
-            values, peaks, sums = tiles.exponentials(span, centres, out)
+            centres, centre_inverse = tiles.centres(span, ctx.rows)
+            values, peaks, sums = tiles.exponentials(span, centres.to(settings.dtype), out)
             others = torch.logaddexp(others, sums.double().log_().add_(peaks))
-            if fits:
-                kept[span] = values, peaks
+            ctx.inverses += [centre_inverse] * keeps_centres
+            kept += [values, peaks] * fits
 
         own, own_inverse = _own_centres(weight, batch, units)
         shares = torch.stack([others[:, 0].to(units.dtype), torch.linalg.vecdot(units, own)])
         shares = batch.ranks.gather(shares) if size else shares[None]
         others, cosines = shares[:, 0].logsumexp(0), shares[:, 1].sum(0)
-        ctx.save_for_backward(
-            weight,
-            others,
-            units,
-            inverse,
-            own,
-            own_inverse,
-            *(x for pair in kept.values() for x in pair),
-        )
+        ctx.save_for_backward(weight, others, units, inverse, own, own_inverse, *kept)
         ctx.batch, ctx.settings = batch, settings
         return others, cosines, norms
 
@@ -148,16 +147,20 @@ def _backward(
     batch: GlobalBatch = ctx.batch
     settings: Settings = ctx.settings
     tiles, trains_centres = _Tiles(weight, batch, units, settings), ctx.needs_input_grad[1]
-    rows = kernels.empty(
-        (tiles.count * trains_centres, weight.shape[1]), units.dtype, weight.device
-    )
-    if not tiles.spans:
+    rows, inverses = ctx.rows, ctx.inverses
+    ctx.rows, ctx.inverses = None, []  # A second backward pass gathers them again.
+    if trains_centres and rows is None:
+        rows = tiles.new_rows()
+    if trains_centres and not tiles.spans:
         rows.zero_()
     d_units, d_others = d_cosines * own, d_others * settings.scale
     others = others.nan_to_num(torch.nan, torch.inf, torch.inf)[:, None]  # -inf: no other class.
 
     for number, span in enumerate(tiles.spans):
-        centres, centre_inverse = tiles.centres(span)
+        if inverses:
+            centres, centre_inverse = rows[span.start : span.stop], inverses[number]
+        else:
+            centres, centre_inverse = tiles.centres(span, rows)
         narrow = centres.to(settings.dtype)
         values, peaks, *_ = kept[2 * number : 2 * number + 2] or tiles.exponentials(
             span, narrow, None
@@ -169,24 +172,20 @@ def _backward(
         if batch.needs_gradient:
             d_units.addcmul_(torch.mm(values, narrow), factors)
         if trains_centres:
-            out = rows[span.start : span.stop]
-            if settings.dtype == rows.dtype:
-                torch.mm(values.T, factors * units, out=out)
-            else:  # Scaled to 1 at most, so that float16 neither overflows nor loses it all.
-                largest = factors.abs().amax().clamp_min_(1e-30)
-                out.copy_(torch.mm(values.T, (factors / largest * units).to(settings.dtype)))
-                centre_inverse *= largest
-            _tangent_(out, centres, centre_inverse)
+            # Scaled to 1 at most, so that float16 neither overflows nor loses it all.
+            largest = factors.abs().amax().clamp_min_(1e-30)
+            product = torch.mm(values.T, (factors / largest * units).to(settings.dtype))
+            _tangent(product.to(rows.dtype), centres, centre_inverse * largest, out=centres)
 
     d_local = d_weight = None
     if trains_centres:
         if tiles.count:
             rows.index_add_(
-                0, batch.slots.clamp_min(0), _tangent_(d_cosines * units, own, own_inverse)
+                0, batch.slots.clamp_min(0), _tangent(d_cosines * units, own, own_inverse)
             )
         d_weight = RowGradient(Rows(rows, batch.index, batch.ranks), weight)
     if batch.needs_gradient:
-        d_local = _tangent_(batch.return_gradient(d_units), units[batch.own], inverse[batch.own])
+        d_local = _tangent(batch.return_gradient(d_units), units[batch.own], inverse[batch.own])
         # DDP will average the backbone's gradients over the ranks, where they should add up.
         d_local.addcmul_(units[batch.own], d_norms[batch.own]).mul_(batch.ranks.size)
     return d_local, d_weight

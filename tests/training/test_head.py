@@ -99,6 +99,14 @@ def test_gradients_are_finite_at_the_poles_and_the_loss_has_no_cap(margin):
     assert head(torch.tensor([[0.0, 1, 0, 0]]), torch.tensor([0])) > 70
 
 
+def test_a_second_backward_pass_gives_the_same_gradients():
+    head = PartialFC(8, 300, sample_rate=0.5)
+    (loss := head(*batch(5, 8, 300))).backward(retain_graph=True)
+    first = head.weight.grad + 0
+    loss.backward()
+    assert_close(head.weight.grad + 0, 2 * first)
+
+
 def test_a_harder_sample_never_has_a_smaller_loss():
     cosines = torch.linspace(-1, 1, 1001, dtype=torch.float64)
     assert (ArcFace()(cosines, cosines).diff() > 0).all()
