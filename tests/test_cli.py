@@ -31,6 +31,7 @@ def run(cases, capsys, tmp_path, monkeypatch):
 def test_reshard_inspect_and_verify(run, tmp_path):
     status, out, errors = run("reshard {torch_v2_sgd}/ new --world-size 6 --events events.jsonl")
     assert (status, out[:10]) == (0, "Wrote new:")
+    assert "103 classes on 4 ranks" in out
     assert errors.startswith("warning: ")
     assert (
         json.loads((tmp_path / "events.jsonl").read_text().splitlines()[-1])["outcome"] == "success"
@@ -69,6 +70,14 @@ def test_convert_and_merge_take_the_readers_options(run, cases):
         ("reshard {unicom} new --world-size 2", 1, "only read"),
         ("reshard {torch_v2_sgd} new", 2, "--world-size"),
         ("reshard {torch_v2_sgd} new --world-size 0", 2, "--world-size"),
+        ("convert {unicom} new", 2, "--to"),
+        ("convert {unicom} new --template {tface_two_heads}", 1, "--template-head"),
+        (
+            "convert {unicom} new --template {tface_two_heads} --template-head extra",
+            0,
+            "template's",
+        ),
+        ("remap {unicom} new --append 1 --label-map new/manifest.json", 1, "Name a .txt file"),
         ("merge {torch_v2_sgd} out.h5", 1, ".safetensors"),
         ("remap {torch_v2_sgd} new --keep a --drop b", 2, "one of"),
         ("remap {torch_v2_sgd} new --keep missing.txt", 1, "missing.txt"),

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pyshard.checkpoint.containers.tree import updated
 from pyshard.checkpoint.contents import FACTORS, Contents, Convention, Head
 from pyshard.checkpoint.format import WritableFormat
 from pyshard.checkpoint.streaming.lazy import Converted, LazyArray, zeros
@@ -109,11 +110,14 @@ class Adaptation:
             f"({template.path}), not the source's. The centres fit only the backbone that they "
             "were trained with: port that one's weights over the template's."
         )
-        heads = {k: self._head(h, template, h) for k, h in template.heads.items() if k != name}
-        head = replace(
-            head, settings=model.settings, buffers=model.buffers, parameter=model.parameter
+        buffers = updated(
+            model.buffers, {k: v for k, v in head.buffers.items() if k in model.buffers}
         )
+        heads = {k: self._head(h, template, h) for k, h in template.heads.items() if k != name}
+        head = replace(head, settings=model.settings, buffers=buffers, parameter=model.parameter)
         heads[name] = self._head(head, template, model)
+        if head.buffers:  # The template's own for each rank would replace them.
+            template = replace(template, rank_tree=None, rank_differences="")
         return self._finished(template, {k: heads[k] for k in template.heads})
 
     def _carried(self, source: Contents) -> Contents:
@@ -167,13 +171,9 @@ class Adaptation:
 
     def _storable(self, head: Head, model: Head | None) -> dict[str, LazyArray]:
         target = self.target
-        names = (
-            model.tensors
-            if model and (model.optimizer_state or not target.tensors)
-            else target.tensors
-        )
-        if model and names is not None:
-            names = {*names, *model.tensors}
+        names = target.tensors
+        if model:  # Its optimizer, if it has one, decides which state is of use.
+            names = {*model.tensors, *(() if model.optimizer_state else names or ())}
         tensors = {k: v for k, v in head.tensors.items() if names is None or k in names}
         if lost := [name for name in head.tensors if name not in tensors]:
             hint = " With dtype float32 (--dtype) the centres are taken from master_weight."

@@ -104,11 +104,15 @@ def match_names(
     _require_count(len(before), old, num_classes)
     mapping = np.array([after.get(name, -1) for name in before], np.int64)
     if joins:
-        _unique(rows := _rows(joins, 2), joins)
+        duplicates = _unique(rows := _rows(joins, 2), joins)
         for number, (duplicate, name) in rows:
             for wanted, names, path in ((duplicate, before, old), (name, after, new)):
                 if wanted not in names:
                     raise ArgumentError(f"{joins}, line {number}: {wanted!r} is not in {path}.")
+            if name != duplicate and name in duplicates and rows[duplicates[name]][1][1] != name:
+                raise ArgumentError(
+                    f"{joins}, line {number}: {name!r} is itself joined to another. Name that one."
+                )
             mapping[before[duplicate]] = after[name]
     if mapping.max() < 0:
         raise ArgumentError(f"No name in {new} is in {old}, so nothing would be kept.")
@@ -131,8 +135,10 @@ def writing_label_map(
         yield
         return
     require_apart(path, [source._contents], is_folder=False)
-    if path.resolve() == output.resolve():
-        raise ArgumentError(f"{path} cannot be both the label map and the new checkpoint.")
+    if path.resolve().is_relative_to(output.resolve()) and path.suffix not in (".txt", ".csv"):
+        raise ArgumentError(f"{path} could replace part of the new checkpoint. Name a .txt file.")
+    if not next(parent for parent in path.resolve().parents if parent.exists()).is_dir():
+        raise ArgumentError(f"{path} cannot be written: part of it is a file, not a folder.")
     staging = Staging(path, overwrite).checked()
     yield
     with filling(staging, Meter(None)) as sink:

@@ -137,6 +137,11 @@ def convert(
         adaptation = Adaptation(target, world_size or base.world_size, dtype, momentum_scale)
         warn_of_losses(source)
         if model:
+            if len(model._heads) > 1:
+                raise ArgumentError(
+                    f"The template has the heads {listed(model._heads)}. Open it with head "
+                    "(--template-head) to choose."
+                )
             name = next(name for name, head in base.heads.items() if head is model._head)
             contents = adaptation.into(checkpoint._head, base, name)
         else:

@@ -1,7 +1,8 @@
 """The public view of a checkpoint on disk."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from pyshard.checkpoint.streaming.lazy import LazyArray, Slice
 from pyshard.checkpoint.streaming.reader import Block, Reader
 from pyshard.checkpoint.streaming.tensors import read_into
 from pyshard.errors import (
+    AmbiguousError,
     ArgumentError,
     CheckpointError,
     OutOfRangeError,
@@ -147,6 +149,10 @@ class Unopened:
     path: PathLike
     options: ReadOptions
 
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        return opened(self.path, self.options)
+
 
 Source = Checkpoint | Unopened | PathLike | Sequence[PathLike]
 
@@ -156,13 +162,23 @@ def opened(source: Source, options: ReadOptions | None = None) -> Checkpoint:
     if isinstance(source, Checkpoint):
         return source
     if isinstance(source, Unopened):
-        options, source = source.options, source.path
+        return source.checkpoint
     options = options or ReadOptions()
     if options.num_classes is not None:
         integer(options.num_classes, "num_classes", 1)
     if options.class_axis is not None and integer(options.class_axis, "class_axis") not in (0, 1):
         raise ArgumentError(f"class_axis must be 0 or 1, got {options.class_axis}.")
     return Checkpoint(detection.read(source, options), options)
+
+
+def opened_expecting(source: Source, num_classes: Callable[[], int]) -> Checkpoint:
+    """With a class count known from elsewhere, in case the files need one."""
+    try:
+        return opened(source)
+    except AmbiguousError as error:
+        if error.option != "num_classes":
+            raise
+    return opened(source, ReadOptions(num_classes=num_classes()))
 
 
 def warn_of_losses(contents: Contents) -> None:

@@ -14,7 +14,7 @@ from pyshard.checkpoint.detection import PathLike, as_path
 from pyshard.checkpoint.format import WritableFormat
 from pyshard.checkpoint.opened import Source, opened, warn_of_losses
 from pyshard.checkpoint.staging import FolderStaging
-from pyshard.checkpoint.streaming.lazy import LazyArray
+from pyshard.checkpoint.streaming.lazy import Converted, InMemory, LazyArray
 from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.checkpoint.streaming.sink import Progress, Sink
 from pyshard.checkpoint.streaming.tensors import lazy
@@ -134,7 +134,7 @@ def _random_centres(weight: LazyArray, seed: int) -> Centres:
     return centres
 
 
-def _given_centres(centres: Any, shape: tuple[int, int]) -> Centres:
+def _given_centres(centres: Any, shape: tuple[int, int], dtype: np.dtype[Any]) -> Centres:
     array = _host_array(centres)
     if array.shape != shape:
         raise ArgumentError(
@@ -142,6 +142,10 @@ def _given_centres(centres: Any, shape: tuple[int, int]) -> Centres:
         )
     if array.dtype.kind not in "fiuV" or not np.isfinite(array).all():
         raise ArgumentError("new_centres must be finite numbers.")
+    stored = Converted(
+        InMemory(array.astype(np.float64 if array.itemsize > 4 else np.float32)), dtype
+    )
+    stored.load()  # Refuses values that are too large for the centres' dtype.
     return lambda positions: array[positions]
 
 
@@ -183,7 +187,11 @@ def remap(
 
     fresh = None
     if new_centres is not None:
-        fresh = _given_centres(new_centres, (len(classes.new_classes), head.embedding_size))
+        fresh = _given_centres(
+            new_centres,
+            (len(classes.new_classes), head.embedding_size),
+            head.tensors["weight"].dtype,
+        )
     elif len(classes.new_classes):
         fresh = _random_centres(head.tensors["weight"], seed)
     rules: dict[str, Any] = {

@@ -7,6 +7,17 @@ from pyshard.checkpoint.opened import Checkpoint
 from pyshard.checkpoint.verify import last_rank_doubt
 
 
+def provenance(checkpoint: Checkpoint) -> list[str]:
+    """What a source turned out to hold, so that a missing last rank does not pass unseen."""
+    contents = checkpoint._contents
+    counts = " and ".join(f"{head.num_classes:,}" for head in checkpoint._heads.values())
+    doubt = None if checkpoint._is_counted else last_rank_doubt(contents)
+    return [
+        f"The source has {counts} classes on {contents.world_size} ranks.",
+        *([f"Note: {doubt}"] if doubt else []),
+    ]
+
+
 def summarise(checkpoint: Checkpoint) -> dict[str, Any]:
     contents, notes = checkpoint._contents, list(checkpoint._contents.lost)
     heads = {}

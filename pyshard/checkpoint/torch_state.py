@@ -70,7 +70,8 @@ def head_group(optimizer: Any, head: Head) -> dict[str, Any]:
             return dict(group)
     is_adam = "exp_avg" in head.tensors or "betas" in head.settings
     if groups and (not head.optimizer_state or ("betas" in groups[0]) == is_adam):
-        return dict(groups[0])
+        own = {k: v for k, v in head.settings.items() if k in groups[0]}
+        return {**groups[0], **own}
     defaults = _ADAMW if is_adam else _SGD
     if guessed := {k: defaults[k] for k in ("lr", "weight_decay") if k not in head.settings}:
         warn(

@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 from pyshard.checkpoint.adapt import describe
 from pyshard.checkpoint.containers import torch_file, zip_file
 from pyshard.checkpoint.contents import Contents, Head
-from pyshard.checkpoint.format import ReadOptions
-from pyshard.checkpoint.opened import Checkpoint, Source, opened
+from pyshard.checkpoint.opened import Checkpoint, Source, opened, opened_expecting
 from pyshard.checkpoint.streaming.lazy import LazyArray
 from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.checkpoint.streaming.sink import Meter, Progress
@@ -147,16 +146,6 @@ def last_rank_doubt(contents: Contents) -> str | None:
     )
 
 
-def _like(source: Source, first: Checkpoint) -> Checkpoint:
-    """Opens the second checkpoint, taking from the first a class count that it does not record."""
-    try:
-        return opened(source)
-    except AmbiguousError as error:
-        if error.option != "num_classes":
-            raise
-    return opened(source, ReadOptions(num_classes=first.num_classes))
-
-
 def _pairs(sides: list[Checkpoint]) -> dict[str, list[Head]]:
     first, last = sides[0]._heads, sides[-1]._heads
     if len(first) == len(last) == 1:
@@ -180,7 +169,9 @@ def verify(src: Source, other: Source | None = None, *, progress: Progress | Non
     try:
         with reader:
             sides = [opened(src)]
-            sides += [] if other is None else [_like(other, sides[0])]
+            sides += (
+                [] if other is None else [opened_expecting(other, lambda: sides[0].num_classes)]
+            )
             pairs = _pairs(sides)
             meter.total = sum(
                 x.nbytes for heads in pairs.values() for h in heads for x in h.tensors.values()

@@ -71,6 +71,10 @@ def _convert(
 ) -> None:
     with display.events(events), display.writing(dst, quiet) as progress:
         pyshard.convert(source, dst, progress=progress, **options)
+    if not quiet:
+        from pyshard.checkpoint.summary import provenance
+
+        display.show(*provenance(source.checkpoint))
 
 
 @app.command()
@@ -103,7 +107,7 @@ def reshard(
 def convert(
     source: "Unopened",
     dst: Destination,
-    to: Annotated[str, Option(metavar="FORMAT", help=_TARGETS)],
+    to: Annotated[str | None, Option(metavar="FORMAT", help=_TARGETS)] = None,
     world_size: WorldSize = None,
     dtype: Dtype = None,
     template: Annotated[
@@ -114,6 +118,9 @@ def convert(
             readable=False,
         ),
     ] = None,
+    template_head: Annotated[
+        str | None, Option(metavar="NAME", help="Which of the template's heads to replace.")
+    ] = None,
     momentum_scale: MomentumScale = None,
     gpus_per_node: GpusPerNode = None,
     overwrite: Overwrite = False,
@@ -121,6 +128,11 @@ def convert(
     events: Events = None,
 ) -> None:
     """Write a checkpoint in another trainer's format."""
+    from pyshard.checkpoint.format import ReadOptions
+    from pyshard.checkpoint.opened import Unopened
+
+    if not (to or template):
+        raise typer.BadParameter("pass --to, or --template.")
     _convert(
         source,
         dst,
@@ -129,7 +141,7 @@ def convert(
         format=to,
         world_size=world_size,
         dtype=dtype,
-        template=template,
+        template=template and Unopened(template, ReadOptions(head=template_head)),
         momentum_scale=momentum_scale,
         gpus_per_node=gpus_per_node,
         overwrite=overwrite,
@@ -172,7 +184,7 @@ def verify(
         display.say("error", problem)
     if not quiet:
         verdict = (
-            "OK: both are whole, and their heads hold the same values."
+            "OK: both are whole, and agree in every per-class tensor that both hold."
             if other
             else "OK: it is whole."
         )

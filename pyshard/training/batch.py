@@ -13,10 +13,11 @@ from torch import Tensor
 from pyshard.errors import ArgumentError, ArgumentTypeError, OutOfRangeError, PyshardError
 from pyshard.partition import Partition
 from pyshard.training.collectives import Ranks
-from pyshard.training.kernels import arithmetic_dtype
+from pyshard.training.kernels import arithmetic_dtype, key
 from pyshard.training.shard import Shard
 
-_HEADER = 2  # The batch size, or -1 for an error, and whether the embeddings need a gradient.
+# The batch size or -1 for an error, whether a gradient is needed, and a hash of the settings.
+_HEADER = 3
 
 
 @dataclass(frozen=True)
@@ -84,13 +85,16 @@ class Gatherer:
     ) -> GlobalBatch:
         """`drawn` marks the classes that are sampled by chance, and ends in a spare entry."""
         ranks, classes, given = shard.ranks, shard.classes, (embeddings, labels, weight)
+        use = "unsampled" if drawn is None else "sampled"
+        settings = f"{shard.partition.num_classes} x {weight.shape[1]} {use} {weight.dtype} centres"
+        fingerprint = key(settings) >> 1
         try:
             _check(*given)
-            header = len(labels), int(embeddings.requires_grad)
+            header = len(labels), int(embeddings.requires_grad), fingerprint
         except PyshardError:
             if ranks.size == 1:
                 raise
-            header = -1, 0
+            header = -1, 0, fingerprint
             embeddings, labels = weight[:0], weight.new_empty(0)
         embeddings = embeddings.detach().to(arithmetic_dtype(weight.dtype))
         labels = labels.reshape(-1).to(weight.device, torch.int64, non_blocking=weight.is_cuda)
@@ -107,8 +111,11 @@ class Gatherer:
                 places = drawn.cumsum(0, dtype=torch.int32)
                 counts.append(places[-1].long())
             numbers = torch.cat([headers.T.reshape(-1), torch.stack(counts)]).tolist()
-            sizes, needs = numbers[: ranks.size], numbers[ranks.size : 2 * ranks.size]
-            wrong, *sampled = numbers[2 * ranks.size :]
+            sizes, needs, prints = (numbers[i * ranks.size :][: ranks.size] for i in range(_HEADER))
+            wrong, *sampled = numbers[_HEADER * ranks.size :]
+            if len(set(prints)) > 1:
+                kinds = " and ".join(dict.fromkeys(ranks.gather_objects(settings)))
+                raise ArgumentError(f"Every rank's head must be the same, but they have {kinds}.")
             if min(sizes) < 0:
                 ranks.together(lambda: _check(*given))
             if not max(sizes) <= self._capacity <= 2 * max(sizes):
@@ -138,7 +145,7 @@ class Gatherer:
         )
 
     def _exchange(
-        self, header: tuple[int, int], labels: Tensor, embeddings: Tensor, ranks: Ranks
+        self, header: tuple[int, ...], labels: Tensor, embeddings: Tensor, ranks: Ranks
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Each of the three from every rank, cut or padded to the capacity."""
         capacity, width = len(labels) if ranks.size == 1 else self._capacity, embeddings.shape[1]

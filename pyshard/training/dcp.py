@@ -81,7 +81,7 @@ def dcp_state_dict(head: PartialFC, optimizer: Optimizer | None = None) -> dict[
     The entries share memory with the live tensors, so `dcp.load` restores them in place. The
     optimizer's settings, and its state for other parameters, are not among them.
     """
-    if torch.__version__ < (2, 5):  # It would save one rank's shard, and say nothing.
+    if torch.__version__ < "2.5":  # It would save one rank's shard, and say nothing.
         raise UnavailableError("dcp_state_dict needs torch 2.5 or later. Use save_training_state.")
     state = {"draw": head._draw, **head.state_dict()}
     if optimizer is not None:

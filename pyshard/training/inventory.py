@@ -71,6 +71,10 @@ class Inventory:
                     f"The optimizer {key!r} trains a head that is not in state. Add it."
                 )
 
+    def head_indices(self, optimizer: Optimizer) -> dict[str, int]:
+        places = {parameter: index for index, parameter in enumerate(parameters_of(optimizer))}
+        return {name: places[h.weight] for name, h in self.heads.items() if h.weight in places}
+
     def optimizer_of(self, head: PartialFC) -> str | None:
         return next(
             (k for k, o in self.optimizers.items() if head.weight in set(parameters_of(o))), None

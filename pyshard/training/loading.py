@@ -12,14 +12,13 @@ from pyshard.checkpoint.adapt import rescaled
 from pyshard.checkpoint.contents import Head
 from pyshard.checkpoint.detection import as_path
 from pyshard.checkpoint.folder import Folder
-from pyshard.checkpoint.format import ReadOptions
 from pyshard.checkpoint.formats.native import PYSHARD
 from pyshard.checkpoint.formats.plain import PLAIN
-from pyshard.checkpoint.opened import Checkpoint, Source, opened, warn_of_losses
+from pyshard.checkpoint.opened import Checkpoint, Source, opened_expecting, warn_of_losses
 from pyshard.checkpoint.streaming.lazy import LazyArray, Slice
 from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.checkpoint.streaming.tensors import read_into
-from pyshard.errors import AmbiguousError, CheckpointError, listed, warn
+from pyshard.errors import CheckpointError, listed, warn
 from pyshard.training import kernels, optimizer_state
 from pyshard.training.head import PartialFC
 from pyshard.training.inventory import RNG, Inventory, head_prefixes
@@ -36,16 +35,8 @@ def _is_absent(source: Source) -> bool:
     if not (path := as_path(source, "path")).is_dir():
         return not path.exists()
     folder = Folder(path)
-    return not (detection.survey(folder) or PLAIN.detect(folder))
-
-
-def _open(source: Source, inventory: Inventory) -> Checkpoint:
-    try:
-        return opened(source)
-    except AmbiguousError as error:
-        if error.option != "num_classes":
-            raise
-    return opened(source, ReadOptions(num_classes=next(iter(inventory.heads.values())).num_classes))
+    has_plain_shards = any(len(names) > 1 for names in PLAIN.detect(folder).values())
+    return not (detection.survey(folder) or has_plain_shards)
 
 
 class _Restoration:
@@ -56,9 +47,12 @@ class _Restoration:
         # Whether `save_training_state` chose its keys.
         self._is_ours = self._contents.origin == PYSHARD.origin
         warn_of_losses(self._contents)
-        self._heads = {}
+        self._heads, self._names = {}, {}
+        self._loaded: list[Optimizer] = []
         for name, live in inventory.heads.items():
-            head = self._match(checkpoint, name, live)
+            is_lone = len(checkpoint._heads) == len(inventory.heads) == 1
+            self._names[live] = next(iter(checkpoint._heads)) if is_lone else name
+            head = self._match(checkpoint, self._names[live], live)
             is_trained = inventory.optimizer_of(live) is not None
             self._heads[live] = rescaled(head, frozenset(), scale, "torch") if is_trained else head
         self._keys = {key: self._stored_key(key) for key in inventory.objects}
@@ -72,10 +66,7 @@ class _Restoration:
                 self._check_module(key, module, self._contents.state[stored])
 
     def _match(self, checkpoint: Checkpoint, name: str, live: PartialFC) -> Head:
-        stored = checkpoint._heads
-        head = (
-            checkpoint._head if len(stored) == len(self._inventory.heads) == 1 else stored.get(name)
-        )
+        head = (stored := checkpoint._heads).get(name)
         if head is None:
             raise CheckpointError(
                 f"{checkpoint.path} has no head {name!r}. Give each head in state one of its "
@@ -102,7 +93,11 @@ class _Restoration:
         if isinstance(self._inventory.objects[key], Optimizer):
             roles = ["optimizer"]
         stored = contents.roles.get(roles[0], roles[0]) if roles else key
-        return stored if contents.framework == "torch" and contents.state.get(stored) else None
+        if contents.framework != "torch" or not contents.state.get(stored):
+            return None
+        if self._is_ours:
+            warn(f"{contents.path} has no {key!r}, so that is loaded from its {stored!r}.")
+        return stored
 
     def _check_module(self, key: str, module: nn.Module, stored: Any) -> None:
         prefixes = head_prefixes(module)
@@ -152,14 +147,7 @@ class _Restoration:
         if isinstance(live, nn.Module):
             live.load_state_dict(state, strict=False)  # Its keys were checked, heads apart.
         elif isinstance(live, Optimizer):
-            sizes = (
-                [len(group["params"]) for group in groups]
-                for groups in (live.param_groups, state["param_groups"])
-            )
-            others = {head.parameter for head in self._contents.heads.values()}
-            is_same = is_own_key and next(sizes) == next(sizes)
-            heads = {head.weight: stored for head, stored in self._heads.items()}
-            optimizer_state.load_shared(live, state, heads, None if is_same else others)
+            self._load_optimizer(live, state, str(self._keys[key]))
         elif is_own_key or _is_same_kind(live.state_dict(), state):
             live.load_state_dict(state)
         else:
@@ -167,6 +155,14 @@ class _Restoration:
                 f"The stored {self._keys[key]} is of another kind than this {type(live).__name__}, "
                 "which starts afresh."
             )
+
+    def _load_optimizer(self, live: Optimizer, state: Any, stored_key: str) -> None:
+        indices = {name: head.parameter for name, head in self._contents.heads.items()}
+        if self._is_ours:
+            indices = self._contents.native["optimizers"][stored_key]
+        heads = {head.weight: indices.get(name) for head, name in self._names.items()}
+        if optimizer_state.load_shared(live, state, heads, set(indices.values())):
+            self._loaded.append(live)
 
     def _load_head(self, live: PartialFC, head: Head, reader: Reader) -> None:
         rows, centres = live.partition.range(live.rank), head.tensors["weight"]
@@ -180,10 +176,15 @@ class _Restoration:
         if unused := [name for name in stored if name not in own]:
             warn(f"The head has no place for the checkpoint's {listed(unused)}, which is left out.")
         live.load_state_dict({k: v for k, v in stored.items() if k in own}, strict=False)
-        if (key := self._inventory.optimizer_of(live)) is not None:
-            optimizer_state.load_rows(
-                self._inventory.optimizers[key], live.weight, head, rows, reader
+        if self._is_ours:  # So that the samples go on as they would have.
+            live._shard = replace(
+                live._shard, seed=self._contents.native["seeds"][self._names[live]]
             )
+            live._mark()
+        if (key := self._inventory.optimizer_of(live)) is not None:
+            optimizer = self._inventory.optimizers[key]
+            if optimizer in self._loaded or isinstance(optimizer, optimizer_state.PORTABLE):
+                optimizer_state.load_rows(optimizer, live.weight, head, rows, reader)
 
 
 def _is_same_kind(live: Any, stored: Any) -> bool:
@@ -218,7 +219,9 @@ def load_training_state(
     def prepare() -> bool:
         inventory.check()
         if not (missing_ok and _is_absent(path)):
-            plans.append(_Restoration(_open(path, inventory), inventory, momentum_scale))
+            first = next(iter(inventory.heads.values()))
+            checkpoint = opened_expecting(path, lambda: first.num_classes)
+            plans.append(_Restoration(checkpoint, inventory, momentum_scale))
         return bool(plans)
 
     if not all(found := ranks.together(prepare)):

@@ -19,25 +19,28 @@ from pyshard.training.optimizers import complete_state, state_names
 
 # These say how a step is computed on this machine, not what it computes.
 _LOCAL_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+# These take a head's state from any trainer. Others need one of their own kind.
+PORTABLE = torch.optim.SGD | torch.optim.Adam | torch.optim.AdamW
+
+
+def _kind(group: Mapping[str, Any]) -> set[str]:
+    """torch's optimizers do not record their class, but their settings tell them apart."""
+    return group.keys() & {"dampening", "betas", "amsgrad", "alpha", "lr_decay", "rho", "etas", "d"}
 
 
 def _pairing(
-    optimizer: Optimizer, stored: Any, heads: Mapping[Any, Head], others: set[Any]
+    optimizer: Optimizer, stored: Any, heads: Mapping[Any, int | None], others: set[Any]
 ) -> dict[int, Any]:
-    """The stored index for each live one. `others` are the stored indices of heads."""
+    """The stored index for each live one."""
     live = parameters_of(optimizer)
-    pairs = {
-        i: heads[p].parameter
-        for i, p in enumerate(live)
-        if p in heads and heads[p].parameter is not None
-    }
+    pairs = {i: heads[p] for i, p in enumerate(live) if heads.get(p) is not None}
     ours = [i for i, parameter in enumerate(live) if parameter not in heads]
     theirs = [i for group in stored["param_groups"] for i in group["params"] if i not in others]
     shapes_fit = all(
         value.shape == live[new].shape
         for new, old in zip(ours, theirs, strict=False)
-        for value in stored["state"].get(old, {}).values()
-        if isinstance(value, Tensor) and value.ndim
+        for name, value in stored["state"].get(old, {}).items()
+        if name in ("momentum_buffer", "exp_avg") and isinstance(value, Tensor)
     )
     if len(ours) == len(theirs) and shapes_fit:
         return pairs | dict(zip(ours, theirs, strict=True))
@@ -50,22 +53,20 @@ def _pairing(
 
 
 def load_shared(
-    optimizer: Optimizer, stored: Any, heads: Mapping[Any, Head], others: set[Any] | None
-) -> None:
-    """All but the heads' per-class tensors. `others` is None if this very optimizer was stored."""
+    optimizer: Optimizer, stored: Any, heads: Mapping[Any, int | None], others: set[Any]
+) -> bool:
+    """All but the heads' per-class tensors. False if the optimizer is of another kind.
+
+    `heads` has each live head's stored index, and `others` are those of all stored heads.
+    """
     live = optimizer.state_dict()
-    if ("betas" in stored["param_groups"][0]) != ("betas" in live["param_groups"][0]):
+    if _kind(stored["param_groups"][0]) != _kind(live["param_groups"][0]):
         warn(
             f"The stored optimizer is not of the kind of this {type(optimizer).__name__}, which "
             "starts afresh."
         )
-        return
-    count = len(parameters_of(optimizer))
-    pairs = (
-        dict(enumerate(range(count)))
-        if others is None
-        else _pairing(optimizer, stored, heads, others)
-    )
+        return False
+    pairs = _pairing(optimizer, stored, heads, others)
     groups = []
     for group in live["param_groups"]:
         first = next((pairs[i] for i in group["params"] if i in pairs), None)
@@ -75,6 +76,7 @@ def load_shared(
     del live  # With it goes the old state, before the new takes memory.
     optimizer.state.clear()
     optimizer.load_state_dict({"state": state, "param_groups": groups})
+    return True
 
 
 def load_rows(
@@ -82,7 +84,7 @@ def load_rows(
 ) -> None:
     group = next(group for group in optimizer.param_groups if weight in set(group["params"]))
     names = head.optimizer_state
-    if is_known := isinstance(optimizer, torch.optim.SGD | torch.optim.Adam | torch.optim.AdamW):
+    if is_known := isinstance(optimizer, PORTABLE):
         wanted = [our_name(name) for name in state_names(group)]
         if unused := [name for name in names if name not in wanted]:
             warn(
@@ -92,9 +94,11 @@ def load_rows(
         if missing := [name for name in wanted if name not in names]:
             warn(f"The checkpoint has no {listed(missing)} for the head, so that starts from zero.")
         names = [name for name in names if name in wanted]
-    state = optimizer.state.pop(weight, {})
+    if names or is_known:
+        state = {
+            k: v for k, v in optimizer.state.pop(weight, {}).items() if not is_known or k == "step"
+        }
     if names:
-        state = {k: v for k, v in state.items() if not is_known or k == "step"}
         for name in names:
             state[torch_name(name)] = read_into(
                 Slice(head.tensors[name], rows), kernels.empty_like(weight), reader

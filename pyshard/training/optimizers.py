@@ -61,10 +61,11 @@ class _Sharded(Optimizer, ABC):
                 )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As torch's, but `unsampled` stays as this optimizer was made."""
         modes = [group["unsampled"] for group in self.param_groups]
         super().load_state_dict(state_dict)
         for group, mode in zip(self.param_groups, modes, strict=True):
-            group.setdefault("unsampled", mode)
+            group["unsampled"] = mode
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -97,24 +98,14 @@ class _Sharded(Optimizer, ABC):
         ]
         if not parameters:
             return False
-        others = [stored(p.grad) for p in parameters if not shard_of(p)]
+        # A sum is the quickest way through a large array, and one call the quickest through many.
         totals = [stored(p.grad).sum() for p in parameters if shard_of(p)]
-        totals += (
-            torch._foreach_norm(
-                others,
-                1,
-                torch.float64 if any(x.dtype == torch.float64 for x in others) else torch.float32,
+        if others := [stored(p.grad) for p in parameters if not shard_of(p)]:
+            totals += torch._foreach_norm(
+                [x.float() if x.dtype == torch.float16 else x for x in others], 1
             )
-            if others
-            else []
-        )
-        flag = (
-            torch.stack([total.to(totals[0].device) for total in totals])
-            .isfinite()
-            .all()
-            .logical_not()
-            .float()
-        )
+        is_finite = torch.stack([total.to(totals[0].device) for total in totals]).isfinite().all()
+        flag = is_finite.logical_not().float()
         for ranks in dict.fromkeys(shard.ranks for _, shard, _ in heads):
             ranks.share_flag(flag)
         return bool(flag)

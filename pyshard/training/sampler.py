@@ -95,6 +95,10 @@ class ElasticBatchSampler(Sampler[list[int]]):
         return len(self._offsets(0))
 
     def __iter__(self) -> Iterator[list[int]]:
+        self._move_to(self._epoch, self._offset)  # A reused loader is about to reset its count.
+        return self._batches()
+
+    def _batches(self) -> Iterator[list[int]]:
         epoch = self._epoch if self._is_pinned else self.epoch
         self._move_to(epoch, self._offset if epoch == self._epoch else 0)
         self._loader, self._is_pinned, self._is_resuming = _calling_loader(), False, False

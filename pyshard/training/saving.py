@@ -19,7 +19,7 @@ from pyshard.checkpoint.streaming.lazy import zeros
 from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.checkpoint.streaming.sink import Meter, Sink
 from pyshard.checkpoint.streaming.tensors import lazy
-from pyshard.errors import ArgumentError, ExistsError, StorageError
+from pyshard.errors import ArgumentError, ExistsError, StorageError, listed
 from pyshard.training.head import PartialFC
 from pyshard.training.inventory import RNG, Inventory, head_prefixes, parameters_of
 from pyshard.training.rng import get_rng_state
@@ -32,9 +32,12 @@ _PATIENCE_SECONDS = 3
 def _per_class(head: PartialFC, inventory: Inventory) -> dict[str, Tensor]:
     key = inventory.optimizer_of(head)
     state = {} if key is None else inventory.optimizers[key].state.get(head.weight, {})
-    rows = {
-        k: v for k, v in state.items() if isinstance(v, Tensor) and v.shape == head.weight.shape
-    }
+    rows = {k: v for k, v in state.items() if isinstance(v, Tensor) and v.ndim}
+    if odd := [name for name, value in rows.items() if value.shape != head.weight.shape]:
+        raise ArgumentError(
+            f"The optimizer {key!r} keeps {listed(odd)} for the head, which has another shape than "
+            "the centres, and so cannot be resharded."
+        )
     return {"weight": head.weight} | {torch_state.our_name(k): v for k, v in sorted(rows.items())}
 
 
@@ -105,7 +108,8 @@ def save_training_state(path: PathLike, state: Mapping[str, Any], *, group: Any 
     """
     inventory = Inventory(state, group)
     ranks, contents = inventory.ranks, {}
-    staging = FolderStaging(as_path(path, "path"), True, native.MANIFEST, share=True)
+    destination = ranks.together(lambda: as_path(path, "path"))[ranks.rank]
+    staging = FolderStaging(destination, True, native.MANIFEST, share=True)
     with ExitStack() as stack, Reader() as reader:
 
         def prepare() -> tuple[str, str]:
@@ -155,7 +159,13 @@ def save_training_state(path: PathLike, state: Mapping[str, Any], *, group: Any 
                     contents | {RNG: list(streams)},
                     inventory.roles,
                     native.PYSHARD.origin,
-                    {"values": list(inventory.values)},
+                    {
+                        "values": list(inventory.values),
+                        "seeds": {name: head._shard.seed for name, head in inventory.heads.items()},
+                        "optimizers": {
+                            k: inventory.head_indices(o) for k, o in inventory.optimizers.items()
+                        },
+                    },
                 )
                 native.write_manifest(
                     whole,

@@ -60,6 +60,7 @@ def inert(value: Any, name: str, depth: int = 0) -> Any:
     if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized:
         return lazy(value)
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        value = value.astype(value.dtype.newbyteorder("="), copy=False)
         return Instance(_ARRAY, (InMemory(value),))
     if isinstance(value, np.number | np.bool_):
         return inert(value.item(), name)

@@ -248,3 +248,9 @@ def test_our_plsc_files_show_their_layout_even_with_square_shards(tmp_path):
         convert(previous, previous := tmp_path / str(number), format=format)
         assert open_checkpoint(previous).format == format
         assert verify(source, previous).ok
+
+
+def test_a_cast_that_would_overflow_is_refused(tmp_path):
+    np.savez(tmp_path / "large.npz", weight=np.float32([[np.inf, 65519], [1, -7e4]]))
+    with pytest.raises(PyshardError, match="-70000 would become infinite in float16"):
+        convert(tmp_path / "large.npz", tmp_path / "new", format="pyshard", dtype="float16")

@@ -92,6 +92,8 @@ def make_mistakes():
         with pytest.raises(PyshardError) as caught:
             head(*mistake if dist.get_rank() == 1 else (x, labels))
         messages.append(f"{type(caught.value).__name__}: {caught.value}")
+    with pytest.raises(PyshardError, match=r"20 x 8 .* and 21 x 8"):
+        PartialFC(8, 20 + dist.get_rank())(x, labels % 20)
     unwrapped = DistributedDataParallel(Model(30, 1, torch.float64))
     with pytest.raises(PyshardError, match="exclude_from_ddp"):
         unwrapped(x[:, :6].double(), labels)

@@ -336,3 +336,36 @@ def test_a_first_save_that_never_committed_is_absent_but_a_lost_manifest_is_dama
     (tmp_path / "manifest.json").unlink()
     with pytest.raises(PyshardError, match=r"manifest\.json is missing"):
         load_training_state(tmp_path, state, missing_ok=True)
+
+
+def test_groups_follow_their_parameters_and_samples_follow_the_saved_seed(tmp_path):
+    def build(order, seed):
+        layer, head = nn.Linear(8, 8, bias=False), PartialFC(8, 101, sample_rate=0.3, seed=seed)
+        groups = [
+            {"params": [layer.weight], "lr": 0.01 * seed},
+            {"params": [head.weight], "lr": 0.05 * seed},
+        ]
+        return {"layer": layer, "head": head, "optimizer": optim.SGD(groups[::order], momentum=0.9)}
+
+    def step(state):
+        x, labels = batch(4, 8, 101)
+        state["optimizer"].zero_grad()
+        state["head"](state["layer"](x), labels).backward()
+        state["optimizer"].step()
+        return state["layer"].weight, state["head"].weight
+
+    step(saved := build(1, 1))
+    save_training_state(tmp_path, saved)
+    load_training_state(tmp_path, loaded := build(-1, 2))
+    assert_close(step(loaded), step(saved))
+
+
+def test_optimizers_of_other_kinds_are_refused_or_start_afresh(cases, tmp_path):
+    head = PartialFC(8, 103)
+    optimizer = torch.optim.RMSprop([head.weight])
+    with pytest.warns(PyshardWarning, match="starts afresh"):
+        load_training_state(cases["torch_v2_sgd"].path, {"head": head, "optimizer": optimizer})
+    assert not optimizer.state
+    optimizer.state[head.weight]["row_var"] = torch.ones(103, 1)
+    with pytest.raises(PyshardError, match="row_var"):
+        save_training_state(tmp_path, {"head": head, "optimizer": optimizer})

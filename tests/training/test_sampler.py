@@ -49,6 +49,13 @@ def test_it_resumes_at_the_first_batch_that_was_not_trained_on(workers, trained)
     assert before + list(batches(resumed)) == list(unbroken) + list(unbroken)
 
 
+def test_epochs_follow_each_other_with_persistent_workers():
+    sampler, plain = ElasticBatchSampler(8, 2), ElasticBatchSampler(8, 2)
+    loader = DataLoader(range(8), batch_sampler=sampler, num_workers=1, persistent_workers=True)
+    for epoch in range(3):
+        assert (sampler.epoch, [batch.tolist() for batch in loader]) == (epoch, list(plain))
+
+
 def test_advance_overrides_the_count_for_a_prefetcher_of_ones_own():
     sampler, resumed = ElasticBatchSampler(30, 5), ElasticBatchSampler(30, 10)
     prefetched = list(sampler)

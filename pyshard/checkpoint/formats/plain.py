@@ -1,7 +1,7 @@
 """Numbered `.npy`, `.pt`, `.pdparams` or `.safetensors` files from no trainer that we know."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -59,9 +59,9 @@ def _tensors(file: SourceFile, key: str | None) -> tuple[dict[str, Shard], list[
 def _in_order(files: Sequence[SourceFile]) -> tuple[list[SourceFile], list[int]]:
     """Sorted and checked by number, if their paths differ in just one. Also returns those."""
     paths = [str(file.path) for file in files]
-    for file, path in zip(files, paths, strict=True):
-        if paths.count(path) > 1:
-            raise file.error("is listed twice.")
+    for path, count in Counter(paths).most_common(1):
+        if count > 1:
+            raise CheckpointError(f"{path} is listed twice.")
     if len({_NUMBER.sub("#", path) for path in paths}) > 1:
         return list(files), []
     files = sorted(files, key=lambda file: _numbers(str(file.path)))
@@ -115,10 +115,14 @@ class Plain(Format):
         axis = options.class_axis
         if axis is None:
             axis = shards.uneven_axis(found["weight"])
+            widths = [shard.array.shape[1] for shard in found["weight"]]
+            if axis == 1 and widths != sorted(widths, reverse=True):
+                axis = None  # No rule splits classes so. These may be rows of mixed widths.
         if axis is None and len(files) == 1 and "weight" in _arrays(files[0]) and not ranks[0][1]:
             axis = 0  # As `merge` writes it.
         if axis is None:
-            problem = f"{files[0].path} has shape {found['weight'][0].array.shape}."
+            shapes = [shard.array.shape for shard in found["weight"]]
+            problem = f"{files[0].path} and the other shards have shapes {listed(shapes)}."
             raise ambiguous(problem, "class_axis", "as 0 if a row is a class, or 1 if a column is")
         others = ranks[0][1]
         return Contents(

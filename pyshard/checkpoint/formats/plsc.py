@@ -162,6 +162,9 @@ class Plsc(WritableFormat):
             "group": first.group,
         }
         native |= {"scalars": first.scalars, "params": params or {}, "optimizer": optimizer or {}}
+        lost = []
+        if is_sharded and (optimizer or {}).get("state") and not head.optimizer_state:
+            lost.append(f"There is no {states.name(0)}, so the head has no optimizer state.")
         # By the ceil rule, only the last rank can be short.
         is_whole = not is_sharded or (axis == 1 and len(set(head.partition.sizes)) > 1)
         contents = format.contents(
@@ -169,6 +172,7 @@ class Plsc(WritableFormat):
             {},
             state={"model": model or None},
             native=native,
+            lost=lost,
             next_file=None if is_whole else weights.name(len(ranks)),
         )
         if _LAYOUT in (counters or {}):  # It is written afresh, since the layout may change.

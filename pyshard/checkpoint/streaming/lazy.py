@@ -10,8 +10,12 @@ from numpy.typing import NDArray
 
 from pyshard.checkpoint.streaming.reader import CHUNK_BYTES, Reader
 from pyshard.checkpoint.streaming.source import Payload
+from pyshard.errors import ArgumentError
 from pyshard.partition import Partition, locate
 from pyshard.resharding import mover
+
+# Where each type begins to round to infinity.
+_OVERFLOWS = {"float16": 65520.0, "bfloat16": 3.396e38, "float32": 3.4028235e38}
 
 
 class LazyArray(ABC):
@@ -138,11 +142,23 @@ class Converted(LazyArray):
         self.shape, self.dtype, self.row_major = source.shape, dtype, source.row_major
 
     def fill(self, start: int, out: NDArray[Any], reader: Reader) -> None:
-        if self.factor == 1:
+        narrows = self.dtype != self.source.dtype and (
+            self.dtype == np.float16 or self.source.dtype == np.float64
+        )
+        if self.factor == 1 and not narrows:
             return self.source.fill(start, out, reader)
         wide = np.float64 if self.source.dtype == np.float64 else np.float32
         values = self.source.chunk(range(start, start + len(out)), reader, "scaled", wide)
-        values *= self.factor
+        if self.factor != 1:
+            values *= self.factor
+        limit = _OVERFLOWS.get(self.dtype.name, math.inf)
+        if not -limit < values.min(initial=0) <= values.max(initial=0) < limit:
+            too_large = values[np.isfinite(values) & (abs(values) >= limit)]
+            if len(too_large):
+                raise ArgumentError(
+                    f"{too_large[0]:g} would become infinite in {self.dtype}. Pass a wider dtype "
+                    "(--dtype)."
+                )
         return mover.copy(values, out)
 
 
