@@ -90,8 +90,10 @@ def main() -> None:
     if rank == 0:
         backbone.eval()
         log(f"verification accuracy: {accuracy(lambda x: backbone(x.to(device)), held_out):.2%}")
-    dist.destroy_process_group()
+    dist.barrier()
 
 
 if __name__ == "__main__":
     main()
+    # Only now: if DDP outlives the group, gloo can deadlock as it shuts down.
+    dist.destroy_process_group()

@@ -76,9 +76,9 @@ def test_the_tutorial_trains_survives_a_kill_fine_tunes_and_exports(tmp_path):
     config = shutil.copytree(ROOT / "examples", tmp_path / "examples") / "faces.yaml"
     backbone = {
         "name": "mobilefacenet",
-        "params": {"embedding_size": 32, "width": 0.15, "depth": 0.1, "input_size": [16, 16]},
+        "params": {"embedding_size": 32, "width": 0.25, "depth": 0.1, "input_size": [32, 32]},
     }
-    small = {"backbone": backbone, "input_size": [3, 16, 16], "steps": 60, "save_every": 5}
+    small = {"backbone": backbone, "input_size": [3, 32, 32], "steps": 60, "save_every": 5}
     dump_config(load_config(config) | small, config)
     output = run_page("tutorial.md", tmp_path)
     assert re.search(r"resumed at step [1-5]?\d on 2 ranks", output)
