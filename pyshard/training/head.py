@@ -14,6 +14,7 @@ from pyshard.training.collectives import Ranks
 from pyshard.training.ddp import require_excluded
 from pyshard.training.margins import ArcFace, Margin
 from pyshard.training.optimizers import guard_stock_optimizers
+from pyshard.training.recycler import Recycler
 from pyshard.training.shard import Shard
 from pyshard.training.softmax import CosineSoftmax, Settings
 
@@ -72,7 +73,7 @@ class PartialFC(nn.Module):
         self._shard = Shard(
             Partition.balanced(num_classes, ranks.size), ranks, integer(seed, "seed")
         )
-        self._gather = Gatherer()
+        self._gather, self._memory = Gatherer(), (Recycler(), Recycler())
         # Not a buffer: it stays on the host, where reading it waits for nothing.
         self._draw = torch.zeros((), dtype=torch.int64, device="cpu")
         self.weight = nn.Parameter(
@@ -131,7 +132,12 @@ class PartialFC(nn.Module):
 
         has_backward = torch.is_grad_enabled() and (batch.needs_gradient or weight.requires_grad)
         settings = Settings(
-            margin.scale, margin.filter_threshold, dtype, self.logit_budget, has_backward
+            margin.scale,
+            margin.filter_threshold,
+            dtype,
+            self.logit_budget,
+            has_backward,
+            *self._memory,
         )
         others, cosines, norms = CosineSoftmax.apply(embeddings, weight, batch, settings)  # type: ignore[no-untyped-call]
         targets = margin(cosines, norms)

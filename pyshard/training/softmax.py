@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from pyshard.training import kernels
 from pyshard.training.batch import GlobalBatch
+from pyshard.training.recycler import Recycler
 from pyshard.training.row_gradient import RowGradient, Rows
 
 _MIN_NORM = 1e-12
 # Elements in a tile of logits, or of centres. A processor wants them in its cache, and a GPU wants
 # few launches.
 _TILE = {"cpu": 1 << 20, "cuda": 1 << 26}
-_MIN_CLASSES = 512
+_MIN_CLASSES = 1024
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class Settings:
     # Bytes of logits to keep for the backward pass, which computes the others again.
     budget: int
     has_backward: bool
+    logit_memory: Recycler
+    row_memory: Recycler
 
 
 def _inverse_norms(rows: Tensor) -> Tensor:
@@ -58,7 +60,8 @@ class _Tiles:
         self.spans = [classes[start : start + size] for start in classes[::size]]
 
     def new_rows(self) -> Tensor:
-        return kernels.empty((self.count, self._weight.shape[1]), self.real, self._weight.device)
+        shape = self.count, self._weight.shape[1]
+        return self._settings.row_memory.empty(shape, self.real, self._weight.device)
 
     def centres(self, span: range, rows: Tensor | None) -> tuple[Tensor, Tensor]:
         """As unit vectors, in their place in `rows` if given, and the inverses of their norms."""
@@ -110,9 +113,10 @@ class CosineSoftmax(torch.autograd.Function):
         tiles = _Tiles(weight, batch, units, settings)
         room = min(settings.budget // settings.dtype.itemsize, tiles.count * size)
         room *= settings.has_backward
-        memory = kernels.empty([room], settings.dtype, weight.device)
+        memory = settings.logit_memory.empty([room], settings.dtype, weight.device)
         # Gathering is slow, so sampled centres wait in the memory that their gradient will take.
         keeps_centres = settings.has_backward and weight.requires_grad and batch.index is not None
+        keeps_centres &= not weight.is_leaf or weight.grad is None  # Or there would be two.
         ctx.rows, ctx.inverses = tiles.new_rows() if keeps_centres else None, []
 
         others, kept = units.new_full((size, 1), -torch.inf, dtype=torch.float64), []

@@ -107,6 +107,18 @@ def test_a_second_backward_pass_gives_the_same_gradients():
     assert_close(head.weight.grad + 0, 2 * first)
 
 
+def test_a_gradients_memory_is_reused_only_once_nobody_holds_it():
+    head, addresses = PartialFC(512, 5000, sample_rate=0.5), []
+    for step in range(4):
+        head.zero_grad()
+        head(*batch(2, 512, 5000, step)).backward()
+        addresses.append(head.weight.grad.rows.values.data_ptr())
+        if step == 1:
+            held, twin = head.weight.grad.rows.values[:9], head.weight.grad.rows.values[:9].clone()
+    assert addresses[0] == addresses[1] != addresses[2] == addresses[3]
+    assert torch.equal(held, twin)
+
+
 def test_a_harder_sample_never_has_a_smaller_loss():
     cosines = torch.linspace(-1, 1, 1001, dtype=torch.float64)
     assert (ArcFace()(cosines, cosines).diff() > 0).all()
