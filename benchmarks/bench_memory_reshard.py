@@ -90,15 +90,15 @@ def test_into_fresh_arrays(measure, who, axis, rows, columns, old, new):
     measure(f"in memory: into fresh arrays, {['[n, D]', '[D, n]'][axis]}", who, work[who])
 
 
-@pytest.mark.parametrize("who", ["pyshard", "t().contiguous()", "with a cast", "not transposed"])
+@pytest.mark.parametrize("who", ["pyshard", "t().contiguous()", "pyshard, with a cast", "pyshard, not transposed"])
 def test_transposing(measure, who, columns, new):
     work = {
         "pyshard": lambda: reshard(columns, new, class_axis=1, out_class_axis=0),
         "t().contiguous()": lambda: [shard.t().contiguous() for shard in columns],
-        "with a cast": lambda: reshard(
+        "pyshard, with a cast": lambda: reshard(
             columns, new, class_axis=1, out_class_axis=0, dtype="bfloat16"
         ),
-        "not transposed": lambda: reshard(columns, new, class_axis=1),
+        "pyshard, not transposed": lambda: reshard(columns, new, class_axis=1),
     }
     measure("in memory: [D, n] to [n, D], into fresh arrays", who, work[who])
 

@@ -32,7 +32,7 @@ def _panels(titles: list[str], path: Path) -> Iterator[tuple[str, Any]]:
     figure = Figure((10 if columns > 1 else 7, 2.5 * rows), layout="constrained")
     for number, title in enumerate(titles, 1):
         axes = figure.add_subplot(rows, columns, number)
-        axes.set_title(textwrap.fill(title, 52), fontsize=10, loc="left")
+        axes.set_title(textwrap.fill(title, 40), fontsize=10, loc="left")
         axes.spines[["top", "right"]].set_visible(False)
         axes.tick_params(labelsize=9)
         yield title, axes

@@ -93,7 +93,11 @@ def fill(model: nn.Module, state: dict[str, Any], name: str, strict: bool) -> No
                 is_array = isinstance(stored, LazyArray)
                 values[key] = _read(stored, reader) if is_array else materialise(stored)
 
-        reader.spread(read, list(matched))
+        # Threads would spend longer waiting for the interpreter than reading the small ones.
+        large = dict.fromkeys(k for k, v in matched.items() if getattr(v, "nbytes", 0) >= 1 << 18)
+        reader.spread(read, list(large))
+        for key in (key for key in matched if key not in large):
+            read(key)
     # Modules still get their say: NNCF's quantizers work out their levels here. torch skips
     # the copy of a tensor onto itself.
     values._metadata = {
