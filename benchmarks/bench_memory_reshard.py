@@ -90,7 +90,9 @@ def test_into_fresh_arrays(measure, who, axis, rows, columns, old, new):
     measure(f"in memory: into fresh arrays, {['[n, D]', '[D, n]'][axis]}", who, work[who])
 
 
-@pytest.mark.parametrize("who", ["pyshard", "t().contiguous()", "pyshard, with a cast", "pyshard, not transposed"])
+@pytest.mark.parametrize(
+    "who", ["pyshard", "t().contiguous()", "pyshard, with a cast", "pyshard, not transposed"]
+)
 def test_transposing(measure, who, columns, new):
     work = {
         "pyshard": lambda: reshard(columns, new, class_axis=1, out_class_axis=0),

@@ -1,4 +1,4 @@
-"""Every snippet in the manual runs: a page's blocks in order, in a folder of its own."""
+"""Every snippet in the manual runs: a page's blocks of each language as one script."""
 
 import os
 import re
@@ -43,11 +43,16 @@ def run_page(page, folder):
         | NO_COMPILER,
         "",
     )
-    for language, command in {"sh": ["bash", "-c"], "python": [sys.executable, "-c"]}.items():
+    commands = {"sh": ["bash", "-c"], "python": [sys.executable, "-c"]}
+    for language in sorted(commands, key=lambda name: PAGES[page].read_text().find(f"```{name}")):
         if script := "\n".join(blocks(page, language)):
             script = PRELUDE * (language == "sh") + script
             result = subprocess.run(
-                [*command, script], cwd=folder, env=environment, capture_output=True, text=True
+                [*commands[language], script],
+                cwd=folder,
+                env=environment,
+                capture_output=True,
+                text=True,
             )
             assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
             output += result.stdout
