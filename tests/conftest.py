@@ -1,6 +1,7 @@
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -67,3 +68,8 @@ def cases(tmp_path_factory):
 def copy_of(cases, tmp_path):
     """Makes a copy of one of them, to damage."""
     return lambda name: Path(shutil.copytree(cases[name].path, tmp_path / name))
+
+
+def pytest_collection_finish():
+    if paddle := sys.modules.get("paddle"):
+        paddle.disable_signal_handler()  # It would hide the traceback of a crash.

@@ -5,6 +5,10 @@ from torch.utils.data import DataLoader
 
 from pyshard import ElasticBatchSampler
 from pyshard.training.collectives import Ranks
+from tests.ranks import CONTEXT
+
+# By now this process has Paddle's, JAX's and OpenVINO's threads, and must not fork.
+SAFELY = {"multiprocessing_context": CONTEXT}
 
 
 def on_rank(rank, world_size, *args, **options):
@@ -38,7 +42,7 @@ def test_epochs_follow_each_other_and_can_be_chosen():
 @pytest.mark.parametrize("trained", [2, 6, 7])
 def test_it_resumes_at_the_first_batch_that_was_not_trained_on(workers, trained):
     def batches(sampler):
-        loader = DataLoader(range(30), batch_sampler=sampler, **workers)
+        loader = DataLoader(range(30), batch_sampler=sampler, **(workers and workers | SAFELY))
         for epoch in range(sampler.state_dict()["epoch"], 2):
             sampler.set_epoch(epoch)
             yield from (batch.tolist() for batch in loader)
@@ -51,7 +55,9 @@ def test_it_resumes_at_the_first_batch_that_was_not_trained_on(workers, trained)
 
 def test_epochs_follow_each_other_with_persistent_workers():
     sampler, plain = ElasticBatchSampler(8, 2), ElasticBatchSampler(8, 2)
-    loader = DataLoader(range(8), batch_sampler=sampler, num_workers=1, persistent_workers=True)
+    loader = DataLoader(
+        range(8), batch_sampler=sampler, num_workers=1, persistent_workers=True, **SAFELY
+    )
     for epoch in range(3):
         assert (sampler.epoch, [batch.tolist() for batch in loader]) == (epoch, list(plain))
 
