@@ -37,7 +37,8 @@ def textbook(case: Case) -> Step:
         centres, targets = weight, labels
         if case.rate < 1:
             priority = torch.rand(case.classes, device=case.device).index_fill_(0, labels, 2)
-            index = priority.topk(int(case.rate * case.classes)).indices.sort().values
+            count = max(int(case.rate * case.classes), min(case.batch, case.classes))
+            index = priority.topk(count).indices.sort().values
             centres, targets = weight[index], torch.searchsorted(index, labels)
         cosines = normalize(embeddings) @ normalize(centres).T
         own = (cosines.gather(1, targets[:, None]).clamp(-1, 1).arccos() + 0.5).cos()
