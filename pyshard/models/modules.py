@@ -8,6 +8,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from pyshard.errors import ArgumentError, ArgumentTypeError, ModelError, PyshardError
 from pyshard.training.head import PartialFC
+from pyshard.training.inventory import without_wrappers
 
 # The child in which NNCF keeps a model's quantizers.
 NNCF_HOOKS = "__nncf_hooks"
@@ -21,10 +22,8 @@ def require_module(model: Any) -> None:
 def unwrapped(model: nn.Module) -> nn.Module:
     """The model inside DDP and torch.compile."""
     require_module(model)
-    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        return unwrapped(model.module)
-    inner = dict(model.named_children()).get("_orig_mod")
-    return model if inner is None else unwrapped(inner)
+    inner: nn.Module = without_wrappers(model)
+    return inner
 
 
 def heads_in(model: nn.Module) -> list[PartialFC]:

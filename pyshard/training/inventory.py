@@ -16,12 +16,12 @@ from pyshard.training.shard import shard_of
 RNG = "_rng"
 
 
-def _unwrapped(value: Any) -> Any:
+def without_wrappers(value: Any) -> Any:
     """So that the keys of a state dict do not depend on DDP or torch.compile."""
     if isinstance(value, DataParallel | DistributedDataParallel):
-        return _unwrapped(value.module)
+        return without_wrappers(value.module)
     if isinstance(value, nn.Module) and "_orig_mod" in value._modules:
-        return _unwrapped(value._modules["_orig_mod"])
+        return without_wrappers(value._modules["_orig_mod"])
     return value
 
 
@@ -44,7 +44,7 @@ class Inventory:
             raise ArgumentTypeError(
                 f"state must be a dict, with strings other than {RNG!r} as keys."
             )
-        values = {key: _unwrapped(value) for key, value in state.items()}
+        values = {key: without_wrappers(value) for key, value in state.items()}
         self.heads = {key: value for key, value in values.items() if isinstance(value, PartialFC)}
         self.objects = {
             k: v for k, v in values.items() if hasattr(v, "state_dict") and k not in self.heads
