@@ -47,7 +47,7 @@ if(with_cuda)
   endif()
 endif()
 
-add_library(engine STATIC
+add_library(engine OBJECT
   csrc/core/block.cpp
   csrc/cpu/file_io.cpp
   csrc/cpu/kernels.cpp
@@ -55,7 +55,7 @@ add_library(engine STATIC
   csrc/cpu/memory.cpp
   csrc/cpu/move.cpp
   csrc/cpu/threads.cpp
-  csrc/cuda/emulator.cpp)
+  csrc/dispatch.cpp)
 target_include_directories(engine PUBLIC csrc)
 target_link_libraries(engine PUBLIC Threads::Threads)
 # Otherwise a loop with a square root in it is not vectorized.
@@ -70,21 +70,34 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     COMPILE_OPTIONS "-mavx2;-mfma;-mf16c;-mavx512f;-mavx512bw;-mavx512vl")
 endif()
 
-if(with_cuda)
-  target_sources(engine PRIVATE csrc/cuda/move.cu csrc/cuda/runtime.cu csrc/cuda/training.cu)
-else()
-  target_sources(engine PRIVATE csrc/cuda/stub.cpp)
-endif()
-
-pybind11_add_module(_C NO_EXTRAS
+add_library(bindings OBJECT
   csrc/bindings/file_io.cpp
   csrc/bindings/module.cpp
   csrc/bindings/move.cpp
   csrc/bindings/training.cpp
   csrc/bindings/view.cpp)
-target_link_libraries(_C PRIVATE engine)
+target_link_libraries(bindings PUBLIC engine pybind11::module)
+
+set(cuda_sources
+  csrc/cuda/move.cu
+  csrc/cuda/runtime.cu
+  csrc/cuda/sampling.cu
+  csrc/cuda/update.cu)
+
+if(with_cuda)
+  pybind11_add_module(_C NO_EXTRAS ${cuda_sources})
+else()
+  pybind11_add_module(_C NO_EXTRAS csrc/cuda/stub.cpp)
+  target_compile_definitions(_C PRIVATE "PYSHARD_NO_CUDA_REASON=\"${no_cuda_reason}\"")
+endif()
+target_link_libraries(_C PRIVATE engine bindings)
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   # Keeps our copy of the CUDA runtime apart from the one that torch loads.
   target_link_options(_C PRIVATE "LINKER:--exclude-libs,ALL")
 endif()
 install(TARGETS _C LIBRARY DESTINATION pyshard)
+
+option(PYSHARD_STANDIN "Also build the tests' stand-in for a GPU, which is never installed" OFF)
+if(PYSHARD_STANDIN)
+  add_subdirectory(tests/standin standin)
+endif()

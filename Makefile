@@ -4,7 +4,10 @@ BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # CI passes ON.
 WERROR ?= OFF
-NATIVE := $(shell find csrc -type f) CMakeLists.txt pyproject.toml
+SOURCES := $(shell find csrc -type f) $(wildcard tests/standin/*.cpp tests/standin/*.h)
+NATIVE := $(SOURCES) tests/standin/CMakeLists.txt CMakeLists.txt pyproject.toml
+# The stand-in for a GPU extends torch's CPU build. With a CUDA build, the GPU tests need a GPU.
+STANDIN = $(shell $(BIN)/python -c "import torch; print('OFF' if torch.version.cuda else 'ON')")
 
 .PHONY: install demo test lint format bench sanitize check-packages gpu-check clean
 
@@ -16,6 +19,7 @@ $(VENV)/.tools: requirements-dev.txt constraints.txt
 $(VENV)/.built-$(WERROR): $(VENV)/.tools $(NATIVE)
 	PATH="$(BIN):$$PATH" $(PIP) --no-build-isolation --editable . \
 		--config-settings=build-dir=build/dev \
+		--config-settings=cmake.define.PYSHARD_STANDIN=$(STANDIN) \
 		--config-settings=cmake.define.PYSHARD_WERROR=$(WERROR)
 	touch $@
 
@@ -25,19 +29,20 @@ demo: install
 	$(BIN)/python -m benchmarks.demo
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest -m "not gpu"
+	$(if $(filter ON,$(STANDIN)),PYSHARD_STANDIN=build/dev/standin) $(BIN)/pytest -m gpu
 
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror $(filter csrc/%,$(NATIVE))
+	$(BIN)/clang-format --dry-run --Werror $(SOURCES)
 
 format: $(VENV)/.tools
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
-	$(BIN)/clang-format -i $(filter csrc/%,$(NATIVE))
+	$(BIN)/clang-format -i $(SOURCES)
 
 bench: install
 	$(BIN)/pytest benchmarks -m "not gpu" --benchmark-quiet --figures results/figures.json $(ARGS)

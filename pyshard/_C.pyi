@@ -5,6 +5,8 @@ from typing import Any
 
 from numpy.typing import ArrayLike, NDArray
 
+from pyshard.partition import Run
+
 class View:
     """An array of any framework, with the given axis moved to the front."""
 
@@ -30,18 +32,17 @@ class View:
         """The lowest address, and one past the highest."""
     def advise_huge_pages(self) -> None: ...
 
-def move(
-    sources: Sequence[View],
-    targets: Sequence[View],
-    runs: Sequence[tuple[int, int, int, int, int]],
-    stream: int = 0,
-    threads: int | None = None,
-) -> None:
-    """Copy each (source, start, stop, target, offset), converting to the targets' dtype."""
+class Queue:
+    """Where work runs: on a CUDA device's stream, or on the host's threads, by default all."""
 
-def gather(
-    source: View, index: View, target: View, stream: int = 0, threads: int | None = None
+    def __init__(self, device: int = -1, stream: int = 0, threads: int | None = None) -> None: ...
+
+def move(
+    sources: Sequence[View], targets: Sequence[View], runs: Sequence[Run], queue: Queue
 ) -> None:
+    """Copy each run, converting to the targets' dtype."""
+
+def gather(source: View, index: View, target: View, queue: Queue) -> None:
     """target[i] = source[index[i]], converting to the target's dtype."""
 
 def update(
@@ -67,7 +68,7 @@ def read_spans(fd: int, offsets: ArrayLike, buffer: NDArray[Any]) -> bool:
 def write_spans(fd: int, offsets: ArrayLike, buffer: NDArray[Any]) -> None: ...
 def start_writeback(fd: int, offset: int, length: int, /) -> None: ...
 def backends() -> list[str]:
-    """What can run on host memory here: SIMD levels, the default first, and the CUDA emulator."""
+    """The SIMD levels that this processor has, the default first."""
 
 def backend() -> str: ...
 def set_backend(name: str, /) -> None: ...
@@ -75,4 +76,10 @@ def thread_limit() -> int: ...
 def cuda_version() -> int:
     """The toolkit's version, such as 13000, or 0 in a build without CUDA."""
 
-def cuda_devices() -> list[str]: ...
+def cuda_architectures() -> list[int]: ...
+def why_no_cuda() -> str: ...
+def cuda_devices() -> list[str]:
+    """Their names. Raises RuntimeError, with CUDA's error, if no driver fits the build."""
+
+def probe(device: int, /) -> None:
+    """Raises RuntimeError, with CUDA's error, if the kernels cannot run on the device."""

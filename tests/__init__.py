@@ -1,0 +1,4 @@
+from tests import standin
+
+if standin.IS_ACTIVE:
+    standin.install()

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from pyshard import _C
+from tests import standin
 
 settings.register_profile(
     "seeded",
@@ -25,9 +26,24 @@ SIMD_LEVELS = ["portable", "avx2", "avx512"]
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("hardware") or item.get_closest_marker("standin"):
+            item.add_marker(pytest.mark.gpu)
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not _C.cuda_devices():
-        pytest.skip("needs a GPU")
+    if item.get_closest_marker("standin") and not standin.IS_ACTIVE:
+        pytest.skip("needs the stand-in")
+    if item.get_closest_marker("hardware") and standin.IS_ACTIVE:
+        pytest.skip("needs a real GPU")
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU, or `make test` with torch's CPU build, for the stand-in")
+        _C.probe(0)  # Or the plain twins would pass these tests in the kernels' place.
 
 
 def use_backend(name):
@@ -39,13 +55,13 @@ def use_backend(name):
     _C.set_backend(default)
 
 
-@pytest.fixture(params=[*SIMD_LEVELS, "cuda-emulator"])
+@pytest.fixture(params=SIMD_LEVELS)
 def host_backend(request):
-    """Each thing that can run on host memory."""
+    """Each SIMD level."""
     yield from use_backend(request.param)
 
 
-@pytest.fixture(params=[*SIMD_LEVELS, "cuda-emulator", GPU])
+@pytest.fixture(params=[*SIMD_LEVELS, GPU])
 def device(request):
     """A torch device, once for each backend."""
     if request.param == "cuda":

@@ -11,7 +11,8 @@ from pathlib import Path
 
 # Each process is forked from a server that has imported torch, but never started its threads.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch._dynamo", "torch.distributed.checkpoint", "pytest"])
+# `tests` comes first, since it installs the stand-in.
+CONTEXT.set_forkserver_preload(["tests", "torch._dynamo", "torch.distributed.checkpoint", "pytest"])
 
 
 def _main(rank, world_size, folder, function, args):

@@ -2,47 +2,56 @@
 
 #include <pybind11/stl.h>
 
+#include <optional>
+
+#include "cpu/kernels.h"
 #include "cpu/threads.h"
 #include "cuda/api.h"
 
 namespace pyshard {
 namespace {
 
-constexpr char kEmulator[] = "cuda-emulator";
-const cpu::Kernels* selected = cpu::supported_kernels().front();
+namespace py = pybind11;
 
-std::vector<std::string> backends() {
-  std::vector<std::string> names;
-  for (const cpu::Kernels* kernels : cpu::supported_kernels()) names.emplace_back(kernels->name);
-  names.emplace_back(kEmulator);
-  return names;
+void bind_queue(py::module_& module) {
+  const auto make = [](int device, uintptr_t stream, std::optional<int> threads) {
+    if (!threads) threads = device == kHost ? cpu::thread_limit() : 1;
+    return Queue{device, stream, *threads};
+  };
+  py::class_<Queue>(module, "Queue")
+      .def(py::init(make), py::arg("device") = kHost, py::arg("stream") = 0,
+           py::arg("threads") = py::none());
 }
 
-void set_backend(const std::string& name) {
-  const cpu::Kernels* found = nullptr;
-  for (const cpu::Kernels* kernels : cpu::supported_kernels()) {
-    if (name == kernels->name) found = kernels;
-  }
-  require(found || name == kEmulator, "this processor has no such backend");
-  selected = found;
+void bind_cpu(py::module_& module) {
+  module.def("backends", [] {
+    std::vector<std::string> names;
+    for (const cpu::Kernels* kernels : cpu::supported_kernels()) names.emplace_back(kernels->name);
+    return names;
+  });
+  module.def("backend", [] { return cpu::selected_kernels().name; });
+  module.def("set_backend", cpu::select_kernels);
+  module.def("thread_limit", cpu::thread_limit);
+}
+
+void bind_cuda(py::module_& module) {
+  module.def("cuda_version", [] { return cuda::build().version; });
+  module.def("cuda_architectures", [] { return cuda::build().architectures; });
+  module.def("why_no_cuda", [] { return cuda::build().why_not; });
+  module.def("cuda_devices", cuda::device_names);
+  module.def("probe", cuda::probe);
 }
 
 }  // namespace
-
-const cpu::Kernels* host_kernels() { return selected; }
-
 }  // namespace pyshard
 
 PYBIND11_MODULE(_C, module) {
   using namespace pyshard;
   bind_view(module);
+  bind_queue(module);
   bind_move(module);
   bind_training(module);
   bind_file_io(module);
-  module.def("backends", backends);
-  module.def("backend", [] { return selected ? selected->name : kEmulator; });
-  module.def("set_backend", set_backend);
-  module.def("thread_limit", cpu::thread_limit);
-  module.def("cuda_version", cuda::build_version);
-  module.def("cuda_devices", cuda::device_names);
+  bind_cpu(module);
+  bind_cuda(module);
 }

@@ -4,7 +4,7 @@
 
 #include <pybind11/pybind11.h>
 
-#include "cpu/kernels.h"
+#include "dispatch.h"
 
 namespace pyshard {
 
@@ -12,8 +12,12 @@ inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
-// What runs on host memory: a set of CPU kernels, or the CUDA emulator if null.
-const cpu::Kernels* host_kernels();
+// Lets other Python threads run meanwhile.
+template <class Work>
+void submit(const Work& work, const Queue& queue) {
+  const pybind11::gil_scoped_release released;
+  run(work, queue);
+}
 
 void bind_view(pybind11::module_& module);
 void bind_move(pybind11::module_& module);

@@ -1,21 +1,37 @@
-#include "cpu/move.h"
-
 #include <pybind11/stl.h>
 
 #include <algorithm>
 #include <optional>
-#include <tuple>
 
 #include "bindings/module.h"
 #include "bindings/view.h"
-#include "cpu/threads.h"
-#include "cuda/api.h"
 
 namespace pyshard {
 namespace {
 
-// Source, first class, one past the last, target, first class in the target.
-using Run = std::tuple<size_t, int64_t, int64_t, size_t, int64_t>;
+// Reads a `pyshard.partition.Run`, whose docstring explains the fields, by their names.
+class RunFields {
+ public:
+  struct Run {
+    size_t source, target;
+    int64_t start, stop, offset;
+  };
+
+  Run operator()(py::handle run) const {
+    return {run.attr(source_).cast<size_t>(), run.attr(target_).cast<size_t>(),
+            run.attr(start_).cast<int64_t>(), run.attr(stop_).cast<int64_t>(),
+            run.attr(offset_).cast<int64_t>()};
+  }
+
+ private:
+  // Python finds an attribute much faster by an interned name.
+  static py::str interned(const char* name) {
+    return py::reinterpret_steal<py::str>(PyUnicode_InternFromString(name));
+  }
+
+  const py::str source_ = interned("source"), target_ = interned("target");
+  const py::str start_ = interned("start"), stop_ = interned("stop"), offset_ = interned("offset");
+};
 
 // Adds `classes` of `source` to the batch, to land in `target` from class `offset` on.
 void add_region(Batch& batch, const View& source, int64_t start, Axis classes, const View& target,
@@ -35,54 +51,37 @@ void add_region(Batch& batch, const View& source, int64_t start, Axis classes, c
   batch.regions.push_back(std::move(region));
 }
 
-void execute(const Batch& batch, int device, uintptr_t stream, std::optional<int> threads) {
-  const cpu::Kernels* kernels = host_kernels();
-  const int limit = threads ? *threads : cpu::thread_limit();
-  const py::gil_scoped_release released;
-  if (device != kHost) {
-    cuda::move(batch, {device, stream});
-  } else if (kernels) {
-    cpu::move(batch, *kernels, limit);
-  } else {
-    cuda::emulate_move(batch);
-  }
-}
-
 void move(const std::vector<const View*>& sources, const std::vector<const View*>& targets,
-          const std::vector<Run>& runs, uintptr_t stream, std::optional<int> threads) {
+          const py::sequence& runs, const Queue& queue) {
+  const RunFields fields;
   std::optional<Batch> batch;
-  int device = kHost;
-  for (const auto& [from, start, stop, to, offset] : runs) {
-    const View *source = sources.at(from), *target = targets.at(to);
+  for (const py::handle each : runs) {
+    const auto run = fields(each);
+    const View *source = sources.at(run.source), *target = targets.at(run.target);
     require(source && target, "a view is None");
-    if (!batch) {
-      batch = Batch{source->dtype, target->dtype, {}};
-      device = target->device;
-    }
-    require(source->device == device && target->device == device, "mixed devices");
-    require(0 <= start && start <= stop && stop <= source->shape[0], "a run leaves its source");
-    add_region(*batch, *source, start, {stop - start}, *target, offset);
+    require(source->device == queue.device && target->device == queue.device, "mixed devices");
+    require(0 <= run.start && run.start <= run.stop && run.stop <= source->shape[0],
+            "a run leaves its source");
+    if (!batch) batch = Batch{source->dtype, target->dtype, {}};
+    add_region(*batch, *source, run.start, {run.stop - run.start}, *target, run.offset);
   }
-  if (batch) execute(*batch, device, stream, threads);
+  if (batch) submit(*batch, queue);
 }
 
-void gather(const View& source, const View& index, const View& target, uintptr_t stream,
-            std::optional<int> threads) {
+void gather(const View& source, const View& index, const View& target, const Queue& queue) {
   const int64_t* rows = checked_index(index, source);
-  require(source.device == target.device, "mixed devices");
+  require(source.device == queue.device && target.device == queue.device, "mixed devices");
   Batch batch{source.dtype, target.dtype, {}};
   add_region(batch, source, 0, {index.shape[0], 0, 0, rows}, target, 0);
-  execute(batch, source.device, stream, threads);
+  submit(batch, queue);
 }
 
 }  // namespace
 
 void bind_move(py::module_& module) {
   using py::arg;
-  module.def("move", move, arg("sources"), arg("targets"), arg("runs"), arg("stream") = 0,
-             arg("threads") = py::none());
-  module.def("gather", gather, arg("source"), arg("index"), arg("target"), arg("stream") = 0,
-             arg("threads") = py::none());
+  module.def("move", move, arg("sources"), arg("targets"), arg("runs"), arg("queue"));
+  module.def("gather", gather, arg("source"), arg("index"), arg("target"), arg("queue"));
 }
 
 }  // namespace pyshard

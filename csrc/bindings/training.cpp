@@ -5,8 +5,6 @@
 
 #include "bindings/module.h"
 #include "bindings/view.h"
-#include "cpu/threads.h"
-#include "cuda/api.h"
 
 namespace pyshard {
 namespace {
@@ -25,7 +23,7 @@ int64_t require_compact(const View& view) {
 void update(const std::vector<const View*>& arrays, const View& gradient, const View* index,
             bool every_row, const std::array<double, 11>& numbers, uint64_t key,
             int64_t first_class, uintptr_t stream, int threads) {
-  require(!arrays.empty() && arrays.size() <= kAmsGrad && arrays[0], "no such rule");
+  require(!arrays.empty() && arrays.size() <= kMaxArrays && arrays[0], "no such rule");
   const View& weight = *arrays[0];
   const Scalar scalar = weight.dtype.scalar;
   require(weight.shape.size() == 2 && gradient.shape.size() == 2, "an array is not a matrix");
@@ -37,9 +35,9 @@ void update(const std::vector<const View*>& arrays, const View& gradient, const 
   require_compact(gradient);
 
   Update u{};
-  u.rule = static_cast<Rule>(arrays.size());
+  u.rule = static_cast<Rule>(arrays.size() - 1);
   u.scalar = scalar;
-  for (size_t k = 0; k < kAmsGrad; ++k) {
+  for (size_t k = 0; k < kMaxArrays; ++k) {
     const View* array = arrays[k < arrays.size() ? k : 0];
     require(array && array->writable && array->shape == weight.shape &&
                 array->dtype == weight.dtype && array->device == weight.device,
@@ -52,16 +50,9 @@ void update(const std::vector<const View*>& arrays, const View& gradient, const 
   u.gradient = gradient.data;
   u.rows = weight.shape[0], u.sampled = gradient.shape[0], u.width = weight.shape[1];
   u.every_row = every_row, u.key = key, u.first_class = first_class;
-  u.coefficients = bit_cast<Coefficients<double>>(numbers);
-  const int64_t count = rows_to_visit(u);
-  if (count == 0 || u.width == 0) return;
-
-  const cpu::Kernels* kernels = host_kernels();
-  const py::gil_scoped_release released;
-  if (weight.device != kHost) return cuda::update(u, {weight.device, stream});
-  if (!kernels) return cuda::emulate_update(u);
-  cpu::parallel_for(count, cpu::threads_for(count * u.width * weight.dtype.size * u.rule, threads),
-                    [&](int64_t begin, int64_t end) { kernels->update(u, begin, end); });
+  const auto& n = numbers;
+  u.coefficients = {n[0], n[1], n[2], n[3], n[5], n[4], n[6], n[7], n[8], n[9], n[10]};
+  submit(Pass(u), {weight.device, stream, threads});
 }
 
 void draw(const View& out, int64_t first, uint64_t key, double parameter, uintptr_t stream,
@@ -69,14 +60,7 @@ void draw(const View& out, int64_t first, uint64_t key, double parameter, uintpt
   require(out.writable && (out.dtype.scalar != Scalar::kOpaque || out.dtype.size == 1),
           "out must be a writable array of floats or booleans");
   const Draw d{out.data, require_compact(out), first, key, out.dtype.scalar, parameter};
-  if (d.count == 0) return;
-  const py::gil_scoped_release released;
-  if (out.device != kHost) return cuda::draw(d, {out.device, stream});
-  visit_draw(d, [&](auto element) {
-    cpu::parallel_for(d.count, cpu::threads_for(4 * d.count, threads), [&](int64_t i, int64_t end) {
-      for (const Draw own = d; i < end; ++i) draw_element<decltype(element)>(own, i);
-    });
-  });
+  submit(Pass(d), {out.device, stream, threads});
 }
 
 }  // namespace

@@ -6,13 +6,11 @@
 #include <utility>
 #include <vector>
 
-#include "core/dtype.h"
+#include "dispatch.h"
 
 namespace pyshard {
 
 namespace py = pybind11;
-
-constexpr int kHost = -1;
 
 // An array of any framework, with its class axis first. It keeps the array's memory alive.
 struct View {

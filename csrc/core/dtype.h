@@ -44,6 +44,25 @@ PYSHARD_INLINE T min_of(T a, T b) {
 
 PYSHARD_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+// The first place in an ascending array whose value is not below `value`.
+PYSHARD_INLINE int64_t first_not_below(const int64_t* values, int64_t count, int64_t value) {
+  int64_t low = 0, high = count;
+  while (low < high) {
+    const int64_t middle = (low + high) / 2;
+    if (values[middle] < value) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  return low;
+}
+
+// Of a pass: how many items it has that can be done in any order, and about what each one moves.
+struct Size {
+  int64_t items, item_bytes;
+};
+
 template <class To, class From>
 PYSHARD_INLINE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));

@@ -27,6 +27,8 @@ struct Draw {
   uint64_t key;
   Scalar scalar;     // kOpaque for a mask of bytes.
   double parameter;  // A mask's rate, or else the standard deviation.
+
+  Size size() const { return {count, 4}; }
 };
 
 template <class T>

@@ -18,4 +18,17 @@ std::vector<const Kernels*> supported_kernels() {
   return kernels;
 }
 
+static const Kernels* selected = supported_kernels().front();
+
+const Kernels& selected_kernels() { return *selected; }
+
+void select_kernels(std::string_view name) {
+  for (const Kernels* kernels : supported_kernels()) {
+    if (name != kernels->name) continue;
+    selected = kernels;
+    return;
+  }
+  throw std::invalid_argument("this processor has no such backend");
+}
+
 }  // namespace pyshard::cpu

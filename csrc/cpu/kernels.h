@@ -1,9 +1,10 @@
 // The inner loops, built once for each instruction set and chosen at run time.
 #pragma once
 
+#include <string_view>
 #include <vector>
 
-#include "core/update.h"
+#include "core/pass.h"
 
 namespace pyshard::cpu {
 
@@ -26,12 +27,16 @@ struct Kernels {
   const char* name;
   MoveKernels (*move)(DType src_type, DType dst_type);
   void (*fence)();
-  void (*update)(const Update&, int64_t begin, int64_t end);  // A range of `rows_to_visit`.
+  void (*run)(const Pass&, int64_t begin, int64_t end);  // A range of the pass's items.
 };
 
 extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels;
 
 // The sets that this processor can run, the preferred one first.
 std::vector<const Kernels*> supported_kernels();
+
+// The set in use. Only tests and benchmarks select another than the preferred one.
+const Kernels& selected_kernels();
+void select_kernels(std::string_view name);
 
 }  // namespace pyshard::cpu

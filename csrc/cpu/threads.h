@@ -9,13 +9,15 @@ namespace pyshard::cpu {
 // environment, so call it while holding the GIL.
 int thread_limit();
 
-// How many threads are worth starting for a pass over `bytes` of memory.
+// How many threads are worth waking for a pass over `bytes` of memory.
 int threads_for(int64_t bytes, int limit);
 
-// Covers [0, count) with calls of `work(begin, end)`, and rethrows the first exception.
+using Work = std::function<void(int64_t begin, int64_t end)>;
+
+// Covers [0, count) with calls of `work`, and rethrows the first exception.
 //
-// Threads live for one call. That costs tens of microseconds, which `threads_for` makes
-// negligible, and leaves no pool for fork() to break or for idle threads to spin in.
-void parallel_for(int64_t count, int threads, const std::function<void(int64_t, int64_t)>& work);
+// The calling thread takes part. Its helpers sleep between calls, and a forked child starts its
+// own. Any number of threads may call this at once.
+void parallel_for(int64_t count, int threads, const Work& work);
 
 }  // namespace pyshard::cpu

@@ -21,14 +21,15 @@ void update_row(const Coefficients<Real> c, uint32_t seed, int64_t width,
 template <Rule kRule, class T>
 void update_rows(const Update& u, int64_t begin, int64_t end) {
   using Real = RealFor<T>;
-  const auto c = narrowed<Real>(u.coefficients);
+  const auto c = narrowed<Real>(u);
   const bool is_sparse = u.index && u.every_row, skips = u.index && !u.every_row;
-  for (int64_t i = begin, slot = is_sparse ? slot_from(u, begin) : begin; i < end; ++i) {
+  int64_t slot = is_sparse ? first_not_below(u.index, u.sampled, begin) : begin;
+  for (int64_t i = begin; i < end; ++i) {
     const int64_t row = skips ? u.index[i] : i, bytes = u.width * sizeof(T);
     const auto at = [&](int k) { return reinterpret_cast<T*>(u.arrays[k] + row * bytes); };
     const auto seed = static_cast<uint32_t>(hash64(u.key, u.first_class + row));
     if (skips && i + kRowsAhead < end) {  // The hardware cannot foresee a jump to another row.
-      for (int k = 0; k < kRule; ++k) {
+      for (int k = 0; k < array_count(kRule); ++k) {
         const char* next = u.arrays[k] + u.index[i + kRowsAhead] * bytes;
         for (int64_t line = 0; line < min_of<int64_t>(bytes, 2048); line += 64) {
           __builtin_prefetch(next + line, 1, 2);
@@ -44,7 +45,7 @@ void update_rows(const Update& u, int64_t begin, int64_t end) {
   }
 }
 
-void update_range(const Update& u, int64_t begin, int64_t end) {
+void run_range(const Update& u, int64_t begin, int64_t end) {
   visit_update(u, [&](auto rule, auto element) {
     update_rows<decltype(rule)::value, decltype(element)>(u, begin, end);
   });

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/block.h"
-#include "core/update.h"
+#include "core/pass.h"
 
 namespace pyshard::cuda {
 
@@ -14,19 +14,22 @@ struct Stream {
   uintptr_t handle;
 };
 
-// The toolkit's version, such as 13000, or 0 in a build without CUDA.
-int build_version();
+struct Build {
+  int version;                     // The toolkit's, such as 13000, or 0 in a build without CUDA.
+  std::vector<int> architectures;  // Such as 80 and 90.
+  std::string why_not;             // In a build without CUDA.
+};
 
-// Empty where there is no driver.
+Build build();
+
+// Throws CUDA's error where there is no driver that fits the build.
 std::vector<std::string> device_names();
 
-// Each queues its work and returns. None allocates or waits, so a CUDA graph can capture them.
-void move(const Batch& batch, Stream stream);
-void update(const Update& update, Stream stream);
-void draw(const Draw& draw, Stream stream);
+// Loads a kernel onto the device, and throws CUDA's error if its driver or card will not take it.
+void probe(int device);
 
-// These run a kernel's per-thread code on host memory, one thread at a time, in every build.
-void emulate_move(const Batch& batch);
-void emulate_update(const Update& update);
+// Each queues its work and returns. None allocates or waits, so a CUDA graph can capture them.
+void run(const Batch& batch, Stream stream);
+void run(const Pass& pass, Stream stream);
 
 }  // namespace pyshard::cuda

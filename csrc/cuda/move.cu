@@ -19,9 +19,9 @@ __global__ void __launch_bounds__(kThreads, 4) move_kernel(const __grid_constant
 
 }  // namespace
 
-void move(const Batch& batch, Stream stream) {
+void run(const Batch& batch, Stream stream) {
   for_each_grid(batch, [&](const MoveGrid& grid, auto from, auto to) {
-    launch(move_kernel<decltype(from), decltype(to)>, grid.tiles, kThreads, stream, grid);
+    launch_kernel(move_kernel<decltype(from), decltype(to)>, grid.tiles, kThreads, stream, grid);
   });
 }
 

@@ -7,8 +7,8 @@ namespace pyshard::cuda {
 
 constexpr int kThreads = 256;
 constexpr int kPacksPerThread = 4;
-// What fits in a kernel's arguments (32 KiB), so that a launch needs no upload.
-constexpr int kBlocksPerLaunch = 200;
+// What fits in a kernel's arguments (4 KiB), so that a launch needs no upload.
+constexpr int kBlocksPerLaunch = 26;
 
 // Elements in a pack: 16 bytes of the wider type.
 template <class S, class D>

@@ -1,4 +1,4 @@
-// What one thread does with its tile, on the device or in the emulator.
+// What one thread does with its tile.
 #pragma once
 
 #include "cuda/move_grid.h"

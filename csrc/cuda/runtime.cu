@@ -1,12 +1,24 @@
 #include "cuda/runtime.cuh"
 
 namespace pyshard::cuda {
+namespace {
 
-int build_version() { return CUDART_VERSION; }
+// Built for the same architectures as the others, so it loads only where they do.
+__global__ void probe_kernel() {}
+
+}  // namespace
+
+Build build() {
+  Build result{CUDART_VERSION, {}, ""};
+  for (const int architecture : {__CUDA_ARCH_LIST__}) {
+    result.architectures.push_back(architecture / 10);
+  }
+  return result;
+}
 
 std::vector<std::string> device_names() {
   int count = 0;
-  if (cudaGetDeviceCount(&count) != cudaSuccess) return {};
+  check(cudaGetDeviceCount(&count));
   std::vector<std::string> names;
   for (int device = 0; device < count; ++device) {
     cudaDeviceProp properties;
@@ -14,6 +26,16 @@ std::vector<std::string> device_names() {
     names.emplace_back(properties.name);
   }
   return names;
+}
+
+void probe(int device) {
+  const DeviceGuard guard(device);
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, probe_kernel));
+}
+
+void run(const Pass& pass, Stream stream) {
+  std::visit([&](const auto& each) { launch(each, stream); }, pass);
 }
 
 }  // namespace pyshard::cuda

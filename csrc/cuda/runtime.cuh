@@ -1,3 +1,4 @@
+// Launching a kernel, and each thread's place in its grid.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -6,24 +7,53 @@
 
 namespace pyshard::cuda {
 
+constexpr int kWarp = 32;
+// Drivers before r530 allow no more.
+constexpr size_t kMaxArgumentBytes = 4096;
+
 inline void check(cudaError_t status) {
-  if (status != cudaSuccess) {
-    throw std::runtime_error(std::string("CUDA failed: ") + cudaGetErrorString(status));
-  }
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Or the next call would report it again.
+  throw std::runtime_error(std::string(cudaGetErrorString(status)) + " (CUDA error " +
+                           std::to_string(status) + ")");
 }
 
-// Launches on the stream's device, and then restores the caller's.
+// Makes a device current for as long as it lives.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int device) : device_(device) {
+    check(cudaGetDevice(&previous_));
+    check(cudaSetDevice(device));
+  }
+  DeviceGuard(const DeviceGuard&) = delete;
+  ~DeviceGuard() {
+    if (previous_ != device_) cudaSetDevice(previous_);
+  }
+
+ private:
+  int device_, previous_ = 0;
+};
+
+// The grid may get fewer blocks than were asked for, so every kernel loops over its items.
 template <class Argument>
-void launch(void (*kernel)(Argument), int64_t blocks, int threads, Stream stream,
-            const Argument& argument) {
-  int previous;
-  check(cudaGetDevice(&previous));
-  check(cudaSetDevice(stream.device));
-  const auto grid = static_cast<unsigned>(min_of<int64_t>(blocks, INT32_MAX));
-  kernel<<<grid, threads, 0, reinterpret_cast<cudaStream_t>(stream.handle)>>>(argument);
-  const cudaError_t status = cudaGetLastError();
-  if (previous != stream.device) check(cudaSetDevice(previous));
-  check(status);
+void launch_kernel(void (*kernel)(Argument), int64_t blocks, int threads, Stream stream,
+                   const Argument& argument) {
+  static_assert(sizeof(Argument) <= kMaxArgumentBytes);
+  const DeviceGuard guard(stream.device);
+  const dim3 grid(static_cast<unsigned>(min_of<int64_t>(blocks, INT32_MAX))), block(threads);
+  void* arguments[] = {const_cast<Argument*>(&argument)};
+  check(cudaLaunchKernel(kernel, grid, block, arguments, 0,
+                         reinterpret_cast<cudaStream_t>(stream.handle)));
 }
+
+__device__ inline int64_t thread_number() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
+__device__ inline int64_t thread_count() { return int64_t{gridDim.x} * blockDim.x; }
+__device__ inline int64_t warp_number() { return thread_number() / kWarp; }
+__device__ inline int64_t warp_count() { return thread_count() / kWarp; }
+__device__ inline int lane_number() { return threadIdx.x % kWarp; }
+
+// One for each kind of `Pass`.
+void launch(const Draw& draw, Stream stream);
+void launch(const Update& update, Stream stream);
 
 }  // namespace pyshard::cuda

@@ -2,14 +2,13 @@
 
 namespace pyshard::cuda {
 
-int build_version() { return 0; }
-
-std::vector<std::string> device_names() { return {}; }
+Build build() { return {0, {}, PYSHARD_NO_CUDA_REASON}; }
 
 [[noreturn]] static void refuse() { throw std::runtime_error("pyshard was built without CUDA"); }
 
-void move(const Batch&, Stream) { refuse(); }
-void update(const Update&, Stream) { refuse(); }
-void draw(const Draw&, Stream) { refuse(); }
+std::vector<std::string> device_names() { refuse(); }
+void probe(int) { refuse(); }
+void run(const Batch&, Stream) { refuse(); }
+void run(const Pass&, Stream) { refuse(); }
 
 }  // namespace pyshard::cuda

@@ -10,6 +10,7 @@ from typer import Argument, Option
 import pyshard
 from pyshard.cli import display
 from pyshard.cli.export import export
+from pyshard.cli.info import info
 from pyshard.cli.options import (
     Destination,
     Dtype,
@@ -290,30 +291,4 @@ def remap(
 
 
 app.command()(export)
-
-
-@app.command()
-def info() -> None:
-    """Show versions, the SIMD level, and the CUDA build and devices."""
-    import platform
-    from importlib import metadata
-
-    from pyshard import _C
-    from pyshard.checkpoint import formats
-
-    def version(package: str) -> str:
-        return next((d.version for d in metadata.distributions(name=package)), "not installed")
-
-    cuda = _C.cuda_version()
-    display.table(
-        [
-            ("pyshard", pyshard.__version__),
-            ("Python", platform.python_version()),
-            *((name, version(name)) for name in ("numpy", "torch", "nncf", "openvino", "onnx")),
-            ("SIMD", _C.backend()),
-            ("Threads", _C.thread_limit()),
-            ("CUDA build", f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else "none"),
-            ("CUDA devices", ", ".join(_C.cuda_devices()) or "none"),
-            ("Formats", ", ".join(formats.everything())),
-        ]
-    )
+app.command()(info)

@@ -52,6 +52,9 @@ class Framework(ABC):
     def stream(self, device: int) -> int:
         return 0
 
+    def queue(self, device: int) -> _C.Queue:
+        return _C.Queue(device, self.stream(device))
+
 
 class NumPy(Framework):
     name = "NumPy"

@@ -12,6 +12,7 @@ from pyshard.partition import Run
 from pyshard.resharding.operands import Operands
 
 _STAGING_BYTES = 32 << 20
+_CALLING_THREAD = _C.Queue(threads=1)
 
 
 def move(sources: Operands, targets: Operands, runs: Sequence[Run]) -> None:
@@ -23,7 +24,7 @@ def move(sources: Operands, targets: Operands, runs: Sequence[Run]) -> None:
         else:
             _move_across(sources, targets, run)
     for device, batch in local.items():
-        _C.move(sources.views, targets.views, batch, sources.framework.stream(device))
+        _C.move(sources.views, targets.views, batch, sources.framework.queue(device))
 
 
 def _move_across(sources: Operands, targets: Operands, run: Run) -> None:
@@ -38,18 +39,19 @@ def _move_across(sources: Operands, targets: Operands, run: Run) -> None:
         _C.move(
             [framework.view(staged, sources.axis, sources.labels[run.source])],
             [target],
-            [(0, 0, count, 0, run.offset + start - run.start)],
-            framework.stream(target.device),
+            [Run(source=0, start=0, stop=count, target=0, offset=run.offset + start - run.start)],
+            framework.queue(target.device),
         )
 
 
 def copy(source: NDArray[Any], target: NDArray[Any]) -> None:
     """`target[...] = source` on the calling thread, for callers that run threads of their own."""
     views = [_C.View.of_numpy(source, 0)], [_C.View.of_numpy(target, 0)]
-    _C.move(*views, [(0, 0, len(source), 0, 0)], threads=1)
+    whole = Run(source=0, start=0, stop=len(source), target=0, offset=0)
+    _C.move(*views, [whole], _CALLING_THREAD)
 
 
 def take(source: NDArray[Any], index: NDArray[Any], target: NDArray[Any]) -> None:
     """`target[...] = source[index]`, likewise."""
     view = _C.View.of_numpy
-    _C.gather(view(source, 0), view(index, 0), view(target, 0), threads=1)
+    _C.gather(view(source, 0), view(index, 0), view(target, 0), _CALLING_THREAD)

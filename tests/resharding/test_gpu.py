@@ -8,6 +8,7 @@ from pyshard import PyshardError, reshard, sliced_concat
 pytestmark = pytest.mark.gpu
 
 
+@pytest.mark.hardware
 def test_work_is_queued_on_the_current_stream_without_waiting():
     source, out = torch.zeros(4096, 64, device="cuda"), torch.zeros(4096, 64, device="cuda")
     sliced_concat([(source, 0, 4096)], out=out)  # The first launch of a kernel loads it.
@@ -22,6 +23,7 @@ def test_work_is_queued_on_the_current_stream_without_waiting():
     assert (out == 1).all()
 
 
+@pytest.mark.hardware
 def test_a_cuda_graph_can_capture_a_reshard():
     shards = [torch.zeros(100, 33, device="cuda") for _ in range(3)]
     reshard(shards, 2, out_class_axis=1)
@@ -34,11 +36,12 @@ def test_a_cuda_graph_can_capture_a_reshard():
 
 
 @pytest.mark.profiler
+@pytest.mark.hardware
 def test_a_whole_reshard_is_one_launch():
-    shards = [torch.randn(100, 64, device="cuda") for _ in range(64)]
+    shards = [torch.randn(100, 64, device="cuda") for _ in range(16)]
     shards[3] = shards[3].T.contiguous().T
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        reshard(shards, 48, dtype=torch.float16)
+        reshard(shards, 12, dtype=torch.float16)
         torch.cuda.synchronize()
     launched = [e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
     assert len(launched) == 1

@@ -1,4 +1,4 @@
-"""The same cases on every SIMD level, on the emulated CUDA grid and on a GPU."""
+"""The same cases on every SIMD level and on a GPU."""
 
 import itertools
 
@@ -143,12 +143,13 @@ def test_rows_are_gathered_by_index(device, shape, count):
     index = torch.randint(50, (count,), device=device)
     for layout in (source, source.movedim(0, -1).contiguous().movedim(-1, 0)):
         target = torch.zeros((count, *shape[1:]), dtype=torch.bfloat16, device=device)
-        _C.gather(*(TORCH.view(x, 0, "x") for x in (layout, index, target)))
+        views = [TORCH.view(x, 0, "x") for x in (layout, index, target)]
+        _C.gather(*views, TORCH.queue(views[0].device))
         assert torch.equal(target, source[index].bfloat16())
 
 
 @pytest.mark.parametrize(
-    "device", ["portable", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+    "device", ["portable", pytest.param("cuda", marks=pytest.mark.hardware)], indirect=True
 )
 def test_more_than_2_to_the_32_elements(device):
     width = 2**16 + 1

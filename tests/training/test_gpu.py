@@ -44,7 +44,7 @@ def test_state_is_saved_from_the_gpu_and_loaded_onto_it(tmp_path):
     states = []
     for _ in range(2):
         head, model = (
-            PartialFC(512, 70_001, dtype=torch.bfloat16, seed=len(states), device="cuda"),
+            PartialFC(512, 7_001, dtype=torch.bfloat16, seed=len(states), device="cuda"),
             torch.nn.BatchNorm1d(512).cuda(),
         )
         states.append(
@@ -55,7 +55,7 @@ def test_state_is_saved_from_the_gpu_and_loaded_onto_it(tmp_path):
             }
         )
     saved, loaded = states
-    x, labels = batch(8, 512, 70_001, device="cuda")
+    x, labels = batch(8, 512, 7_001, device="cuda")
     saved["head"](saved["model"](x), labels).backward()
     saved["optimizer"].step()
     pyshard.save_training_state(tmp_path, saved)
@@ -70,6 +70,7 @@ def test_state_is_saved_from_the_gpu_and_loaded_onto_it(tmp_path):
     assert_close(loaded["model"].state_dict(), saved["model"].state_dict())
 
 
+@pytest.mark.hardware
 def test_rows_past_2_to_the_32_elements_are_updated():
     head = PartialFC(512, 8_400_000, sample_rate=0, dtype=torch.bfloat16, device="cuda")
     before, optimizer = head.weight[-2:].clone(), optim.SGD([head.weight], 1.0)

@@ -240,7 +240,7 @@ def test_a_launchers_world_size_without_a_group_is_an_error(monkeypatch):
         PartialFC(4, 9)
 
 
-@pytest.mark.gpu
+@pytest.mark.hardware
 @pytest.mark.parametrize("rate", [0.2, 1])
 def test_forward_and_backward_wait_for_the_gpu_once(rate, recwarn):
     head = PartialFC(16, 900, sample_rate=rate, margin=AdaFace(), device="cuda")

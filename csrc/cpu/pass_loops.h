@@ -1,0 +1,16 @@
+// `Kernels::run`, for the instruction set of the including file.
+#pragma once
+
+#include "core/pass.h"
+#include "cpu/sampling_loops.h"
+#include "cpu/update_loops.h"
+
+namespace pyshard::cpu {
+namespace {
+
+void run_pass(const Pass& pass, int64_t begin, int64_t end) {
+  std::visit([&](const auto& each) { run_range(each, begin, end); }, pass);
+}
+
+}  // namespace
+}  // namespace pyshard::cpu

@@ -1,0 +1,23 @@
+#include "dispatch.h"
+
+#include "cpu/move.h"
+#include "cpu/threads.h"
+#include "cuda/api.h"
+
+namespace pyshard {
+
+void run(const Batch& batch, const Queue& queue) {
+  if (queue.device != kHost) return cuda::run(batch, {queue.device, queue.stream});
+  cpu::move(batch, cpu::selected_kernels(), queue.threads);
+}
+
+void run(const Pass& pass, const Queue& queue) {
+  const Size size = std::visit([](const auto& each) { return each.size(); }, pass);
+  if (size.items == 0) return;
+  if (queue.device != kHost) return cuda::run(pass, {queue.device, queue.stream});
+  const cpu::Kernels& kernels = cpu::selected_kernels();
+  cpu::parallel_for(size.items, cpu::threads_for(size.items * size.item_bytes, queue.threads),
+                    [&](int64_t begin, int64_t end) { kernels.run(pass, begin, end); });
+}
+
+}  // namespace pyshard

@@ -1,0 +1,90 @@
+"""The functions of `torch.cuda` that the CPU build lacks."""
+
+import itertools
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import torch
+import torch._dynamo  # It lists torch's functions when it is imported, and must see the real ones.
+
+from tests.standin import library
+
+DEVICES = 2
+MEMORY = 4 << 30
+_handles = itertools.count(0x100, 0x100)
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Only a handle, so that a test can see which stream a kernel was given."""
+
+    cuda_stream: int = field(default_factory=lambda: next(_handles))
+
+    def synchronize(self):
+        pass
+
+
+_streams = [Stream(0) for _ in range(DEVICES)]
+# Random numbers on the stand-in come from the CPU's generator. These are only stored and fetched.
+_generators = [torch.full([16], index, dtype=torch.uint8) for index in range(DEVICES)]
+
+
+def _current_device():
+    return library().standin_current_device()
+
+
+def _index(device):
+    index = device if isinstance(device, int | None) else torch.device(device).index
+    return _current_device() if index is None else index
+
+
+def _exchange_device(index):
+    previous = _current_device()
+    if index >= 0:
+        library().standin_set_device(index)
+    return previous
+
+
+@contextmanager
+def _stream(stream):
+    index = _current_device()
+    previous, _streams[index] = _streams[index], stream
+    try:
+        yield
+    finally:
+        _streams[index] = previous
+
+
+def _set_rng_state(state, device=None):
+    _generators[_index(device)] = state.clone()
+
+
+def _do_nothing(*args, **options):
+    pass
+
+
+def patch():
+    replacements = {
+        "Stream": Stream,
+        "_exchange_device": _exchange_device,
+        "_lazy_init": _do_nothing,
+        "_maybe_exchange_device": _exchange_device,
+        "current_device": _current_device,
+        "current_stream": lambda device=None: _streams[_index(device)],
+        "device_count": lambda: DEVICES,
+        "empty_cache": _do_nothing,
+        "get_device_name": lambda device=None: "stand-in",
+        "get_rng_state": lambda device=None: _generators[_index(device)].clone(),
+        "is_available": lambda: True,
+        "is_bf16_supported": lambda *args, **options: True,
+        "is_current_stream_capturing": lambda: False,
+        "is_initialized": lambda: True,
+        "manual_seed_all": _do_nothing,
+        "mem_get_info": lambda device=None: (MEMORY, MEMORY),
+        "set_device": lambda device: _exchange_device(_index(device)),
+        "set_rng_state": _set_rng_state,
+        "stream": _stream,
+        "synchronize": _do_nothing,
+    }
+    vars(torch.cuda).update(replacements)
+    torch.optim.Optimizer._accelerator_graph_capture_health_check = _do_nothing
