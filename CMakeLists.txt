@@ -58,8 +58,8 @@ add_library(engine OBJECT
   csrc/dispatch.cpp)
 target_include_directories(engine PUBLIC csrc)
 target_link_libraries(engine PUBLIC Threads::Threads)
-# Otherwise a loop with a square root in it is not vectorized.
-target_compile_options(engine PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno>")
+# Otherwise a loop with a square root, a comparison or a sum in it is not vectorized.
+target_compile_options(engine PRIVATE -fno-math-errno -fno-trapping-math -fopenmp-simd)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(engine PRIVATE csrc/cpu/kernels_avx2.cpp csrc/cpu/kernels_avx512.cpp)
@@ -71,16 +71,20 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 add_library(bindings OBJECT
+  csrc/bindings/arguments.cpp
   csrc/bindings/file_io.cpp
   csrc/bindings/module.cpp
   csrc/bindings/move.cpp
-  csrc/bindings/training.cpp
+  csrc/bindings/passes.cpp
   csrc/bindings/view.cpp)
 target_link_libraries(bindings PUBLIC engine pybind11::module)
 
 set(cuda_sources
+  csrc/cuda/centres.cu
+  csrc/cuda/logits.cu
   csrc/cuda/move.cu
   csrc/cuda/runtime.cu
+  csrc/cuda/sample_passes.cu
   csrc/cuda/sampling.cu
   csrc/cuda/update.cu)
 

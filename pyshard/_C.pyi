@@ -1,6 +1,7 @@
 """The native engine. Private: the Python layer validates arguments before they get here."""
 
 from collections.abc import Sequence
+from enum import Enum
 from typing import Any
 
 from numpy.typing import ArrayLike, NDArray
@@ -45,22 +46,16 @@ def move(
 def gather(source: View, index: View, target: View, queue: Queue) -> None:
     """target[i] = source[index[i]], converting to the target's dtype."""
 
-def update(
-    arrays: Sequence[View],
-    gradient: View,
-    index: View | None,
-    every_row: bool,
-    coefficients: Sequence[float],
-    key: int,
-    first_class: int,
-    stream: int,
-    threads: int,
-    /,
-) -> None:
-    """One optimizer step. csrc/core/update.h explains the arguments."""
+class Rule(Enum):
+    PLAIN_SGD = 0
+    MOMENTUM_SGD = 1
+    ADAMW = 2
+    AMSGRAD = 3
 
-def draw(out: View, first: int, key: int, parameter: float, stream: int, threads: int, /) -> None:
-    """Fill a mask at a rate, or floats with a standard deviation, from element `first` on."""
+CHUNK: int
+
+def run_pass(name: str, fields: dict[str, Any], queue: Queue) -> None:
+    """Run the record of this name in `pyshard.head.passes`, given with views for its arrays."""
 
 def read_spans(fd: int, offsets: ArrayLike, buffer: NDArray[Any]) -> bool:
     """Fill equal parts of the buffer from these file offsets. False if the file ends too soon."""

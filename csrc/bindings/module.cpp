@@ -50,7 +50,7 @@ PYBIND11_MODULE(_C, module) {
   bind_view(module);
   bind_queue(module);
   bind_move(module);
-  bind_training(module);
+  bind_passes(module);
   bind_file_io(module);
   bind_cpu(module);
   bind_cuda(module);

@@ -1,6 +1,7 @@
 // Element types, and conversions between them that round as torch does.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <stdexcept>
@@ -41,6 +42,19 @@ template <class T>
 PYSHARD_INLINE T min_of(T a, T b) {
   return a < b ? a : b;
 }
+
+template <class T>
+PYSHARD_INLINE T max_of(T a, T b) {
+  return a > b ? a : b;
+}
+
+// <cmath>'s overloads are inline functions, which may not be shared as the comment above explains.
+PYSHARD_INLINE float square_root(float x) { return sqrtf(x); }
+PYSHARD_INLINE double square_root(double x) { return sqrt(x); }
+PYSHARD_INLINE float exponential(float x) { return expf(x); }
+PYSHARD_INLINE double exponential(double x) { return exp(x); }
+PYSHARD_INLINE float logarithm(float x) { return logf(x); }
+PYSHARD_INLINE double logarithm(double x) { return log(x); }
 
 PYSHARD_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -139,6 +153,15 @@ PYSHARD_INLINE To convert(From x) {
   } else {
     return to_float(x);
   }
+}
+
+// The type of the arithmetic on elements of type T.
+template <class T>
+using RealFor = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+template <class T>
+PYSHARD_INLINE RealFor<T> widened(T x) {
+  return convert<RealFor<T>>(x);
 }
 
 // Calls `f` with a value of the C++ type that `scalar` names.

@@ -1,16 +1,20 @@
 // Every native pass but the move. Each is a plain struct of its arguments, with a `size()`.
 //
-// To add one, list it here, and give it a `run_range` in cpu/, a `launch` in cuda/, a binding, and
-// a twin in pyshard/training/plain.py.
+// To add one, describe it in pyshard/head/passes.py and list it here. Give it a `run_range` in
+// cpu/, a `launch` in cuda/, a reader in bindings/, and a twin in pyshard/training/plain/.
 #pragma once
 
 #include <variant>
 
+#include "core/head.h"
 #include "core/random.h"
 #include "core/update.h"
 
 namespace pyshard {
 
-using Pass = std::variant<Draw, Update>;
+using Pass =
+    std::variant<DrawCentres, MarkSample, ListSample, PrepareSamples, GatherCentres, Exponentiate,
+                 CombineRanks, TileFactors, StartUnitGradient, AddUnitGradient, WeighUnits,
+                 ProjectCentres, AddOwnGradient, ProjectEmbeddings, Update>;
 
 }  // namespace pyshard

@@ -20,34 +20,58 @@ PYSHARD_INLINE uint32_t hash32(uint32_t x) {
   return x ^ x >> 16;
 }
 
-// Fills `count` adjacent elements, the first of which is number `first` of the whole array.
-struct Draw {
-  char* out;
+// pyshard/head/passes.py says what these three compute.
+
+struct DrawCentres {
+  Scalar scalar;
   int64_t count, first;
   uint64_t key;
-  Scalar scalar;     // kOpaque for a mask of bytes.
-  double parameter;  // A mask's rate, or else the standard deviation.
+  double deviation;
+  char* out;
 
   Size size() const { return {count, 4}; }
-};
 
-template <class T>
-PYSHARD_INLINE void draw_element(const Draw& draw, int64_t i) {
-  const uint64_t bits = hash64(draw.key, draw.first + i);
-  if constexpr (std::is_same_v<T, uint8_t>) {
-    draw.out[i] = static_cast<int64_t>(bits >> 11) < static_cast<int64_t>(draw.parameter * 0x1p53);
-  } else {
-    // Four uniform numbers add up to a bell shape, with no function that devices round differently.
+  // Four uniform numbers add up to a bell shape, with no function that devices round differently.
+  template <class T>
+  PYSHARD_INLINE void draw(int64_t i) const {
+    const uint64_t bits = hash64(key, first + i);
     const uint64_t pairs = (bits & 0x0000ffff0000ffffu) + (bits >> 16 & 0x0000ffff0000ffffu);
     const int sum = static_cast<int>(static_cast<uint32_t>(pairs + (pairs >> 32))) - 2 * 0xffff;
-    const auto unit = static_cast<float>(draw.parameter * (1.7320508075688772 / 0x10000));
-    store(draw.out + i * sizeof(T), convert<T>(static_cast<float>(sum) * unit));
+    const auto unit = static_cast<float>(deviation * (1.7320508075688772 / 0x10000));
+    store(out + i * sizeof(T), convert<T>(static_cast<float>(sum) * unit));
   }
-}
+};
 
-template <class F>
-void visit_draw(const Draw& draw, F&& f) {
-  draw.scalar == Scalar::kOpaque ? f(uint8_t{}) : visit_float(draw.scalar, f);
-}
+// The classes whose marks are counted together.
+constexpr int64_t kChunk = 8192;
+
+struct MarkSample {
+  int64_t first_class, num_classes, num_labels;
+  uint64_t key;
+  uint64_t threshold;  // The rate, times 2^53.
+  const int64_t* labels;
+  uint8_t* marks;
+  int64_t* counts;
+
+  PYSHARD_INLINE Size size() const { return {ceil_div(num_classes, kChunk), 8 * kChunk}; }
+
+  PYSHARD_INLINE bool is_drawn(int64_t i) const {
+    return hash64(key, first_class + i) >> 11 < threshold;
+  }
+
+  // Whether a label is one of this rank's classes [begin, end).
+  PYSHARD_INLINE bool is_among(int64_t label, int64_t begin, int64_t end) const {
+    return label >= first_class + begin && label < first_class + end;
+  }
+};
+
+struct ListSample {
+  int64_t num_classes, sampled;
+  const uint8_t* marks;
+  const int64_t* counts;
+  int64_t* index;
+
+  PYSHARD_INLINE Size size() const { return {ceil_div(num_classes, kChunk), 4 * kChunk}; }
+};
 
 }  // namespace pyshard

@@ -1,8 +1,6 @@
 // One optimizer step on a shard whose gradient is given for some of its rows.
 #pragma once
 
-#include <cmath>
-
 #include "core/random.h"
 
 namespace pyshard {
@@ -24,7 +22,7 @@ PYSHARD_INLINE constexpr int array_count(Rule rule) {
   }
 }
 
-// pyshard/head/updates.py explains each, and works them out from an optimizer's settings.
+// pyshard/head/passes.py explains these.
 template <class Real>
 struct Coefficients {
   Real lr, gradient_factor, decay;
@@ -50,10 +48,6 @@ struct Update {
     return {every_row ? rows : sampled, 4 * width * array_count(rule)};
   }
 };
-
-// The type of the arithmetic on elements of type T.
-template <class T>
-using RealFor = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
 template <class Real>
 PYSHARD_INLINE Coefficients<Real> narrowed(const Update& u) {
@@ -110,9 +104,7 @@ PYSHARD_INLINE void update_element(const Coefficients<Real>& c, uint32_t seed, R
       v = v < highest ? highest : v;
       peak = rounded<T>(v, more_noise);
     }
-    if constexpr (std::is_same_v<Real, float>) v = sqrtf(v);
-    if constexpr (std::is_same_v<Real, double>) v = sqrt(v);
-    w = w * c.decay - c.lr * m / (v * c.root_correction + c.eps);
+    w = w * c.decay - c.lr * m / (square_root(v) * c.root_correction + c.eps);
   }
   weight = rounded<T>(w, noise);
 }

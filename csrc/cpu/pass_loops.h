@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/pass.h"
+#include "cpu/head_loops.h"
 #include "cpu/sampling_loops.h"
 #include "cpu/update_loops.h"
 

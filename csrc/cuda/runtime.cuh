@@ -53,7 +53,20 @@ __device__ inline int64_t warp_count() { return thread_count() / kWarp; }
 __device__ inline int lane_number() { return threadIdx.x % kWarp; }
 
 // One for each kind of `Pass`.
-void launch(const Draw& draw, Stream stream);
-void launch(const Update& update, Stream stream);
+void launch(const DrawCentres& pass, Stream stream);
+void launch(const MarkSample& pass, Stream stream);
+void launch(const ListSample& pass, Stream stream);
+void launch(const PrepareSamples& pass, Stream stream);
+void launch(const GatherCentres& pass, Stream stream);
+void launch(const Exponentiate& pass, Stream stream);
+void launch(const CombineRanks& pass, Stream stream);
+void launch(const TileFactors& pass, Stream stream);
+void launch(const StartUnitGradient& pass, Stream stream);
+void launch(const AddUnitGradient& pass, Stream stream);
+void launch(const WeighUnits& pass, Stream stream);
+void launch(const ProjectCentres& pass, Stream stream);
+void launch(const AddOwnGradient& pass, Stream stream);
+void launch(const ProjectEmbeddings& pass, Stream stream);
+void launch(const Update& pass, Stream stream);
 
 }  // namespace pyshard::cuda

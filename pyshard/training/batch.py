@@ -1,36 +1,32 @@
-"""From each rank's batch to the global one and its sample of classes.
-
-That takes one collective and one wait for the device, although sizes vary: every rank sends as
-many rows as the largest batch lately had, and again only if that proves too few.
-"""
+"""From each rank's batch to the global one and its sample: one collective, and one wait."""
 
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from pyshard.errors import ArgumentError, ArgumentTypeError, OutOfRangeError, PyshardError
+from pyshard.errors import ArgumentError, ArgumentTypeError, PyshardError
+from pyshard.head import packets, sampling
+from pyshard.head.keys import key
+from pyshard.head.packets import HEADER_LENGTH, Header
+from pyshard.head.shard import Shard
 from pyshard.partition import Partition
+from pyshard.training.backend import TorchBackend, arithmetic_dtype
 from pyshard.training.collectives import Ranks
-from pyshard.training.kernels import arithmetic_dtype, key
-from pyshard.training.shard import Shard
-
-# The batch size or -1 for an error, whether a gradient is needed, and a hash of the settings.
-_HEADER = 3
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class GlobalBatch:
     ranks: Ranks
     samples: Partition
     embeddings: Tensor
+    labels: Tensor
     needs_gradient: bool
     # This rank's sampled classes, counted from its first. None is all.
     index: Tensor | None
-    # Each sample's class among this rank's, and its place in `index`. Negative if it is not ours.
-    labels: Tensor
-    slots: Tensor
 
     @property
     def own(self) -> slice:
@@ -76,96 +72,123 @@ def _check(embeddings: Any, labels: Any, weight: Tensor) -> None:
         )
 
 
+@dataclass(frozen=True)
+class _Exchanged:
+    """Every rank's batch, along a first axis, cut or padded to one length."""
+
+    headers: Tensor | None  # None where there is only our own.
+    labels: Tensor
+    embeddings: Tensor
+
+
+@dataclass(frozen=True)
+class _Report:
+    """What the host must know before it can go on."""
+
+    headers: list[Header]
+    labels: NDArray[np.int64]
+    sampled: int
+
+
+def _exchange(
+    header: Header, labels: Tensor, embeddings: Tensor, capacity: int, ranks: Ranks
+) -> _Exchanged:
+    if ranks.size == 1:
+        return _Exchanged(None, labels[None], embeddings[None])
+    width, per_integer = embeddings.shape[1], 8 // embeddings.itemsize
+    integers = HEADER_LENGTH + capacity
+
+    def embeddings_in(rows_of_packets: Tensor) -> Tensor:
+        floats = rows_of_packets.view(embeddings.dtype)[:, integers * per_integer :]
+        return floats[:, : capacity * width].unflatten(1, (capacity, width))
+
+    sent = min(len(labels), capacity)
+    packet = labels.new_full([integers + -(-capacity * width // per_integer)], packets.NO_LABEL)
+    packet[:HEADER_LENGTH].copy_(torch.tensor(header, device="cpu"), non_blocking=packet.is_cuda)
+    packet[HEADER_LENGTH : HEADER_LENGTH + sent] = labels[:sent]
+    embeddings_in(packet[None])[0, :sent] = embeddings[:sent]
+    received = ranks.gather(packet)
+    return _Exchanged(
+        headers=received[:, :HEADER_LENGTH],
+        labels=received[:, HEADER_LENGTH:integers].contiguous(),
+        embeddings=embeddings_in(received),
+    )
+
+
+def _report(own: Header, exchanged: _Exchanged, marks: sampling.Marks | None) -> _Report:
+    """The step's one wait for the device."""
+    parts = [exchanged.labels.view(-1)]
+    if exchanged.headers is not None:
+        parts.append(exchanged.headers.reshape(-1))
+    if marks is not None:
+        parts.append(marks.counts)
+    numbers = torch.cat(parts).cpu().numpy()
+
+    labels, rest = numbers[: len(parts[0])], numbers[len(parts[0]) :]
+    headers = [own]
+    if exchanged.headers is not None:
+        rows, rest = rest[: len(parts[1])], rest[len(parts[1]) :]
+        headers = [Header(*row) for row in rows.reshape(-1, HEADER_LENGTH).tolist()]
+    return _Report(headers, labels.reshape(exchanged.labels.shape), sampled=int(rest.sum()))
+
+
+def _without_padding(padded: Tensor, sizes: list[int]) -> Tensor:
+    if min(sizes) == padded.shape[1]:
+        return padded.flatten(0, 1).contiguous()
+    return torch.cat([part[:size] for part, size in zip(padded, sizes, strict=True)]).contiguous()
+
+
 class Gatherer:
     def __init__(self) -> None:
         self._capacity = 0
 
     def __call__(
-        self, embeddings: Any, labels: Any, weight: Tensor, shard: Shard, drawn: Tensor | None
+        self,
+        embeddings: Any,
+        labels: Any,
+        weight: Tensor,
+        shard: Shard[Ranks],
+        draw: sampling.Draw | None,
+        backend: TorchBackend,
     ) -> GlobalBatch:
-        """`drawn` marks the classes that are sampled by chance, and ends in a spare entry."""
-        ranks, classes, given = shard.ranks, shard.classes, (embeddings, labels, weight)
-        use = "unsampled" if drawn is None else "sampled"
-        settings = f"{shard.partition.num_classes} x {weight.shape[1]} {use} {weight.dtype} centres"
+        """A collective call. One rank's wrong batch raises the same error on all."""
+        ranks, num_classes = shard.ranks, shard.partition.num_classes
+        use = "unsampled" if draw is None else "sampled"
+        settings = f"{num_classes} x {weight.shape[1]} {use} {weight.dtype} centres"
         fingerprint = key(settings) >> 1
         try:
-            _check(*given)
-            header = len(labels), int(embeddings.requires_grad), fingerprint
+            _check(embeddings, labels, weight)
+            header = Header(len(labels), int(embeddings.requires_grad), fingerprint)
+            own_embeddings, own_labels = embeddings, labels
         except PyshardError:
             if ranks.size == 1:
                 raise
-            header = -1, 0, fingerprint
-            embeddings, labels = weight[:0], weight.new_empty(0)
-        embeddings = embeddings.detach().to(arithmetic_dtype(weight.dtype))
-        labels = labels.reshape(-1).to(weight.device, torch.int64, non_blocking=weight.is_cuda)
+            header = Header(packets.REFUSED, 0, fingerprint)
+            own_embeddings, own_labels = weight[:0], weight.new_empty(0)
+        own_embeddings = own_embeddings.detach().to(arithmetic_dtype(weight.dtype))
+        own_labels = own_labels.to(weight.device, torch.int64, non_blocking=weight.is_cuda)
+        own_labels = own_labels.reshape(-1).contiguous()
 
         while True:
-            headers, all_labels, all_embeddings = self._exchange(header, labels, embeddings, ranks)
-            is_real = torch.arange(all_labels.shape[1], device=weight.device) < headers[:, :1]
-            is_wrong = is_real & ((all_labels < 0) | (all_labels >= shard.partition.num_classes))
-            local = all_labels - classes.start
-            local = torch.where(is_real & (local >= 0) & (local < len(classes)), local, -1)
-            counts = [is_wrong.sum()]
-            if drawn is not None:
-                drawn.index_fill_(0, local.view(-1) % len(drawn), True)[-1].fill_(False)
-                places = drawn.cumsum(0, dtype=torch.int32)
-                counts.append(places[-1].long())
-            numbers = torch.cat([headers.T.reshape(-1), torch.stack(counts)]).tolist()
-            sizes, needs, prints = (numbers[i * ranks.size :][: ranks.size] for i in range(_HEADER))
-            wrong, *sampled = numbers[_HEADER * ranks.size :]
-            if len(set(prints)) > 1:
+            exchanged = _exchange(header, own_labels, own_embeddings, self._capacity, ranks)
+            marks = draw and sampling.mark_sample(draw, exchanged.labels.view(-1), shard, backend)
+            report = _report(header, exchanged, marks)
+            sizes = [each.size for each in report.headers]
+            if any(each.fingerprint != fingerprint for each in report.headers):
                 kinds = " and ".join(dict.fromkeys(ranks.gather_objects(settings)))
                 raise ArgumentError(f"Every rank's head must be the same, but they have {kinds}.")
-            if min(sizes) < 0:
-                ranks.together(lambda: _check(*given))
-            if not max(sizes) <= self._capacity <= 2 * max(sizes):
-                self._capacity = max(sizes)
-            if max(sizes) <= all_labels.shape[1]:
+            if packets.REFUSED in sizes:
+                ranks.together(lambda: _check(embeddings, labels, weight))
+            self._capacity = packets.next_capacity(self._capacity, sizes)
+            if max(sizes) <= exchanged.labels.shape[1]:
                 break
-        if wrong:
-            raise OutOfRangeError(
-                f"Labels must be from 0 to {shard.partition.num_classes - 1}, but rank "
-                f"{int(is_wrong.nonzero()[0, 0])} has {int(all_labels[is_wrong][0])}. Is "
-                "num_classes right?"
-            )
 
-        def joined(padded: Tensor) -> Tensor:
-            if min(sizes) == padded.shape[1]:
-                return padded.flatten(0, 1)
-            return torch.cat([part[:size] for part, size in zip(padded, sizes, strict=True)])
-
-        index, slots = None, (local := joined(local))
-        if drawn is not None:
-            index = torch.searchsorted(
-                places, torch.arange(1, sampled[0] + 1, dtype=torch.int32, device=weight.device)
-            )
-            slots = torch.where(local >= 0, places[local] - 1, local)
+        packets.require_valid_labels(report.labels, sizes, num_classes)
         return GlobalBatch(
-            ranks, Partition(sizes), joined(all_embeddings), any(needs), index, local, slots
+            ranks=ranks,
+            samples=Partition(sizes),
+            embeddings=_without_padding(exchanged.embeddings, sizes),
+            labels=_without_padding(exchanged.labels, sizes),
+            needs_gradient=any(each.needs_gradient for each in report.headers),
+            index=sampling.list_sample(marks, report.sampled, backend) if marks else None,
         )
-
-    def _exchange(
-        self, header: tuple[int, ...], labels: Tensor, embeddings: Tensor, ranks: Ranks
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Each of the three from every rank, cut or padded to the capacity."""
-        capacity, width = len(labels) if ranks.size == 1 else self._capacity, embeddings.shape[1]
-        floats = 0 if ranks.size == 1 else capacity * width
-        packet = labels.new_zeros(_HEADER + capacity + -(-floats * embeddings.itemsize // 8))
-        for position, value in enumerate(header):
-            packet[position].fill_(value)
-        if ranks.size == 1:
-            return packet[None, :_HEADER], labels[None], embeddings[None]
-
-        def parts(packets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            rows = packets.view(embeddings.dtype)[
-                :, 8 // embeddings.itemsize * (_HEADER + capacity) :
-            ][:, :floats]
-            return (
-                packets[:, :_HEADER],
-                packets[:, _HEADER : _HEADER + capacity],
-                rows.unflatten(1, (capacity, width)),
-            )
-
-        for part, values in zip(parts(packet[None])[1:], (labels, embeddings), strict=True):
-            part[0, : len(values)] = values[:capacity]
-        return parts(ranks.gather(packet))

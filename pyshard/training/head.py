@@ -1,25 +1,30 @@
 """The classification layer, split by class across ranks."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from pyshard.errors import ArgumentTypeError, integer, number
+from pyshard.head import sampling
+from pyshard.head.shard import Shard
+from pyshard.head.softmax import Step
 from pyshard.partition import Partition
+from pyshard.resharding.dtypes import dtype_name
 from pyshard.tracing import no_nncf_trace
-from pyshard.training import kernels
+from pyshard.training.backend import TorchBackend, arithmetic_dtype, empty, written_natively
 from pyshard.training.batch import Gatherer
 from pyshard.training.collectives import Ranks
 from pyshard.training.ddp import require_excluded
 from pyshard.training.margins import ArcFace, Margin
 from pyshard.training.optimizers import guard_stock_optimizers
 from pyshard.training.recycler import Recycler
-from pyshard.training.shard import Shard
-from pyshard.training.softmax import CosineSoftmax, Settings
+from pyshard.training.softmax import CosineSoftmax
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float64)
-_INITIAL_STD = 0.01
+# From here on, softplus(x) is x in float64 too.
+_SOFTPLUS_IS_LINEAR = 40
 
 
 def _require_supported(dtype: Any) -> None:
@@ -76,9 +81,7 @@ class PartialFC(nn.Module):
         self._gather, self._memory = Gatherer(), (Recycler(), Recycler())
         # Not a buffer: it stays on the host, where reading it waits for nothing.
         self._draw = torch.zeros((), dtype=torch.int64, device="cpu")
-        self.weight = nn.Parameter(
-            kernels.empty((len(self._shard.classes), embedding_size), dtype, device)
-        )
+        self.weight = nn.Parameter(empty((len(self._shard.classes), embedding_size), dtype, device))
         self.margin = (ArcFace() if margin is None else margin).to(self.weight.device)
         self.reset_parameters()
 
@@ -99,8 +102,8 @@ class PartialFC(nn.Module):
     def reset_parameters(self) -> None:
         self._mark()
         if not self.weight.is_meta:
-            first = self._shard.classes.start * self.embedding_size
-            kernels.draw(self.weight, first, kernels.key("centres", self._shard.seed), _INITIAL_STD)
+            with written_natively(self.weight) as weight:
+                sampling.draw_centres(weight, self._shard, TorchBackend(weight.device))
 
     def _mark(self) -> None:
         """Copying a module, or loading into it, can give it a new Parameter."""
@@ -113,38 +116,42 @@ class PartialFC(nn.Module):
         _require_supported(weight.dtype)
         require_excluded(weight)
         self._mark()
-        dtype = kernels.arithmetic_dtype(weight.dtype)
+        dtype = arithmetic_dtype(weight.dtype)
         if torch.is_autocast_enabled(device) and dtype != torch.float64:
             dtype = torch.get_autocast_dtype(device)
         with no_nncf_trace(), torch.autocast(device, enabled=False):
             return self._loss(embeddings, labels, dtype)
 
-    def _loss(self, embeddings: Tensor, labels: Tensor, dtype: torch.dtype) -> Tensor:
-        weight, margin, shard, drawn = self.weight, self.margin, self._shard, None
-        if self.training and self.sample_rate < 1:
-            drawn = weight.new_empty(len(weight) + 1, dtype=torch.bool)
-            key = kernels.key("sample", shard.seed, self.draw)
-            kernels.draw(drawn, shard.classes.start, key, self.sample_rate)
-        batch = self._gather(embeddings, labels, weight, shard, drawn)
+    def _loss(self, embeddings: Tensor, labels: Tensor, narrow: torch.dtype) -> Tensor:
+        weight, margin = self.weight.contiguous(), self.margin
+        backend = TorchBackend(weight.device)
+        is_sampled = self.training and self.sample_rate < 1
+        draw = sampling.Draw(self.draw, self.sample_rate) if is_sampled else None
+        batch = self._gather(embeddings, labels, weight, self._shard, draw, backend)
         self._draw += self.training
         if batch.needs_gradient and not embeddings.requires_grad:
             embeddings = embeddings.detach().requires_grad_()  # The others wait for our share.
 
         has_backward = torch.is_grad_enabled() and (batch.needs_gradient or weight.requires_grad)
-        settings = Settings(
-            margin.scale,
-            margin.filter_threshold,
-            dtype,
-            self.logit_budget,
-            has_backward,
-            *self._memory,
+        logit_memory, row_memory = self._memory
+        step = Step(
+            backend=backend,
+            shard=self._shard,
+            scale=margin.scale,
+            filter_threshold=margin.filter_threshold,
+            real=dtype_name(arithmetic_dtype(weight.dtype)),
+            narrow=dtype_name(narrow),
+            logit_budget=self.logit_budget if has_backward else 0,
+            allocate_logits=partial(logit_memory.empty, device=weight.device),
+            allocate_rows=partial(row_memory.empty, device=weight.device),
         )
-        others, cosines, norms = CosineSoftmax.apply(embeddings, weight, batch, settings)  # type: ignore[no-untyped-call]
+        others, cosines, norms = CosineSoftmax.apply(embeddings, weight, batch, step)  # type: ignore[no-untyped-call]
         targets = margin(cosines, norms)
         if margin.straight_through:
             targets = cosines + (targets - cosines).detach()
-        losses = -nn.functional.logsigmoid(margin.scale * targets - others)
-        return losses.sum() / max(1, len(losses))
+        excess = torch.add(others, targets, alpha=-margin.scale)
+        losses = nn.functional.softplus(excess, threshold=_SOFTPLUS_IS_LINEAR)
+        return losses.mean() if len(losses) else losses.sum()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

@@ -19,7 +19,8 @@ from pyshard.checkpoint.streaming.lazy import LazyArray, Slice
 from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.checkpoint.streaming.tensors import read_into
 from pyshard.errors import CheckpointError, listed, warn
-from pyshard.training import kernels, optimizer_state
+from pyshard.head import keys
+from pyshard.training import optimizer_state
 from pyshard.training.head import PartialFC
 from pyshard.training.inventory import RNG, Inventory, head_prefixes
 from pyshard.training.rng import seed_all, set_rng_state
@@ -136,9 +137,7 @@ class _Restoration:
         else:
             old = materialise(streams[0])
             seed_all(
-                kernels.key(
-                    old["torch"].tolist(), old["python"][1].tolist(), ranks.size, ranks.rank
-                )
+                keys.key(old["torch"].tolist(), old["python"][1].tolist(), ranks.size, ranks.rank)
             )
         return {key: materialise(contents.state[key]) for key in contents.native["values"]}
 

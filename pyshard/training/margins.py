@@ -41,7 +41,8 @@ class Margin(nn.Module):
 def _angles(cosines: Tensor) -> Tensor:
     """arccos, but with no gradient at the very ends, where the true one is infinite."""
     limit = 1 - torch.finfo(cosines.dtype).eps
-    inner = cosines.clamp(-limit, limit).arccos()
+    # hardtanh is clamp, with a backward pass of one launch and not five.
+    inner = nn.functional.hardtanh(cosines, -limit, limit).arccos()
     return inner + (cosines.clamp(-1, 1).arccos() - inner).detach()
 
 
@@ -66,12 +67,17 @@ class CombinedMargin(Margin):
     def forward(self, cosines: Tensor, norms: Tensor) -> Tensor:
         if self.m1 == 1 and self.m2 == 0:
             return cosines - self.m3
-        angles = self.m1 * _angles(cosines) + self.m2
+        angles = _angles(cosines)
+        if self.m1 != 1:
+            angles = self.m1 * angles
+        angles = angles + self.m2
         if self.straight_through:
-            return angles.cos() - self.m3
-        # Past pi the cosine rises again, and would push a sample further off. Keep it falling.
-        turns = (angles.detach() / math.pi).floor().clamp_min(0)
-        return (angles - turns * math.pi).cos() - 2 * turns - self.m3
+            targets = angles.cos()
+        else:
+            # Past pi the cosine rises again, and would push a sample further off. Keep it falling.
+            turns = torch.floor_divide(angles.detach(), math.pi).clamp_min(0)
+            targets = angles.sub(turns, alpha=math.pi).cos().sub(turns, alpha=2)
+        return targets - self.m3 if self.m3 else targets
 
 
 class ArcFace(CombinedMargin):

@@ -13,9 +13,9 @@ from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.checkpoint.streaming.tensors import read_into
 from pyshard.checkpoint.torch_state import our_name, torch_name
 from pyshard.errors import listed, warn
-from pyshard.training import kernels
+from pyshard.training.backend import empty_like
 from pyshard.training.inventory import parameters_of
-from pyshard.training.optimizers import complete_state, state_names
+from pyshard.training.optimizers import complete_state, state_names, step_counter
 
 # These say how a step is computed on this machine, not what it computes.
 _LOCAL_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
@@ -101,13 +101,10 @@ def load_rows(
     if names:
         for name in names:
             state[torch_name(name)] = read_into(
-                Slice(head.tensors[name], rows), kernels.empty_like(weight), reader
+                Slice(head.tensors[name], rows), empty_like(weight), reader
             )
         if head.step is not None:
-            on_device = group.get("fused") or group.get("capturable")
-            state["step"] = torch.tensor(
-                float(head.step), dtype=torch.float32, device=weight.device if on_device else "cpu"
-            )
+            state["step"] = step_counter(head.step, weight, group)
         if is_known:
             complete_state(state, weight, group)
         optimizer.state[weight] = state

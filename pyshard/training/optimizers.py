@@ -13,16 +13,20 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from pyshard.errors import ArgumentError, UnavailableError, number, warn
-from pyshard.training import kernels
-from pyshard.training.kernels import Coefficients
+from pyshard.head import passes, updates
+from pyshard.head.keys import key
+from pyshard.head.shard import Shard
+from pyshard.training.backend import TorchBackend, arithmetic_dtype, empty_like, written_natively
+from pyshard.training.collectives import Ranks
 from pyshard.training.row_gradient import RowGradient, stored
-from pyshard.training.shard import Shard, shard_of
+from pyshard.training.rows import Rows
+from pyshard.training.shard import shard_of
 
 Unsampled = Literal["decay", "frozen"]
 Group = dict[str, Any]
 
 
-def _heads(optimizer: Optimizer) -> Iterator[tuple[Tensor, Shard, Group]]:
+def _heads(optimizer: Optimizer) -> Iterator[tuple[Tensor, Shard[Ranks], Group]]:
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             if (shard := shard_of(parameter)) and parameter.grad is not None:
@@ -40,17 +44,30 @@ def complete_state(state: dict[str, Any], weight: Tensor, group: Group) -> None:
     """Start from zero whatever is not there yet."""
     for name in state_names(group):
         if state.get(name) is None:
-            state[name] = kernels.empty_like(weight).zero_()
+            state[name] = empty_like(weight).zero_()
     # SGD counts steps only to vary its rounding.
     if "betas" in group or weight.dtype == torch.bfloat16:
-        state.setdefault("step", torch.zeros((), dtype=torch.float32, device="cpu"))
+        state.setdefault("step", step_counter(0, weight, group))
+
+
+def step_counter(step: float, weight: Tensor, group: Group) -> Tensor:
+    """Where torch's optimizers keep theirs: the fused and capturable ones need it on the device."""
+    is_on_device = group.get("fused") or group.get("capturable")
+    return torch.tensor(step, dtype=torch.float32, device=weight.device if is_on_device else "cpu")
+
+
+def _rows_of(gradient: Tensor, shard: Shard[Ranks]) -> Rows:
+    """A head's gradient, whether the head or the user made it. It shares the memory."""
+    if isinstance(gradient, RowGradient):
+        return gradient.rows
+    return Rows(stored(gradient), None, shard.ranks)
 
 
 class _Sharded(Optimizer, ABC):
     _stock: type[Optimizer]
 
     @abstractmethod
-    def _coefficients(self, group: Group, step: int, is_first: bool) -> Coefficients: ...
+    def _formula(self, group: Group, step: int, is_first: bool) -> updates.Formula: ...
 
     def _set_default(self, unsampled: Unsampled) -> None:
         self.defaults["unsampled"] = unsampled
@@ -92,25 +109,27 @@ class _Sharded(Optimizer, ABC):
                     weight.grad = gradient
         return loss
 
-    def _is_non_finite(self, heads: list[tuple[Tensor, Shard, Group]]) -> bool:
+    def _is_non_finite(self, heads: list[tuple[Tensor, Shard[Ranks], Group]]) -> bool:
         parameters = [
             p for group in self.param_groups for p in group["params"] if p.grad is not None
         ]
         if not parameters:
             return False
-        # A sum is the quickest way through a large array, and one call the quickest through many.
-        totals = [stored(p.grad).sum() for p in parameters if shard_of(p)]
+        totals = [_rows_of(p.grad, shard).total() for p in parameters if (shard := shard_of(p))]
         if others := [stored(p.grad) for p in parameters if not shard_of(p)]:
+            # One call is the quickest way through many small tensors.
             totals += torch._foreach_norm(
                 [x.float() if x.dtype == torch.float16 else x for x in others], 1
             )
-        is_finite = torch.stack([total.to(totals[0].device) for total in totals]).isfinite().all()
-        flag = is_finite.logical_not().float()
+        zero_or_nan = _stacked(totals).mul(0).sum(dtype=torch.float32)
+        flag = zero_or_nan.nan_to_num(nan=1)
         for ranks in dict.fromkeys(shard.ranks for _, shard, _ in heads):
             ranks.share_flag(flag)
         return bool(flag)
 
-    def _update(self, weight: Tensor, shard: Shard, group: Group, scale: Tensor | None) -> None:
+    def _update(
+        self, weight: Tensor, shard: Shard[Ranks], group: Group, scale: Tensor | None
+    ) -> None:
         state, names, gradient = self.state[weight], state_names(group), weight.grad
         assert gradient is not None
         is_first = any(state.get(name) is None for name in names)
@@ -127,22 +146,32 @@ class _Sharded(Optimizer, ABC):
             state["step"] = state["step"].cpu() + 1
         step, every_row = int(state.get("step", 0)), group["unsampled"] == "decay"
         if scale is not None:
-            gradient.div_(scale.reshape(()))
-        values, index = (
-            stored(gradient) if isinstance(gradient, RowGradient) else gradient.to_dense(),
-            None,
-        )
-        if isinstance(gradient, RowGradient) and not (every_row and gradient.rows.is_dense):
-            values, index = gradient.rows.sampled(), gradient.rows.index
-        kernels.update(
-            [weight, *(state[name] for name in names)],
-            values,
-            index,
-            every_row,
-            self._coefficients(group, step, is_first),
-            kernels.key("rounding", shard.seed, step),
-            shard.classes.start,
-        )
+            _rows_of(gradient, shard).scale(scale.reciprocal())
+
+        rows = _rows_of(gradient.to_dense() if gradient.is_sparse else gradient, shard)
+        (values, factor), index = rows.unscaled(), rows.index
+        if rows.is_expanded and every_row:
+            index = None
+        elif rows.is_expanded:
+            values = values[index]
+
+        formula = self._formula(group, step, is_first)
+        arrays = dict(zip(("first", "second", "peak"), map(state.get, names), strict=False))
+        with written_natively(weight) as centres:
+            TorchBackend(weight.device).run(
+                passes.Update(
+                    rule=formula.rule,
+                    coefficients=formula.coefficients,
+                    weight=centres,
+                    **arrays,
+                    gradient=values.to(arithmetic_dtype(weight.dtype)).contiguous(),
+                    index=index,
+                    factor=None if factor is None else factor.reshape(1),
+                    every_row=every_row,
+                    key=key("rounding", shard.seed, step),
+                    first_class=shard.classes.start,
+                )
+            )
 
 
 class SGD(_Sharded, torch.optim.SGD):
@@ -161,16 +190,15 @@ class SGD(_Sharded, torch.optim.SGD):
         torch.optim.SGD.__init__(self, params, *args, **kwargs)
         self._set_default(unsampled)
 
-    def _coefficients(self, group: Group, step: int, is_first: bool) -> Coefficients:
-        momentum, nesterov = group["momentum"], group["nesterov"]
-        return Coefficients(
+    def _formula(self, group: Group, step: int, is_first: bool) -> updates.Formula:
+        return updates.sgd(
             lr=float(group["lr"]),
-            sign=-1 if group["maximize"] else 1,
-            decay=float(group["weight_decay"]),
-            keep_first=momentum,
-            take_first=1 if is_first else 1 - group["dampening"],
-            gradient_share=1 if nesterov else 0,
-            momentum_share=momentum if nesterov else 1,
+            weight_decay=float(group["weight_decay"]),
+            momentum=group["momentum"],
+            dampening=group["dampening"],
+            nesterov=group["nesterov"],
+            maximize=group["maximize"],
+            is_first_step=is_first,
         )
 
 
@@ -185,18 +213,16 @@ class AdamW(_Sharded, torch.optim.AdamW):
         torch.optim.AdamW.__init__(self, params, *args, **kwargs)
         self._set_default(unsampled)
 
-    def _coefficients(self, group: Group, step: int, is_first: bool) -> Coefficients:
-        lr, (first, second) = float(group["lr"]), map(float, group["betas"])
-        return Coefficients(
-            lr=lr / (1 - first**step),
-            sign=-1 if group["maximize"] else 1,
-            decay=1 - lr * group["weight_decay"],
-            keep_first=first,
-            keep_second=second,
-            take_first=1 - first,
-            take_second=1 - second,
-            root_correction=1 / math.sqrt(1 - second**step),
+    def _formula(self, group: Group, step: int, is_first: bool) -> updates.Formula:
+        first, second = group["betas"]
+        return updates.adamw(
+            lr=float(group["lr"]),
+            weight_decay=group["weight_decay"],
+            betas=(float(first), float(second)),
             eps=group["eps"],
+            amsgrad=group["amsgrad"],
+            maximize=group["maximize"],
+            step=step,
         )
 
 
@@ -226,25 +252,28 @@ def clip_grad_norm_(
         math.inf if norm_type in (math.inf, "inf") else number(norm_type, "norm_type", math.ulp(0))
     )
     parameters = [parameters] if isinstance(parameters, Tensor) else list(dict.fromkeys(parameters))
-    pairs = [(shard_of(p), stored(p.grad)) for p in parameters if p.grad is not None]
-    if not pairs:
+    gradients = [(p.grad, shard_of(p)) for p in parameters if p.grad is not None]
+    if not gradients:
         return torch.zeros(())
-    others = [values for shard, values in pairs if not shard and values.numel()]
-    norms = list(torch._foreach_norm(others, order)) if others else []
-    for shard, values in pairs:
-        if shard:
-            # By rows first: one float32 sum over all of a shard would lose digits.
-            by_row = torch.linalg.vector_norm(values, order, dim=1)
-            own = torch.linalg.vector_norm(torch.cat([by_row, by_row.new_zeros(1)]), order)
-            norms += shard.ranks.gather(own).unbind()
-    total: Tensor = torch.linalg.vector_norm(
-        torch.stack([x.to(norms[0].device) for x in norms]), order
-    )
+    heads = [_rows_of(gradient, shard) for gradient, shard in gradients if shard]
+    others = [stored(gradient) for gradient, shard in gradients if not shard]
+
+    filled = [values for values in others if values.numel()]
+    norms = list(torch._foreach_norm(filled, order)) if filled else []
+    for rows in heads:
+        norms += rows.ranks.gather(rows.norm(order)).unbind()
+    total: Tensor = torch.linalg.vector_norm(_stacked(norms), order)
     if error_if_nonfinite and not total.isfinite():
         raise UnavailableError("The gradients' norm is not finite, so they cannot be clipped.")
+
     factor = (max_norm / (total + 1e-6)).clamp_max(1)
-    for device in {values.device for _, values in pairs}:
-        torch._foreach_mul_(
-            [values for _, values in pairs if values.device == device], factor.to(device)
-        )
+    for rows in heads:
+        rows.scale(factor)
+    for device in {values.device for values in others}:
+        torch._foreach_mul_([x for x in others if x.device == device], factor.to(device))
     return total
+
+
+def _stacked(numbers: list[Tensor]) -> Tensor:
+    """On the device of the first."""
+    return torch.stack([each.to(numbers[0].device) for each in numbers])

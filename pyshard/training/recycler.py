@@ -24,7 +24,8 @@ class Recycler:
     def __reduce__(self) -> tuple[Any, ...]:
         return Recycler, ()
 
-    def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    def empty(self, shape: Sequence[int], dtype_name: str, device: torch.device) -> Tensor:
+        dtype: torch.dtype = getattr(torch, dtype_name)
         size = math.prod(shape) * dtype.itemsize
         if device.type != "cpu" or size < _MIN_BYTES:
             return torch.empty(tuple(shape), dtype=dtype, device=device)

@@ -11,7 +11,7 @@ from torch import Tensor
 from pyshard.errors import ArgumentError, ArgumentTypeError
 from pyshard.partition import Partition, Run, plan
 from pyshard.resharding.arrays import sliced_concat
-from pyshard.training import kernels
+from pyshard.training.backend import empty
 from pyshard.training.collectives import Ranks
 
 _BUFFER_BYTES = 64 << 20
@@ -53,7 +53,7 @@ def redistribute(
         if view != views[0]:
             raise ArgumentError(f"Rank 0 has {views[0]}, but rank {rank} has {view}.")
     runs, local = plan(source, target), local.detach()
-    out = kernels.empty((_size(target, ranks.rank), *local.shape[1:]), local.dtype, local.device)
+    out = empty((_size(target, ranks.rank), *local.shape[1:]), local.dtype, local.device)
     row_bytes = math.prod(local.shape[1:]) * local.itemsize
     if crossing := [run for run in runs if run.source != run.target and row_bytes]:
         peers = max(Counter(rank for run in crossing for rank in (run.source, run.target)).values())

@@ -5,36 +5,16 @@ would escape unscaling. This one does those on its rows, and acts as a dense one
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from pyshard.training import kernels
-from pyshard.training.collectives import Ranks
+from pyshard.training.backend import empty
+from pyshard.training.rows import Rows
 
 aten = torch.ops.aten
-
-
-@dataclass
-class Rows:
-    """Shared by a gradient and its detached twins, as memory is between plain tensors."""
-
-    values: Tensor
-    # The sampled classes, ascending. None is all.
-    index: Tensor | None
-    ranks: Ranks
-    # Whether `values` has a row for every class all the same, since someone asked for a view.
-    is_expanded: bool = False
-
-    @property
-    def is_dense(self) -> bool:
-        return self.index is None or self.is_expanded
-
-    def sampled(self) -> Tensor:
-        return self.values[self.index] if self.is_expanded else self.values
 
 
 class RowGradient(Tensor):
@@ -53,12 +33,13 @@ class RowGradient(Tensor):
         rows = self.rows
         if rows.index is None or rows.is_expanded:
             return rows.values.to(self.dtype)
-        zeros = kernels.empty(self.shape, self.dtype, self.device).zero_()
+        zeros = empty(self.shape, self.dtype, self.device).zero_()
         return zeros.index_copy_(0, rows.index, rows.values.to(self.dtype))
 
     def _expanded(self) -> Tensor:
-        self.rows.values, self.rows.is_expanded = self.dense(), self.rows.index is not None
-        return self.rows.values
+        rows = self.rows
+        rows.replace(self.dense(), rows.index, is_expanded=rows.index is not None)
+        return rows.values
 
     # torch refuses these for any subclass.
     def numpy(self, *, force: bool = False) -> Any:
@@ -104,15 +85,13 @@ def stored(gradient: Tensor) -> Tensor:
 
 
 def _clone(op: Any, gradient: RowGradient, **options: Any) -> Tensor:
-    return RowGradient(replace(gradient.rows, values=gradient.rows.values.clone()), gradient)
+    return RowGradient(gradient.rows.clone(), gradient)
 
 
 def _zero(op: Any, gradients: Any) -> Any:
     for gradient in gradients if isinstance(gradients, list) else [gradients]:
         if isinstance(gradient, RowGradient):
-            rows = gradient.rows
-            rows.values, rows.is_expanded = rows.values.new_empty(0, gradient.shape[1]), False
-            rows.index = rows.values.new_empty(0, dtype=torch.int64)
+            gradient.rows.clear()
         else:
             gradient.zero_()
     return None if isinstance(gradients, list) else gradients
@@ -127,11 +106,7 @@ def _add(op: Any, total: Tensor, other: Any, alpha: float = 1) -> Any:
     result: Any = total if op.overloadpacket is aten.add_ else _clone(op, total)
     ours, theirs = result.rows, other.rows
     if ours.index is not None and len(ours.index) == 0 and not ours.is_expanded:
-        ours.values, ours.index, ours.is_expanded = (
-            theirs.values * alpha,
-            theirs.index,
-            theirs.is_expanded,
-        )
+        ours.replace(theirs.values * alpha, theirs.index, is_expanded=theirs.is_expanded)
         return result
     index = None
     if ours.index is not None and theirs.index is not None:
@@ -144,13 +119,12 @@ def _add(op: Any, total: Tensor, other: Any, alpha: float = 1) -> Any:
         slots = part.index if index is None or is_dense else torch.searchsorted(index, part.index)
         return values.index_add_(0, slots, part.values.to(values.dtype), alpha=factor)
 
+    values = ours.values
     if not ours.is_dense:
         shape = result.shape if index is None or is_dense else (len(index), result.shape[1])
-        ours.values = accumulate(
-            kernels.empty(shape, ours.values.dtype, result.device).zero_(), ours, 1
-        )
-    accumulate(ours.values, theirs, alpha)
-    ours.index, ours.is_expanded = index, is_dense and index is not None
+        values = accumulate(empty(shape, values.dtype, result.device).zero_(), ours, 1)
+    accumulate(values, theirs, alpha)
+    ours.replace(values, index, is_expanded=is_dense and index is not None)
     return result
 
 
@@ -187,7 +161,8 @@ def _unscale(op: Any, gradients: list[Tensor], found: Tensor, inverse: Tensor) -
     """GradScaler's check. One shard's overflow must make every rank skip, and lower its scale."""
     for gradient in gradients:
         if isinstance(gradient, RowGradient):
-            op([gradient.rows.values], found, inverse)
+            op([gradient.rows.total().float()], found, inverse)
+            gradient.rows.scale(inverse)
     if others := [gradient for gradient in gradients if not isinstance(gradient, RowGradient)]:
         op(others, found, inverse)
     for ranks in dict.fromkeys(g.rows.ranks for g in gradients if isinstance(g, RowGradient)):

@@ -9,9 +9,9 @@ from torch.utils.data import Sampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from pyshard.errors import ArgumentError, integer
+from pyshard.head.keys import key
 from pyshard.partition import Partition
 from pyshard.training.collectives import Ranks
-from pyshard.training.kernels import key
 
 
 def _calling_loader() -> dict[str, Any] | None:

@@ -1,26 +1,13 @@
 """How an optimizer, given only a parameter, knows that it is one rank's part of a head."""
 
-from dataclasses import dataclass
-
 from torch import Tensor
 
-from pyshard.partition import Partition
+from pyshard.head.shard import Shard
 from pyshard.training.collectives import Ranks
 
-
-@dataclass(frozen=True)
-class Shard:
-    partition: Partition
-    ranks: Ranks
-    seed: int
-
-    @property
-    def classes(self) -> range:
-        return self.partition.range(self.ranks.rank)
-
-    def mark(self, parameter: Tensor) -> None:
-        vars(parameter)["pyshard"] = self
+# Heads that were pickled whole name `Shard` as this module's.
+__all__ = ["Shard", "shard_of"]
 
 
-def shard_of(parameter: Tensor) -> Shard | None:
+def shard_of(parameter: Tensor) -> Shard[Ranks] | None:
     return getattr(parameter, "pyshard", None)

@@ -3,6 +3,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from textwrap import dedent
 
 import numpy as np
 import pytest
@@ -35,6 +36,84 @@ def test_a_forked_child_can_use_threads_after_its_parent_has():
         raise SystemExit(os.wait()[1] != 0)
     """
     assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == 0
+
+
+POOL = """
+import os, pathlib, numpy as np, pyshard, pyshard._C, pyshard.partition
+def work():
+    x = np.arange(1 << 22)
+    assert np.array_equal(np.concatenate(pyshard.reshard([x], 3)), x)
+def helpers():
+    tasks = pathlib.Path("/proc/self/task").iterdir()
+    return {int(task.name) for task in tasks if (task / "comm").read_text() == "pyshard\\n"}
+def work_until_there_are_helpers():
+    while not helpers():
+        work()
+"""
+two_cpus = pytest.mark.skipif(_C.thread_limit() < 2, reason="needs two CPUs")
+
+
+def run_with_pool(script):
+    subprocess.run([sys.executable, "-c", POOL + dedent(script)], timeout=120, check=True)
+
+
+@linux
+@two_cpus
+def test_threads_are_kept_between_calls_and_a_forked_child_starts_its_own():
+    run_with_pool("""
+        work_until_there_are_helpers()
+        first = helpers()
+        for _ in range(5):
+            work()
+        assert first <= helpers() and len(helpers()) < pyshard._C.thread_limit()
+        if os.fork() == 0:
+            work_until_there_are_helpers()
+            os._exit(bool(helpers() & first))
+        assert os.wait()[1] == 0
+    """)
+
+
+@linux
+@two_cpus
+def test_forking_while_other_threads_use_the_pool_is_safe():
+    run_with_pool("""
+        import threading
+        is_done = threading.Event()
+        def keep_working():
+            while not is_done.is_set():
+                work()
+        work()
+        threading.Thread(target=keep_working).start()
+        try:
+            for _ in range(20):
+                if os.fork() == 0:
+                    work()
+                    os._exit(0)
+                assert os.wait()[1] == 0
+        finally:
+            is_done.set()
+    """)
+
+
+@linux
+@two_cpus
+def test_kept_threads_follow_their_callers_affinity():
+    run_with_pool("""
+        cpus = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, [min(cpus)])
+        x = np.arange(1 << 22)
+        views = [[pyshard._C.View.of_numpy(array, 0)] for array in (x, x.copy())]
+        runs = [pyshard.partition.Run(0, 0, len(x), 0, 0)]
+        def move():
+            pyshard._C.move(*views, runs, pyshard._C.Queue(threads=2))
+        while not helpers():
+            move()
+        (helper,) = helpers()
+        assert os.sched_getaffinity(helper) == {min(cpus)}
+        os.sched_setaffinity(0, cpus)
+        while os.sched_getaffinity(helper) != cpus:
+            move()
+    """)
 
 
 def test_python_runs_while_the_engine_copies():

@@ -50,11 +50,18 @@ T __shfl_xor_sync(unsigned mask, T value, int lanes) {
   return __shfl_sync(mask, value, threadIdx.x ^ lanes);
 }
 
-template <class T>
-T __shfl_up_sync(unsigned mask, T value, unsigned delta) {
-  const unsigned lane = threadIdx.x % 32;
-  return __shfl_sync(mask, value, lane < delta ? lane : lane - delta);
+inline unsigned __ballot_sync(unsigned mask, bool vote) {
+  if (mask != 0xffffffffu) std::abort();
+  return standin::ballot(vote);
 }
+
+inline unsigned atomicOr(unsigned* word, unsigned bits) {
+  return __atomic_fetch_or(word, bits, __ATOMIC_RELAXED);
+}
+
+#define __ffs __builtin_ffs
+#define __popc __builtin_popcount
+#define __expf expf
 
 using cudaError_t = int;
 using cudaStream_t = void*;

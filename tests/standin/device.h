@@ -64,5 +64,6 @@ struct Position {
 Position position();
 void sync_block();
 uint64_t shuffle(uint64_t value, int source_lane);
+unsigned ballot(bool vote);
 
 }  // namespace standin

@@ -105,13 +105,13 @@ class Block {
     observe(token);
   }
 
-  // As on a GPU, this does not order the lanes' loads and stores.
-  uint64_t shuffle(uint64_t value, int source_lane) {
+  // Every lane's value. As on a GPU, this does not order the lanes' loads and stores.
+  const uint64_t* exchange(uint64_t value) {
     Warp& warp = warps_[position_.thread / kWarp];
     uint64_t* values = warp.values[warp.barrier.round % 2];
     values[position_.thread % kWarp] = value;
     wait(warp.barrier, kWarp);
-    return values[source_lane];
+    return values;
   }
 
  private:
@@ -213,6 +213,13 @@ const char* last_fault() { return fault_of_caller; }
 
 Position position() { return running->position(); }
 void sync_block() { running->sync(); }
-uint64_t shuffle(uint64_t value, int source_lane) { return running->shuffle(value, source_lane); }
+uint64_t shuffle(uint64_t value, int source_lane) { return running->exchange(value)[source_lane]; }
+
+unsigned ballot(bool vote) {
+  const uint64_t* votes = running->exchange(vote);
+  unsigned bits = 0;
+  for (unsigned lane = 0; lane < kWarp; ++lane) bits |= votes[lane] << lane;
+  return bits;
+}
 
 }  // namespace standin

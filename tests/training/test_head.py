@@ -19,7 +19,7 @@ from pyshard import (
     compat,
     optim,
 )
-from pyshard.training import softmax
+from pyshard.head import tiles
 from tests.conftest import GPU
 from tests.training.reference import batch, plain_loss, sampled_classes
 
@@ -37,8 +37,7 @@ MARGINS = {
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(softmax, "_TILE", {"cpu": 1, "cuda": 1})
-    monkeypatch.setattr(softmax, "_MIN_CLASSES", 50)
+    monkeypatch.setattr(tiles, "_MAX_CLASSES", tiles.ALIGNMENT)
 
 
 def gradients(loss, *inputs):
@@ -53,15 +52,15 @@ def test_loss_and_gradients_are_the_true_ones(place, margin, rate, budget):
     margin, formula = MARGINS[margin]
     head = PartialFC(
         37,
-        251,
+        257,
         margin=margin,
         sample_rate=rate,
         dtype=torch.float64,
         device=place,
         logit_budget=budget,
     )
-    x, labels = batch(23, 37, 251, dtype=torch.float64, device=place)
-    labels[:3] = 250  # Repeated, and alone in its tile.
+    x, labels = batch(23, 37, 257, dtype=torch.float64, device=place)
+    labels[:3] = 256  # Repeated, and alone in its tile.
     (3 * (loss := head(x, labels))).backward()
     classes = None if rate == 1 else sampled_classes(head)
     expected = gradients(
@@ -238,6 +237,50 @@ def test_a_launchers_world_size_without_a_group_is_an_error(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(RuntimeError, match="init_process_group"):
         PartialFC(4, 9)
+
+
+def test_a_head_that_a_release_pickled_whole_goes_on_training():
+    path = Path(__file__).parents[1] / "data" / "head" / "pickled-0.1.0.pt"
+    head = torch.load(path, weights_only=False)
+    loss = head(torch.arange(8.0).view(2, 4), torch.tensor([0, 5]))
+    assert (head.draw, loss.item()) == (2, pytest.approx(50.088139))
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_strided_centres_embeddings_and_labels_give_the_same_step(place):
+    results = []
+    for is_strided in (False, True):
+        head = PartialFC(12, 150, sample_rate=0.5, device=place)
+        x, labels = batch(9, 12, 150, device=place)
+        if is_strided:
+            head.weight.data = head.weight.data.T.contiguous().T
+            head.reset_parameters()
+            x = x.detach().T.contiguous().T.requires_grad_()
+            labels = labels.repeat_interleave(2)[::2]
+        head(x, labels).backward()
+        optim.SGD([head.weight], 0.1, momentum=0.9).step()
+        results.append((x.grad, head.weight.detach()))
+    assert_close(*results, rtol=0, atol=0)
+
+
+def test_changing_the_centres_before_the_backward_pass_is_an_error():
+    head = PartialFC(8, 50, sample_rate=0.5)
+    loss = head(*batch(4, 8, 50))
+    head.reset_parameters()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_many_nearly_equal_centres_do_not_overflow_float16(place, monkeypatch):
+    monkeypatch.undo()
+    head = PartialFC(8, 70_000, device=place)
+    head.weight.data[:, 0] = 100
+    x, labels = batch(2, 8, 70_000, device=place)
+    with torch.autocast(place, torch.float16):
+        loss = head(x, labels)
+    expected = gradients(plain_loss(x, head.weight, labels), x)
+    assert_close(gradients(loss, x), expected, rtol=0.02, atol=0.02)
 
 
 @pytest.mark.hardware

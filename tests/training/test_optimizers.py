@@ -7,8 +7,9 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from pyshard import PartialFC, PyshardError, PyshardWarning, optim
-from pyshard.training.row_gradient import RowGradient, Rows
+from pyshard import PartialFC, PyshardError, PyshardWarning, dcp_state_dict, optim
+from pyshard.training.row_gradient import RowGradient
+from pyshard.training.rows import Rows
 from tests.conftest import GPU
 from tests.training.reference import batch, sampled_classes
 
@@ -140,6 +141,59 @@ def test_a_non_finite_batch_never_poisons_the_centres(kind, rate, recwarn):
     assert loss.isnan()
     assert torch.equal(head.weight, before)
     assert any(w.category is PyshardWarning for w in recwarn) == (kind in (optim.SGD, optim.AdamW))
+
+
+@pytest.mark.parametrize("place", ["cpu", GPU])
+@pytest.mark.parametrize("look_at", [None, "unscaled", "clipped"])
+def test_factors_that_wait_for_the_update_are_applied_once(place, look_at):
+    heads = [PartialFC(16, 200, sample_rate=0.3, device=place) for _ in range(2)]
+    x, labels = batch(8, 16, 200, device=place)
+    heads[0](x, labels).backward()
+    dense = heads[0].weight.grad + 0
+    expected = {"unscaled": dense, "clipped": dense * 2 / dense.norm()}
+
+    head, scaler = heads[1], torch.amp.GradScaler(place, 512)
+    optimizer, before = optim.SGD([head.weight], 1), head.weight.detach().clone()
+    scaler.scale(head(x, labels)).backward()
+    scaler.unscale_(optimizer)
+    if look_at == "unscaled":
+        assert_close(head.weight.grad + 0, expected[look_at])
+    assert_close(optim.clip_grad_norm_([head.weight], 2), dense.norm())
+    if look_at == "clipped":
+        assert_close(head.weight.grad + 0, expected[look_at])
+    scaler.step(optimizer)
+    assert_close(before - head.weight, expected["clipped"])
+    assert_close(head.weight.grad + 0, expected["clipped"])
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda head: head.weight.grad.mul_(math.inf),
+        lambda head: head.weight.grad.data[3].fill_(math.nan),
+        lambda head: head.weight.grad.add_(math.nan),
+        lambda head: head(torch.full([1, 8], math.inf), torch.tensor([0])).backward(),
+        lambda head: optim.clip_grad_norm_([head.weight], math.nan),
+    ],
+)
+def test_a_gradient_that_is_spoilt_after_its_backward_pass_is_still_noticed(spoil):
+    head = PartialFC(8, 50, sample_rate=0.3)
+    optimizer, before = optim.SGD([head.weight], 0.1), head.weight.detach().clone()
+    head(*batch(4, 8, 50)).backward()
+    spoil(head)
+    with pytest.warns(PyshardWarning, match="skipped"):
+        optimizer.step()
+    assert torch.equal(head.weight, before)
+
+
+@pytest.mark.gpu
+def test_dcp_state_dict_leaves_a_fused_optimizer_able_to_step():
+    head = PartialFC(8, 50, device="cuda")
+    optimizer = torch.optim.AdamW([head.weight], fused=True)
+    state = dcp_state_dict(head, optimizer)
+    head(*batch(4, 8, 50, device="cuda")).backward()
+    optimizer.step()
+    assert (state["step"].device, state["step"].item()) == (head.weight.device, 1)
 
 
 def test_the_gradient_behaves_as_a_dense_tensor():

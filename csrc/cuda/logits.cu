@@ -1,0 +1,92 @@
+// From a tile's cosines to their exponentials, in place. A block takes a sample's row, and keeps it
+// in registers between finding the maximum and using it, so each logit is read and written once.
+#include "cuda/pack.h"
+#include "cuda/teams.cuh"
+
+namespace pyshard::cuda {
+namespace {
+
+// Together these hold 64 KiB: a whole row of the widest 16-bit tile.
+constexpr int kMaxThreads = 512, kHeld = 8;
+
+// The hardware's approximation is far finer than the 16 bits that its result is rounded to.
+template <class Narrow, class Real>
+__device__ __forceinline__ Real exponential_for(Real x) {
+  if constexpr (sizeof(Narrow) == 2) {
+    return __expf(x);
+  } else {
+    return exponential(x);
+  }
+}
+
+// A pack of cosines, with -infinity for the sample's own class and for the padding.
+template <class Narrow, int N>
+__device__ __forceinline__ Pack<Narrow, N> masked(Pack<Narrow, N> pack, int first, int own,
+                                                  int count) {
+  if (first + N <= count && (own < first || own >= first + N)) return pack;
+#pragma unroll
+  for (int e = 0; e < N; ++e) {
+    if (first + e == own || first + e >= count) pack.at[e] = convert<Narrow>(-INFINITY);
+  }
+  return pack;
+}
+
+template <class Narrow, bool kFilters>
+__global__ void __launch_bounds__(kMaxThreads)
+    exponentiate_kernel(const __grid_constant__ Exponentiate p) {
+  using Real = RealFor<Narrow>;
+  constexpr int N = 16 / sizeof(Narrow);
+  const Real scale = p.scale, threshold = p.filter_threshold;
+  const auto is_filtered = [=](Real cosine) { return kFilters && cosine > threshold; };
+  const int count = p.count;
+
+  for (int64_t sample = blockIdx.x; sample < p.samples; sample += gridDim.x) {
+    Narrow* logits = row_of<Narrow>(p.logits, sample, p.padded);
+    const int64_t column = p.own_column(sample);
+    const int own = column >= 0 && column < count ? column : -1;
+    const auto row = hold<ThreadBlock, kHeld>(
+        p.padded / N, [=](int k) { return load_pack<Narrow, N>(logits + k * N); });
+
+    Real highest = -1;
+    row.visit([&](int k, const Pack<Narrow, N>& loaded) {
+      const Pack<Narrow, N> cosines = masked(loaded, k * N, own, count);
+#pragma unroll
+      for (int e = 0; e < N; ++e) {
+        const Real cosine = widened(cosines.at[e]);
+        highest = max_of(is_filtered(cosine) ? 0 : cosine, highest);
+      }
+    });
+    const Real peak = scale * ThreadBlock::reduce(highest, Max{});
+
+    Real sum = 0;
+    row.visit([&](int k, const Pack<Narrow, N>& loaded) {
+      Pack<Narrow, N> pack = masked(loaded, k * N, own, count);
+#pragma unroll
+      for (int e = 0; e < N; ++e) {
+        const Real cosine = widened(pack.at[e]);
+        const Real value =
+            exponential_for<Narrow>(scale * (is_filtered(cosine) ? 0 : cosine) - peak);
+        sum += value;
+        pack.at[e] = convert<Narrow>(is_filtered(cosine) ? 0 : value);
+      }
+      store_pack(logits + k * N, pack);
+    });
+    sum = ThreadBlock::reduce(sum, Sum{});
+    if (threadIdx.x == 0) p.record(sample, peak, sum);
+  }
+}
+
+}  // namespace
+
+void launch(const Exponentiate& p, Stream stream) {
+  visit_float(p.precision.narrow, [&](auto narrow) {
+    using Narrow = decltype(narrow);
+    const int64_t warps = ceil_div(p.padded * sizeof(Narrow), 16 * kHeld * kWarp);
+    const int threads = min_of<int64_t>(warps * kWarp, kMaxThreads);
+    launch_kernel(p.filter_threshold != 0 ? exponentiate_kernel<Narrow, true>
+                                          : exponentiate_kernel<Narrow, false>,
+                  p.samples, threads, stream, p);
+  });
+}
+
+}  // namespace pyshard::cuda

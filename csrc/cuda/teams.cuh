@@ -1,0 +1,93 @@
+// Threads that work on one row together. Each team's threads must all make the same calls.
+#pragma once
+
+#include "cuda/runtime.cuh"
+
+namespace pyshard::cuda {
+
+constexpr unsigned kAllLanes = 0xffffffffu;
+
+struct Sum {
+  template <class T>
+  __device__ T operator()(T a, T b) const {
+    return a + b;
+  }
+};
+
+struct Max {
+  template <class T>
+  __device__ T operator()(T a, T b) const {
+    return max_of(a, b);
+  }
+};
+
+struct Warp {
+  __device__ static int rank() { return lane_number(); }
+  __device__ static int size() { return kWarp; }
+
+  // Every thread gets the result.
+  template <class T, class Combine>
+  __device__ static T reduce(T value, Combine combine) {
+#pragma unroll
+    for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+      value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+    }
+    return value;
+  }
+};
+
+// Of whole warps.
+struct ThreadBlock {
+  __device__ static int rank() { return threadIdx.x; }
+  __device__ static int size() { return blockDim.x; }
+
+  template <class T, class Combine>
+  __device__ static T reduce(T value, Combine combine) {
+    __shared__ T of_warps[kWarp];
+    value = Warp::reduce(value, combine);
+    if (lane_number() == 0) of_warps[rank() / kWarp] = value;
+    __syncthreads();
+    value = of_warps[0];
+    for (int warp = 1; warp < size() / kWarp; ++warp) value = combine(value, of_warps[warp]);
+    __syncthreads();  // Before the next call writes.
+    return value;
+  }
+};
+
+// A thread's share of a row's `count` packs, to be visited more than once. The first kHeld stay in
+// registers, and are all requested before any is used. Any others are read again each time.
+template <class Threads, int kHeld, class Load>
+class HeldPacks {
+ public:
+  __device__ __forceinline__ HeldPacks(int count, Load load) : count_(count), load_(load) {
+#pragma unroll
+    for (int k = 0; k < kHeld; ++k) {
+      if (place(k) < count) held_[k] = load(place(k));
+    }
+  }
+
+  // Calls `f(place, pack)`.
+  template <class F>
+  __device__ __forceinline__ void visit(F f) const {
+#pragma unroll
+    for (int k = 0; k < kHeld; ++k) {
+      if (place(k) < count_) f(place(k), held_[k]);
+    }
+#pragma unroll 1
+    for (int k = kHeld; place(k) < count_; ++k) f(place(k), load_(place(k)));
+  }
+
+ private:
+  __device__ static int place(int k) { return Threads::rank() + k * Threads::size(); }
+
+  const int count_;
+  const Load load_;
+  std::invoke_result_t<Load, int> held_[kHeld] = {};
+};
+
+template <class Threads, int kHeld, class Load>
+__device__ __forceinline__ HeldPacks<Threads, kHeld, Load> hold(int count, Load load) {
+  return {count, load};
+}
+
+}  // namespace pyshard::cuda

@@ -1,0 +1,1 @@
+"""What every framework's head shares. Nothing here imports a framework."""

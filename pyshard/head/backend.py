@@ -1,0 +1,33 @@
+"""What the head needs of a framework, and the native way to run its passes."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from pyshard import _C
+from pyshard.head.passes import Array
+from pyshard.resharding.frameworks import Framework
+
+
+class Backend(Protocol):
+    """A framework on one device. Dtypes go by name, such as "float32"."""
+
+    @property
+    def is_host(self) -> bool: ...
+
+    def empty(self, shape: Sequence[int], dtype: str) -> Array: ...
+
+    def zeros(self, shape: Sequence[int], dtype: str) -> Array: ...
+
+    def multiply(self, left: Array, right: Array, out: Array) -> None:
+        """A matrix product in the framework's BLAS."""
+
+    def run(self, work: Any) -> None:
+        """One of the records of `passes`."""
+
+
+def run_natively(work: Any, framework: Framework, array_type: type, queue: _C.Queue) -> None:
+    fields = {}
+    for name in work.__slots__:
+        value = getattr(work, name)
+        fields[name] = framework.view(value, 0, name) if isinstance(value, array_type) else value
+    _C.run_pass(type(work).__name__, fields, queue)

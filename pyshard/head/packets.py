@@ -1,0 +1,46 @@
+"""What the ranks tell each other of their batches, and the checks of it on the host.
+
+A packet is a vector of int64: a header, the labels, and then the bytes of the embeddings. Sizes
+vary, yet one collective will do: every rank sends as many rows as the largest batch lately had,
+and sends again only if that proves too few.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyshard.errors import OutOfRangeError
+
+# The size in the header of a rank whose batch was refused.
+REFUSED = -1
+# The label in a packet's unused rows.
+NO_LABEL = -1
+
+
+class Header(NamedTuple):
+    size: int
+    needs_gradient: int
+    fingerprint: int  # A hash of the settings that all ranks must share.
+
+
+HEADER_LENGTH = len(Header._fields)
+
+
+def next_capacity(capacity: int, sizes: Sequence[int]) -> int:
+    """The rows to send from now on. All ranks come to the same number."""
+    largest = max(sizes)
+    return capacity if largest <= capacity <= 2 * largest else largest
+
+
+def require_valid_labels(labels: NDArray[np.int64], sizes: Sequence[int], num_classes: int) -> None:
+    """`labels` has a row for each rank, whose first `sizes[rank]` entries count."""
+    is_used = np.arange(labels.shape[1]) < np.array(sizes)[:, None]
+    is_wrong = is_used & ((labels < 0) | (labels >= num_classes))
+    if is_wrong.any():
+        rank, place = np.argwhere(is_wrong)[0]
+        raise OutOfRangeError(
+            f"Labels must be from 0 to {num_classes - 1}, but rank {rank} has "
+            f"{labels[rank, place]}. Is num_classes right?"
+        )

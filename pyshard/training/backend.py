@@ -1,0 +1,67 @@
+"""torch as the head's backend: its memory, its BLAS, and our kernels or their plain twins."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyshard import _C, devices
+from pyshard.head.backend import run_natively
+from pyshard.resharding.frameworks import HOST, TORCH
+from pyshard.training import plain
+
+_HUGE_PAGES_FROM = 4 << 20
+
+
+def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def empty(shape: Sequence[int], dtype: Any, device: Any) -> Tensor:
+    """On the host, with huge pages: faulting in small ones costs more than a pass over them."""
+    tensor = torch.empty(tuple(shape), dtype=dtype, device=device)
+    if tensor.is_cpu and tensor.nbytes >= _HUGE_PAGES_FROM:
+        TORCH.view(tensor, 0, "a new tensor").advise_huge_pages()
+    return tensor
+
+
+def empty_like(tensor: Tensor) -> Tensor:
+    return empty(tensor.shape, tensor.dtype, tensor.device)
+
+
+@contextmanager
+def written_natively(tensor: Tensor) -> Iterator[Tensor]:
+    """`tensor`, or a contiguous copy that goes back into it. Autograd learns of the change."""
+    contiguous = tensor.detach().contiguous()
+    yield contiguous
+    if not tensor.is_contiguous():
+        tensor.detach().copy_(contiguous)
+    TORCH.mark_written(tensor)
+
+
+class TorchBackend:
+    """A `pyshard.head.backend.Backend`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.is_host = device.type == "cpu"
+        self._is_native = devices.has_kernels(device.type, device.index)
+
+    def empty(self, shape: Sequence[int], dtype: str) -> Tensor:
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
+
+    def zeros(self, shape: Sequence[int], dtype: str) -> Tensor:
+        return self.empty(shape, dtype).zero_()
+
+    def multiply(self, left: Tensor, right: Tensor, out: Tensor) -> None:
+        torch.mm(left, right, out=out)
+
+    def run(self, work: Any) -> None:
+        if not self._is_native:
+            plain.run(work)
+        elif self.is_host:
+            run_natively(work, TORCH, Tensor, _C.Queue(HOST, threads=torch.get_num_threads()))
+        else:
+            run_natively(work, TORCH, Tensor, TORCH.queue(self.device.index))

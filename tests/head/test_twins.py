@@ -1,0 +1,219 @@
+"""Every native pass beside its plain twin, on the arguments that real steps give it."""
+
+import copy
+import dataclasses
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from pyshard import _C, ArcFace, PartialFC, optim
+from pyshard.head import passes, tiles
+from pyshard.training import plain
+from pyshard.training.backend import TorchBackend
+from tests.training.reference import batch
+
+F64, F32, F16, BF16 = torch.float64, torch.float32, torch.float16, torch.bfloat16
+PRECISIONS = [
+    (F64, F64),
+    *((stored, narrow) for stored in (F32, BF16) for narrow in (F32, F16, BF16)),
+]
+# These must be the same on every path, or a seed would not keep its centres and samples.
+EXACT = (passes.DrawCentres, passes.MarkSample, passes.ListSample)
+
+
+def arrays_of(work):
+    values = {field.name: getattr(work, field.name) for field in dataclasses.fields(work)}
+    return {name: value.detach() for name, value in values.items() if torch.is_tensor(value)}
+
+
+def assert_same(work, actual, expected, name):
+    label = f"{type(work).__name__}.{name}"
+    if isinstance(work, EXACT) or not expected.is_floating_point():
+        assert torch.equal(actual, expected), label
+        return
+    # One step of the 16-bit types, and what a scale of 64 makes of a few in the others.
+    error = torch.finfo(expected.dtype).eps * (1 if expected.itemsize == 2 else 200)
+    magnitudes = expected.double().abs().nan_to_num(0, 0, 0)
+    typical = magnitudes.mean().item() if expected.numel() else 0
+    atol = error * max(typical, torch.finfo(expected.dtype).tiny)
+    assert_close(actual, expected, rtol=error, atol=atol, equal_nan=True, msg=lambda m: label + m)
+
+
+@pytest.fixture
+def compared(monkeypatch):
+    """Runs each pass both ways. Holds the kinds that have been compared."""
+    kinds, run_natively = set(), TorchBackend.run
+
+    def run_both(backend, work):
+        twin = copy.copy(work)
+        for name, array in arrays_of(work).items():
+            setattr(twin, name, array.to("cpu", copy=True))
+        run_natively(backend, work)
+        plain.run(twin)
+        for name, array in arrays_of(work).items():
+            assert_same(work, array.cpu(), getattr(twin, name), name)
+        kinds.add(type(work))
+
+    monkeypatch.setattr(TorchBackend, "run", run_both)
+    return kinds
+
+
+def step(head, size, narrow=F32, optimizer=None):
+    device = head.weight.device
+    x, labels = batch(size, head.embedding_size, head.num_classes, device=device)
+    labels[size // 2 :: 3] = head.num_classes - 1  # Many samples of one class.
+    with torch.autocast(device.type, narrow, enabled=narrow.itemsize == 2):
+        loss = head(x, labels)
+    loss.backward()
+    optim.clip_grad_norm_([head.weight], 5)
+    (optimizer or optim.SGD([head.weight], 0.01, momentum=0.9)).step()
+    head.zero_grad()
+
+
+@pytest.mark.parametrize(("stored", "narrow"), PRECISIONS, ids=str)
+@pytest.mark.parametrize(
+    ("width", "rate", "threshold"), [(37, 0.5, 0.2), (512, 1, 0), (507, 0.9, 0), (644, 0.5, 0)]
+)
+def test_every_pass_of_a_step_agrees(
+    device, compared, monkeypatch, stored, narrow, width, rate, threshold
+):
+    monkeypatch.setattr(tiles, "_MAX_CLASSES", tiles.ALIGNMENT)
+    head = PartialFC(
+        width,
+        151,
+        margin=ArcFace(filter_threshold=threshold),
+        sample_rate=rate,
+        dtype=stored,
+        device=device,
+        logit_budget=41 * 64 * narrow.itemsize,
+    )
+    step(head, 41, narrow)
+    unused = {passes.MarkSample, passes.ListSample} if rate == 1 else set()
+    assert compared == plain.TWINS.keys() - unused
+
+
+def test_every_record_has_a_twin():
+    records = {each for each in vars(passes).values() if dataclasses.is_dataclass(each)}
+    assert records - {passes.Coefficients} == plain.TWINS.keys()
+
+
+@pytest.mark.parametrize(("classes", "width", "size"), [(1, 3, 1), (2, 1, 3), (65, 8, 300)])
+def test_tiny_heads_and_large_batches(device, compared, classes, width, size):
+    head = PartialFC(width, classes, sample_rate=0.5, device=device)
+    x, labels = batch(size, width, classes, device=device)
+    head(x, labels)
+    assert passes.CombineRanks in compared
+    if width > 1:  # In one dimension the whole gradient is rounding error.
+        step(head, size)
+
+
+@pytest.mark.parametrize("narrow", [F64, F32, F16], ids=str)
+@pytest.mark.parametrize("count", [1, 63, 2049, 32_768])
+def test_rows_of_logits_up_to_the_widest_tile(device, compared, narrow, count):
+    real, padded = torch.promote_types(narrow, F32), tiles.Tile(0, count).padded
+    cosines = torch.rand(4, padded, generator=torch.Generator().manual_seed(0)) * 1.5 - 1
+    peaks = torch.empty(4, dtype=real, device=device)
+    work = passes.Exponentiate(
+        logits=cosines.to(device, narrow),
+        slots=torch.tensor([100, 99 + count, 100 + count, -1], device=device),
+        first_slot=100,
+        count=count,
+        scale=64,
+        filter_threshold=0,
+        peaks=peaks,
+        statistics=torch.ones(3, 4, dtype=real, device=device),
+    )
+    backend = TorchBackend(peaks.device)
+    backend.run(work)
+    assert work.logits[:, :count].amax(1).tolist()[2:] == pytest.approx([1, 1], abs=1e-5)
+    assert work.logits[0, 0] == work.logits[1, count - 1] == 0
+    assert not work.logits[:, count:].any()
+
+
+@pytest.mark.parametrize("classes", [passes.CHUNK, 5 * passes.CHUNK + 1])
+@pytest.mark.parametrize("rate", [0, 0.1, 1])
+def test_samples_that_span_chunks_far_into_the_classes(device, compared, classes, rate):
+    first, place = 2**33, torch.empty(0, device=device).device
+    backend = TorchBackend(place)
+    offsets = [-1, 0, 0, passes.CHUNK - 1, classes - 1, classes, -(2**62)]
+    mark = passes.MarkSample(
+        labels=torch.tensor(offsets, device=device) + first,
+        first_class=first,
+        key=2**64 - 1,
+        threshold=int(rate * 2**53),
+        marks=backend.empty([classes], "uint8"),
+        counts=backend.empty([-(-classes // passes.CHUNK)], "int64"),
+    )
+    backend.run(mark)
+    index = backend.empty([int(mark.counts.sum())], "int64")
+    backend.run(passes.ListSample(marks=mark.marks, counts=mark.counts, index=index))
+    backend.run(
+        passes.DrawCentres(
+            out=backend.empty([9, 7], "float32"), first_class=first, key=2**63, deviation=0.01
+        )
+    )
+    assert {0, passes.CHUNK - 1, classes - 1} <= set(index.tolist())
+    assert len(index) == pytest.approx(rate * classes, rel=0.1, abs=3)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+@pytest.mark.parametrize("unsampled", ["decay", "frozen"])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (optim.SGD, {"weight_decay": 0.1}),
+        (optim.SGD, {"momentum": 0.8, "nesterov": True, "maximize": True}),
+        (optim.AdamW, {}),
+        (optim.AdamW, {"amsgrad": True, "betas": (0.5, 0.6)}),
+    ],
+)
+def test_every_rule_agrees(device, compared, kind, options, unsampled, dtype):
+    head = PartialFC(24, 90, sample_rate=0.3, dtype=dtype, device=device)
+    optimizer = kind([head.weight], 1e-3, unsampled=unsampled, **options)
+    for _ in range(2):
+        step(head, 5, optimizer=optimizer)
+    assert passes.Update in compared
+
+
+def update_of(weight, gradient):
+    return passes.Update(
+        rule=_C.Rule.PLAIN_SGD,
+        coefficients=passes.Coefficients(lr=1, gradient_factor=1, decay=0),
+        weight=weight,
+        gradient=gradient,
+        index=None,
+        factor=None,
+        every_row=True,
+        key=7,
+        first_class=2**31,
+    )
+
+
+def test_stochastic_rounding_has_the_same_noise_and_keeps_every_nan(device):
+    gradient = torch.full([40, 64], 2.0**-10)
+    # The NaN that a GPU's arithmetic gives, and its negative.
+    gradient.view(torch.int32)[0] = torch.tensor([0x7FFF_FFFF, -1], dtype=torch.int32).repeat(32)
+    ours, twins = torch.ones(40, 64, dtype=BF16, device=device), torch.ones(40, 64, dtype=BF16)
+    TorchBackend(ours.device).run(update_of(ours, gradient.to(device)))
+    plain.run(update_of(twins, gradient))
+    assert ours[0].isnan().all()
+    assert ours[1:].unique().tolist() == [1 - 2**-8, 1]
+    assert_close(ours.cpu(), twins, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"gradient": torch.ones(3, 4)}, "gradient has the wrong shape"),
+        ({"gradient": torch.ones(2, 4).double()}, "gradient has the wrong dtype"),
+        ({"gradient": torch.ones(4, 2).T}, "gradient is not contiguous"),
+        ({"index": torch.tensor([0, 2])}, "index is out of range"),
+        ({"first": torch.ones(2, 4)}, "does not fit its rule"),
+        ({"weight": torch.ones(2, 4).half()}, "no kernel for these dtypes"),
+    ],
+)
+def test_the_extension_checks_a_pass_itself(changes, message):
+    work = dataclasses.replace(update_of(torch.ones(2, 4), torch.ones(2, 4)), **changes)
+    with pytest.raises(ValueError, match=message):
+        TorchBackend(torch.device("cpu")).run(work)
