@@ -22,9 +22,14 @@ class Partition:
     __slots__ = ("_sizes", "_starts")
 
     def __init__(self, sizes: Iterable[int]) -> None:
-        if not isinstance(sizes, Iterable):
+        if not isinstance(sizes, (list, Iterable)):  # A list is the quicker to recognise.
             raise ArgumentTypeError(f"sizes must be a sequence of integers, got {sizes!r}.")
-        self._sizes = tuple(integer(n, f"The size of rank {r}", 0) for r, n in enumerate(sizes))
+        self._sizes = tuple(sizes)
+        for size in self._sizes:
+            # Wording an error for every rank would cost more than planning does.
+            if type(size) is not int or size < 0:
+                self._sizes = _checked_sizes(self._sizes)
+                break
         if not self._sizes:
             raise ArgumentError("A partition needs at least one rank.")
         self._starts = (0, *accumulate(self._sizes))
@@ -90,6 +95,10 @@ class Partition:
         return f"Partition.from_sizes({list(self._sizes)})"
 
 
+def _checked_sizes(sizes: Iterable[int]) -> tuple[int, ...]:
+    return tuple(integer(size, f"The size of rank {rank}", 0) for rank, size in enumerate(sizes))
+
+
 def _counts(num_classes: int, world_size: int) -> tuple[int, int]:
     world_size = integer(world_size, "world_size", 1)
     if world_size > MAX_WORLD_SIZE:
@@ -135,9 +144,19 @@ def plan(source: Partition, target: Partition) -> list[Run]:
             f"The source holds {source.num_classes} classes, "
             f"but the target partition is for {target.num_classes}."
         )
-    starts = target._starts
-    return [
-        run
-        for rank in range(target.world_size)
-        for run in locate(source, starts[rank], starts[rank + 1], rank)
-    ]
+    # One walk over both, which for a few ranks is much faster than a `locate` for each.
+    runs = []
+    rank, start, size = 0, 0, source._sizes[0]
+    for target_rank, wanted in enumerate(target._sizes):
+        offset = 0
+        while offset < wanted:
+            while start == size:
+                rank += 1
+                start, size = 0, source._sizes[rank]
+            count = size - start
+            if count > wanted - offset:
+                count = wanted - offset
+            runs.append(Run(rank, start, start + count, target_rank, offset))
+            start += count
+            offset += count
+    return runs
