@@ -14,14 +14,23 @@ class View:
     @staticmethod
     def of_numpy(array: NDArray[Any], axis: int) -> View: ...
     @staticmethod
-    def of_dlpack(capsule: object, axis: int) -> View: ...
+    def of_dlpack(capsule: object, axis: int, managed_device: int = -2) -> View:
+        """Managed memory counts as `managed_device`'s, since a capsule need not name its GPU."""
+    @staticmethod
+    def of_torch(capsule: object, storage: object, axis: int, /) -> View:
+        """A torch tensor's capsule, checked against the tensor's untyped storage."""
+    @staticmethod
+    def unreachable(
+        address: int, shape: Sequence[int], strides: Sequence[int], itemsize: int, axis: int
+    ) -> View:
+        """The layout of memory that no kernel can use, for checks. Strides are in bytes."""
     @property
     def shape(self) -> list[int]: ...
     @property
     def strides(self) -> list[int]: ...
     @property
     def device(self) -> int:
-        """A CUDA ordinal, or -1 for the host."""
+        """A CUDA ordinal, -1 for the host, or -2 for memory that no kernel can use."""
     @property
     def writable(self) -> bool: ...
     @property

@@ -5,7 +5,7 @@
 
 namespace pyshard::dlpack {
 
-enum DeviceType : int32_t { kCpu = 1, kCuda = 2, kCudaHost = 3 };
+enum DeviceType : int32_t { kCpu = 1, kCuda = 2, kCudaHost = 3, kCudaManaged = 13 };
 enum TypeCode : uint8_t { kInt = 0, kFloat = 2, kBfloat = 4 };
 constexpr uint64_t kReadOnly = 1;
 

@@ -37,14 +37,16 @@ class RunFields {
 void add_region(Batch& batch, const View& source, int64_t start, Axis classes, const View& target,
                 int64_t offset) {
   require(source.dtype == batch.src_type && target.dtype == batch.dst_type, "mixed dtypes");
+  require(target.device != kUnreachable, "the memory is neither the host's nor CUDA's");
   require(target.writable, "the target is read-only");
   require(std::equal(source.shape.begin() + 1, source.shape.end(), target.shape.begin() + 1,
                      target.shape.end()),
           "mixed widths");
   require(offset >= 0 && offset <= target.shape[0] - classes.size, "a run leaves its target");
-  Region region{source.data + start * source.strides[0],
-                target.data + offset * target.strides[0],
-                {{classes.size, source.strides[0], target.strides[0], classes.index}}};
+  Region region{
+      source.data + start * source.strides[0], target.data + offset * target.strides[0], {}};
+  region.axes.reserve(source.shape.size());
+  region.axes.push_back({classes.size, source.strides[0], target.strides[0], classes.index});
   for (size_t i = 1; i < source.shape.size(); ++i) {
     region.axes.push_back({source.shape[i], source.strides[i], target.strides[i]});
   }

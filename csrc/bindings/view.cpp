@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include <algorithm>
+#include <string_view>
 
 #include "bindings/dlpack.h"
 #include "bindings/module.h"
@@ -35,6 +36,27 @@ View classes_first(View view, int axis) {
   return view;
 }
 
+int device_of(const dlpack::Tensor& tensor, int managed_device) {
+  switch (tensor.device_type) {
+    case dlpack::kCpu:
+    case dlpack::kCudaHost:
+      return kHost;
+    case dlpack::kCuda:
+      return tensor.device_id;
+    case dlpack::kCudaManaged:
+      return managed_device;
+    default:
+      return kUnreachable;
+  }
+}
+
+// Several times as fast as `object.attr("name")()`, given an interned name.
+uintptr_t call_for_integer(const py::object& object, PyObject* name) {
+  PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), name);
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result).cast<uintptr_t>();
+}
+
 }  // namespace
 
 View View::of_numpy(const py::array& array, int axis) {
@@ -54,8 +76,8 @@ View View::of_numpy(const py::array& array, int axis) {
 }
 
 // The capsule is left unconsumed, so that its own destructor releases the tensor.
-View View::of_dlpack(const py::capsule& capsule, int axis) {
-  const std::string name = capsule.name() ? capsule.name() : "";
+View View::of_dlpack(const py::capsule& capsule, int axis, int managed_device) {
+  const std::string_view name = capsule.name() ? capsule.name() : "";
   const dlpack::Tensor* tensor;
   bool writable = true;
   if (name == "dltensor_versioned") {
@@ -69,9 +91,8 @@ View View::of_dlpack(const py::capsule& capsule, int axis) {
   }
   const int bits = tensor->bits * tensor->lanes, size = bits / 8;
   require(bits > 0 && bits % 8 == 0, "the elements are not whole bytes");
-  const bool on_gpu = tensor->device_type == dlpack::kCuda;
-  require(on_gpu || tensor->device_type == dlpack::kCpu || tensor->device_type == dlpack::kCudaHost,
-          "the memory is neither the host's nor CUDA's");
+  const int device = device_of(*tensor, managed_device);
+  const bool on_gpu = device >= 0;
 
   Scalar scalar = Scalar::kOpaque;
   if (tensor->lanes == 1 && tensor->type_code == dlpack::kFloat) scalar = ieee_float(size);
@@ -81,7 +102,7 @@ View View::of_dlpack(const py::capsule& capsule, int axis) {
             {tensor->shape, tensor->shape + tensor->ndim},
             std::vector<int64_t>(tensor->ndim),
             {scalar, size},
-            on_gpu ? tensor->device_id : kHost,
+            device,
             writable,
             tensor->type_code == dlpack::kInt && tensor->bits == 64 && tensor->lanes == 1};
   int64_t compact = 1;
@@ -93,6 +114,31 @@ View View::of_dlpack(const py::capsule& capsule, int axis) {
   require(!on_gpu || reinterpret_cast<uintptr_t>(view.data) % size == 0,
           "device memory must be aligned to its elements");
   return classes_first(std::move(view), axis);
+}
+
+View View::of_torch(const py::capsule& capsule, const py::object& storage, int axis) {
+  static PyObject* const data_ptr = PyUnicode_InternFromString("data_ptr");
+  static PyObject* const nbytes = PyUnicode_InternFromString("nbytes");
+  View view = of_dlpack(capsule, axis);
+  const auto [low, high] = view.extent();
+  const uintptr_t end = call_for_integer(storage, data_ptr) + call_for_integer(storage, nbytes);
+  require(low == high || high <= end, "its storage has been freed or shrunk");
+  view.owner = storage;  // The tensor would let go of it on `tensor.data = other`.
+  return view;
+}
+
+View View::unreachable(uintptr_t address, std::vector<int64_t> shape, std::vector<int64_t> strides,
+                       int itemsize, int axis) {
+  require(shape.size() == strides.size() && itemsize > 0, "the layout is malformed");
+  return classes_first({py::none(),
+                        reinterpret_cast<char*>(address),
+                        std::move(shape),
+                        std::move(strides),
+                        {Scalar::kOpaque, itemsize},
+                        kUnreachable,
+                        /*writable=*/true,
+                        /*is_int64=*/false},
+                       axis);
 }
 
 std::pair<uintptr_t, uintptr_t> View::extent() const {
@@ -122,7 +168,11 @@ const int64_t* checked_index(const View& index, const View& array) {
 void bind_view(py::module_& module) {
   py::class_<View>(module, "View")
       .def_static("of_numpy", &View::of_numpy, py::arg("array").noconvert(), py::arg("axis"))
-      .def_static("of_dlpack", &View::of_dlpack, py::arg("capsule"), py::arg("axis"))
+      .def_static("of_dlpack", &View::of_dlpack, py::arg("capsule"), py::arg("axis"),
+                  py::arg("managed_device") = kUnreachable)
+      .def_static("of_torch", &View::of_torch)
+      .def_static("unreachable", &View::unreachable, py::arg("address"), py::arg("shape"),
+                  py::arg("strides"), py::arg("itemsize"), py::arg("axis"))
       .def_readonly("shape", &View::shape)
       .def_readonly("strides", &View::strides)
       .def_readonly("device", &View::device)
