@@ -6,17 +6,20 @@ from typing import Any
 from pyshard.errors import ArgumentError, ArgumentTypeError, OutOfRangeError, integer
 from pyshard.partition import Partition, Run, plan
 from pyshard.resharding import operands
-from pyshard.resharding.frameworks import TORCH
+from pyshard.resharding.frameworks import CPU, JAX, TORCH
+from pyshard.resharding.frameworks.jax_arrays import Recipe
 from pyshard.resharding.mover import move
-from pyshard.resharding.operands import Operands
+from pyshard.resharding.operands import Operands, Wanted
+
+_ONLY_TORCH_CROSSES = "Move them to one device: only torch tensors are carried between devices."
 
 
 def sliced_concat(pieces: Iterable[tuple[Any, int, int]], *, axis: int = 0, out: Any = None) -> Any:
     """Join `array[start:stop]` along `axis` for each `(array, start, stop)`, in one pass.
 
-    The arrays share a framework (NumPy, torch, Paddle or JAX), a dtype and a device. The result
-    is `out`, or a new array of their kind with no autograd history. Ranges are not clamped and do
-    not count from the end: `0 <= start <= stop <= length`.
+    The arrays share a framework (NumPy, torch, Paddle, JAX or CuPy), a dtype and a device. The
+    result is `out`, or a new array of their kind with no autograd history. Ranges are not clamped
+    and do not count from the end: `0 <= start <= stop <= length`.
     """
     items = _listed(pieces, "pieces")
     labels = [f"piece {i}" for i in range(len(items))]
@@ -32,7 +35,7 @@ def sliced_concat(pieces: Iterable[tuple[Any, int, int]], *, axis: int = 0, out:
             integer(start, f"The start of piece {i}"),
             integer(stop, f"The stop of piece {i}"),
         )
-        length = sources.views[i].shape[0]
+        length = sources.sizes[i]
         if not 0 <= start <= stop <= length:
             raise OutOfRangeError(
                 f"The range [{start}, {stop}) of piece {i} does not fit its length of {length}."
@@ -40,17 +43,16 @@ def sliced_concat(pieces: Iterable[tuple[Any, int, int]], *, axis: int = 0, out:
         runs.append(Run(i, start, stop, 0, total))
         total += stop - start
 
-    layout = sources, [total], sources.axis, sources.dtype
+    wanted = Wanted(sizes=[total], axis=sources.axis, dtype=sources.dtype)
     if out is None:
-        targets = operands.fresh_outputs(*layout, sources.arrays[:1])
-    else:
-        targets = operands.given_outputs(*layout, [out], ["out"])
-        if targets.views[0].device != sources.views[0].device:
-            raise ArgumentError(
-                f"Mixed devices: out is on {operands.device_name(targets.views[0])}, "
-                f"but the pieces are on {operands.device_name(sources.views[0])}."
-            )
-    return _execute(sources, targets, runs, fresh=out is None)[0]
+        return _create(sources, wanted, runs, likes=sources.arrays[:1])[0]
+    targets = operands.given_outputs(sources, wanted, [out], ["out"])
+    if targets.devices[0] != sources.devices[0]:
+        raise ArgumentError(
+            f"Mixed devices: out is on {targets.devices[0]}, "
+            f"but the pieces are on {sources.devices[0]}."
+        )
+    return _fill(sources, targets, runs)[0]
 
 
 def reshard(
@@ -66,7 +68,7 @@ def reshard(
     """Split the classes that `shards` hold, in rank order, in another way.
 
     Args:
-        shards: NumPy, torch, Paddle or JAX arrays of one dtype, with any strides.
+        shards: NumPy, torch, Paddle, JAX or CuPy arrays of one dtype, with any strides.
         to: The new partition, or a world size for a balanced one.
         class_axis: The axis along which the shards hold classes.
         out_class_axis: Where the results hold them, as by `moveaxis`. By default, the same.
@@ -99,42 +101,56 @@ def reshard_operands(
     device: Any = None,
 ) -> list[Any]:
     """`reshard`, for callers that have their own names for the shards."""
-    source = Partition(view.shape[0] for view in sources.views)
+    source = Partition(sources.sizes)
     target = to if isinstance(to, Partition) else Partition.balanced(source.num_classes, to)
     runs = plan(source, target)
     axis = sources.axis
     if out_class_axis is not None:
         ndim = sources.arrays[0].ndim
         axis = operands.checked_axis(out_class_axis, ndim, "out_class_axis", sources.labels[0])
-    layout = sources, target.sizes, axis, operands.result_dtype(sources, dtype)
+    wanted = Wanted(sizes=target.sizes, axis=axis, dtype=operands.result_dtype(sources, dtype))
 
     if out is None:
-        targets = operands.fresh_outputs(*layout, _placements(sources, device, target.world_size))
-    elif device is not None:
+        return _create(sources, wanted, runs, _placements(sources, device, target.world_size))
+    if device is not None:
         raise ArgumentError("Pass either out or device: out already says where the results go.")
-    else:
-        given = _listed(out, "out")
-        if len(given) != target.world_size:
-            raise ArgumentError(f"Expected {target.world_size} arrays as out, got {len(given)}.")
-        targets = operands.given_outputs(*layout, given, [f"out[{i}]" for i in range(len(given))])
-    return _execute(sources, targets, runs, fresh=out is None)
+    given = _listed(out, "out")
+    if len(given) != target.world_size:
+        raise ArgumentError(f"Expected {target.world_size} arrays as out, got {len(given)}.")
+    labels = [f"out[{i}]" for i in range(len(given))]
+    targets = operands.given_outputs(sources, wanted, given, labels)
+    if sources.framework is not TORCH:
+        _require_no_crossing(sources, targets, runs)
+    return _fill(sources, targets, runs)
 
 
 def _listed(items: Any, name: str) -> list[Any]:
-    if hasattr(items, "shape") or isinstance(items, Mapping) or not isinstance(items, Iterable):
+    if type(items) is not list and not _is_collection(items):
         raise ArgumentTypeError(f"Expected a list as {name}, got {type(items).__name__}.")
     if not (listed := list(items)):
         raise ArgumentError(f"Expected at least one item in {name}.")
     return listed
 
 
+def _is_collection(items: Any) -> bool:
+    """An array or a dict can be iterated too, but is a mistake."""
+    is_mistake = hasattr(items, "shape") or isinstance(items, Mapping)
+    return isinstance(items, Iterable) and not is_mistake
+
+
 def _placements(sources: Operands, device: Any, count: int) -> list[Any]:
-    """For each result, an array on the device where it belongs."""
+    """An array on the device where all the results belong, or one for each result."""
     if device is None:
-        sources.require_one_device("Pass device= or out= to say where the results go.")
-        return sources.arrays[:1] * count
+        if sources.framework is TORCH:
+            sources.require_one_device("Pass device= or out= to say where the results go.")
+        else:
+            sources.require_one_device(_ONLY_TORCH_CROSSES)
+        return sources.arrays[:1]
     if sources.framework is not TORCH:
-        raise ArgumentError(f"device applies to torch, not to {sources.framework.name} arrays.")
+        raise ArgumentError(
+            f"device applies to torch, not to {sources.framework.name} arrays. "
+            "Leave it out, and the results are on the shards' device."
+        )
     devices = device if isinstance(device, list | tuple) else [device] * count
     if len(devices) != count:
         raise ArgumentError(f"Expected one device or {count}, got {len(devices)}.")
@@ -144,10 +160,34 @@ def _placements(sources: Operands, device: Any, count: int) -> list[Any]:
         raise ArgumentError(f"Cannot place results on {device!r}: {error}") from error
 
 
-def _execute(sources: Operands, targets: Operands, runs: list[Run], *, fresh: bool) -> list[Any]:
+def _require_no_crossing(sources: Operands, targets: Operands, runs: list[Run]) -> None:
+    for run in runs:
+        origin, destination = sources.devices[run.source], targets.devices[run.target]
+        if origin != destination:
+            raise ArgumentError(
+                f"Mixed devices: {targets.labels[run.target]} is on {destination}, "
+                f"but {sources.labels[run.source]} is on {origin}. {_ONLY_TORCH_CROSSES}"
+            )
+
+
+def _create(sources: Operands, wanted: Wanted, runs: list[Run], likes: list[Any]) -> list[Any]:
+    """New results, placed by `likes` as in `operands.fresh_outputs`."""
+    if sources.framework is JAX and sources.devices[0] != CPU:
+        recipe = Recipe(
+            runs=tuple(runs),
+            result_count=len(wanted.sizes),
+            source_axis=sources.axis,
+            result_axis=wanted.axis,
+            dtype=wanted.dtype,
+        )
+        return JAX.compute(sources.arrays, recipe)
+    targets = operands.fresh_outputs(sources, wanted, likes)
     move(sources, targets, runs)
-    if fresh:
-        return [sources.framework.finish(array, sources.arrays[0]) for array in targets.arrays]
+    return sources.framework.finish(targets.arrays, sources.arrays[0])
+
+
+def _fill(sources: Operands, targets: Operands, runs: list[Run]) -> list[Any]:
+    move(sources, targets, runs)
     for array in targets.arrays:
         sources.framework.mark_written(array)
     return targets.arrays

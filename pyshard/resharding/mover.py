@@ -1,14 +1,17 @@
-"""Runs a plan: one native call for each device. A kernel stays on its device."""
+"""Runs a plan: one native call for each device that has our kernels, and the twin elsewhere."""
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
 
 from pyshard import _C
+from pyshard.devices import has_kernels
 from pyshard.partition import Run
+from pyshard.resharding import twin
+from pyshard.resharding.frameworks import TORCH, UNREACHABLE, Device
 from pyshard.resharding.operands import Operands
 
 _STAGING_BYTES = 32 << 20
@@ -16,32 +19,68 @@ _CALLING_THREAD = _C.Queue(threads=1)
 
 
 def move(sources: Operands, targets: Operands, runs: Sequence[Run]) -> None:
-    local: defaultdict[int, list[Run]] = defaultdict(list)
+    if runs and len({*sources.devices, *targets.devices}) == 1:
+        _move_within(sources, targets, runs)
+        return
+    # A kernel stays on its device.
+    local: defaultdict[Device, list[Run]] = defaultdict(list)
     for run in runs:
-        device = targets.views[run.target].device
-        if sources.views[run.source].device == device:
+        device = targets.devices[run.target]
+        if sources.devices[run.source] == device:
             local[device].append(run)
         else:
             _move_across(sources, targets, run)
-    for device, batch in local.items():
-        _C.move(sources.views, targets.views, batch, sources.framework.queue(device))
+    for batch in local.values():
+        _move_within(sources, targets, batch)
+
+
+def _is_native(targets: Operands, position: int) -> bool:
+    # AMD's GPUs are called "cuda" too. Only their memory gives them away.
+    device, view = targets.devices[position], targets.views[position]
+    return has_kernels(device.kind, device.ordinal) and view.device != UNREACHABLE
+
+
+def _move_within(sources: Operands, targets: Operands, runs: Sequence[Run]) -> None:
+    first = runs[0].target
+    if _is_native(targets, first):
+        queue = sources.framework.queue(targets.views[first].device)
+        _C.move(sources.views, targets.views, runs, queue)
+        return
+    for run in runs:
+        for part in _bounded_parts(sources, run):
+            twin.move(sources, targets, part)
 
 
 def _move_across(sources: Operands, targets: Operands, run: Run) -> None:
-    """torch carries bounded slices to the target's device, and the engine puts them in place."""
-    source, target = sources.views[run.source], targets.views[run.target]
-    step = max(1, _STAGING_BYTES // max(1, math.prod(source.shape[1:]) * source.itemsize))
-    framework = sources.framework
+    """Only torch's tensors cross devices."""
+    move_part = _stage_and_move if _is_native(targets, run.target) else twin.move
+    for part in _bounded_parts(sources, run):
+        move_part(sources, targets, part)
+
+
+def _stage_and_move(sources: Operands, targets: Operands, run: Run) -> None:
+    """torch carries the run to the target's device, and the engine puts it in place."""
+    count, target = run.stop - run.start, targets.views[run.target]
+    piece = sources.arrays[run.source].detach().narrow(sources.axis, run.start, count)
+    staged = piece.to(targets.arrays[run.target].device)
+    _C.move(
+        [TORCH.view(staged, sources.axis, sources.labels[run.source])],
+        [target],
+        [Run(source=0, start=0, stop=count, target=0, offset=run.offset)],
+        TORCH.queue(target.device),
+    )
+
+
+def _bounded_parts(sources: Operands, run: Run) -> Iterator[Run]:
+    """`run`, in parts of which a temporary copy is small."""
+    source = sources.views[run.source]
+    class_bytes = math.prod(source.shape[1:]) * source.itemsize
+    if class_bytes == 0:
+        return
+    step = max(1, _STAGING_BYTES // class_bytes)
     for start in range(run.start, run.stop, step):
-        count = min(step, run.stop - start)
-        piece = sources.arrays[run.source].detach().narrow(sources.axis, start, count)
-        staged = piece.to(targets.arrays[run.target].device)
-        _C.move(
-            [framework.view(staged, sources.axis, sources.labels[run.source])],
-            [target],
-            [Run(source=0, start=0, stop=count, target=0, offset=run.offset + start - run.start)],
-            framework.queue(target.device),
-        )
+        stop = min(start + step, run.stop)
+        yield run._replace(start=start, stop=stop, offset=run.offset + start - run.start)
 
 
 def copy(source: NDArray[Any], target: NDArray[Any]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from pyshard._C import View
 from pyshard.errors import ArgumentError, ArgumentTypeError, OutOfRangeError, integer
 from pyshard.resharding.dtypes import dtype_name, require_convertible
-from pyshard.resharding.frameworks import HOST, Framework, framework_of
+from pyshard.resharding.frameworks import Device, Framework, framework_of
 from pyshard.resharding.overlap import require_disjoint
 
 
@@ -18,30 +18,41 @@ class Operands:
     framework: Framework
     axis: int
     arrays: list[Any]
-    views: list[View]
     labels: list[str]
+    views: list[View]
+    devices: list[Device]
+    sizes: Sequence[int]  # Along `axis`.
 
     @property
     def dtype(self) -> Any:
         return self.arrays[0].dtype
 
-    def shape_with(self, classes: int, axis: int) -> tuple[int, ...]:
-        """The shape of an array like these, with `classes` along `axis`."""
-        shape = self.views[0].shape[1:]
-        shape.insert(axis, classes)
-        return tuple(shape)
-
     def require_one_device(self, remedy: str) -> None:
-        for view, label in zip(self.views, self.labels, strict=True):
-            if view.device != self.views[0].device:
+        first = self.devices[0]
+        for position, device in enumerate(self.devices):
+            if device != first:
                 raise ArgumentError(
-                    f"Mixed devices: {label} is on {device_name(view)}, but {self.labels[0]} "
-                    f"is on {device_name(self.views[0])}. {remedy}"
+                    f"Mixed devices: {self.labels[position]} is on {device}, "
+                    f"but {self.labels[0]} is on {first}. {remedy}"
                 )
 
 
-def device_name(view: View) -> str:
-    return "cpu" if view.device == HOST else f"cuda:{view.device}"
+@dataclass(slots=True)
+class Wanted:
+    """The results of an operation: how many classes each holds, along which axis, and as what."""
+
+    sizes: Sequence[int]
+    axis: int
+    dtype: Any
+
+    def shapes(self, sources: Operands) -> list[tuple[int, ...]]:
+        shape = sources.views[0].shape
+        shape.insert(self.axis, shape.pop(0))
+        shapes = []
+        for size in self.sizes:
+            shape[self.axis] = size
+            shapes.append(tuple(shape))
+        return shapes
 
 
 def checked_axis(axis: Any, ndim: int, name: str, label: str) -> int:
@@ -54,25 +65,46 @@ def checked_axis(axis: Any, ndim: int, name: str, label: str) -> int:
 def inputs(arrays: Sequence[Any], labels: list[str], axis: Any, axis_name: str) -> Operands:
     first = arrays[0]
     framework = framework_of(first, labels[0])
-    axis = checked_axis(axis, first.ndim, axis_name, labels[0])
-    result = Operands(framework, axis, [], [], labels)
+    dtype, ndim = first.dtype, first.ndim
+    axis = checked_axis(axis, ndim, axis_name, labels[0])
+    readable, views, devices, sizes = [], [], [], []
+    first_width = None
     for array, label in zip(arrays, labels, strict=True):
-        _require_framework(array, label, result)
-        if array.dtype != first.dtype:
+        if type(array) is not type(first):
+            _require_framework(array, label, framework, labels[0])
+        if array.dtype != dtype:
             raise ArgumentTypeError(
                 f"Mixed dtypes: {label} is {dtype_name(array.dtype)}, "
-                f"but {labels[0]} is {dtype_name(first.dtype)}."
+                f"but {labels[0]} is {dtype_name(dtype)}."
             )
-        if array.ndim == first.ndim:
-            result.arrays.append(framework.readable(array))
-            result.views.append(framework.view(result.arrays[-1], axis, label))
-            if result.views[-1].shape[1:] == result.views[0].shape[1:]:
-                continue
-        raise ArgumentError(
-            f"Mixed widths: {label} has shape {tuple(array.shape)}, but {labels[0]} has "
-            f"{tuple(first.shape)}. Only axis {axis} may differ."
-        )
-    return result
+        if array.ndim != ndim:
+            raise _mixed_widths(array, label, first, labels[0], axis)
+        try:
+            view = framework.view(array, axis, label)
+        except ArgumentTypeError:
+            # Few arrays need a readable copy, so it is cheaper not to ask first.
+            copy = framework.readable(array)
+            if copy is array:
+                raise
+            array, view = copy, framework.view(copy, axis, label)
+        width = view.shape
+        size = width.pop(0)
+        if first_width is None:
+            first_width = width
+        elif width != first_width:
+            raise _mixed_widths(array, label, first, labels[0], axis)
+        readable.append(array)
+        views.append(view)
+        devices.append(framework.device(array))
+        sizes.append(size)
+    return Operands(framework, axis, readable, labels, views, devices, sizes)
+
+
+def _mixed_widths(array: Any, label: str, first: Any, first_label: str, axis: int) -> ArgumentError:
+    return ArgumentError(
+        f"Mixed widths: {label} has shape {tuple(array.shape)}, but {first_label} has "
+        f"{tuple(first.shape)}. Only axis {axis} may differ."
+    )
 
 
 def result_dtype(sources: Operands, dtype: Any) -> Any:
@@ -82,54 +114,55 @@ def result_dtype(sources: Operands, dtype: Any) -> Any:
     return sources.framework.dtype(name)
 
 
-def fresh_outputs(
-    sources: Operands, sizes: Sequence[int], axis: int, dtype: Any, likes: Sequence[Any]
-) -> Operands:
-    """New arrays, each on the device of its entry in `likes`."""
-    framework = sources.framework
-    arrays = [
-        framework.empty(sources.shape_with(size, axis), dtype, like)
-        for size, like in zip(sizes, likes, strict=True)
-    ]
-    views = [framework.view(array, axis, "the result") for array in arrays]
+def fresh_outputs(sources: Operands, wanted: Wanted, likes: Sequence[Any]) -> Operands:
+    """New arrays, on the device of the one entry in `likes`, or each on that of its own."""
+    framework, shapes = sources.framework, wanted.shapes(sources)
+    groups = [shapes] if len(likes) == 1 else [[shape] for shape in shapes]
+    arrays: list[Any] = []
+    views: list[View] = []
+    devices: list[Device] = []
+    for group, like in zip(groups, likes, strict=True):
+        new_arrays, new_views = framework.allocate(group, wanted.dtype, like, wanted.axis)
+        arrays += new_arrays
+        views += new_views
+        devices += [framework.device(like)] * len(group)
     for view in views:
         view.advise_huge_pages()
-    return Operands(framework, axis, arrays, views, [])
+    labels = ["the result"] * len(arrays)
+    return Operands(framework, wanted.axis, arrays, labels, views, devices, wanted.sizes)
 
 
 def given_outputs(
-    sources: Operands,
-    sizes: Sequence[int],
-    axis: int,
-    dtype: Any,
-    arrays: list[Any],
-    labels: list[str],
+    sources: Operands, wanted: Wanted, arrays: list[Any], labels: list[str]
 ) -> Operands:
     """The caller's `out` arrays, once it is certain that every one can be written."""
     framework = sources.framework
     if not framework.accepts_out:
         raise ArgumentTypeError(f"{framework.name} arrays are immutable, so out cannot be used.")
     views = []
-    for array, size, label in zip(arrays, sizes, labels, strict=True):
-        _require_framework(array, label, sources)
-        shape = sources.shape_with(size, axis)
+    for array, shape, label in zip(arrays, wanted.shapes(sources), labels, strict=True):
+        _require_framework(array, label, framework, sources.labels[0])
         if tuple(array.shape) != shape:
             raise ArgumentError(f"Expected {label} of shape {shape}, got {tuple(array.shape)}.")
-        if array.dtype != dtype:
+        if array.dtype != wanted.dtype:
             raise ArgumentTypeError(
-                f"Expected {label} of dtype {dtype_name(dtype)}, got {dtype_name(array.dtype)}."
+                f"Expected {label} of dtype {dtype_name(wanted.dtype)}, "
+                f"got {dtype_name(array.dtype)}."
             )
-        views.append(framework.view(array, axis, label))
-        if not views[-1].writable:
+        view = framework.view(array, wanted.axis, label)
+        if not view.writable:
             raise ArgumentError(f"Cannot write to {label}: it is read-only.")
-    require_disjoint(sources.views, views, sources.labels + labels)
-    return Operands(framework, axis, arrays, views, labels)
+        views.append(view)
+    spaces = [framework.address_space(array) for array in sources.arrays + arrays]
+    require_disjoint(sources.views, views, sources.labels + labels, spaces)
+    devices = [framework.device(array) for array in arrays]
+    return Operands(framework, wanted.axis, arrays, labels, views, devices, wanted.sizes)
 
 
-def _require_framework(array: Any, label: str, others: Operands) -> None:
+def _require_framework(array: Any, label: str, expected: Framework, first_label: str) -> None:
     framework = framework_of(array, label)
-    if framework is not others.framework:
+    if framework is not expected:
         raise ArgumentTypeError(
             f"Mixed frameworks: {label} is a {framework.name} array, "
-            f"but {others.labels[0]} is a {others.framework.name} one."
+            f"but {first_label} is a {expected.name} one."
         )

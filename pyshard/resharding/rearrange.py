@@ -46,7 +46,7 @@ def rearrange_weight(
             raise ArgumentError(f"{prefix}{missing:05d}{suffix} is missing from weight_dict.")
         names = [f"{prefix}{rank:05d}{suffix}" for rank in range(old)]
         sources = operands.inputs([weight_dict[name] for name in names], names, -1, "axis")
-        target = Partition.ceil(sum(view.shape[0] for view in sources.views), new)
+        target = Partition.ceil(sum(sources.sizes), new)
         jobs.append((prefix, suffix, sources, require_no_empty_rank(target, "arcface_paddle")))
     return {
         f"{prefix}{rank:05d}{suffix}": shard

@@ -5,8 +5,10 @@ import numpy as np
 import paddle
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from pyshard import PyshardError, reshard, sliced_concat
+from pyshard.resharding.frameworks import TORCH
 
 WHOLE = np.random.default_rng(0).standard_normal((23, 5)).astype(np.float32)
 MAKERS = {"numpy": np.array, "torch": torch.tensor, "paddle": paddle.to_tensor, "jax": jnp.array}
@@ -106,3 +108,18 @@ def test_jax_never_narrows_silently():
 def test_jax_is_refused_as_out():
     with pytest.raises(PyshardError, match="immutable"):
         sliced_concat([(jnp.ones(3), 0, 3)], out=jnp.zeros(3))
+
+
+def test_sparse_paddle_tensors_are_refused():
+    with pytest.raises(PyshardError, match="not a plain dense"):
+        reshard([paddle.ones([2, 2]).to_sparse_coo(2)], 2)
+
+
+def test_a_view_keeps_the_memory_that_a_parameter_lets_go_of():
+    parameter = torch.nn.Parameter(torch.ones(4, 3))
+    storage = StorageWeakRef(parameter.untyped_storage())
+    view = TORCH.view(parameter, 0, "it")
+    parameter.data = torch.zeros(4, 3)
+    assert not storage.expired()
+    del view
+    assert storage.expired()

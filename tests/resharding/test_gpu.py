@@ -1,11 +1,37 @@
-"""What only a real device can show. test_kernels.py checks the kernels' values."""
+"""Streams, launches and several devices. test_kernels.py checks the kernels' values."""
 
 import pytest
 import torch
 
 from pyshard import PyshardError, reshard, sliced_concat
+from tests import standin
 
 pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize(("regions", "expected"), [(1, 1), (26, 1), (27, 2)])
+def test_up_to_26_regions_are_one_launch(regions, expected):
+    shards = [torch.randn(10, 64, device="cuda") for _ in range(regions)]
+    shards[0] = shards[0].T.contiguous().T
+    with standin.launches() as launches:
+        (result,) = reshard(shards, 1, dtype=torch.float16)
+    assert [each.name.startswith("pyshard::") for each in launches] == [True] * expected
+    assert torch.equal(result, torch.cat(shards).half())
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("gpu", [0, 1])
+def test_the_launch_is_on_its_devices_current_stream_and_nothing_waits(gpu):
+    shards = [torch.nn.Parameter(torch.randn(10, 8, device=f"cuda:{gpu}")) for _ in range(8)]
+    out = [torch.zeros(8, 40, device=f"cuda:{gpu}") for _ in range(2)]
+    stream = torch.cuda.Stream()
+    with torch.cuda.device(gpu), torch.cuda.stream(stream):
+        with torch.cuda.device(0), standin.launches() as launches:
+            reshard(shards, 6)
+            reshard(shards, 2, out_class_axis=1, out=out)
+        assert torch.cuda.current_device() == gpu
+    assert [(each.stream, each.waits) for each in launches] == [(stream.cuda_stream, False)] * 2
 
 
 @pytest.mark.hardware

@@ -1,6 +1,11 @@
-"""The same cases on every SIMD level and on a GPU."""
+"""The same cases on every SIMD level and on a GPU, against the plain twin."""
 
 import itertools
+import math
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -10,7 +15,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from pyshard import _C, Partition, reshard, sliced_concat
+from pyshard.checkpoint.streaming.tensors import as_numpy
+from pyshard.resharding.dtypes import dtype_name
 from pyshard.resharding.frameworks import TORCH
+from tests.resharding.support import assert_same_bits, hard_to_round, plain_operators
+from tests.standin import device_arrays, mock_cupy
 
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
 WIDTHS = [torch.uint8, torch.int16, torch.int32, torch.int64, torch.complex128]
@@ -22,41 +31,36 @@ def random(shape, dtype, device):
     return torch.randint(0, 256, shape, device=device).to(dtype)
 
 
-def assert_same_bits(actual, expected):
-    """NaNs must stay NaNs, but torch's own kernels disagree on their payloads."""
-    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-    assert torch.equal(actual.isnan(), expected.isnan())
-    bits = [x[~x.isnan()].view(torch.uint8) for x in (actual, expected)]
-    assert torch.equal(*bits)
+def by_twin(function, *args, **options):
+    with plain_operators():
+        return function(*args, **options)
 
 
 @pytest.mark.parametrize(("axis", "out_axis"), list(itertools.product([0, 1], repeat=2)))
 @pytest.mark.parametrize(
     ("source", "target"), [*itertools.permutations(FLOATS, 2), *((t, t) for t in WIDTHS)], ids=str
 )
-def test_every_layout_and_type_matches_torch(device, source, target, axis, out_axis):
+def test_every_layout_and_type_matches_the_twin(device, source, target, axis, out_axis):
     for sizes, width in [([100, 0, 1, 150], 507), ([128, 64, 192], 128), ([3, 2], 1), ([0], 4)]:
         whole = random((sum(sizes), width), source, device)
         shards = [x.movedim(0, axis).contiguous() for x in whole.split(sizes)]
-        result = reshard(shards, 3, class_axis=axis, out_class_axis=out_axis, dtype=target)
-        for actual, expected in zip(result, whole.to(target).tensor_split(3), strict=True):
+        options = {"class_axis": axis, "out_class_axis": out_axis, "dtype": target}
+        result = reshard(shards, 3, **options)
+        for actual, expected in zip(result, by_twin(reshard, shards, 3, **options), strict=True):
             assert actual.is_contiguous()
-            assert torch.equal(actual, expected.movedim(0, out_axis))
+            assert torch.equal(actual, expected)
+        # The two share a plan, which must be right too.
+        assert torch.equal(torch.cat(result, out_axis).movedim(out_axis, 0), whole.to(target))
 
 
 @pytest.mark.parametrize(("source", "target"), list(itertools.permutations(FLOATS, 2)), ids=str)
 def test_conversions_round_as_torch_does(device, source, target):
-    halves = torch.arange(-(2**15), 2**15).to(torch.int16)
-    if source.itemsize == 2:
-        values = halves.view(source)
-    else:  # Every 16-bit value, the ties between neighbours, and what lies just beside the ties.
-        exact = torch.cat([halves.view(t).double() for t in (torch.float16, torch.bfloat16)])
-        ties = (exact + exact.roll(1)) / 2
-        beside = [ties * (1 + error) for error in (2**-23, -(2**-23), 2**-40, -(2**-40))]
-        edges = torch.tensor([65519.99, 65520, 1e300, -1e300, 1e-320, 3.4e38], dtype=torch.float64)
-        values = torch.cat([exact, ties, *beside, edges]).to(source)
+    values = torch.from_numpy(hard_to_round(dtype_name(source)).view(np.uint8)).view(source)
     through = values.float() if target.itemsize == 2 else values
-    assert_same_bits(reshard([values.to(device)], 1, dtype=target)[0].cpu(), through.to(target))
+    (actual,) = reshard([values.to(device)], 1, dtype=target)
+    (plain,) = by_twin(reshard, [values.to(device)], 1, dtype=target)
+    assert_same_bits(as_numpy(actual.cpu()), as_numpy(plain.cpu()))
+    assert_same_bits(as_numpy(actual.cpu()), as_numpy(through.to(target)))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -73,25 +77,46 @@ def test_large_results_are_right_and_stay_inside_out(device, dtype, axis, out_ax
     assert all((m[:3] == 7).all() and (m[-7:] == 7).all() for m in memory)
 
 
+class Memory(NamedTuple):
+    """Where a test's arrays are. torch has no negative strides, so on a GPU they are CuPy's."""
+
+    allocate: Callable  # From a shape and a dtype, to a NumPy array.
+    wrap: Callable  # From a NumPy view of that, to an argument for pyshard.
+    takes_any_dtype_and_address: bool
+
+
+ON_HOST = Memory(np.empty, np.asarray, takes_any_dtype_and_address=True)
+ON_STANDIN = Memory(
+    allocate=partial(device_arrays.allocate, device=1),
+    wrap=partial(mock_cupy.ndarray, device=1),
+    takes_any_dtype_and_address=False,
+)
+
+
+@pytest.fixture
+def cupy(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", mock_cupy)
+
+
 @st.composite
-def strided(draw, shape, dtype, *, broadcast):
+def strided(draw, where, shape, dtype, *, broadcast):
     """An array in any axis order, with gaps, reversals and an unaligned start, and its memory."""
     steps = [draw(st.sampled_from([1, 1, 1, -1, 2, -3] + [0] * broadcast)) for _ in shape]
     order = draw(st.permutations(range(len(shape))))
     outer = [shape[i] * abs(steps[i]) if steps[i] else 1 for i in order]
-    offset = draw(st.sampled_from([0, 0, 1, dtype.itemsize]))
-    memory = np.random.default_rng(0).integers(
-        0, 100, offset + np.prod(outer) * dtype.itemsize, "B"
-    )
+    odd_offset = 1 if where.takes_any_dtype_and_address else 3 * dtype.itemsize
+    offset = draw(st.sampled_from([0, 0, odd_offset, dtype.itemsize]))
+    memory = where.allocate((offset + math.prod(outer) * dtype.itemsize,), np.uint8)
+    memory[...] = np.random.default_rng(0).integers(0, 100, len(memory), np.uint8)
     array = memory[offset:].view(dtype).reshape(outer).transpose(np.argsort(order))
     array = array[tuple(slice(None, None, step or 1) for step in steps)]
     return (np.broadcast_to(array, shape) if broadcast else array), memory
 
 
-@settings(max_examples=300, suppress_health_check=list(HealthCheck))
-@given(data=st.data())
-def test_any_strides_match_numpy(host_backend, data):
-    names = ["u1", "i2", ">f4", "f4", "f8", "c16", np.clongdouble, ml_dtypes.bfloat16]
+def check_any_strides(data, where):
+    names = ["u1", "i2", "f4", "f8", "c16", ml_dtypes.bfloat16]
+    if where.takes_any_dtype_and_address:
+        names += [">f4", np.clongdouble]
     dtype = np.dtype(data.draw(st.sampled_from(names)))
     rest = data.draw(st.lists(st.sampled_from([1, 2, 3, 9]), max_size=4))
     axis, out_axis = (data.draw(st.integers(0, len(rest))) for _ in range(2))
@@ -99,24 +124,36 @@ def test_any_strides_match_numpy(host_backend, data):
 
     def draw_arrays(sizes, axis, dtype, broadcast):
         shapes = [(*rest[:axis], n, *rest[axis:]) for n in sizes]
-        return zip(
-            *(data.draw(strided(s, dtype, broadcast=broadcast)) for s in shapes), strict=True
-        )
+        drawn = [data.draw(strided(where, shape, dtype, broadcast=broadcast)) for shape in shapes]
+        return zip(*drawn, strict=True)
 
     sizes = data.draw(st.lists(st.sampled_from([0, 1, 2, 17]), min_size=1, max_size=3))
     to = Partition.balanced(sum(sizes), data.draw(st.integers(1, 3)))
     shards, _ = draw_arrays(sizes, axis, dtype, True)
     out, memories = draw_arrays(to.sizes, out_axis, target, False)
-    whole = np.concatenate([np.moveaxis(x, axis, 0) for x in shards], dtype=dtype)
     pristine = [memory.copy() for memory in memories]
     saved = [array.copy() for array in out]
 
-    reshard(shards, to, class_axis=axis, out_class_axis=out_axis, dtype=target, out=out)
-    actual = np.concatenate([np.moveaxis(x, out_axis, 0) for x in out], dtype=target)
-    assert actual.tobytes() == whole.astype(target).tobytes()
+    options = {"class_axis": axis, "out_class_axis": out_axis, "dtype": target}
+    reshard(map(where.wrap, shards), to, out=map(where.wrap, out), **options)
+    for actual, expected in zip(out, by_twin(reshard, shards, to, **options), strict=True):
+        assert actual.tobytes() == expected.tobytes()
     for array, before in zip(out, saved, strict=True):
         array[...] = before
     assert all(map(np.array_equal, memories, pristine)), "bytes between out's elements changed"
+
+
+@settings(max_examples=300, suppress_health_check=list(HealthCheck))
+@given(data=st.data())
+def test_any_strides_match_the_twin(host_backend, data):
+    check_any_strides(data, ON_HOST)
+
+
+@pytest.mark.standin
+@settings(max_examples=300, suppress_health_check=list(HealthCheck))
+@given(data=st.data())
+def test_any_strides_match_the_twin_in_the_cuda_kernel(cupy, data):
+    check_any_strides(data, ON_STANDIN)
 
 
 def test_sliced_permuted_and_expanded_tensors(device):
@@ -127,8 +164,10 @@ def test_sliced_permuted_and_expanded_tensors(device):
         base[:1].expand(9, -1, -1, -1, -1),
     ):
         for axis in range(5):
+            pieces = [(x, 1, 3), (x, 0, 3)]
             expected = torch.cat([x.narrow(axis, 1, 2), x.narrow(axis, 0, 3)], axis)
-            assert torch.equal(sliced_concat([(x, 1, 3), (x, 0, 3)], axis=axis), expected)
+            assert torch.equal(sliced_concat(pieces, axis=axis), expected)
+            assert torch.equal(by_twin(sliced_concat, pieces, axis=axis), expected)
 
 
 def test_more_regions_than_one_launch_holds(device):
@@ -163,10 +202,27 @@ def test_more_than_2_to_the_32_elements(device):
     assert torch.equal(edge, big[:, -70:].T)
 
 
-def test_offsets_past_2_to_the_32_on_every_backend(host_backend):
+def check_offsets_past_2_to_the_32(where):
     """The pages between the rows are never touched, so this needs no memory."""
-    source, target = (np.zeros((5, 2**30 + 64), np.uint8)[:, -40:] for _ in range(2))
+    source, target = (where.allocate((5, 2**30 + 64), np.uint8)[:, -40:] for _ in range(2))
     source[...] = np.arange(200).reshape(5, 40)
-    np.testing.assert_array_equal(reshard([source], 1, out=[target])[0], source)
-    np.testing.assert_array_equal(reshard([source], 1, out_class_axis=1)[0], source.T)
-    np.testing.assert_array_equal(reshard([source[:, ::2]], 1)[0], source[:, ::2])
+    transposed = where.allocate((40, 5), np.uint8)
+    for layout, out, out_axis in [
+        (source, target, 0),
+        (source[::-1], target, 0),
+        (source, transposed, 1),
+        (transposed, target, 1),
+        (source[:, ::2], target[:, :20], 0),
+    ]:
+        out[...] = 255
+        reshard([where.wrap(layout)], 1, out_class_axis=out_axis, out=[where.wrap(out)])
+        np.testing.assert_array_equal(out, np.moveaxis(layout, 0, out_axis))
+
+
+def test_offsets_past_2_to_the_32_on_every_backend(host_backend):
+    check_offsets_past_2_to_the_32(ON_HOST)
+
+
+@pytest.mark.standin
+def test_offsets_past_2_to_the_32_in_the_cuda_kernel(cupy):
+    check_offsets_past_2_to_the_32(ON_STANDIN)

@@ -1,0 +1,37 @@
+"""The native move again, in the framework's own operators, for devices without our kernels.
+
+It gives the same bits. Only the payload of a NaN that is converted may differ.
+"""
+
+from typing import Any
+
+from pyshard.partition import Run
+from pyshard.resharding.frameworks import Framework
+from pyshard.resharding.operands import Operands
+
+
+def move(sources: Operands, targets: Operands, run: Run) -> None:
+    """It may make temporary copies of the whole run, so keep runs short."""
+    framework = sources.framework
+    source, target = sources.arrays[run.source], targets.arrays[run.target]
+    taken = _along(sources.axis, run.start, run.stop)
+    filled = _along(targets.axis, run.offset, run.offset + run.stop - run.start)
+    with framework.operating_on(target):
+        values = framework.detach(source)[taken]
+        if sources.axis != targets.axis:
+            values = framework.module.moveaxis(values, sources.axis, targets.axis)
+        framework.detach(target)[filled] = _converted(framework, values, target.dtype)
+
+
+def _along(axis: int, start: int, stop: int) -> tuple[slice, ...]:
+    return (slice(None),) * axis + (slice(start, stop),)
+
+
+def _converted(framework: Framework, values: Any, dtype: Any) -> Any:
+    """Through float32, as in the kernels. Left alone, some libraries round float64 only once."""
+    if values.dtype == dtype:
+        return values
+    for step in (framework.dtype("float32"), dtype):
+        if values.dtype != step:
+            values = framework.cast(values, step)
+    return values
