@@ -1,7 +1,6 @@
 cmake_minimum_required(VERSION 3.25)
 project(pyshard LANGUAGES CXX)
 
-set(PYSHARD_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO if nvcc is found")
 option(PYSHARD_WERROR "Treat compiler warnings as errors" OFF)
 set(PYSHARD_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
@@ -25,27 +24,7 @@ find_package(Threads REQUIRED)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
-set(with_cuda ${PYSHARD_CUDA})
-if(PYSHARD_CUDA STREQUAL "AUTO")
-  include(CheckLanguage)
-  check_language(CUDA)
-  set(with_cuda ${CMAKE_CUDA_COMPILER})
-endif()
-if(with_cuda)
-  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    # Machine code for A100 and H100; the driver compiles the PTX for any other card.
-    set(CMAKE_CUDA_ARCHITECTURES 75-virtual 80-real 90-real)
-  endif()
-  enable_language(CUDA)
-  # A batch of regions travels as a kernel argument, which before 12.1 was limited to 4 KiB.
-  if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.1)
-    if(NOT PYSHARD_CUDA STREQUAL "AUTO")
-      message(FATAL_ERROR "pyshard needs CUDA 12.1 or later, found ${CMAKE_CUDA_COMPILER_VERSION}")
-    endif()
-    message(WARNING "CUDA ${CMAKE_CUDA_COMPILER_VERSION} is older than 12.1: building without it")
-    set(with_cuda OFF)
-  endif()
-endif()
+include(cmake/EnableCuda.cmake)
 
 add_library(engine OBJECT
   csrc/core/block.cpp

@@ -21,11 +21,29 @@ assert not importlib.util.find_spec("torch")
 """
 
 
+def without_nvcc(folder: Path) -> dict[str, str]:
+    """An environment in which the build searches for nvcc, and finds none."""
+    hints = ("CUDA", "CONDA_PREFIX", "VIRTUAL_ENV")
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(hints)}
+    path = []
+    for entry in map(Path, os.get_exec_path()):
+        if not (entry / "nvcc").exists():
+            path.append(str(entry))
+            continue
+        # The C++ compiler and git may be in the same folder.
+        others = tempfile.mkdtemp(dir=folder)
+        for program in entry.absolute().iterdir():
+            if program.name != "nvcc":
+                Path(others, program.name).symlink_to(program)
+        path.append(others)
+    environment["PATH"] = os.pathsep.join(path)
+    environment["CMAKE_ARGS"] = os.environ.get("CMAKE_ARGS", "") + " -DPYSHARD_CUDA_FOLDERS="
+    return environment
+
+
 def check(way: str, folder: Path) -> None:
     kind, _, nvcc = way.partition("+")
-    path = [p for p in os.environ["PATH"].split(os.pathsep) if nvcc or not Path(p, "nvcc").exists()]
-    environment = {k: v for k, v in os.environ.items() if nvcc or not k.startswith("CUDA")}
-    environment["PATH"] = os.pathsep.join(path)
+    environment = os.environ if nvcc else without_nvcc(folder)
 
     def run(*command: str | Path) -> None:
         subprocess.run(command, cwd=folder, env=environment, check=True)
