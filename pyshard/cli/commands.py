@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 import pyshard
 from pyshard.cli import display
+from pyshard.cli.bench import bench
 from pyshard.cli.export import export
 from pyshard.cli.info import info
 from pyshard.cli.options import (
@@ -291,4 +292,5 @@ def remap(
 
 
 app.command()(export)
+app.command()(bench)
 app.command()(info)

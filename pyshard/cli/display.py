@@ -93,6 +93,20 @@ def progress(label: str, quiet: bool) -> Iterator[Callable[[int, int], object] |
 
 
 @contextmanager
+def status(label: str) -> Iterator[Callable[[str], object]]:
+    """A line that says what is going on. On standard error, and only on a terminal."""
+    if not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    from rich import console, live
+
+    terminal = console.Console(stderr=True, markup=False, emoji=False, highlight=False)
+    # Drawn only when it changes: a thread that animated it would disturb what is being timed.
+    with live.Live(label, console=terminal, auto_refresh=False, transient=True) as line:
+        yield lambda text: line.update(text, refresh=True)
+
+
+@contextmanager
 def writing(destination: Path, quiet: bool) -> Iterator[Callable[[int, int], object]]:
     """Progress, and then a line that says what was written."""
     start, written = time.perf_counter(), 0

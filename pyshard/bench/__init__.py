@@ -1,0 +1,1 @@
+"""What `pyshard bench` and `benchmarks/` measure. It uses pyshard as any caller would."""
