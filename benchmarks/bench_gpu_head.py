@@ -1,53 +1,60 @@
-"""The steps of bench_head.py on a GPU, and the update kernel beside a copy of the same bytes."""
+"""The steps of bench_head.py on a GPU in 16 bits, and the update beside a copy of its bytes."""
 
 import pytest
 import torch
 
 from benchmarks import heads
-from pyshard import PartialFC, optim
+from pyshard import optim
+from pyshard.bench.head import PRODUCTS, SGD, Training, contenders
+from pyshard.bench.head_check import check_head
 
 pytestmark = pytest.mark.gpu
-REPEATS = 10
+# At this size the contenders do not fit on one card together, so each is timed with the products.
+LARGE = heads.Shape(share=4, rate=0.1, batch=128)
 
 
-def repeated(step):
-    def work():
-        for _ in range(REPEATS):
-            step()
-        torch.cuda.synchronize()
+def on_the_gpu(shape, sizes):
+    return Training.usual(shape.sizes(sizes.classes, sizes.width), "cuda")
 
-    return work
+
+@pytest.mark.parametrize("shape", heads.SHAPES, ids=str)
+def test_step(compare, sizes, shape):
+    training = on_the_gpu(shape, sizes)
+    check_head(training)
+    steps = contenders(training)
+    steps["pyshard, frozen, bfloat16"] = heads.frozen_in_bfloat16(training)
+    compare(f"GPU, a 16-bit step: {training.sizes}", steps, over=PRODUCTS, device="cuda")
+
+
+@pytest.mark.parametrize("who", [who for who in heads.WAYS if who != PRODUCTS])
+def test_a_large_step(compare, sizes, who):
+    training = on_the_gpu(LARGE, sizes)
+    steps = {name: heads.WAYS[name](training) for name in (who, PRODUCTS)}
+    compare(f"GPU, a 16-bit step: {training.sizes}, {who}", steps, over=PRODUCTS, device="cuda")
 
 
 @pytest.mark.parametrize("who", heads.WAYS)
-@pytest.mark.parametrize("number", range(5))
-def test_step(measure, report, sizes, number, who):
-    cases = heads.cases(sizes.classes, sizes.width, "cuda")
-    case = [*cases, cases[0]._replace(classes=4 * sizes.classes)][number]
+def test_memory(report, sizes, who):
+    training = on_the_gpu(heads.SHAPES[0], sizes)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    measure(f"{REPEATS} head steps on the GPU: {case}", who, repeated(heads.WAYS[who](case)))
-    if number == 0:
-        report(
-            "head step: peak GPU memory (GB)",
-            who,
-            case.classes,
-            (torch.cuda.max_memory_allocated() - before) / 1e9,
-        )
+    step = heads.WAYS[who](training)
+    for _ in range(2):
+        step()
+    peak = torch.cuda.max_memory_allocated() - before
+    report("head step: peak GPU memory (GB)", who, training.sizes.classes, peak / 1e9)
 
 
-@pytest.mark.parametrize("who", ["pyshard", "copy"])
-def test_update(measure, sizes, who):
-    head = PartialFC(sizes.width, sizes.classes, sample_rate=0.1, device="cuda")
-    optimizer, spare = optim.SGD([head.weight], **heads.SGD), torch.empty_like(head.weight)
-    head(*heads.Case(sizes.classes, 0.1, 8, sizes.width, "cuda").inputs()).backward()
+def test_update(compare, sizes):
+    training = on_the_gpu(heads.SHAPES[0], sizes)
+    head, batch = training.new_head(), training.new_batch()
+    optimizer = optim.SGD([head.weight], **SGD)
+    head(batch.embeddings, batch.labels).backward()
+    spare = torch.empty_like(head.weight)
 
     def copy():
         for _ in ("centres", "momentum"):
             spare.copy_(head.weight.detach())
 
-    measure(
-        f"{REPEATS} updates of every row on the GPU",
-        who,
-        repeated(copy if who == "copy" else optimizer.step),
-    )
+    updates = {"pyshard": optimizer.step, "copy": copy}
+    compare("GPU, an update of every row", updates, over="copy", device="cuda")

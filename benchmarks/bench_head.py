@@ -6,13 +6,21 @@ import pytest
 
 from benchmarks import heads
 from benchmarks.memory import peak_bytes
+from pyshard.bench.head import PRODUCTS, Training
 
 
 @pytest.mark.parametrize("who", heads.WAYS)
-@pytest.mark.parametrize("number", range(4))
-def test_step(measure, sizes, number, who):
-    case = heads.cases(sizes.classes, sizes.width, "cpu")[number]
-    measure(f"head step: {case}", who, heads.WAYS[who](case))
+@pytest.mark.parametrize("shape", heads.SHAPES, ids=str)
+def test_step(measure, sizes, shape, who):
+    case = shape.sizes(sizes.classes, sizes.width)
+    measure(f"head step: {case}", who, heads.WAYS[who](Training.usual(case, "cpu")))
+
+
+@pytest.mark.parametrize("shape", heads.SAMPLED_SHAPES, ids=str)
+def test_frozen_step_over_its_products(compare, sizes, shape):
+    training = Training.usual(shape.sizes(sizes.classes, sizes.width), "cpu")
+    contenders = {who: heads.WAYS[who](training) for who in ("pyshard, frozen", PRODUCTS)}
+    compare(f"a frozen step over its products: {training.sizes}", contenders, over=PRODUCTS)
 
 
 @pytest.mark.parametrize(

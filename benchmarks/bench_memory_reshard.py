@@ -12,7 +12,11 @@ import torch
 
 from benchmarks.memory import peak_bytes
 from pyshard import _C, Partition, reshard
-from pyshard.partition import plan
+from pyshard.bench.devices import find_device
+from pyshard.bench.resharding import LAYOUTS, Resharding, Workspace, concatenated
+
+SIMD_LEVELS = [name for name in _C.backends() if name in ("portable", "avx2", "avx512")]
+TINY_ROUNDS = 50
 
 
 @pytest.fixture(scope="module")
@@ -50,31 +54,31 @@ def streaming_copy(tmp_path_factory):
     return copy
 
 
-def concatenated(cat, shards, old, new, axis, out=None):
-    """What a careful user writes: for each new rank, slices and one concatenation."""
-    pieces = [[] for _ in new.sizes]
-    for run in plan(old, new):
-        index = (slice(None),) * axis + (slice(run.start, run.stop),)
-        pieces[run.target].append(shards[run.source][index])
-    return [cat(each, axis, out=out and out[rank]) for rank, each in enumerate(pieces)]
+@pytest.fixture
+def workspace(reshard_sizes):
+    return Workspace(reshard_sizes, find_device("cpu"))
 
 
-@pytest.mark.parametrize("who", ["pyshard", "torch.cat(out=)", "bare streaming copy"])
-def test_into_out(measure, who, rows, whole, old, new, streaming_copy):
-    out = list(whole.split(new.sizes))
+def test_into_out(compare, workspace, streaming_copy):
+    contenders = Resharding(workspace, LAYOUTS["rows"]).checked_contenders()
     threads = _C.thread_limit()
-    spans, to = [], whole.data_ptr()
-    for shard in rows:
-        share = shard.nbytes // threads // 64 * 64
-        spans += [(to + i * share, shard.data_ptr() + i * share, share) for i in range(threads)]
-        to += threads * share
+    share = workspace.source.nbytes // threads // 64 * 64
+    source, target = workspace.source.data_ptr(), workspace.target.data_ptr()
+
+    def copy_share(number):
+        streaming_copy(target + number * share, source + number * share, share)
+
     with ThreadPoolExecutor(threads) as pool:
-        work = {
-            "pyshard": lambda: reshard(rows, new, out=out),
-            "torch.cat(out=)": lambda: concatenated(torch.cat, rows, old, new, 0, out),
-            "bare streaming copy": lambda: list(pool.map(lambda s: streaming_copy(*s), spans)),
-        }
-        measure("in memory: into out", who, work[who])
+        contenders["bare streaming copy"] = lambda: list(pool.map(copy_share, range(threads)))
+        compare("in memory: into out", contenders, over="pyshard")
+
+
+def test_transposing_over_plain(compare, workspace):
+    names = ["rows", "columns", "columns to rows", "rows to columns"]
+    contenders = {
+        name: Resharding(workspace, LAYOUTS[name]).checked_contenders()["pyshard"] for name in names
+    }
+    compare("each layout over rows, into out", contenders, over="rows")
 
 
 @pytest.mark.parametrize("who", ["pyshard", "torch.cat", "numpy.concatenate"])
@@ -84,8 +88,8 @@ def test_into_fresh_arrays(measure, who, axis, rows, columns, old, new):
     arrays = [shard.numpy() for shard in shards]
     work = {
         "pyshard": lambda: reshard(shards, new, class_axis=axis),
-        "torch.cat": lambda: concatenated(torch.cat, shards, old, new, axis),
-        "numpy.concatenate": lambda: concatenated(np.concatenate, arrays, old, new, axis),
+        "torch.cat": lambda: concatenated(torch.cat, shards, old, new, axis=axis),
+        "numpy.concatenate": lambda: concatenated(np.concatenate, arrays, old, new, axis=axis),
     }
     measure(f"in memory: into fresh arrays, {['[n, D]', '[D, n]'][axis]}", who, work[who])
 
@@ -105,7 +109,7 @@ def test_transposing(measure, who, columns, new):
     measure("in memory: [D, n] to [n, D], into fresh arrays", who, work[who])
 
 
-@pytest.mark.parametrize("level", _C.backends()[:-1])
+@pytest.mark.parametrize("level", SIMD_LEVELS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_simd_levels(measure, level, dtype, rows, whole, new):
     out = whole.view(-1).view(dtype)[: whole.numel()].view(whole.shape).split(new.sizes)
@@ -117,15 +121,15 @@ def test_simd_levels(measure, level, dtype, rows, whole, new):
         _C.set_backend(default)
 
 
-@pytest.mark.parametrize("who", ["pyshard", "torch.cat"])
-def test_a_tiny_input(measure, who):
+def test_a_tiny_input(compare):
     old, new = Partition.balanced(100, 8), Partition.balanced(100, 6)
     shards = [torch.rand(n, 8) for n in old.sizes]
-    work = {
+    contenders = {
         "pyshard": lambda: reshard(shards, new),
-        "torch.cat": lambda: concatenated(torch.cat, shards, old, new, 0),
+        "torch.cat": lambda: concatenated(torch.cat, shards, old, new, axis=0),
+        "cat and tensor_split": lambda: torch.cat(shards).tensor_split(new.world_size),
     }
-    measure("100 x 8", who, work[who], rounds=500)
+    compare("100 x 8, 8 shards to 6", contenders, over="cat and tensor_split", rounds=TINY_ROUNDS)
 
 
 def test_memory_beyond_input_and_output(report, sizes, old):

@@ -13,6 +13,8 @@ import torch.distributed.checkpoint as dcp
 import pyshard
 from benchmarks import heads
 from pyshard import PartialFC, Partition
+from pyshard.bench.head import Training
+from pyshard.bench.sizes import HeadSizes
 from tests.ranks import run_ranks
 
 
@@ -93,7 +95,8 @@ def test_redistribute(report, sizes):
 
 
 def train(classes, width, rounds):
-    step = heads.ours(heads.Case(classes, 0.1, 64, width), "frozen")
+    sizes = HeadSizes(classes=classes, width=width, batch=64, sample_rate=0.1)
+    step = heads.frozen(Training.usual(sizes, "cpu"))
     seconds = timed(step, rounds)
     with torch.profiler.profile() as profile:
         step()
