@@ -25,8 +25,17 @@ $(VENV)/.built-$(WERROR): $(VENV)/.tools $(NATIVE)
 
 install: $(VENV)/.built-$(WERROR)
 
-demo: install
-	$(BIN)/python -m benchmarks.demo
+# The demo has an environment of its own, with pyshard as a user installs it and no framework.
+DEMO_VENV ?= .venv-demo
+
+$(DEMO_VENV)/.built: $(NATIVE) $(shell find pyshard -name '*.py')
+	$(PYTHON) -m venv $(DEMO_VENV)
+	$(DEMO_VENV)/bin/python -m pip install --quiet .
+	touch $@
+
+# Isolated, so that the checkout's pyshard/, which has no extension, cannot hide the installed one.
+demo: $(DEMO_VENV)/.built
+	$(DEMO_VENV)/bin/python -I benchmarks/demo.py
 
 test: install
 	$(BIN)/pytest -m "not gpu"
@@ -59,4 +68,4 @@ gpu-check:
 	$(PYTHON) tools/gpu_check.py $(ARGS)
 
 clean:
-	rm -rf build $(VENV)
+	rm -rf build $(VENV) $(DEMO_VENV)
