@@ -24,13 +24,25 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
 SIMD_LEVELS = ["portable", "avx2", "avx512"]
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+KINDS_OF_GPU_TEST = ["hardware", "standin", "two_gpus", "nccl"]
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
-        if item.get_closest_marker("hardware") or item.get_closest_marker("standin"):
+        if any(item.get_closest_marker(name) for name in KINDS_OF_GPU_TEST):
             item.add_marker(pytest.mark.gpu)
+    # Not skipped: on a GPU, a skip is taken for a fault.
+    need_two = [item for item in items if item.get_closest_marker("two_gpus")]
+    if need_two and has_one_gpu():
+        items[:] = [item for item in items if not item.get_closest_marker("two_gpus")]
+        config.hook.pytest_deselected(items=need_two)
+
+
+def has_one_gpu():
+    import torch
+
+    return torch.cuda.device_count() == 1
 
 
 def pytest_runtest_setup(item):

@@ -1,6 +1,7 @@
-"""Runs a function on several ranks: real processes, with gloo on loopback."""
+"""Runs a function on several ranks: real processes, which talk on loopback."""
 
 import multiprocessing
+import multiprocessing.connection
 import os
 import pickle
 import tempfile
@@ -9,47 +10,86 @@ import warnings
 from datetime import timedelta
 from pathlib import Path
 
+from tests import standin
+
 # Each process is forked from a server that has imported torch, but never started its threads.
 CONTEXT = multiprocessing.get_context("forkserver")
 # `tests` comes first, since it installs the stand-in.
 CONTEXT.set_forkserver_preload(["tests", "torch._dynamo", "torch.distributed.checkpoint", "pytest"])
+LOOPBACK_ONLY = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_RAS_ENABLE": "0",
+}
+# For the other ranks to report, once one has failed. NCCL would keep them waiting for minutes.
+GRACE_SECONDS = 10
 
 
-def _main(rank, world_size, folder, function, args):
+def _context():
+    import torch
+
+    if torch.cuda.is_available() and not standin.IS_ACTIVE:
+        # CUDA fails after a fork if any import in the server so much as counted the devices.
+        return multiprocessing.get_context("spawn")
+    return CONTEXT
+
+
+def _main(rank, world_size, backend, folder, function, args):
     import torch
     import torch.distributed as dist
 
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ.update(LOOPBACK_ONLY)
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", module="pyshard|tests")
     store = dist.FileStore(f"{folder}/store", world_size)
-    dist.init_process_group(
-        "gloo", store=store, rank=rank, world_size=world_size, timeout=timedelta(seconds=120)
-    )
+    timeout = timedelta(seconds=120)
+    result = error = None
     try:
-        outcome = function(*args), None
-        dist.barrier()
+        dist.init_process_group(
+            backend, store=store, rank=rank, world_size=world_size, timeout=timeout
+        )
+        # A barrier over NCCL would have to guess this rank's GPU.
+        hosts = None if backend == "gloo" else dist.new_group(backend="gloo", timeout=timeout)
+        result = function(*args)
+        dist.barrier(hosts)
     except BaseException:
-        outcome = None, traceback.format_exc()
-    Path(folder, str(rank)).write_bytes(pickle.dumps(outcome))
-    os._exit(0)
+        error = traceback.format_exc()
+    Path(folder, str(rank)).write_bytes(pickle.dumps((result, error)))
+    os._exit(1 if error else 0)
 
 
-def run_ranks(world_size, function, *args):
-    """Each rank's result. `function` must be importable. Raises RuntimeError if a rank fails."""
+def _wait(processes):
+    running = {process.sentinel: process for process in processes}
+    patience = None
+    while running:
+        ended = multiprocessing.connection.wait(list(running), patience)
+        if not ended:
+            return
+        for sentinel in ended:
+            process = running.pop(sentinel)
+            process.join()
+            if process.exitcode:
+                patience = GRACE_SECONDS
+
+
+def run_ranks(world_size, function, *args, backend="gloo"):
+    """Each rank's result. `function` must be importable. Raises RuntimeError if a rank fails.
+
+    `backend` is as for `init_process_group`. No rank's current GPU is set.
+    """
     with tempfile.TemporaryDirectory() as folder:
         ranks = range(world_size)
         processes = [
-            CONTEXT.Process(
-                target=_main, args=(r, world_size, folder, function, args), daemon=False
+            _context().Process(
+                target=_main, args=(r, world_size, backend, folder, function, args), daemon=False
             )
             for r in ranks
         ]
         try:
             for process in processes:
                 process.start()
-            for process in processes:
-                process.join()
+            _wait(processes)
         finally:
             for process in processes:
                 process.kill()

@@ -59,6 +59,16 @@ def _set_rng_state(state, device=None):
     _generators[_index(device)] = state.clone()
 
 
+def _manual_seed(seed, device=None):
+    words = seed.to_bytes(16, "little", signed=True)
+    _generators[_index(device)] = torch.tensor(list(words), dtype=torch.uint8)
+
+
+def _manual_seed_all(seed):
+    for index in range(DEVICES):
+        _manual_seed(seed, index)
+
+
 def _do_nothing(*args, **options):
     pass
 
@@ -79,7 +89,8 @@ def patch():
         "is_bf16_supported": lambda *args, **options: True,
         "is_current_stream_capturing": lambda: False,
         "is_initialized": lambda: True,
-        "manual_seed_all": _do_nothing,
+        "manual_seed": _manual_seed,
+        "manual_seed_all": _manual_seed_all,
         "mem_get_info": lambda device=None: (MEMORY, MEMORY),
         "set_device": lambda device: _exchange_device(_index(device)),
         "set_rng_state": _set_rng_state,
