@@ -28,6 +28,7 @@ from pyshard.models.modules import NNCF_HOOKS, summary
 from pyshard.models.names import suggestion
 from pyshard.models.stored import RECORDED_CONFIG, Stored, reading
 from pyshard.training.collectives import Ranks
+from pyshard.training.inventory import device_of
 
 Model = TypeVar("Model", bound=nn.Module)
 _PURPOSE = "Quantization"
@@ -148,7 +149,7 @@ def quantize(model: Model, data: Any, *, group: Any = None, **nncf_options: Any)
         group: The ranks that hold this model. By default all.
         nncf_options: For `nncf.quantize`. `subset_size` counts batches.
     """
-    ranks = Ranks.of(group)
+    ranks = Ranks.of(group).on(device_of(model))
     ranks.together(lambda: _check(model, nncf_options))
     # Ranks that calibrated on their own data could disagree on a quantizer's sign, which DDP's
     # broadcast does not repair.

@@ -15,6 +15,7 @@ from pyshard.errors import ArgumentError, StorageError, storage_errors
 from pyshard.models.modules import is_quantized, summary
 from pyshard.training.collectives import Ranks
 from pyshard.training.head import PartialFC
+from pyshard.training.inventory import device_of
 from pyshard.training.saving import save_training_state
 
 _FLAT: dict[str, Any] = {".safetensors": safetensors_file.save, ".npz": numpy_file.save}
@@ -25,7 +26,7 @@ def save_module(module: nn.Module, path: Path) -> None:
     if isinstance(module, PartialFC):
         save_training_state(path, {"head": module})
     else:
-        ranks = Ranks.of()
+        ranks = Ranks.of().on(device_of(module))
         ranks.together(lambda: _write(module, path) if ranks.rank == 0 else None)
 
 

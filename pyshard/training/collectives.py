@@ -1,10 +1,12 @@
 """A process group, or the lack of one, with calls that fail on all ranks or on none."""
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -12,9 +14,27 @@ from pyshard.errors import ArgumentError, PyshardError, UnavailableError
 
 Result = TypeVar("Result")
 
+_HOST = torch.device("cpu")
+# The GPU of this process's latest call to NCCL, for later calls that bring only host data. NCCL
+# hangs if some ranks keep their GPU and others change it.
+_latest_gpu: torch.device | None = None
+
 
 def _newest(*names: str) -> Any:
     return next(getattr(dist, name) for name in names if hasattr(dist, name))
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    """Of a contiguous tensor. No backend knows every dtype."""
+    # view(-1) could keep the stride of an axis of size 1, and view(dtype) would refuse that.
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
+
+
+class Message(NamedTuple):
+    """Rows to send to a rank of the group, or contiguous room for the rows that it sends."""
+
+    peer: int
+    rows: Tensor
 
 
 @dataclass(frozen=True)
@@ -22,6 +42,8 @@ class Ranks:
     rank: int
     size: int
     group: Any = None
+    # Where this rank works. Without it, a tensor's own device counts.
+    device: torch.device | None = field(default=None, compare=False)
 
     @staticmethod
     def of(group: Any = None) -> "Ranks":
@@ -39,36 +61,53 @@ class Ranks:
     def __deepcopy__(self, memo: Any) -> "Ranks":
         return self
 
+    def on(self, device: torch.device) -> "Ranks":
+        """The same ranks, whose calls go through `device` whichever GPU is the current one."""
+        return replace(self, device=device)
+
+    @property
+    def is_alone(self) -> bool:
+        return self.size == 1
+
     def gather(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, along a new first axis."""
-        if self.size == 1:
+        if self.is_alone:
             return tensor[None]
-        out = tensor.new_empty(self.size, *tensor.shape)
         gather = _newest("all_gather_single", "all_gather_into_tensor")
-        gather(out.view(-1), tensor.reshape(-1), group=self.group)
-        return out
+        with self._carrier(self.device or tensor.device) as carrier:
+            out = tensor.new_empty((self.size, *tensor.shape), device=carrier)
+            gather(out.view(-1), tensor.to(carrier).contiguous().view(-1), group=self.group)
+        return out.to(tensor.device)
 
     def scatter_sum(self, tensor: Tensor) -> Tensor:
         """The sum over the ranks of their `tensor[rank]`."""
-        out = tensor.new_empty(tensor.shape[1:])
         scatter = _newest("reduce_scatter_single", "reduce_scatter_tensor")
-        scatter(out.view(-1), tensor.view(-1), group=self.group)
-        return out
+        with self._carrier(self.device or tensor.device) as carrier:
+            out = tensor.new_empty(tensor.shape[1:], device=carrier)
+            scatter(out.view(-1), tensor.to(carrier).contiguous().view(-1), group=self.group)
+        return out.to(tensor.device)
 
     def share_flag(self, flag: Tensor) -> None:
         """Set a float that is 0 or 1 to 1 on every rank if it is on any."""
-        if self.size > 1:
-            dist.all_reduce(flag, dist.ReduceOp.MAX, self.group)
+        if self.is_alone:
+            return
+        with self._carrier(self.device or flag.device) as carrier:
+            carried = flag.to(carrier)
+            dist.all_reduce(carried, dist.ReduceOp.MAX, group=self.group)
+        if carried is not flag:
+            flag.copy_(carried)
 
     def gather_objects(self, value: Result) -> list[Result]:
         values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, self.group)
+        if not self.is_alone:
+            # torch sends objects from the host if it can, and otherwise from the current GPU.
+            with self._carrier(_HOST):
+                dist.all_gather_object(values, value, group=self.group)
         return values
 
     def together(self, work: Callable[[], Result]) -> list[Result]:
         """Every rank's result. If the work fails anywhere, the same error is raised everywhere."""
-        if self.size == 1:
+        if self.is_alone:
             return [work()]
         cause: Exception | None = None
         result = failure = None
@@ -83,3 +122,88 @@ class Ranks:
             if failure:
                 raise failure[0](f"On rank {rank}: {failure[1]}") from cause
         return [result for result, _ in outcomes]
+
+    def each(self, work: Callable[[], Result]) -> Result:
+        """Like `together`, but the result is this rank's alone, and is not sent."""
+        results: list[Result] = []
+        self.together(lambda: results.append(work()))
+        return results[0]
+
+    def connect(self) -> "Ranks":
+        """The same ranks, ready for `exchange`. A collective call."""
+        device, backends = self.device or _HOST, self._backends()
+        # Both ends of a message must use the same backend, and gloo sends only host memory.
+        kinds_differ = len(set(self.gather_objects(device.type))) > 1
+        if "cpu" in backends and (kinds_differ or backends.get(device.type) == "gloo"):
+            device = _HOST
+        with self._carrier(device) as carrier:
+            if carrier != _HOST and backends[carrier.type] == "gloo":
+                raise UnavailableError(
+                    "gloo sends only host memory from rank to rank, but this group has no backend "
+                    'for the CPU. Create it with backend="gloo" or "cpu:gloo,cuda:nccl".'
+                )
+            # Every rank must take part in a group's first call to NCCL, and not all may exchange.
+            dist.all_reduce(torch.zeros(1, device=carrier), group=self.group)
+        return self.on(carrier)
+
+    def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
+        """Needs the result of `connect`. Only the ranks that have messages need call it."""
+        if not sends and not receives:
+            return
+        with self._carrier(self.device or _HOST) as carrier:
+            operations, arrivals = [], []
+            for peer, rows in sends:
+                outgoing = rows.to(carrier).resolve_conj().resolve_neg().contiguous()
+                operations.append(self._operation(dist.isend, peer, outgoing))
+            for peer, room in receives:
+                incoming = room
+                if room.device != carrier:
+                    incoming = torch.empty_like(room, device=carrier)
+                    arrivals.append((room, incoming))
+                operations.append(self._operation(dist.irecv, peer, incoming))
+            for request in dist.batch_isend_irecv(operations):
+                request.wait()
+        for room, incoming in arrivals:
+            room.copy_(incoming)
+
+    def _operation(self, call: Callable[..., Any], peer: int, tensor: Tensor) -> "dist.P2POp":
+        global_peer = peer if self.group is None else dist.get_global_rank(self.group, peer)
+        return dist.P2POp(call, _as_bytes(tensor), global_peer, self.group)
+
+    def _backends(self) -> dict[str, str]:
+        """By kind of device. `get_backend` says only what the user typed, which may be nothing."""
+        config = dist.get_backend_config(self.group)  # Such as "cpu:gloo,cuda:nccl".
+        return dict(pair.split(":") for pair in config.split(","))
+
+    def _known_gpu(self, device: torch.device) -> torch.device | None:
+        group = dist.group.WORLD if self.group is None else self.group
+        given_to_torch = getattr(group, "bound_device_id", None)
+        for candidate in (device, self.device, given_to_torch, _latest_gpu):
+            if candidate is not None and candidate.type == "cuda":
+                return candidate
+        return None
+
+    @contextmanager
+    def _carrier(self, device: torch.device) -> Iterator[torch.device]:
+        """Where the group can send data that is on `device`. NCCL's GPU is current meanwhile."""
+        global _latest_gpu
+        backends = self._backends()
+        kind = next(kind for kind in (device.type, "cpu", *backends) if kind in backends)
+        if backends[kind] != "nccl":
+            yield device if kind == device.type else torch.device(kind)
+            return
+        known = self._known_gpu(device)
+        with torch.cuda.device(known or torch.cuda.current_device()):
+            gpu = torch.device("cuda", torch.cuda.current_device())
+            try:
+                yield gpu
+            except dist.DistBackendError as error:
+                if known is not None:
+                    raise
+                raise UnavailableError(
+                    f"The group has no backend for the CPU, so host data went through {gpu}, the "
+                    "current GPU, and NCCL failed. Give each rank its own GPU with "
+                    "torch.cuda.set_device, or create the group with "
+                    f'backend="cpu:gloo,cuda:nccl". NCCL said: {error}'
+                ) from error
+        _latest_gpu = gpu

@@ -1,8 +1,10 @@
 """What is in the dict that is passed to save or load."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.optim import Optimizer
@@ -23,6 +25,16 @@ def without_wrappers(value: Any) -> Any:
     if isinstance(value, nn.Module) and "_orig_mod" in value._modules:
         return without_wrappers(value._modules["_orig_mod"])
     return value
+
+
+def device_of(*values: Any) -> torch.device:
+    """The first accelerator that holds part of a module among `values`, or else the CPU."""
+    modules = [value for value in values if isinstance(value, nn.Module)]
+    for module in modules:
+        for tensor in itertools.chain(module.parameters(), module.buffers()):
+            if not tensor.is_cpu and not tensor.is_meta:
+                return tensor.device
+    return torch.device("cpu")
 
 
 def parameters_of(optimizer: Optimizer) -> list[Any]:
@@ -56,7 +68,9 @@ class Inventory:
                     self.heads[f"{key}.{name}"] = child
         self.optimizers = {k: v for k, v in self.objects.items() if isinstance(v, Optimizer)}
         first = next(iter(self.heads.values()), None)
-        self.ranks = first._shard.ranks if first is not None and group is None else Ranks.of(group)
+        ranks = first._shard.ranks if first is not None and group is None else Ranks.of(group)
+        self.device = device_of(*self.heads.values(), *self.objects.values())
+        self.ranks = ranks.on(self.device)
 
     def check(self) -> None:
         if not self.heads:

@@ -23,7 +23,7 @@ from pyshard.head import keys
 from pyshard.training import optimizer_state
 from pyshard.training.head import PartialFC
 from pyshard.training.inventory import RNG, Inventory, head_prefixes
-from pyshard.training.rng import seed_all, set_rng_state
+from pyshard.training.rng import restore_streams, seed_all
 from pyshard.training.trees import materialise
 
 _COUNTERS = ("epoch", "global_step")
@@ -133,7 +133,7 @@ class _Restoration:
             return {name: value for name, value in counters.items() if type(value) is int}
         streams, ranks = contents.state[RNG], inventory.ranks
         if len(streams) == ranks.size:
-            set_rng_state(materialise(streams[ranks.rank]))
+            restore_streams(materialise(streams[ranks.rank]), inventory.device)
         else:
             old = materialise(streams[0])
             seed_all(
@@ -213,7 +213,7 @@ def load_training_state(
         momentum_scale: As in `convert`.
     """
     inventory = Inventory(state, group)
-    ranks, plans, values = inventory.ranks, [], []
+    ranks, plans = inventory.ranks, []
 
     def prepare() -> bool:
         inventory.check()
@@ -230,5 +230,4 @@ def load_training_state(
                 "not. They must share the folder."
             )
         return None
-    ranks.together(lambda: values.append(plans[0].apply()))
-    return values[0]
+    return ranks.each(plans[0].apply)

@@ -5,16 +5,40 @@ from collections import Counter
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from pyshard.errors import ArgumentError, ArgumentTypeError
 from pyshard.partition import Partition, Run, plan
 from pyshard.resharding.arrays import sliced_concat
 from pyshard.training.backend import empty
-from pyshard.training.collectives import Ranks
+from pyshard.training.collectives import Message, Ranks
 
+# What one rank sends and receives at a time, and so the most that it may need to stage.
 _BUFFER_BYTES = 64 << 20
+
+
+def redistribute(
+    local: Tensor, source: Partition, target: Partition, *, group: Any = None
+) -> Tensor:
+    """This rank's shard under `target`, from every rank's under `source`. A collective call.
+
+    Classes go straight from their old rank to their new one. A partition may be for fewer ranks
+    than the group has: the others pass, or get, a tensor with no rows. The result is on the device
+    of `local`, whichever devices the group's backend serves.
+    """
+    ranks = Ranks.of(group)
+    if isinstance(local, Tensor):
+        ranks = ranks.on(local.device)
+    requests = ranks.together(lambda: _describe(local, source, target, ranks))
+    for rank, request in enumerate(requests):
+        if request != requests[0]:
+            raise ArgumentError(f"Rank 0 has {requests[0]}, but rank {rank} has {request}.")
+
+    runs = plan(source, target)
+    local = local.detach()
+    out = ranks.each(lambda: _new_shard(local, runs, target, ranks.rank))
+    _move_between_ranks(local, out, [run for run in runs if run.source != run.target], ranks)
+    return out
 
 
 def _size(partition: Partition, rank: int) -> int:
@@ -22,8 +46,13 @@ def _size(partition: Partition, rank: int) -> int:
 
 
 def _describe(local: Any, source: Any, target: Any, ranks: Ranks) -> str:
+    """Checks this rank's arguments, and says what all ranks must agree on."""
     if not isinstance(local, Tensor) or local.ndim == 0:
         raise ArgumentTypeError("local must be a tensor, with classes along its first axis.")
+    if local.layout != torch.strided or local.is_meta:
+        raise ArgumentTypeError(
+            f"local must be a dense tensor with values, got a {local.layout} one on {local.device}."
+        )
     for name, partition in (("source", source), ("target", target)):
         if not isinstance(partition, Partition):
             raise ArgumentTypeError(f"{name} must be a Partition, got {type(partition).__name__}.")
@@ -39,74 +68,40 @@ def _describe(local: Any, source: Any, target: Any, ranks: Ranks) -> str:
     return f"{local.dtype} rows of shape {tuple(local.shape[1:])}, from {source} to {target}"
 
 
-def redistribute(
-    local: Tensor, source: Partition, target: Partition, *, group: Any = None
-) -> Tensor:
-    """This rank's shard under `target`, from every rank's under `source`. A collective call.
+def _room(run: Run, out: Tensor) -> Tensor:
+    return out[run.offset : run.offset + run.stop - run.start]
 
-    Classes go straight from their old rank to their new one. A partition may be for fewer ranks
-    than the group has: the others pass, or get, a tensor with no rows.
-    """
-    ranks = Ranks.of(group)
-    views = ranks.together(lambda: _describe(local, source, target, ranks))
-    for rank, view in enumerate(views):
-        if view != views[0]:
-            raise ArgumentError(f"Rank 0 has {views[0]}, but rank {rank} has {view}.")
-    runs, local = plan(source, target), local.detach()
-    out = empty((_size(target, ranks.rank), *local.shape[1:]), local.dtype, local.device)
-    row_bytes = math.prod(local.shape[1:]) * local.itemsize
-    if crossing := [run for run in runs if run.source != run.target and row_bytes]:
-        peers = max(Counter(rank for run in crossing for rank in (run.source, run.target)).values())
-        step = max(1, _BUFFER_BYTES // peers // row_bytes)
-        ours = [run for run in crossing if ranks.rank in (run.source, run.target)]
-        for done in range(0, max((run.stop - run.start for run in ours), default=0), step):
-            pieces = [
-                Run(
-                    r.source,
-                    r.start + done,
-                    min(r.start + done + step, r.stop),
-                    r.target,
-                    r.offset + done,
-                )
-                for r in ours
-            ]
-            _exchange([piece for piece in pieces if piece.start < piece.stop], local, out, ranks)
+
+def _new_shard(local: Tensor, runs: list[Run], target: Partition, rank: int) -> Tensor:
+    """With only the classes that stay on this rank filled in."""
+    out = empty((_size(target, rank), *local.shape[1:]), local.dtype, local.device)
     for run in runs:
-        if run.source == run.target == ranks.rank:
-            sliced_concat(
-                [(local, run.start, run.stop)],
-                out=out[run.offset : run.offset + run.stop - run.start],
-            )
+        if run.source == run.target == rank:
+            sliced_concat([(local, run.start, run.stop)], out=_room(run, out))
     return out
 
 
-def _exchange(pieces: list[Run], local: Tensor, out: Tensor, ranks: Ranks) -> None:
-    # gloo sends only host memory, and neither backend knows every dtype.
-    device = "cpu" if dist.get_backend(ranks.group) == "gloo" else local.device
-    operations, arrivals = [], []
-    for piece in pieces:
-        if piece.source == ranks.rank:
-            call, peer, rows = (
-                dist.isend,
-                piece.target,
-                local[piece.start : piece.stop].to(device).contiguous(),
-            )
-        else:
-            place = out[piece.offset : piece.offset + piece.stop - piece.start]
-            call, peer = dist.irecv, piece.source  # type: ignore[assignment]
-            rows = (
-                place
-                if place.device == torch.device(device)
-                else torch.empty_like(place, device=device)
-            )
-            arrivals += [(place, rows)] * (rows is not place)
-        peer = peer if ranks.group is None else dist.get_global_rank(ranks.group, peer)
-        operations.append(
-            dist.P2POp(
-                call, rows.as_strided([rows.numel()], [1]).view(torch.uint8), peer, ranks.group
-            )
-        )
-    for request in dist.batch_isend_irecv(operations):
-        request.wait()
-    for place, rows in arrivals:
-        place.copy_(rows)
+def _move_between_ranks(local: Tensor, out: Tensor, runs: list[Run], ranks: Ranks) -> None:
+    row_bytes = math.prod(local.shape[1:]) * local.itemsize
+    if not runs or not row_bytes:
+        return
+    # Both ends of a run must cut it alike, so the busiest rank sets the size for all.
+    peers = Counter(run.source for run in runs) + Counter(run.target for run in runs)
+    rows_at_once = max(1, _BUFFER_BYTES // max(peers.values()) // row_bytes)
+    longest = max(run.stop - run.start for run in runs)
+
+    sends, receives = [], []
+    for run in runs:
+        if run.source == ranks.rank:
+            sends.append(Message(run.target, local[run.start : run.stop]))
+        elif run.target == ranks.rank:
+            receives.append(Message(run.source, _room(run, out)))
+
+    ranks = ranks.connect()
+    for start in range(0, longest, rows_at_once):
+        stop = start + rows_at_once
+        ranks.exchange(_pieces(sends, start, stop), _pieces(receives, start, stop))
+
+
+def _pieces(messages: list[Message], start: int, stop: int) -> list[Message]:
+    return [Message(peer, rows[start:stop]) for peer, rows in messages if start < len(rows)]

@@ -22,7 +22,7 @@ from pyshard.checkpoint.streaming.tensors import lazy
 from pyshard.errors import ArgumentError, ExistsError, StorageError, listed
 from pyshard.training.head import PartialFC
 from pyshard.training.inventory import RNG, Inventory, head_prefixes, parameters_of
-from pyshard.training.rng import get_rng_state
+from pyshard.training.rng import capture_streams
 from pyshard.training.trees import inert
 
 # A network file system may take a moment to show another machine's new file.
@@ -145,7 +145,7 @@ def save_training_state(path: PathLike, state: Mapping[str, Any], *, group: Any 
             }
             entries = native.write_files(files, sink)
             sink.finish()
-            return entries, inert(get_rng_state(), RNG)
+            return entries, inert(capture_streams(inventory.device), RNG)
 
         entries, streams = zip(*ranks.together(write), strict=True)
 

@@ -40,7 +40,6 @@ def test_two_ranks_on_a_gpu_train_as_one_does_on_the_cpu():
 
 
 def test_state_is_saved_from_the_gpu_and_loaded_onto_it(tmp_path):
-    pytest.importorskip("zlib_ng")
     states = []
     for _ in range(2):
         head, model = (
