@@ -1,99 +1,321 @@
 """Build, test, sanitize and benchmark on a GPU, with the machine's own torch and no network.
 
-Writes results/gpu-check.txt. Name stages to run only those.
+Name stages to run only those; a first word such as `memcheck` names all that begin with it. They
+reuse the last build while it is current. Each run is added to results/gpu-check.txt.
 """
 
 import argparse
 import datetime
+import hashlib
 import importlib.util
 import os
+import re
 import shutil
+import signal
 import subprocess
 import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
-SITE = ROOT / "build" / "gpu" / "site"
+TOOLS = Path(__file__).resolve().parent
+ROOT = TOOLS.parent
+BUILD = ROOT / "build" / "gpu"
+SITE = BUILD / "site"
+STAMP = BUILD / "built-from"
 RESULTS = ROOT / "results" / "gpu-check.txt"
-NEEDS = (
-    "torch scikit_build_core pybind11 ml_dtypes pytest pytest_benchmark pytest_timeout hypothesis"
-)
+USUAL_TOOLKIT = Path("/usr/local/cuda")
+STAGE_SECONDS = 500
 
-PYTEST = [sys.executable, "-P", "-m", "pytest", "-q", "-o", "pythonpath=", "-o", "timeout=900"]
-KERNEL_TESTS = ["tests/resharding/test_kernels.py", "tests/resharding/test_gpu.py"]
-KERNEL_TESTS += [f"tests/training/test_{name}.py" for name in ("optimizers", "head")]
-SANITIZER = ["compute-sanitizer", "--error-exitcode=1", "--kernel-name=kns=pyshard"]
-SMALL = [
-    "-m",
-    "gpu and not profiler",
-    "-k",
-    "not 2_to_the_32 and not large and not graph and not whole_loop and not wait",
-]
-STAGES = {
-    "tests": [*PYTEST, *KERNEL_TESTS, "tests/training/test_gpu.py", "-m", "gpu"],
-    "memcheck": [*SANITIZER, "--tool=memcheck", *PYTEST, *KERNEL_TESTS, *SMALL],
-    "racecheck": [*SANITIZER, "--tool=racecheck", *PYTEST, *KERNEL_TESTS, *SMALL],
-    "benchmarks": [*PYTEST, *map(str, ROOT.glob("benchmarks/bench_gpu_*.py")), "--benchmark-quiet"],
+# By the name that imports each.
+PACKAGES = {
+    "hypothesis": "hypothesis",
+    "ml_dtypes": "ml_dtypes",
+    "numpy": "numpy",
+    "pip": "pip",
+    "pybind11": "pybind11",
+    "pytest": "pytest",
+    "pytest_benchmark": "pytest-benchmark",
+    "pytest_timeout": "pytest-timeout",
+    "rich": "rich",
+    "scikit_build_core": "scikit-build-core",
+    "torch": "torch",
+    "typer": "typer",
+    "yaml": "pyyaml",
+    "zlib_ng": "zlib-ng",
 }
+KERNEL_FOLDERS = ["resharding", "training", "head"]
+TEST_FOLDERS = [*KERNEL_FOLDERS, "bench"]
+
+ON_A_CARD = "gpu and not standin"
+# What needs real hardware is huge, or is about timing. The rest covers every kernel.
+SANITIZABLE = f"{ON_A_CARD} and not (hardware or profiler or nccl)"
+SMALL = "not large and not whole_loop"
+
+PASSED_TEST = re.compile(r"\S+::.* PASSED\s*(\[.*\])?\s*")
+# The plugin's last word. An exit status of 0 alone could be that of a process that quit early.
+ALL_PASSED = re.compile(r"gpu-check: all \d+ passed\s*")
 
 
-def describe_machine() -> tuple[str, str]:
-    """A heading for the results, and the CUDA architecture to build for."""
-    if missing := [name for name in NEEDS.split() if not importlib.util.find_spec(name)]:
-        reason = "" if shutil.which("nvidia-smi") else "No GPU was found. "
-        sys.exit(f"{reason}gpu-check needs these in {sys.executable}: {', '.join(missing)}.")
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    command: list[str]
+    environment: dict[str, str] = field(default_factory=dict)
+    runs_tests: bool = False
+    # The tool of compute-sanitizer that the command runs under.
+    sanitizer: str | None = None
+
+
+@dataclass(frozen=True)
+class Machine:
+    heading: str
+    # As CMake takes them, such as "80;90".
+    architectures: str
+
+
+def record(text: str, *, is_shown: bool = True) -> None:
+    RESULTS.parent.mkdir(parents=True, exist_ok=True)
+    with RESULTS.open("a") as results:
+        print(text, file=results)
+    if is_shown:
+        print(text, flush=True)
+
+
+def find_tool(name: str) -> str:
+    folders = [os.environ.get("PATH", ""), str(USUAL_TOOLKIT / "bin")]
+    if home := os.environ.get("CUDA_HOME"):
+        folders.insert(0, os.path.join(home, "bin"))
+    found = shutil.which(name, path=os.pathsep.join(folders))
+    if found is None:
+        sys.exit(
+            f"gpu-check needs {name}, which is not in $CUDA_HOME/bin, on PATH or in "
+            f"{USUAL_TOOLKIT / 'bin'}. Point CUDA_HOME at a CUDA toolkit."
+        )
+    return found
+
+
+def require_packages() -> None:
+    missing = [name for module, name in PACKAGES.items() if not importlib.util.find_spec(module)]
+    if missing:
+        sys.exit(f"gpu-check needs these packages in {sys.executable}: {' '.join(missing)}")
+
+
+def describe_machine() -> Machine:
     import torch
 
-    if not torch.cuda.is_available():
-        sys.exit(f"No GPU was found by torch {torch.__version__}, so nothing was checked.")
-    if missing := [tool for tool in ("nvcc", "compute-sanitizer") if not shutil.which(tool)]:
-        sys.exit(f"gpu-check needs these on PATH: {', '.join(missing)}.")
+    try:
+        torch.cuda.init()  # Unlike is_available, this says what is wrong.
+    except (AssertionError, RuntimeError) as error:
+        sys.exit(f"torch {torch.__version__} can use no GPU, so nothing was checked: {error}")
+    devices = range(torch.cuda.device_count())
     heading = (
-        f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}, torch {torch.__version__}, "
-        f"Python {sys.version.split()[0]}, {datetime.date.today()}"
+        f"{len(devices)} x {torch.cuda.get_device_name()}, torch {torch.__version__}, "
+        f"Python {sys.version.split()[0]}, {datetime.datetime.now():%Y-%m-%d %H:%M}"
     )
-    return heading, "{}{}".format(*torch.cuda.get_device_capability())
+    if len(devices) == 1:
+        heading += "\nThe tests that need two GPUs are deselected."
+    capabilities = sorted({torch.cuda.get_device_capability(index) for index in devices})
+    return Machine(heading, ";".join(f"{major}{minor}" for major, minor in capabilities))
 
 
-def main() -> int:
+def pytest_stage(name: str, arguments: list[str], sanitizer: str | None = None) -> Stage:
+    command = [sys.executable, "-m", "pytest", "-p", "gpu_check_plugin", "-o", "pythonpath="]
+    # Verbose, so that the last line names the test that hangs or that the sanitizer faults.
+    command += ["--verbose", "--no-header", "--tb=short", "--timeout=0", *arguments]
+    # With torch's caching allocator, an overrun would land in memory that looks valid.
+    environment = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if sanitizer == "memcheck" else {}
+    return Stage(name, command, environment, runs_tests=True, sanitizer=sanitizer)
+
+
+def pytest_stages(part: str = "1/1") -> list[Stage]:
+    def stage(name: str, arguments: list[str], sanitizer: str | None = None) -> Stage:
+        return pytest_stage(name, [*arguments, f"--part={part}"], sanitizer)
+
+    folders = [folder for folder in TEST_FOLDERS if (ROOT / "tests" / folder).is_dir()]
+    stages = [
+        stage(f"tests-{folder}", [f"tests/{folder}", "-m", f"{ON_A_CARD} and not nccl"])
+        for folder in folders
+    ]
+    paths = [f"tests/{folder}" for folder in folders]
+    stages.append(stage("nccl", [*paths, "-m", f"{ON_A_CARD} and nccl"]))
+    for tool in ("memcheck", "racecheck"):
+        stages += [
+            stage(f"{tool}-{folder}", [f"tests/{folder}", "-m", SANITIZABLE, "-k", SMALL], tool)
+            for folder in folders
+            if folder in KERNEL_FOLDERS
+        ]
+    for path in sorted(ROOT.glob("benchmarks/bench_gpu_*.py")):
+        subject = path.stem.removeprefix("bench_gpu_")
+        stages.append(stage(f"benchmarks-{subject}", [str(path), "--benchmark-quiet"]))
+    return stages
+
+
+def is_named(stage: Stage, name: str) -> bool:
+    return stage.name == name or stage.name.startswith(f"{name}-")
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def sources_digest() -> str:
+    """By content, since copying a tree to another machine changes its times."""
+    paths = [ROOT / "CMakeLists.txt", ROOT / "pyproject.toml"]
+    for pattern in ("cmake/**/*", "csrc/**/*", "pyshard/**/*.py"):
+        paths += sorted(path for path in ROOT.glob(pattern) if path.is_file())
+    return digest([(str(path.relative_to(ROOT)), path.read_bytes()) for path in paths])
+
+
+def build(machine: Machine, *, is_forced: bool) -> bool:
+    nvcc = find_tool("nvcc")
+    toolchain = digest(nvcc, machine.architectures, sys.executable, sys.version)
+    stamp = f"{toolchain} {sources_digest()}"
+    if not is_forced and SITE.is_dir() and STAMP.exists() and STAMP.read_text() == stamp:
+        record("\nThe last build is current.")
+        return True
+    STAMP.unlink(missing_ok=True)
+    environment = {"CUDACXX": nvcc, "CUDAARCHS": machine.architectures}
+    # CMake reads those only in a new folder.
+    if not run(Stage("build", build_command(BUILD / f"cmake-{toolchain}"), environment)):
+        return False
+    STAMP.write_text(stamp)
+    return True
+
+
+def build_command(folder: Path) -> list[str]:
+    command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "."]
+    command += ["--no-build-isolation", "--upgrade", f"--target={SITE}"]
+    command += [f"--config-settings=build-dir={folder}"]
+    command += ["--config-settings=cmake.define.PYSHARD_CUDA=ON"]
+    return command
+
+
+def probe_stage() -> Stage:
+    return Stage("probe", [sys.executable, str(TOOLS / "gpu_probe.py"), str(SITE)])
+
+
+def start(stage: Stage) -> subprocess.Popen[str]:
+    # The built package must come before the checkout's, which may have another extension.
+    path = [str(SITE), str(ROOT), str(TOOLS), os.environ.get("PYTHONPATH", "")]
+    environment = os.environ | stage.environment
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, path))
+    environment["PYTHONSAFEPATH"] = environment["PYTHONUNBUFFERED"] = "1"
+    environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Or JAX leaves torch little memory.
+    environment.pop("PYSHARD_STANDIN", None)
+    command = stage.command
+    if stage.sanitizer:
+        command = [
+            find_tool("compute-sanitizer"),
+            f"--tool={stage.sanitizer}",
+            "--error-exitcode=1",
+            "--kernel-name=kns=pyshard",
+            "--launch-timeout=0",  # Importing torch can outlast its wait for a first CUDA call.
+            "--report-api-errors=no",  # Ours raise, and libraries make some on purpose.
+            *command,
+        ]
+    return subprocess.Popen(
+        command,
+        cwd=ROOT,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        start_new_session=True,  # So that the ranks of a test can be stopped with it.
+    )
+
+
+def stop(process: subprocess.Popen[str]) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+def relay(process: subprocess.Popen[str], all_passed: threading.Event) -> None:
+    assert process.stdout is not None
+    with process.stdout:
+        for line in process.stdout:
+            record(line.rstrip("\n"), is_shown=not PASSED_TEST.fullmatch(line))
+            if ALL_PASSED.fullmatch(line):
+                all_passed.set()
+
+
+def run(stage: Stage, seconds: float = STAGE_SECONDS) -> bool:
+    record(f"\n== {stage.name}")
+    began = time.monotonic()
+    process = start(stage)
+    all_passed = threading.Event()
+    reader = threading.Thread(target=relay, args=(process, all_passed), daemon=True)
+    reader.start()
+    try:
+        status = process.wait(seconds)
+    except subprocess.TimeoutExpired:
+        status = None
+    finally:
+        stop(process)
+    # With a limit, since a process that is stuck in the driver can outlive a kill.
+    reader.join(10)
+
+    problem = None
+    if status is None:
+        problem = f"timed out after {seconds:g} s"
+        if stage.runs_tests:
+            problem += ", in the last test above. If it is only slow, split it with --part"
+    elif status:
+        problem = f"exit status {status}"
+    elif stage.runs_tests and not all_passed.is_set():
+        problem = "it ended before its tests did"
+    if problem:
+        record(f"{stage.name}: FAILED: {problem}.")
+    else:
+        record(f"{stage.name}: passed in {time.monotonic() - began:.0f} s.")
+    return problem is None
+
+
+def part_of_tests(text: str) -> str:
+    match = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise argparse.ArgumentTypeError(f"expected a part and a count, such as 1/2, got {text}")
+    return text
+
+
+def main(arguments: list[str]) -> int:
+    known = ["build", "probe", *(stage.name for stage in pytest_stages())]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stages", nargs="*", metavar="STAGE", help=", ".join(STAGES))
-    stages = parser.parse_args().stages or list(STAGES)
-    if unknown := set(stages) - set(STAGES):
-        parser.error(f"no such stage: {', '.join(unknown)}")
-    heading, architecture = describe_machine()
+    parser.add_argument("stages", nargs="*", metavar="STAGE", help=", ".join(known))
+    parser.add_argument(
+        "--part", type=part_of_tests, default="1/1", metavar="K/N", help="of each stage's tests"
+    )
+    options = parser.parse_args(arguments)
+    names, stages = options.stages, pytest_stages(options.part)
+    for name in names:
+        if name not in known and not any(is_named(stage, name) for stage in stages):
+            parser.error(f"no such stage: {name}. There are: {', '.join(known)}")
+    if names:
+        stages = [stage for stage in stages if any(is_named(stage, name) for name in names)]
 
-    build = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "."]
-    build += ["--no-build-isolation", "--upgrade", f"--target={SITE}"]
-    build += ["--config-settings=build-dir=build/gpu/cmake"]
-    build += ["--config-settings=cmake.define.PYSHARD_CUDA=ON"]
-    # The built package must come before the checkout's, which has no extension.
-    path = filter(None, [str(SITE), str(ROOT), os.environ.get("PYTHONPATH")])
-    environment = os.environ | {
-        "CUDAARCHS": architecture,
-        "PYTHONPATH": os.pathsep.join(path),
-        "PYTHONSAFEPATH": "1",
-    }
-    failed = []
-    RESULTS.parent.mkdir(exist_ok=True)
-    with RESULTS.open("w") as results:
-        print(heading, file=results, flush=True)
-        for name, command in [("build", build), *((stage, STAGES[stage]) for stage in stages)]:
-            # With torch's caching allocator, an overrun would land in memory that looks valid.
-            uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if name == "memcheck" else {}
-            print(f"\n== {name}", file=results, flush=True)
-            status = subprocess.run(
-                command, cwd=ROOT, env=environment | uncached, stdout=results, stderr=results
-            ).returncode
-            for stream in (results, sys.stdout):
-                print(f"{name}: {'FAILED' if status else 'passed'}", file=stream, flush=True)
-            if status:
-                failed.append(name)
-                if name == "build":
-                    break
-    print(f"{heading}: see {RESULTS}")
-    return 1 if failed else 0
+    require_packages()
+    machine = describe_machine()
+    if any(stage.sanitizer for stage in stages):
+        find_tool("compute-sanitizer")
+    record(f"\n==== {machine.heading}")
+    if not build(machine, is_forced="build" in names) or not run(probe_stage()):
+        record("\ngpu-check FAILED, and ran no tests.")
+        return 1
+    failed = [stage.name for stage in stages if not run(stage)]
+    if failed:
+        record(f"\ngpu-check FAILED: {', '.join(failed)}. See {RESULTS}")
+        return 1
+    ran = ", ".join(["probe", *(stage.name for stage in stages)])
+    share = "" if options.part == "1/1" else f" part {options.part} of"
+    record(f"\ngpu-check passed{share}: {ran}. See {RESULTS}")
+    return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    # A stage has its own process group, so only an orderly exit stops it with us.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("gpu-check was terminated."))
+    sys.exit(main(sys.argv[1:]))
