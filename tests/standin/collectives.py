@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 
 import torch
+import torch.cuda.nccl
 import torch.distributed as dist
 
 _real = SimpleNamespace(**vars(dist))
@@ -169,3 +170,5 @@ def patch():
         "reduce_scatter_single": _from_input_to_output(_real.reduce_scatter_single),
     }
     vars(dist).update(replacements)
+    # torch logs it when a call fails, and its absence would hide that error.
+    torch.cuda.nccl.version = lambda: (0, 0, 0)
