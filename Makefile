@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # CI passes ON.
 WERROR ?= OFF
 SOURCES := $(shell find csrc -type f) $(wildcard tests/standin/*.cpp tests/standin/*.h)
-NATIVE := $(SOURCES) $(wildcard cmake/*) tests/standin/CMakeLists.txt CMakeLists.txt pyproject.toml
+NATIVE := $(SOURCES) $(shell find cmake -type f) tests/standin/CMakeLists.txt CMakeLists.txt pyproject.toml
 # The stand-in for a GPU extends torch's CPU build. With a CUDA build, the GPU tests need a GPU.
 STANDIN = $(shell $(BIN)/python -c "import torch; print('OFF' if torch.version.cuda else 'ON')")
 

@@ -20,8 +20,9 @@ from pyshard.models.modules import freeze, is_quantized, require_no_head
 from pyshard.models.names import get_class, suggestion
 from pyshard.models.saving import save_module
 from pyshard.training.head import PartialFC
+from pyshard.training.inventory import device_of
 from pyshard.training.loading import load_training_state
-from pyshard.training.rng import get_rng_state, set_rng_state
+from pyshard.training.rng import capture_streams, restore_streams
 
 Factory = Callable[..., nn.Module]
 
@@ -202,10 +203,11 @@ def _prepare(module: Any, config: ModuleConfig) -> None:
     if config.save_path is not None and not is_head:
         require_no_head(module, "Give the head and the backbone a save_path each.")
     if config.load_path is not None and is_head:
-        streams = get_rng_state()  # This starts a new run, which keeps its own seeds.
+        device = device_of(module)
+        streams = capture_streams(device)  # This starts a new run, which keeps its own seeds.
         with sources.local(config.load_path) as path:
             load_training_state(path, {"head": module})
-        set_rng_state(streams)
+        restore_streams(streams, device)
     elif config.load_path is not None:
         _, state = load_checkpoint(
             module, config.load_path, strict=True, weights="tuned", trust=config.trust

@@ -152,7 +152,7 @@ class Gatherer:
         backend: TorchBackend,
     ) -> GlobalBatch:
         """A collective call. One rank's wrong batch raises the same error on all."""
-        ranks, num_classes = shard.ranks, shard.partition.num_classes
+        ranks, num_classes = shard.ranks.on(weight.device), shard.partition.num_classes
         use = "unsampled" if draw is None else "sampled"
         settings = f"{num_classes} x {weight.shape[1]} {use} {weight.dtype} centres"
         fingerprint = key(settings) >> 1

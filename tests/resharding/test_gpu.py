@@ -74,10 +74,8 @@ def test_a_whole_reshard_is_one_launch():
     assert "move_kernel" in launched[0]
 
 
-@pytest.mark.parametrize("other", ["cpu", "cuda:1"])
+@pytest.mark.parametrize("other", ["cpu", pytest.param("cuda:1", marks=pytest.mark.two_gpus)])
 def test_shards_move_between_devices(other):
-    if other == "cuda:1" and torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
     whole = torch.randn(300, 100_003)
     places = ["cuda:0", other, other]
     shards = [x.to(d) for x, d in zip(whole.tensor_split(3, 1), places, strict=True)]

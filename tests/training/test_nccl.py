@@ -322,3 +322,13 @@ def break_each_rule():
 @pytest.mark.standin
 def test_the_stand_in_enforces_nccls_rules_and_never_waits():
     assert run_ranks(2, break_each_rule, backend="nccl") == [{False}, {False}]
+
+
+@pytest.mark.two_gpus
+def test_a_head_from_a_load_path_leaves_its_gpus_generator_alone(tmp_path):
+    torch.cuda.manual_seed_all(1)
+    pyshard.save_training_state(tmp_path, {"head": PartialFC(8, 9, device="cuda:1")})
+    torch.cuda.manual_seed_all(2)
+    before = torch.cuda.get_rng_state(1)
+    create_module(ModuleConfig("partial_fc", load_path=tmp_path), 8, 9, device="cuda:1")
+    assert torch.equal(torch.cuda.get_rng_state(1), before)
