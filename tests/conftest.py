@@ -58,6 +58,12 @@ def pytest_runtest_setup(item):
         _C.probe(0)  # Or the plain twins would pass these tests in the kernels' place.
 
 
+@pytest.fixture
+def all_threads(monkeypatch):
+    """Undoes the limit of one thread that importing Paddle sets, for this process and children."""
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+
+
 def use_backend(name):
     if name not in _C.backends():
         pytest.skip(f"this processor has no {name}")
@@ -68,13 +74,13 @@ def use_backend(name):
 
 
 @pytest.fixture(params=SIMD_LEVELS)
-def host_backend(request):
+def host_backend(request, all_threads):
     """Each SIMD level."""
     yield from use_backend(request.param)
 
 
 @pytest.fixture(params=[*SIMD_LEVELS, GPU])
-def device(request):
+def device(request, all_threads):
     """A torch device, once for each backend."""
     if request.param == "cuda":
         yield "cuda"

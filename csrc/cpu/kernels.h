@@ -14,13 +14,23 @@ constexpr int64_t kLine = 64;  // Bytes in a cache line.
 // `Kernels::fence` must follow before another thread reads them.
 using RowKernel = void (*)(char* dst, const char* src, int64_t count, bool stream);
 
-// dst[r][c] = src[c][r]. The strides are those of the first index, in bytes.
-using TransposeKernel = void (*)(char* dst, int64_t dst_stride, const char* src, int64_t src_stride,
-                                 int64_t rows, int64_t columns);
+constexpr int64_t kBand = 128;  // Columns that are transposed together.
+
+// dst[r][c] = src[c][r], for some columns of a block. Strides are the first index's, in bytes.
+struct Transposition {
+  char* dst;
+  const char* src;
+  int64_t dst_stride, src_stride;
+  int64_t rows, columns;
+  // Multiples of kBand, or the last column. Calls for adjacent ranges fill a row between
+  // them, but may meet a few elements further on, where a cache line ends.
+  int64_t begin, end;
+  bool stream;
+};
 
 struct MoveKernels {
   RowKernel row;
-  TransposeKernel transpose;  // Keeps the source's type.
+  void (*transpose)(const Transposition&);
 };
 
 struct Kernels {

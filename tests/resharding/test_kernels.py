@@ -77,6 +77,26 @@ def test_large_results_are_right_and_stay_inside_out(device, dtype, axis, out_ax
     assert all((m[:3] == 7).all() and (m[-7:] == 7).all() for m in memory)
 
 
+@pytest.mark.parametrize("width", [8, 127, 128, 131, 143, 256, 640])
+@pytest.mark.parametrize(("source", "target"), [("u1", "u1"), ("f2", "f8"), ("f4", "f4")])
+def test_streamed_transposes_are_right_at_the_edges_of_a_band(host_backend, source, target, width):
+    itemsize = np.dtype(target).itemsize
+    classes = (33 << 20) // (width * itemsize)
+    noise = np.random.default_rng(0).integers(0, 256, 10_007).astype(source)
+    columns = np.resize(noise, (width, classes))
+    expected = columns.T.astype(target, order="C")
+    memory = np.empty(columns.size + 200, target)
+    aligned = -memory.ctypes.data % 64 // itemsize + 64
+    for start in (aligned, aligned + 1):
+        end = start + columns.size
+        memory[:] = 7
+        out = memory[start:end].reshape(classes, width)
+        reshard([columns], 1, class_axis=1, out_class_axis=0, dtype=target, out=[out])
+        assert np.array_equal(out, expected)
+        assert (memory[:start] == 7).all()
+        assert (memory[end:] == 7).all()
+
+
 class Memory(NamedTuple):
     """Where a test's arrays are. torch has no negative strides, so on a GPU they are CuPy's."""
 

@@ -10,6 +10,7 @@ import pytest
 
 from pyshard import _C, reshard
 
+pytestmark = pytest.mark.usefixtures("all_threads")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's affinity mask")
 
 
@@ -50,14 +51,15 @@ def work_until_there_are_helpers():
     while not helpers():
         work()
 """
-two_cpus = pytest.mark.skipif(_C.thread_limit() < 2, reason="needs two CPUs")
+two_cpus = pytest.mark.skipif(
+    sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs Linux and two CPUs"
+)
 
 
 def run_with_pool(script):
     subprocess.run([sys.executable, "-c", POOL + dedent(script)], timeout=120, check=True)
 
 
-@linux
 @two_cpus
 def test_threads_are_kept_between_calls_and_a_forked_child_starts_its_own():
     run_with_pool("""
@@ -73,7 +75,6 @@ def test_threads_are_kept_between_calls_and_a_forked_child_starts_its_own():
     """)
 
 
-@linux
 @two_cpus
 def test_forking_while_other_threads_use_the_pool_is_safe():
     run_with_pool("""
@@ -95,7 +96,6 @@ def test_forking_while_other_threads_use_the_pool_is_safe():
     """)
 
 
-@linux
 @two_cpus
 def test_kept_threads_follow_their_callers_affinity():
     run_with_pool("""
