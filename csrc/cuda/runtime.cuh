@@ -42,8 +42,9 @@ void launch_kernel(void (*kernel)(Argument), int64_t blocks, int threads, Stream
   const DeviceGuard guard(stream.device);
   const dim3 grid(static_cast<unsigned>(min_of<int64_t>(blocks, INT32_MAX))), block(threads);
   void* arguments[] = {const_cast<Argument*>(&argument)};
-  check(cudaLaunchKernel(kernel, grid, block, arguments, 0,
-                         reinterpret_cast<cudaStream_t>(stream.handle)));
+  // CUDA 12.0 takes a `const T*`, from which a function type cannot be deduced.
+  check(cudaLaunchKernel<void(Argument)>(kernel, grid, block, arguments, 0,
+                                         reinterpret_cast<cudaStream_t>(stream.handle)));
 }
 
 __device__ inline int64_t thread_number() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }

@@ -99,10 +99,15 @@ inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, void (*)()) {
   return standin::driver_status();
 }
 
-// The launch is named for the type of its argument, and is over when this returns.
 template <class Argument>
-cudaError_t cudaLaunchKernel(void (*kernel)(Argument), dim3 grid, dim3 block, void** arguments,
-                             size_t, cudaStream_t stream) {
+Argument argument_of(void (*kernel)(Argument));
+
+// Declared as in CUDA 12.0, the oldest that we support. The launch is named for the type of its
+// argument, and is over when this returns.
+template <class Kernel>
+cudaError_t cudaLaunchKernel(const Kernel* kernel, dim3 grid, dim3 block, void** arguments, size_t,
+                             cudaStream_t stream) {
+  using Argument = decltype(argument_of(kernel));
   static const std::string name = [] {
     char* text = abi::__cxa_demangle(typeid(Argument).name(), nullptr, nullptr, nullptr);
     const std::string copy = text;

@@ -25,6 +25,7 @@ void reverse(const Reversal r) {
 extern "C" const char* reverse_64(int* values, bool has_barrier, int threads_at_barrier) {
   Reversal reversal{values, has_barrier, threads_at_barrier};
   void* arguments[] = {&reversal};
-  const cudaError_t status = cudaLaunchKernel(reverse, dim3(1), dim3(kThreads), arguments, 0, 0);
+  const cudaError_t status =
+      cudaLaunchKernel<void(Reversal)>(reverse, dim3(1), dim3(kThreads), arguments, 0, 0);
   return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
 }
