@@ -35,6 +35,7 @@ PACKAGES = {
     "ml_dtypes": "ml_dtypes",
     "numpy": "numpy",
     "pip": "pip",
+    "psutil": "psutil",
     "pybind11": "pybind11",
     "pytest": "pytest",
     "pytest_benchmark": "pytest-benchmark",

@@ -1,7 +1,6 @@
 """Where the work runs, and the few array operations that differ between NumPy and torch."""
 
 import importlib.util
-import os
 import re
 from abc import ABC, abstractmethod
 from typing import Any
@@ -17,15 +16,6 @@ _CACHE_LINE = 64
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
-
-
-def host_threads() -> int:
-    """As many as pyshard's own kernels use."""
-    usable = len(os.sched_getaffinity(0))
-    requested = os.environ.get("OMP_NUM_THREADS", "")
-    if requested.isdecimal() and int(requested) > 0:
-        return min(int(requested), usable)
-    return usable
 
 
 class Device(ABC):

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 import pyshard
-from pyshard.bench.devices import Device, host_threads
+from pyshard import _C
+from pyshard.bench.devices import Device
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +37,7 @@ def describe(device: Device) -> Machine:
     return Machine(
         device=device.name,
         processor=_processor(),
-        threads=host_threads(),
+        threads=_C.thread_limit(),
         gpu=gpu,
         versions=versions,
     )

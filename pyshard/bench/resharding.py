@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from pyshard import Partition, reshard
-from pyshard.bench.devices import Device, host_threads, numpy_dtype
+from pyshard import _C, Partition, reshard
+from pyshard.bench.devices import Device, numpy_dtype
 from pyshard.bench.errors import WrongResultError
 from pyshard.bench.sizes import ReshardSizes
 from pyshard.bench.timing import Work
@@ -207,7 +207,7 @@ class Resharding:
 
 def _copy_on_threads(source: Any, target: Any) -> None:
     """memcpy on as many threads as pyshard has. One alone cannot use all of the bandwidth."""
-    threads = min(host_threads(), len(source) // _BYTES_PER_THREAD)
+    threads = min(_C.thread_limit(), len(source) // _BYTES_PER_THREAD)
     if threads <= 1:
         np.copyto(target, source)
         return

@@ -54,7 +54,7 @@ def test_doing_nothing_does_not_pass_on_an_earlier_result(monkeypatch, library, 
 
 def test_a_copy_on_several_threads_copies_everything(monkeypatch):
     monkeypatch.setattr(resharding, "_BYTES_PER_THREAD", 1)
-    monkeypatch.setattr(resharding, "host_threads", lambda: 3)
+    monkeypatch.setattr(resharding._C, "thread_limit", lambda: 3)
     workspace = Workspace(SIZES, NumpyHost())
     Resharding(workspace, LAYOUTS["rows"]).checked_contenders()
     np.testing.assert_array_equal(workspace.target, workspace.source)
