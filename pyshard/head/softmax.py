@@ -44,7 +44,7 @@ class Saved(NamedTuple):
     cosines: Array
     norms: Array
     weight: Array
-    index: Array | None
+    sample_index: Array | None
     classes: Array
     slots: Array
     units: Array
@@ -110,7 +110,7 @@ def forward(step: Step, embeddings: Array, labels: Array, weight: Array, index: 
         cosines=backend.empty([size], step.real),
         norms=backend.empty([size], step.real),
         weight=weight,
-        index=index,
+        sample_index=index,
         classes=backend.empty([size], "int64"),
         slots=backend.empty([size], "int64"),
         units=backend.empty([size, width], step.real),
@@ -183,7 +183,7 @@ class Backward:
 
     def __init__(self, step: Step, saved: Saved, *, of_units: bool, of_centres: bool) -> None:
         self._step, self._saved = step, saved
-        self._tiles = _Tiles(step, saved.weight, saved.index, saved.units.shape[0])
+        self._tiles = _Tiles(step, saved.weight, saved.sample_index, saved.units.shape[0])
         backend, size, width = step.backend, self._tiles.batch_size, self._tiles.width
         self._factors = backend.empty([size], step.real)
         self._largest = backend.empty([1], step.real)

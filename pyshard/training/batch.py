@@ -100,7 +100,7 @@ def _exchange(
 
     def embeddings_in(rows_of_packets: Tensor) -> Tensor:
         floats = rows_of_packets.view(embeddings.dtype)[:, integers * per_integer :]
-        return floats[:, : capacity * width].unflatten(1, (capacity, width))
+        return torch.unflatten(floats[:, : capacity * width], 1, (capacity, width))
 
     sent = min(len(labels), capacity)
     packet = labels.new_full([integers + -(-capacity * width // per_integer)], packets.NO_LABEL)
@@ -171,7 +171,9 @@ class Gatherer:
 
         while True:
             exchanged = _exchange(header, own_labels, own_embeddings, self._capacity, ranks)
-            marks = draw and sampling.mark_sample(draw, exchanged.labels.view(-1), shard, backend)
+            marks = None
+            if draw is not None:
+                marks = sampling.mark_sample(draw, exchanged.labels.view(-1), shard, backend)
             report = _report(header, exchanged, marks)
             sizes = [each.size for each in report.headers]
             if any(each.fingerprint != fingerprint for each in report.headers):
