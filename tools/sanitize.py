@@ -40,7 +40,7 @@ SANITIZERS = {
         runtime="libasan.so",
         settings={"ASAN_OPTIONS": "detect_leaks=0"},
         fault="reverse(numbers(63))",
-        report="AddressSanitizer: heap-buffer-overflow",
+        report="AddressSanitizer: use-after-poison",
     ),
     "thread": Sanitizer(
         flags="thread",
