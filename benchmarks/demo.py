@@ -13,7 +13,7 @@ import numpy as np
 
 from pyshard import Partition
 from pyshard.checkpoint.containers import torch_file
-from pyshard.checkpoint.containers.tree import StateDict
+from pyshard.checkpoint.inert.tree import StateDict
 from pyshard.checkpoint.streaming.lazy import InMemory
 from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.checkpoint.streaming.sink import Meter, Sink

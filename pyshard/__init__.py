@@ -7,10 +7,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pyshard.checkpoint.convert import convert, merge
     from pyshard.checkpoint.opened import Checkpoint, open_checkpoint
-    from pyshard.checkpoint.remap import remap
-    from pyshard.checkpoint.verify import verify
+    from pyshard.checkpoint.operations.convert import convert, merge
+    from pyshard.checkpoint.operations.remap import remap
+    from pyshard.checkpoint.operations.verify import verify
     from pyshard.errors import PyshardError, PyshardWarning
     from pyshard.partition import Partition
     from pyshard.resharding.arrays import reshard, sliced_concat
@@ -18,12 +18,12 @@ if TYPE_CHECKING:
     from pyshard.training.dcp import dcp_state_dict
     from pyshard.training.ddp import exclude_from_ddp
     from pyshard.training.head import PartialFC
-    from pyshard.training.loading import load_training_state
     from pyshard.training.margins import AdaFace, ArcFace, CombinedMargin, CosFace, Margin
     from pyshard.training.redistribute import redistribute
     from pyshard.training.rng import get_rng_state, seed_all, set_rng_state
     from pyshard.training.sampler import ElasticBatchSampler
-    from pyshard.training.saving import save_training_state
+    from pyshard.training.state.loading import load_training_state
+    from pyshard.training.state.saving import save_training_state
 
 __version__ = "0.1.0"
 
@@ -58,12 +58,12 @@ __all__ = [
 ]
 
 _HOMES = {
-    "convert": "checkpoint.convert",
-    "merge": "checkpoint.convert",
+    "convert": "checkpoint.operations.convert",
+    "merge": "checkpoint.operations.convert",
     "Checkpoint": "checkpoint.opened",
     "open_checkpoint": "checkpoint.opened",
-    "remap": "checkpoint.remap",
-    "verify": "checkpoint.verify",
+    "remap": "checkpoint.operations.remap",
+    "verify": "checkpoint.operations.verify",
     "PyshardError": "errors",
     "PyshardWarning": "errors",
     "Partition": "partition",
@@ -73,7 +73,7 @@ _HOMES = {
     "dcp_state_dict": "training.dcp",
     "exclude_from_ddp": "training.ddp",
     "PartialFC": "training.head",
-    "load_training_state": "training.loading",
+    "load_training_state": "training.state.loading",
     "AdaFace": "training.margins",
     "ArcFace": "training.margins",
     "CombinedMargin": "training.margins",
@@ -84,7 +84,7 @@ _HOMES = {
     "seed_all": "training.rng",
     "set_rng_state": "training.rng",
     "ElasticBatchSampler": "training.sampler",
-    "save_training_state": "training.saving",
+    "save_training_state": "training.state.saving",
 }
 _SUBMODULES = ("compat", "models", "optim")
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pyshard.checkpoint.containers import tree
+from pyshard.checkpoint.inert import tree
 from pyshard.checkpoint.streaming.lazy import LazyArray, Slice
 from pyshard.checkpoint.streaming.source import Payload, SourceFile
 from pyshard.partition import Partition

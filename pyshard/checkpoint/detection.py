@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from pyshard.checkpoint import formats
 from pyshard.checkpoint.contents import Contents
-from pyshard.checkpoint.folder import Folder
-from pyshard.checkpoint.format import Format, ReadOptions
+from pyshard.checkpoint.formats.common.folder import Folder
+from pyshard.checkpoint.formats.common.format import Format, ReadOptions
 from pyshard.checkpoint.formats.plain import PLAIN
 from pyshard.checkpoint.streaming.source import SourceFile
 from pyshard.errors import (

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from pyshard.checkpoint import detection
 from pyshard.checkpoint.contents import Contents, Head
 from pyshard.checkpoint.detection import PathLike
-from pyshard.checkpoint.format import ReadOptions
+from pyshard.checkpoint.formats.common.format import ReadOptions
 from pyshard.checkpoint.streaming.lazy import LazyArray, Slice
 from pyshard.checkpoint.streaming.reader import Block, Reader
 from pyshard.checkpoint.streaming.tensors import read_into

@@ -62,7 +62,7 @@ def inspect(
 ) -> None:
     """Show what a checkpoint holds. Reads headers only."""
     from pyshard.checkpoint.opened import opened
-    from pyshard.checkpoint.summary import summarise
+    from pyshard.checkpoint.operations.summary import summarise
 
     summary = summarise(opened(source))
     print(json.dumps(summary, indent=2)) if as_json else display.checkpoint(summary)
@@ -74,7 +74,7 @@ def _convert(
     with display.events(events), display.writing(dst, quiet) as progress:
         pyshard.convert(source, dst, progress=progress, **options)
     if not quiet:
-        from pyshard.checkpoint.summary import provenance
+        from pyshard.checkpoint.operations.summary import provenance
 
         display.show(*provenance(source.checkpoint))
 
@@ -130,7 +130,7 @@ def convert(
     events: Events = None,
 ) -> None:
     """Write a checkpoint in another trainer's format."""
-    from pyshard.checkpoint.format import ReadOptions
+    from pyshard.checkpoint.formats.common.format import ReadOptions
     from pyshard.checkpoint.opened import Unopened
 
     if not (to or template):
@@ -240,8 +240,8 @@ def remap(
     """
     import numpy as np
 
-    from pyshard.checkpoint import class_lists
     from pyshard.checkpoint.opened import opened
+    from pyshard.cli import class_lists
 
     ways = [way for way in (old_names, keep, drop, mapping) if way]
     if (

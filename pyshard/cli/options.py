@@ -76,7 +76,7 @@ def reads_checkpoint(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def wrapper(src: Path, **arguments: Any) -> None:
-        from pyshard.checkpoint.format import ReadOptions
+        from pyshard.checkpoint.formats.common.format import ReadOptions
         from pyshard.checkpoint.opened import Unopened
 
         options = ReadOptions(**{name: arguments.pop(name) for name in _READER})

@@ -9,13 +9,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pyshard.checkpoint.convert import filling
 from pyshard.checkpoint.detection import PathLike, as_path
-from pyshard.checkpoint.staging import Staging
+from pyshard.checkpoint.operations.convert import filling
 from pyshard.checkpoint.streaming.sink import Meter
 from pyshard.errors import ArgumentError, ArgumentTypeError, ConfigError, storage_errors, warn
 from pyshard.models import config_syntax
 from pyshard.models.names import suggestion
+from pyshard.storage.local.staging import Staging
 
 _MAX_BYTES = 16 << 20
 

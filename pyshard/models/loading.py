@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from pyshard.checkpoint.containers import tree
+from pyshard.checkpoint.inert import tree
 from pyshard.checkpoint.streaming.lazy import LazyArray
 from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.checkpoint.streaming.tensors import read_into
@@ -15,7 +15,7 @@ from pyshard.errors import ArgumentError, CheckpointError, WeightsError, listed,
 from pyshard.models.modules import heads_in, is_quantized, summary, unwrapped
 from pyshard.models.stored import Stored, is_nncf_key, metadata, plain_names, reading
 from pyshard.resharding.dtypes import dtype_name
-from pyshard.training.trees import materialise
+from pyshard.training.state.trees import materialise
 
 
 def _read(array: LazyArray, reader: Reader) -> torch.Tensor:

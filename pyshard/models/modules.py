@@ -8,7 +8,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from pyshard.errors import ArgumentError, ArgumentTypeError, ModelError, PyshardError
 from pyshard.training.head import PartialFC
-from pyshard.training.inventory import without_wrappers
+from pyshard.training.state.inventory import without_wrappers
 
 # The child in which NNCF keeps a model's quantizers.
 NNCF_HOOKS = "__nncf_hooks"

@@ -28,7 +28,7 @@ from pyshard.models.modules import NNCF_HOOKS, summary
 from pyshard.models.names import suggestion
 from pyshard.models.stored import RECORDED_CONFIG, Stored, reading
 from pyshard.training.collectives import Ranks
-from pyshard.training.inventory import device_of
+from pyshard.training.state.inventory import device_of
 
 Model = TypeVar("Model", bound=nn.Module)
 _PURPOSE = "Quantization"

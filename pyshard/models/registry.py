@@ -20,9 +20,9 @@ from pyshard.models.modules import freeze, is_quantized, require_no_head
 from pyshard.models.names import get_class, suggestion
 from pyshard.models.saving import save_module
 from pyshard.training.head import PartialFC
-from pyshard.training.inventory import device_of
-from pyshard.training.loading import load_training_state
 from pyshard.training.rng import capture_streams, restore_streams
+from pyshard.training.state.inventory import device_of
+from pyshard.training.state.loading import load_training_state
 
 Factory = Callable[..., nn.Module]
 

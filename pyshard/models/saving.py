@@ -7,16 +7,16 @@ import torch
 from torch import nn
 
 from pyshard.checkpoint.containers import numpy_file, safetensors_file
-from pyshard.checkpoint.convert import filling
-from pyshard.checkpoint.staging import Staging
+from pyshard.checkpoint.operations.convert import filling
 from pyshard.checkpoint.streaming import tensors
 from pyshard.checkpoint.streaming.sink import Meter, sync
 from pyshard.errors import ArgumentError, StorageError, storage_errors
 from pyshard.models.modules import is_quantized, summary
+from pyshard.storage.local.staging import Staging
 from pyshard.training.collectives import Ranks
 from pyshard.training.head import PartialFC
-from pyshard.training.inventory import device_of
-from pyshard.training.saving import save_training_state
+from pyshard.training.state.inventory import device_of
+from pyshard.training.state.saving import save_training_state
 
 _FLAT: dict[str, Any] = {".safetensors": safetensors_file.save, ".npz": numpy_file.save}
 

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from pyshard.checkpoint import containers
-from pyshard.checkpoint.containers import torch_file, tree
+from pyshard.checkpoint.containers import torch_file
+from pyshard.checkpoint.inert import tree
 from pyshard.checkpoint.opened import Checkpoint, opened
 from pyshard.checkpoint.streaming import tensors
 from pyshard.checkpoint.streaming.lazy import LazyArray

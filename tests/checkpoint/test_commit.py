@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks.runs import write_arcface_torch
 from pyshard import PyshardError, convert, merge, open_checkpoint, verify
-from pyshard.checkpoint import staging
+from pyshard.storage.local import staging
 from tests.checkpoint.cases import snapshot
 
 # Runs one conversion for each line of input, in a child that signals itself before the nth
@@ -19,7 +19,8 @@ from tests.checkpoint.cases import snapshot
 VICTIM = """
 import os, signal, sys, warnings
 from pyshard import convert
-from pyshard.checkpoint import formats, staging
+from pyshard.checkpoint import formats
+from pyshard.storage.local import staging
 warnings.simplefilter("ignore")
 formats.everything()
 source, destination, format, name, exchange = sys.argv[1:]

@@ -16,11 +16,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pyshard import PyshardError, convert, open_checkpoint, verify
-from pyshard.checkpoint.containers import json_tree
-from pyshard.checkpoint.containers.pickler import Pickler
-from pyshard.checkpoint.containers.unpickler import Unpickler
+from pyshard.checkpoint.inert import json_tree
+from pyshard.checkpoint.inert.pickler import Pickler
+from pyshard.checkpoint.inert.unpickler import Unpickler
 from pyshard.checkpoint.opened import opened
-from pyshard.checkpoint.summary import summarise
+from pyshard.checkpoint.operations.summary import summarise
 
 TARGETS = {
     "torch_v2_adamw": "checkpoint_gpu_0.pt",

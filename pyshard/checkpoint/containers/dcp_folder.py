@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pyshard.checkpoint.containers import torch_file
-from pyshard.checkpoint.containers.pickler import Pickler
-from pyshard.checkpoint.containers.tree import Global, Instance
-from pyshard.checkpoint.containers.unpickler import Unpickler
+from pyshard.checkpoint.inert.pickler import Pickler
+from pyshard.checkpoint.inert.tree import Global, Instance
+from pyshard.checkpoint.inert.unpickler import Unpickler
 from pyshard.checkpoint.streaming.lazy import LazyArray, zeros
 from pyshard.checkpoint.streaming.sink import OutputFile, Sink
 from pyshard.checkpoint.streaming.source import MAX_SHARDS, Payload, SourceFile

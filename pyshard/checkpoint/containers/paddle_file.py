@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from pyshard.checkpoint.containers.pickler import LATIN_1, Pickler, bytes_opcode
-from pyshard.checkpoint.containers.tree import Global, Instance, rewrite
-from pyshard.checkpoint.containers.unpickler import Unpickler
+from pyshard.checkpoint.inert.pickler import LATIN_1, Pickler, bytes_opcode
+from pyshard.checkpoint.inert.tree import Global, Instance, rewrite
+from pyshard.checkpoint.inert.unpickler import Unpickler
 from pyshard.checkpoint.streaming.lazy import Columns, InMemory, LazyArray, Writable
 from pyshard.checkpoint.streaming.sink import OutputFile
 from pyshard.checkpoint.streaming.source import Payload, SourceFile

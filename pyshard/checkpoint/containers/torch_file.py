@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from pyshard.checkpoint.containers import zip_file
-from pyshard.checkpoint.containers.pickler import Pickler
-from pyshard.checkpoint.containers.tree import Global, Instance, Persistent, StateDict, Storage
-from pyshard.checkpoint.containers.unpickler import Unpickler
+from pyshard.checkpoint.inert.pickler import Pickler
+from pyshard.checkpoint.inert.tree import Global, Instance, Persistent, StateDict, Storage
+from pyshard.checkpoint.inert.unpickler import Unpickler
 from pyshard.checkpoint.streaming.lazy import Columns, LazyArray, Writable
 from pyshard.checkpoint.streaming.reader import checksum
 from pyshard.checkpoint.streaming.sink import OutputFile

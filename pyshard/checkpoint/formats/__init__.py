@@ -4,14 +4,18 @@ import pkgutil
 from functools import cache
 from importlib import import_module
 
-from pyshard.checkpoint.format import Format, WritableFormat
+from pyshard.checkpoint.formats.common.format import Format, WritableFormat
 from pyshard.errors import ArgumentError
 
 
 @cache
 def everything() -> dict[str, Format]:
-    modules = (import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__))
-    return {format.name: format for module in modules for format in module.FORMATS}
+    formats = {}
+    for module in pkgutil.iter_modules(__path__):
+        if not module.ispkg:
+            for format in import_module(f"{__name__}.{module.name}").FORMATS:
+                formats[format.name] = format
+    return formats
 
 
 def named(name: str) -> Format:

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from pyshard.checkpoint import containers, shards, torch_state
+from pyshard.checkpoint import containers, torch_state
 from pyshard.checkpoint.containers import torch_file
-from pyshard.checkpoint.containers.tree import StateDict, updated
 from pyshard.checkpoint.contents import DEFAULT_HEAD, Contents, Head
-from pyshard.checkpoint.folder import Folder, Series, require_same
-from pyshard.checkpoint.format import ReadOptions, WritableFormat
-from pyshard.checkpoint.shards import Shard
+from pyshard.checkpoint.formats.common import shards
+from pyshard.checkpoint.formats.common.folder import Folder, Series, require_same
+from pyshard.checkpoint.formats.common.format import ReadOptions, WritableFormat
+from pyshard.checkpoint.formats.common.shards import Shard
+from pyshard.checkpoint.inert.tree import StateDict, updated
 from pyshard.checkpoint.streaming.lazy import LazyArray
 from pyshard.checkpoint.streaming.sink import OutputFile, Sink
 from pyshard.checkpoint.streaming.source import SourceFile

@@ -8,14 +8,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from pyshard.checkpoint import shards, torch_state
+from pyshard.checkpoint import torch_state
 from pyshard.checkpoint.containers import dcp_folder
 from pyshard.checkpoint.containers.dcp_folder import METADATA, Item
-from pyshard.checkpoint.containers.tree import StateDict
 from pyshard.checkpoint.contents import STANDARD_TENSORS, Contents, Head
-from pyshard.checkpoint.folder import Folder
-from pyshard.checkpoint.format import ReadOptions, WritableFormat
-from pyshard.checkpoint.shards import Shard
+from pyshard.checkpoint.formats.common import shards
+from pyshard.checkpoint.formats.common.folder import Folder
+from pyshard.checkpoint.formats.common.format import ReadOptions, WritableFormat
+from pyshard.checkpoint.formats.common.shards import Shard
+from pyshard.checkpoint.inert.tree import StateDict
 from pyshard.checkpoint.streaming.lazy import Joined, LazyArray
 from pyshard.checkpoint.streaming.sink import Sink
 from pyshard.errors import ambiguous, listed, warn

@@ -1,10 +1,10 @@
 """insightface's MXNet partial_fc. Nothing loads its centres back, so it is only read."""
 
-from pyshard.checkpoint import shards
 from pyshard.checkpoint.contents import DEFAULT_HEAD, Contents
-from pyshard.checkpoint.folder import Folder, Series
-from pyshard.checkpoint.format import Format, ReadOptions
-from pyshard.checkpoint.shards import Shard
+from pyshard.checkpoint.formats.common import shards
+from pyshard.checkpoint.formats.common.folder import Folder, Series
+from pyshard.checkpoint.formats.common.format import Format, ReadOptions
+from pyshard.checkpoint.formats.common.shards import Shard
 
 _SERIES = {"weight": Series("", "_centers.param"), "momentum": Series("", "_centers_mom.param")}
 

@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 
 import pyshard
-from pyshard.checkpoint import shards
-from pyshard.checkpoint.containers import json_tree, safetensors_file
-from pyshard.checkpoint.containers.tree import require_shallow
+from pyshard.checkpoint.containers import safetensors_file
 from pyshard.checkpoint.contents import FACTORS, Contents, Convention, Head
-from pyshard.checkpoint.folder import Folder
-from pyshard.checkpoint.format import ReadOptions, WritableFormat
-from pyshard.checkpoint.shards import Shard
+from pyshard.checkpoint.formats.common import shards
+from pyshard.checkpoint.formats.common.folder import Folder
+from pyshard.checkpoint.formats.common.format import ReadOptions, WritableFormat
+from pyshard.checkpoint.formats.common.shards import Shard
+from pyshard.checkpoint.inert import json_tree
+from pyshard.checkpoint.inert.tree import require_shallow
 from pyshard.checkpoint.streaming.lazy import InMemory, LazyArray
 from pyshard.checkpoint.streaming.reader import checksum
 from pyshard.checkpoint.streaming.sink import OutputFile, Sink

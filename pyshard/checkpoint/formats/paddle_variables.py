@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from pyshard.checkpoint import shards
 from pyshard.checkpoint.containers import paddle_binary, paddle_file
 from pyshard.checkpoint.contents import DEFAULT_HEAD, Contents, Convention, Head
-from pyshard.checkpoint.folder import Folder, Series
-from pyshard.checkpoint.format import ReadOptions, WritableFormat
-from pyshard.checkpoint.shards import Shard
+from pyshard.checkpoint.formats.common import shards
+from pyshard.checkpoint.formats.common.folder import Folder, Series
+from pyshard.checkpoint.formats.common.format import ReadOptions, WritableFormat
+from pyshard.checkpoint.formats.common.shards import Shard
 from pyshard.checkpoint.streaming.lazy import Columns, Writable
 from pyshard.checkpoint.streaming.sink import Sink
 from pyshard.checkpoint.streaming.source import SourceFile

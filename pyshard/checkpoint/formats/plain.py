@@ -5,12 +5,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pyshard.checkpoint import containers, shards
+from pyshard.checkpoint import containers
 from pyshard.checkpoint.containers.paddle_file import unwrap
 from pyshard.checkpoint.contents import DEFAULT_HEAD, STANDARD_TENSORS, Contents
-from pyshard.checkpoint.folder import Folder
-from pyshard.checkpoint.format import Format, ReadOptions
-from pyshard.checkpoint.shards import Shard
+from pyshard.checkpoint.formats.common import shards
+from pyshard.checkpoint.formats.common.folder import Folder
+from pyshard.checkpoint.formats.common.format import Format, ReadOptions
+from pyshard.checkpoint.formats.common.shards import Shard
 from pyshard.checkpoint.streaming.source import MAX_NODES, MAX_SHARDS, SourceFile
 from pyshard.errors import CheckpointError, ambiguous, listed
 

@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from pyshard.checkpoint import shards, torch_state
+from pyshard.checkpoint import torch_state
 from pyshard.checkpoint.containers import paddle_file
 from pyshard.checkpoint.containers.paddle_file import NAME_TABLE, unwrap
-from pyshard.checkpoint.containers.tree import Instance
 from pyshard.checkpoint.contents import DEFAULT_HEAD, Contents, Convention, Head
-from pyshard.checkpoint.folder import Folder, Series, require_same
-from pyshard.checkpoint.format import ReadOptions, WritableFormat
-from pyshard.checkpoint.shards import Shard
+from pyshard.checkpoint.formats.common import shards
+from pyshard.checkpoint.formats.common.folder import Folder, Series, require_same
+from pyshard.checkpoint.formats.common.format import ReadOptions, WritableFormat
+from pyshard.checkpoint.formats.common.shards import Shard
+from pyshard.checkpoint.inert.tree import Instance
 from pyshard.checkpoint.streaming.lazy import Columns
 from pyshard.checkpoint.streaming.sink import Sink
 from pyshard.checkpoint.streaming.source import SourceFile

@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from pyshard.checkpoint import containers, device_tags, shards, torch_state
+from pyshard.checkpoint import containers, torch_state
 from pyshard.checkpoint.containers import torch_file
-from pyshard.checkpoint.containers.tree import StateDict
 from pyshard.checkpoint.contents import Contents
-from pyshard.checkpoint.folder import Folder, Series, require_same
-from pyshard.checkpoint.format import ReadOptions, WritableFormat
-from pyshard.checkpoint.shards import Shard
+from pyshard.checkpoint.formats.common import device_tags, shards
+from pyshard.checkpoint.formats.common.folder import Folder, Series, require_same
+from pyshard.checkpoint.formats.common.format import ReadOptions, WritableFormat
+from pyshard.checkpoint.formats.common.shards import Shard
+from pyshard.checkpoint.inert.tree import StateDict
 from pyshard.checkpoint.streaming.lazy import Columns
 from pyshard.checkpoint.streaming.sink import Sink
 from pyshard.checkpoint.streaming.source import SourceFile

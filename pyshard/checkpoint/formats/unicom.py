@@ -2,11 +2,11 @@
 
 import re
 
-from pyshard.checkpoint import shards
 from pyshard.checkpoint.contents import DEFAULT_HEAD, Contents
-from pyshard.checkpoint.folder import Folder, Series
-from pyshard.checkpoint.format import Format, ReadOptions
-from pyshard.checkpoint.shards import Shard
+from pyshard.checkpoint.formats.common import shards
+from pyshard.checkpoint.formats.common.folder import Folder, Series
+from pyshard.checkpoint.formats.common.format import Format, ReadOptions
+from pyshard.checkpoint.formats.common.shards import Shard
 from pyshard.partition import Partition
 
 

@@ -16,7 +16,6 @@ from torch import nn
 
 from pyshard import events
 from pyshard.checkpoint.detection import PathLike, as_path
-from pyshard.checkpoint.staging import Staging
 from pyshard.checkpoint.streaming.sink import sync
 from pyshard.errors import (
     ArgumentError,
@@ -32,6 +31,7 @@ from pyshard.models.exporting.onnx_file import OnnxFile
 from pyshard.models.exporting.openvino_ir import OpenVinoIr
 from pyshard.models.exporting.target import Target
 from pyshard.models.exporting.traced import Traced
+from pyshard.storage.local.staging import Staging
 
 _TARGETS: dict[str, type[Target]] = {".xml": OpenVinoIr, ".onnx": OnnxFile}
 _QUANTIZERS = ("FakeQuantize", "QuantizeLinear", "DequantizeLinear")

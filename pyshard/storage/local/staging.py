@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from pyshard.checkpoint import detection
-from pyshard.checkpoint.folder import JOURNAL, WORKSPACE, Folder
+from pyshard.checkpoint.formats.common.folder import JOURNAL, WORKSPACE, Folder
 from pyshard.checkpoint.streaming.sink import sync
 from pyshard.errors import ExistsError, StorageError, listed, storage_errors
 

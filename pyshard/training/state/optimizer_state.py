@@ -14,8 +14,8 @@ from pyshard.checkpoint.streaming.tensors import read_into
 from pyshard.checkpoint.torch_state import our_name, torch_name
 from pyshard.errors import listed, warn
 from pyshard.training.backend import empty_like
-from pyshard.training.inventory import parameters_of
 from pyshard.training.optimizers import complete_state, state_names, step_counter
+from pyshard.training.state.inventory import parameters_of
 
 # These say how a step is computed on this machine, not what it computes.
 _LOCAL_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")

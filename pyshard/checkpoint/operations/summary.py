@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from pyshard.checkpoint.adapt import describe
 from pyshard.checkpoint.opened import Checkpoint
-from pyshard.checkpoint.verify import last_rank_doubt
+from pyshard.checkpoint.operations.adapt import describe
+from pyshard.checkpoint.operations.verify import last_rank_doubt
 
 
 def provenance(checkpoint: Checkpoint) -> list[str]:

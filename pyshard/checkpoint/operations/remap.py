@@ -8,12 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyshard.checkpoint import formats
-from pyshard.checkpoint.adapt import Adaptation
-from pyshard.checkpoint.convert import count, publish, require_apart
 from pyshard.checkpoint.detection import PathLike, as_path
-from pyshard.checkpoint.format import WritableFormat
+from pyshard.checkpoint.formats.common.format import WritableFormat
 from pyshard.checkpoint.opened import Source, opened, warn_of_losses
-from pyshard.checkpoint.staging import FolderStaging
+from pyshard.checkpoint.operations.adapt import Adaptation
+from pyshard.checkpoint.operations.convert import count, publish, require_apart
 from pyshard.checkpoint.streaming.lazy import Converted, InMemory, LazyArray
 from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.checkpoint.streaming.sink import Progress, Sink
@@ -21,6 +20,7 @@ from pyshard.checkpoint.streaming.tensors import lazy
 from pyshard.errors import ArgumentError, ArgumentTypeError, OutOfRangeError, integer, warn
 from pyshard.partition import Partition
 from pyshard.resharding import mover
+from pyshard.storage.local.staging import FolderStaging
 
 Index = NDArray[np.int64]
 # From the positions of new classes among the new ones, ascending, to their centres.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pyshard.checkpoint.contents import Contents, Convention, Head
-from pyshard.checkpoint.folder import Folder
+from pyshard.checkpoint.formats.common.folder import Folder
 from pyshard.checkpoint.streaming.sink import Sink
 from pyshard.partition import Partition, require_no_empty_rank
 

@@ -9,7 +9,7 @@ import struct
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
-from pyshard.checkpoint.containers.tree import (
+from pyshard.checkpoint.inert.tree import (
     Global,
     Instance,
     Persistent,

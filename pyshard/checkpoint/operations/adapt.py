@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from pyshard.checkpoint.containers.tree import updated
 from pyshard.checkpoint.contents import FACTORS, Contents, Convention, Head
-from pyshard.checkpoint.format import WritableFormat
+from pyshard.checkpoint.formats.common.format import WritableFormat
+from pyshard.checkpoint.inert.tree import updated
 from pyshard.checkpoint.streaming.lazy import Converted, LazyArray, zeros
 from pyshard.errors import ArgumentError, ArgumentTypeError, ambiguous, listed, warn
 from pyshard.resharding.dtypes import CONVERTIBLE, dtype_name, numpy_dtype

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from pyshard.checkpoint.adapt import describe
 from pyshard.checkpoint.containers import torch_file, zip_file
 from pyshard.checkpoint.contents import Contents, Head
 from pyshard.checkpoint.opened import Checkpoint, Source, opened, opened_expecting
+from pyshard.checkpoint.operations.adapt import describe
 from pyshard.checkpoint.streaming.lazy import LazyArray
 from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.checkpoint.streaming.sink import Meter, Progress

@@ -8,23 +8,23 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pyshard.checkpoint import detection
-from pyshard.checkpoint.adapt import rescaled
 from pyshard.checkpoint.contents import Head
 from pyshard.checkpoint.detection import as_path
-from pyshard.checkpoint.folder import Folder
+from pyshard.checkpoint.formats.common.folder import Folder
 from pyshard.checkpoint.formats.native import PYSHARD
 from pyshard.checkpoint.formats.plain import PLAIN
 from pyshard.checkpoint.opened import Checkpoint, Source, opened_expecting, warn_of_losses
+from pyshard.checkpoint.operations.adapt import rescaled
 from pyshard.checkpoint.streaming.lazy import LazyArray, Slice
 from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.checkpoint.streaming.tensors import read_into
 from pyshard.errors import CheckpointError, listed, warn
 from pyshard.head import keys
-from pyshard.training import optimizer_state
 from pyshard.training.head import PartialFC
-from pyshard.training.inventory import RNG, Inventory, head_prefixes
 from pyshard.training.rng import restore_streams, seed_all
-from pyshard.training.trees import materialise
+from pyshard.training.state import optimizer_state
+from pyshard.training.state.inventory import RNG, Inventory, head_prefixes
+from pyshard.training.state.trees import materialise
 
 _COUNTERS = ("epoch", "global_step")
 

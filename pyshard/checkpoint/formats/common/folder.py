@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pyshard.checkpoint import containers
-from pyshard.checkpoint.containers import tree
 from pyshard.checkpoint.contents import Contents, Head
+from pyshard.checkpoint.inert import tree
 from pyshard.checkpoint.streaming.lazy import LazyArray
 from pyshard.checkpoint.streaming.source import MAX_SHARDS, Payload, SourceFile
 from pyshard.checkpoint.streaming.stored import bytes_of

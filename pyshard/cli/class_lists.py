@@ -13,13 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyshard.checkpoint import containers
-from pyshard.checkpoint.convert import filling, require_apart
 from pyshard.checkpoint.opened import Checkpoint
-from pyshard.checkpoint.staging import Staging
+from pyshard.checkpoint.operations.convert import filling, require_apart
 from pyshard.checkpoint.streaming.lazy import LazyArray
 from pyshard.checkpoint.streaming.sink import Meter
 from pyshard.checkpoint.streaming.source import SourceFile
 from pyshard.errors import ArgumentError, storage_errors
+from pyshard.storage.local.staging import Staging
 
 Row = tuple[int, list[str]]
 

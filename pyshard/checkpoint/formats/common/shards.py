@@ -6,7 +6,7 @@ from statistics import median_low
 from typing import Any, NamedTuple
 
 from pyshard.checkpoint.contents import Head
-from pyshard.checkpoint.folder import require_same
+from pyshard.checkpoint.formats.common.folder import require_same
 from pyshard.checkpoint.streaming.lazy import Joined, LazyArray
 from pyshard.checkpoint.streaming.source import SourceFile
 from pyshard.checkpoint.streaming.stored import transposed

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyshard.checkpoint.containers.tree import (
+from pyshard.checkpoint.inert.tree import (
     Global,
     Instance,
     Persistent,

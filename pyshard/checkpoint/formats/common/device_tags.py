@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pyshard.checkpoint.contents import Contents
-from pyshard.checkpoint.shards import Shard
+from pyshard.checkpoint.formats.common.shards import Shard
 from pyshard.errors import warn
 
 _USUAL_NODE = 8

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from pyshard.checkpoint.containers.tree import Global, Instance, StateDict, Storage
+from pyshard.checkpoint.inert.tree import Global, Instance, StateDict, Storage
 from pyshard.checkpoint.streaming.lazy import LazyArray
 from pyshard.checkpoint.streaming.source import MAX_NESTING, MAX_NODES, Payload
 from pyshard.checkpoint.streaming.stored import bytes_of

@@ -10,18 +10,19 @@ import numpy as np
 
 from pyshard import events
 from pyshard.checkpoint import formats
-from pyshard.checkpoint.adapt import Adaptation, cast, describe, float_dtype
-from pyshard.checkpoint.containers import numpy_file, safetensors_file, torch_file, tree
+from pyshard.checkpoint.containers import numpy_file, safetensors_file, torch_file
 from pyshard.checkpoint.contents import Contents
 from pyshard.checkpoint.detection import PathLike, as_path
-from pyshard.checkpoint.format import WritableFormat
+from pyshard.checkpoint.formats.common.format import WritableFormat
+from pyshard.checkpoint.inert import tree
 from pyshard.checkpoint.opened import Source, opened, warn_of_losses
-from pyshard.checkpoint.staging import FolderStaging, Staging
+from pyshard.checkpoint.operations.adapt import Adaptation, cast, describe, float_dtype
 from pyshard.checkpoint.streaming.lazy import Converted, LazyArray
 from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.checkpoint.streaming.sink import Meter, OutputFile, Progress, Sink
 from pyshard.checkpoint.streaming.source import MAX_SHARDS
 from pyshard.errors import ArgumentError, integer, listed, warn
+from pyshard.storage.local.staging import FolderStaging, Staging
 
 _MERGED: dict[str, Callable[[Any, OutputFile], None]] = {
     ".npz": numpy_file.save,

@@ -12,18 +12,18 @@ from torch import Tensor, nn
 from pyshard.checkpoint import detection, torch_state
 from pyshard.checkpoint.contents import Contents, Head
 from pyshard.checkpoint.detection import PathLike, as_path
-from pyshard.checkpoint.folder import Folder
 from pyshard.checkpoint.formats import native
-from pyshard.checkpoint.staging import FolderStaging
+from pyshard.checkpoint.formats.common.folder import Folder
 from pyshard.checkpoint.streaming.lazy import zeros
 from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.checkpoint.streaming.sink import Meter, Sink
 from pyshard.checkpoint.streaming.tensors import lazy
 from pyshard.errors import ArgumentError, ExistsError, StorageError, listed
+from pyshard.storage.local.staging import FolderStaging
 from pyshard.training.head import PartialFC
-from pyshard.training.inventory import RNG, Inventory, head_prefixes, parameters_of
 from pyshard.training.rng import capture_streams
-from pyshard.training.trees import inert
+from pyshard.training.state.inventory import RNG, Inventory, head_prefixes, parameters_of
+from pyshard.training.state.trees import inert
 
 # A network file system may take a moment to show another machine's new file.
 _PATIENCE_SECONDS = 3

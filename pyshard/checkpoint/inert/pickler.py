@@ -5,8 +5,8 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from pyshard.checkpoint.containers.tree import Global, Instance, Persistent, StateDict
-from pyshard.checkpoint.containers.unpickler import ORDERED_DICT
+from pyshard.checkpoint.inert.tree import Global, Instance, Persistent, StateDict
+from pyshard.checkpoint.inert.unpickler import ORDERED_DICT
 from pyshard.checkpoint.streaming.source import Payload
 from pyshard.checkpoint.streaming.stored import bytes_of
 from pyshard.errors import ArgumentTypeError

@@ -1,0 +1,1 @@
+"""What the formats share: their base classes, numbered files, and joining shards."""

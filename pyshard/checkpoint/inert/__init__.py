@@ -1,0 +1,1 @@
+"""Trees that run no code, and their forms as a pickle and as JSON."""

@@ -1,0 +1,1 @@
+"""A local or mounted file system."""

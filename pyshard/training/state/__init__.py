@@ -1,0 +1,1 @@
+"""Saving torch's training state, and loading it on any world size."""
