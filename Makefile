@@ -28,7 +28,7 @@ install: $(VENV)/.built-$(WERROR)
 # The demo has an environment of its own, with pyshard as a user installs it and no framework.
 DEMO_VENV ?= .venv-demo
 
-$(DEMO_VENV)/.built: $(NATIVE) $(shell find pyshard -name '*.py')
+$(DEMO_VENV)/.built: $(NATIVE) $(shell find pyshard -name '*.py' -o -name '*.pyi')
 	$(PYTHON) -m venv $(DEMO_VENV)
 	$(DEMO_VENV)/bin/python -m pip install --quiet .
 	touch $@

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pyshard.errors import warn
 from pyshard.training.head import PartialFC
@@ -46,18 +46,20 @@ class PartialFC_V2(PartialFC):
         super().__init__(
             embedding_size, num_classes, margin=margin_loss, sample_rate=sample_rate, seed=seed
         )
-        self.fp16, self.world_size = fp16, self.partition.world_size
-        self.class_start, self.num_local = self.partition.range(self.rank).start, len(self.weight)
+        self.fp16 = fp16
+        self.world_size = self.partition.world_size
+        self.class_start = self.partition.range(self.rank).start
+        self.num_local = len(self.weight)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, local_embeddings: Tensor, local_labels: Tensor) -> Tensor:
         if isinstance(local_labels, Tensor):
             local_labels = local_labels.reshape(-1).long()
-        with torch.autocast(
-            self.weight.device.type, torch.float16, self.fp16 and self.weight.is_cuda
-        ):
+        is_half = self.fp16 and self.weight.is_cuda
+        with torch.autocast(self.weight.device.type, torch.float16, enabled=is_half):
             loss: Tensor = super().forward(local_embeddings, local_labels)
         return loss
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        nn.Module._save_to_state_dict(self, destination, prefix, keep_vars)
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        del destination[f"{prefix}draw"]

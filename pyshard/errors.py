@@ -1,9 +1,9 @@
 """Every error derives from PyshardError, and from the built-in that a caller would expect."""
 
+import inspect
 import math
 import operator
 import os
-import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -87,9 +87,11 @@ class ExistsError(StorageError, FileExistsError):
 def warn(message: str) -> None:
     """Issue a PyshardWarning that points at the first caller outside this package."""
     package = os.path.dirname(__file__) + os.sep
-    level, frame = 1, sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(package):
-        level, frame = level + 1, frame.f_back
+    level = 1
+    frame = inspect.currentframe()
+    while frame and frame.f_back and frame.f_code.co_filename.startswith(package):
+        level += 1
+        frame = frame.f_back
     warnings.warn(message, PyshardWarning, stacklevel=level)
 
 

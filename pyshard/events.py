@@ -30,12 +30,8 @@ class Job:
     def emit(self, event: str, **fields: Any) -> None:
         """`fields` must hold no paths: people share these records."""
         seconds = round(time.perf_counter() - self._start, 4)
-        record = {
-            "event": event,
-            **self._identity,
-            "time": time.time(),
-            "seconds": seconds,
-        } | fields
+        record = {"event": event, **self._identity, "time": time.time(), "seconds": seconds}
+        record |= fields
         with suppress(Exception):  # A failing sink must not fail the job.
             LOGGER.info("%s %s: %s", self._identity["job"], event, fields, extra={"event": record})
 

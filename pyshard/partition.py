@@ -83,7 +83,7 @@ class Partition:
         return bisect_right(self._starts, class_id) - 1
 
     def __eq__(self, other: object) -> bool:
-        return self._sizes == other._sizes if isinstance(other, Partition) else NotImplemented
+        return self._sizes == other.sizes if isinstance(other, Partition) else NotImplemented
 
     def __hash__(self) -> int:
         return hash(self._sizes)
@@ -129,12 +129,13 @@ class Run(NamedTuple):
 
 def locate(source: Partition, start: int, stop: int, target: int = 0) -> Iterator[Run]:
     """The runs that bring global classes [start, stop) together in one target shard."""
-    position, rank = start, bisect_right(source._starts, start) - 1
+    position = start
     while position < stop:
-        first, end = source._starts[rank], min(source._starts[rank + 1], stop)
-        if end > position:
-            yield Run(rank, position - first, end - first, target, position - start)
-        position, rank = end, rank + 1
+        rank = source.owner(position)
+        classes = source.range(rank)
+        end = min(classes.stop, stop)
+        yield Run(rank, position - classes.start, end - classes.start, target, position - start)
+        position = end
 
 
 def plan(source: Partition, target: Partition) -> list[Run]:
@@ -146,13 +147,14 @@ def plan(source: Partition, target: Partition) -> list[Run]:
         )
     # One walk over both, which for a few ranks is much faster than a `locate` for each.
     runs = []
-    rank, start, size = 0, 0, source._sizes[0]
-    for target_rank, wanted in enumerate(target._sizes):
+    sizes = source.sizes
+    rank, start, size = 0, 0, sizes[0]
+    for target_rank, wanted in enumerate(target.sizes):
         offset = 0
         while offset < wanted:
             while start == size:
                 rank += 1
-                start, size = 0, source._sizes[rank]
+                start, size = 0, sizes[rank]
             count = size - start
             if count > wanted - offset:
                 count = wanted - offset

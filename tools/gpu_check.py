@@ -32,6 +32,7 @@ STAGE_SECONDS = 500
 # By the name that imports each.
 PACKAGES = {
     "hypothesis": "hypothesis",
+    "lazy_loader": "lazy-loader",
     "ml_dtypes": "ml_dtypes",
     "numpy": "numpy",
     "pip": "pip",

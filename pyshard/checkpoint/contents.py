@@ -1,14 +1,18 @@
 """A checkpoint, apart from any format: what readers produce and writers consume."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 from pyshard.checkpoint.inert import tree
+from pyshard.checkpoint.leftovers import Leftovers, Record
 from pyshard.checkpoint.streaming.lazy import LazyArray, Slice
 from pyshard.checkpoint.streaming.source import Payload, SourceFile
+from pyshard.errors import CheckpointError
 from pyshard.partition import Partition
+from pyshard.storage.store import Location
+
+AnyRecord = TypeVar("AnyRecord", bound=Record)
 
 DEFAULT_HEAD = "head"
 PARAMETERS = ("weight", "master_weight", "bias")
@@ -23,7 +27,12 @@ FACTORS = {
 Convention = frozenset[str]
 
 
-@dataclass(frozen=True)
+def describe(convention: Convention) -> str:
+    factors = " and ".join(FACTORS[factor] for factor in sorted(convention))
+    return f"multiplied by {factors}" if factors else "as torch keeps it"
+
+
+@dataclass(frozen=True, kw_only=True)
 class Head:
     partition: Partition
     # Whole and classes first, whatever their layout in the files.
@@ -55,9 +64,8 @@ class Head:
         return {name: Slice(array, rows) for name, array in self.tensors.items()}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Contents:
-    format: str
     heads: dict[str, Head]
     # Whose conventions `state` follows: "torch", "paddle", "mxnet", or "" if there is none.
     framework: str = ""
@@ -66,28 +74,7 @@ class Contents:
     state: dict[str, Any] = field(default_factory=dict)
     # Where a role has another key in `state`.
     roles: dict[str, str] = field(default_factory=dict)
-
-    # The trainer that `native` and `companions` belong to. They outlast a stay in our own format.
-    origin: str = ""
-    # What that trainer's writer needs to give the files their old form, as an inert tree.
-    native: Any = None
-    # Files that do not depend on the ranks or the classes, as bytes.
-    companions: dict[str, LazyArray] = field(default_factory=dict)
-
-    # The rest describes the files that were read.
-    path: Path = Path()
-    files: Sequence[SourceFile] = ()
-    # Checksummed ranges inside the companions.
-    companion_payloads: Sequence[Payload] = ()
-    # Reads an old rank's own tree again, for a new rank. Keeping them all would take too much.
-    rank_tree: Callable[[int], Any] | None = None
-    # What differs between those trees, in words.
-    rank_differences: str = ""
-    # The file that one more rank would have, if nothing shows whether it is missing.
-    next_file: str | None = None
-    # What the files hold but cannot be carried, as sentences.
-    lost: Sequence[str] = ()
-    provenance: Sequence[Any] = ()
+    leftovers: Leftovers | None = None
 
     @property
     def head(self) -> Head:
@@ -98,10 +85,81 @@ class Contents:
     def world_size(self) -> int:
         return next(iter(self.heads.values())).partition.world_size
 
+    def key_of(self, role: str) -> str:
+        return self.roles.get(role, role)
+
     def role(self, name: str, default: Any = None) -> Any:
-        return self.state.get(self.roles.get(name, name), default)
+        return self.state.get(self.key_of(name), default)
+
+    def counters(self) -> dict[str, int]:
+        """The epoch and the global step, where they are known."""
+        values = {name: self.role(name) for name in ("epoch", "global_step")}
+        return {name: value for name, value in values.items() if type(value) is int}
+
+    @property
+    def origin(self) -> str:
+        return self.leftovers.origin if self.leftovers else ""
+
+    @property
+    def companions(self) -> dict[str, LazyArray]:
+        return self.leftovers.companions if self.leftovers else {}
+
+    @property
+    def rank_differences(self) -> str:
+        if self.leftovers is None or self.leftovers.per_rank is None:
+            return ""
+        return self.leftovers.per_rank.differences
+
+    def record(self, kind: type[AnyRecord]) -> AnyRecord | None:
+        """The record of the leftovers, whose origin must be the format that defines `kind`."""
+        record = self.leftovers.record if self.leftovers else None
+        if record is None or isinstance(record, kind):
+            return record
+        try:
+            return kind.from_tree(record.to_tree())
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise CheckpointError(
+                f"The checkpoint's record of its {self.origin} files is damaged: {error!r:.200}."
+            ) from error
+
+    def for_rank(self, rank: int) -> "Contents":
+        """With that rank's own state and buffers, where the ranks have their own."""
+        if self.leftovers is None or self.leftovers.per_rank is None:
+            return self
+        own = self.leftovers.per_rank.read(rank)
+        heads = {}
+        for name, head in self.heads.items():
+            heads[name] = replace(head, buffers=own.buffers.get(name, head.buffers))
+        return replace(self, heads=heads, state=self.state if own.state is None else own.state)
+
+    def with_ranks_alike(self) -> "Contents":
+        """Every rank gets `state` and the heads' `buffers`, which are rank 0's."""
+        if self.leftovers is None:
+            return self
+        return replace(self, leftovers=replace(self.leftovers, per_rank=None))
 
     def payloads(self) -> Iterator[Payload]:
+        """The ranges of source files that hold any of it."""
         heads = [(head.tensors, head.buffers) for head in self.heads.values()]
-        yield from tree.payloads([heads, self.state, self.native, self.companions])
-        yield from self.companion_payloads
+        record = self.leftovers.record if self.leftovers else None
+        record_tree = record.to_tree() if record else None
+        yield from tree.payloads([heads, self.state, record_tree, self.companions])
+        if self.leftovers:
+            yield from self.leftovers.companion_payloads
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """Contents, with a report of the files that they came from."""
+
+    contents: Contents
+    format: str
+    # The folder.
+    location: Location
+    files: Sequence[SourceFile]
+    # The file that one more rank would have, if nothing shows whether it is missing.
+    next_file: str | None = None
+    # What the files hold but cannot be carried, as sentences.
+    lost: Sequence[str] = ()
+    # An entry for each time that pyshard has written it, if the format keeps them.
+    provenance: Sequence[Any] = ()

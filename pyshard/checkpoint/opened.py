@@ -1,4 +1,4 @@
-"""The public view of a checkpoint on disk."""
+"""Opening a checkpoint, and the public view of one."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyshard.checkpoint import detection
-from pyshard.checkpoint.contents import Contents, Head
-from pyshard.checkpoint.detection import PathLike
+from pyshard.checkpoint.contents import Head, Reading
 from pyshard.checkpoint.formats.common.format import ReadOptions
 from pyshard.checkpoint.streaming.lazy import LazyArray, Slice
 from pyshard.checkpoint.streaming.reader import Block, Reader
@@ -28,6 +27,74 @@ from pyshard.errors import (
     warn,
 )
 from pyshard.partition import Partition
+from pyshard.storage.paths import PathLike
+from pyshard.storage.store import Location
+
+
+class Opened:
+    """A reading, and what the user chose from it. Operations take this, and users a Checkpoint."""
+
+    def __init__(self, reading: Reading, options: ReadOptions) -> None:
+        self.reading = reading
+        self.contents = reading.contents
+        self.location = reading.location
+        # The chosen head, or else all.
+        self.heads = self._choose_heads(options.head)
+        # Whether a class count from the user has shown that no rank is missing.
+        self.is_counted = options.num_classes is not None
+        if options.num_classes is not None:
+            self._require_count(options.num_classes)
+
+    def _choose_heads(self, name: str | None) -> dict[str, Head]:
+        heads = self.contents.heads
+        if name is None:
+            return heads
+        if name not in heads:
+            problem = f"{self.location} has no head {name!r}. It has: {listed(heads)}."
+            raise ambiguous(problem, "head")
+        return {name: heads[name]}
+
+    def _require_count(self, num_classes: int) -> None:
+        counts = [head.num_classes for head in self.heads.values()]
+        if num_classes not in counts:
+            next_file = self.reading.next_file
+            question = f" Is {next_file} missing?" if next_file else ""
+            raise CheckpointError(
+                f"{self.location} holds {listed(counts)} classes on {self.contents.world_size} "
+                f"ranks, but num_classes is {num_classes}.{question}"
+            )
+
+    def require_one_head(self) -> None:
+        if len(self.heads) > 1:
+            raise ambiguous(f"{self.location} holds several heads: {listed(self.heads)}.", "head")
+
+    @property
+    def head_name(self) -> str:
+        self.require_one_head()
+        return next(iter(self.heads))
+
+    @property
+    def head(self) -> Head:
+        return self.heads[self.head_name]
+
+    @property
+    def backbone(self) -> dict[str, LazyArray]:
+        model = self.contents.role("model")
+        if not isinstance(model, dict):
+            return {}
+        return {name: array for name, array in model.items() if isinstance(array, LazyArray)}
+
+    def last_rank_doubt(self) -> str | None:
+        if self.is_counted or self.reading.next_file is None:
+            return None
+        return (
+            f"The {self.reading.format} format cannot show whether its last rank is missing (that "
+            f"would be {self.reading.next_file}). Pass num_classes (--num-classes) to check."
+        )
+
+    def warn_of_losses(self) -> None:
+        for sentence in self.reading.lost:
+            warn(sentence)
 
 
 class TensorInfo(NamedTuple):
@@ -38,9 +105,8 @@ class TensorInfo(NamedTuple):
 class _ModelState(Mapping[str, NDArray[Any]]):
     """Reads each array when it is asked for."""
 
-    def __init__(self, model: Any) -> None:
-        entries = model.items() if isinstance(model, dict) else ()
-        self._arrays = {name: array for name, array in entries if isinstance(array, LazyArray)}
+    def __init__(self, arrays: dict[str, LazyArray]) -> None:
+        self._arrays = arrays
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         return self._arrays[name].load()
@@ -55,81 +121,60 @@ class _ModelState(Mapping[str, NDArray[Any]]):
 class Checkpoint:
     """What `open_checkpoint` returns. It holds no file open and no tensor data."""
 
-    def __init__(self, contents: Contents, options: ReadOptions) -> None:
-        self._contents, self._chosen = contents, options.head
-        self._is_counted = options.num_classes is not None
+    def __init__(self, opened: Opened) -> None:
+        self._opened = opened
         self._verified: set[Block] = set()
-        if options.head is not None and options.head not in contents.heads:
-            problem = f"{contents.path} has no head {options.head!r}."
-            raise ambiguous(f"{problem} It has: {listed(contents.heads)}.", "head")
-        if options.num_classes not in (None, *(h.num_classes for h in self._heads.values())):
-            after = contents.next_file
-            raise CheckpointError(
-                f"{contents.path} holds {listed(h.num_classes for h in self._heads.values())} "
-                f"classes on {contents.world_size} ranks, but num_classes is {options.num_classes}."
-                + (f" Is {after} missing?" if after else "")
-            )
-
-    @property
-    def _heads(self) -> dict[str, Head]:
-        """The chosen head, or else all."""
-        heads = self._contents.heads
-        return heads if self._chosen is None else {self._chosen: heads[self._chosen]}
-
-    @property
-    def _head(self) -> Head:
-        if len(self._heads) > 1:
-            raise ambiguous(f"{self.path} holds several heads: {listed(self._heads)}.", "head")
-        return next(iter(self._heads.values()))
 
     @property
     def path(self) -> Path:
         """The folder that holds the files."""
-        return self._contents.path
+        return Path(self._opened.location.path)
 
     @property
     def format(self) -> str:
-        return self._contents.format
+        return self._opened.reading.format
 
     @property
     def heads(self) -> tuple[str, ...]:
         """The names of all the heads in the files."""
-        return tuple(self._contents.heads)
+        return tuple(self._opened.contents.heads)
 
     @property
     def num_classes(self) -> int:
-        return self._head.num_classes
+        return self._opened.head.num_classes
 
     @property
     def embedding_size(self) -> int:
-        return self._head.embedding_size
+        return self._opened.head.embedding_size
 
     @property
     def partition(self) -> Partition:
         """How the files split the classes. Padding is not counted."""
-        return self._head.partition
+        return self._opened.head.partition
 
     @property
     def tensors(self) -> dict[str, TensorInfo]:
         """The shape, classes first, and the dtype of each per-class tensor."""
-        return {name: TensorInfo(x.shape, x.dtype) for name, x in self._head.tensors.items()}
+        tensors = self._opened.head.tensors
+        return {name: TensorInfo(array.shape, array.dtype) for name, array in tensors.items()}
 
     @property
     def model_state(self) -> Mapping[str, NDArray[Any]]:
         """The backbone's arrays by name. Empty if the files hold none."""
-        return _ModelState(self._contents.role("model"))
+        return _ModelState(self._opened.backbone)
 
     def read(self, name: str, start: int = 0, stop: int | None = None, *, out: Any = None) -> Any:
         """Classes [start, stop) of a per-class tensor, as stored, with their checksums checked.
 
         `out` is a NumPy array or a torch tensor, of any strides, device and float dtype.
         """
-        tensors, count = self._head.tensors, self.num_classes
+        tensors, count = self._opened.head.tensors, self.num_classes
         if not isinstance(name, str) or name not in tensors:
             raise UnknownNameError(
                 f"{self.path} has no tensor {name!r}. It has: {listed(tensors)}."
             )
-        start, stop = integer(start, "start"), count if stop is None else integer(stop, "stop")
+        start = integer(start, "start")
+        stop = count if stop is None else integer(stop, "stop")
         if not 0 <= start <= stop <= count:
             raise OutOfRangeError(f"Cannot read classes {start} to {stop} of {count}.")
         rows = Slice(tensors[name], range(start, stop))
@@ -137,8 +182,10 @@ class Checkpoint:
             return rows.read(reader) if out is None else read_into(rows, out, reader)
 
     def __repr__(self) -> str:
-        heads = (f"{k}: {h.num_classes} x {h.embedding_size}" for k, h in self._heads.items())
-        ranks = self._contents.world_size
+        heads = []
+        for name, head in self._opened.heads.items():
+            heads.append(f"{name}: {head.num_classes} x {head.embedding_size}")
+        ranks = self._opened.contents.world_size
         return f"<Checkpoint {str(self.path)!r}, {self.format}, {ranks} ranks, {listed(heads)}>"
 
 
@@ -150,28 +197,28 @@ class Unopened:
     options: ReadOptions
 
     @cached_property
-    def checkpoint(self) -> Checkpoint:
+    def opened(self) -> Opened:
         return opened(self.path, self.options)
 
 
-Source = Checkpoint | Unopened | PathLike | Sequence[PathLike]
+Source = Checkpoint | Unopened | Location | PathLike | Sequence[PathLike]
 
 
-def opened(source: Source, options: ReadOptions | None = None) -> Checkpoint:
+def opened(source: Source, options: ReadOptions | None = None) -> Opened:
     """Unlike `open_checkpoint`, this takes several heads, and leaves warnings to the caller."""
     if isinstance(source, Checkpoint):
-        return source
+        return source._opened  # noqa: SLF001 (a method for this would be public)
     if isinstance(source, Unopened):
-        return source.checkpoint
+        return source.opened
     options = options or ReadOptions()
     if options.num_classes is not None:
         integer(options.num_classes, "num_classes", 1)
     if options.class_axis is not None and integer(options.class_axis, "class_axis") not in (0, 1):
         raise ArgumentError(f"class_axis must be 0 or 1, got {options.class_axis}.")
-    return Checkpoint(detection.read(source, options), options)
+    return Opened(detection.read(source, options), options)
 
 
-def opened_expecting(source: Source, num_classes: Callable[[], int]) -> Checkpoint:
+def opened_expecting(source: Source, num_classes: Callable[[], int]) -> Opened:
     """With a class count known from elsewhere, in case the files need one."""
     try:
         return opened(source)
@@ -179,11 +226,6 @@ def opened_expecting(source: Source, num_classes: Callable[[], int]) -> Checkpoi
         if error.option != "num_classes":
             raise
     return opened(source, ReadOptions(num_classes=num_classes()))
-
-
-def warn_of_losses(contents: Contents) -> None:
-    for sentence in contents.lost:
-        warn(sentence)
 
 
 def open_checkpoint(
@@ -206,8 +248,15 @@ def open_checkpoint(
         key: The name of the centres, in plain shards or DCP.
         class_axis: 0 for `[n, D]` shards, 1 for `[D, n]`, if their shapes do not show it.
     """
-    num_classes = None if num_classes is None else integer(num_classes, "num_classes", 1)
-    checkpoint = opened(path, ReadOptions(format, num_classes, head, prefix, key, class_axis))
-    _ = checkpoint._head
-    warn_of_losses(checkpoint._contents)
-    return checkpoint
+    options = ReadOptions(
+        format=format,
+        num_classes=None if num_classes is None else integer(num_classes, "num_classes", 1),
+        head=head,
+        prefix=prefix,
+        key=key,
+        class_axis=class_axis,
+    )
+    checkpoint = opened(path, options)
+    checkpoint.require_one_head()
+    checkpoint.warn_of_losses()
+    return Checkpoint(checkpoint)

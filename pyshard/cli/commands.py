@@ -21,9 +21,9 @@ from pyshard.cli.options import (
     Overwrite,
     Quiet,
     WorldSize,
-    input_file,
     reads_checkpoint,
 )
+from pyshard.cli.remap import remap
 
 if TYPE_CHECKING:
     from pyshard.checkpoint.opened import Unopened
@@ -61,11 +61,13 @@ def inspect(
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show what a checkpoint holds. Reads headers only."""
-    from pyshard.checkpoint.opened import opened
     from pyshard.checkpoint.operations.summary import summarise
 
-    summary = summarise(opened(source))
-    print(json.dumps(summary, indent=2)) if as_json else display.checkpoint(summary)
+    summary = summarise(source.opened)
+    if as_json:
+        print(json.dumps(summary, indent=2))
+    else:
+        display.checkpoint(summary)
 
 
 def _convert(
@@ -76,7 +78,7 @@ def _convert(
     if not quiet:
         from pyshard.checkpoint.operations.summary import provenance
 
-        display.show(*provenance(source.checkpoint))
+        display.show(*provenance(source.opened))
 
 
 @app.command()
@@ -185,112 +187,17 @@ def verify(
     for problem in report.problems:
         display.say("error", problem)
     if not quiet:
-        verdict = (
-            "OK: both are whole, and agree in every per-class tensor that both hold."
-            if other
-            else "OK: it is whole."
-        )
-        display.show(
-            verdict if report.ok else "FAILED", *(f"Note: {note}" for note in report.notes)
-        )
+        if not report.ok:
+            display.show("FAILED")
+        elif other:
+            display.show("OK: both are whole, and agree in every per-class tensor that both hold.")
+        else:
+            display.show("OK: it is whole.")
+        display.show(*(f"Note: {note}" for note in report.notes))
     raise typer.Exit(0 if report.ok else 1)
 
 
-@app.command()
-@reads_checkpoint
-def remap(
-    source: "Unopened",
-    dst: Destination,
-    old_names: Annotated[
-        Path | None, input_file("The identities of the old classes, one a line, in order.")
-    ] = None,
-    new_names: Annotated[
-        Path | None, input_file("The same for the new classes. Unknown names are added.")
-    ] = None,
-    join: Annotated[
-        Path | None, input_file("With names: lines of 'old name, new name' for duplicates.")
-    ] = None,
-    keep: Annotated[
-        Path | None, input_file("The old classes to keep, one a line, in their new order.")
-    ] = None,
-    drop: Annotated[Path | None, input_file("The old classes to drop, one a line.")] = None,
-    mapping: Annotated[
-        Path | None, input_file("A line for each old class: its new class, or -1.")
-    ] = None,
-    append: Annotated[
-        int, Option(min=0, metavar="N", help="Add this many classes at the end.")
-    ] = 0,
-    new_centres: Annotated[
-        Path | None, input_file("A .npy with a row for each added class.")
-    ] = None,
-    seed: Annotated[
-        int, Option(min=0, metavar="N", help="For random centres of added classes.")
-    ] = 0,
-    label_map: Annotated[
-        Path | None, input_file("Write each old class's new one here, as for --mapping.")
-    ] = None,
-    to: Annotated[str | None, Option(metavar="FORMAT", help="By default the source's.")] = None,
-    world_size: WorldSize = None,
-    overwrite: Overwrite = False,
-    quiet: Quiet = False,
-) -> None:
-    """Keep, drop, reorder, join and add classes.
-
-    Say which by --old-names with --new-names, or by --keep, --drop or --mapping.
-    """
-    import numpy as np
-
-    from pyshard.checkpoint.opened import opened
-    from pyshard.cli import class_lists
-
-    ways = [way for way in (old_names, keep, drop, mapping) if way]
-    if (
-        len(ways) > 1
-        or not (ways or append)
-        or bool(old_names) != bool(new_names)
-        or (join and not old_names)
-    ):
-        raise typer.BadParameter(
-            "pass --old-names with --new-names (and --join), or one of --keep, --drop and "
-            "--mapping, or --append."
-        )
-    checkpoint = opened(source)
-    count, targets = checkpoint.num_classes, np.arange(checkpoint.num_classes)
-    if old_names and new_names:
-        targets, count = class_lists.match_names(old_names, new_names, join, count)
-    elif ways:
-        targets = (
-            class_lists.read_mapping(mapping, count)
-            if mapping
-            else class_lists.read_selection(ways[0], count, bool(keep))
-        )
-        count = int(targets.max()) + 1
-    centres = new_centres and class_lists.read_centres(new_centres)
-    with (
-        class_lists.writing_label_map(targets, label_map, dst, checkpoint, overwrite),
-        display.writing(dst, quiet) as progress,
-    ):
-        pyshard.remap(
-            checkpoint,
-            dst,
-            targets,
-            num_classes=count + append,
-            new_centres=centres,
-            seed=seed,
-            format=to,
-            world_size=world_size,
-            overwrite=overwrite,
-            progress=progress,
-        )
-    if not quiet:
-        uses = np.bincount(targets[targets >= 0], minlength=count + append)
-        display.show(
-            f"{len(targets):,} classes became {len(uses):,}: {(uses == 1).sum():,} kept, "
-            f"{(targets < 0).sum():,} dropped, {uses[uses > 1].sum():,} joined into "
-            f"{(uses > 1).sum():,}, {(uses == 0).sum():,} added."
-        )
-
-
+app.command()(remap)
 app.command()(export)
 app.command()(bench)
 app.command()(info)

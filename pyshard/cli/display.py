@@ -42,37 +42,33 @@ def size(count: float) -> str:
 
 
 def checkpoint(summary: dict[str, Any]) -> None:
+    backbone_tensors = summary["backbone_tensors"]
     rows = [
         ("Path", summary["path"]),
         ("Format", summary["format"]),
         ("Ranks", summary["world_size"]),
+        ("Files", f"{summary['files']}, {size(summary['bytes'])}"),
+        ("Backbone", f"{backbone_tensors} tensors" if backbone_tensors else "none"),
     ]
-    rows.append(("Files", f"{summary['files']}, {size(summary['bytes'])}"))
-    rows.append(
-        (
-            "Backbone",
-            f"{summary['backbone_tensors']} tensors" if summary["backbone_tensors"] else "none",
-        )
-    )
-    rows += [
-        (label, summary[key])
-        for label, key in (("Epoch", "epoch"), ("Step", "global_step"))
-        if key in summary
-    ]
-    table([*rows, ("State", ", ".join(summary["state"]) or "none")])
+    for label, key in (("Epoch", "epoch"), ("Step", "global_step")):
+        if key in summary:
+            rows.append((label, summary[key]))
+    rows.append(("State", ", ".join(summary["state"]) or "none"))
+    table(rows)
     for name, head in summary["heads"].items():
-        runs = (f"{len(list(run))} x {classes:,}" for classes, run in groupby(head["partition"]))
-        show(
-            "",
-            f"{name}: {head['num_classes']:,} classes of size {head['embedding_size']}, in shards "
-            f"of {', '.join(runs)}",
-        )
-        table(
-            ("", key, x["dtype"], " x ".join(map(str, x["shape"])))
-            for key, x in head["tensors"].items()
-        )
+        _head(name, head)
     if summary["notes"]:
         show("", *(f"Note: {note}" for note in summary["notes"]))
+
+
+def _head(name: str, head: dict[str, Any]) -> None:
+    runs = [f"{len(list(run))} x {classes:,}" for classes, run in groupby(head["partition"])]
+    classes = f"{head['num_classes']:,} classes of size {head['embedding_size']}"
+    show("", f"{name}: {classes}, in shards of {', '.join(runs)}")
+    rows = []
+    for tensor, entry in head["tensors"].items():
+        rows.append(("", tensor, entry["dtype"], " x ".join(map(str, entry["shape"]))))
+    table(rows)
 
 
 @contextmanager

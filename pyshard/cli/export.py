@@ -13,6 +13,7 @@ from typer import Argument, Option
 
 from pyshard.cli import display
 from pyshard.cli.options import Events, Quiet, input_file
+from pyshard.extras import import_optional
 
 
 def _numbers(text: str | None, kind: type, option: str, example: str) -> list[Any] | None:
@@ -90,17 +91,18 @@ def export(
     if int8 and (as_float or fp16):
         raise typer.BadParameter(f"pass --int8 or {'--float' if as_float else '--fp16'}, not both.")
     size = _numbers(input_size, int, "--input-size", "sizes such as 3,112,112")
-    means, scales = (
-        _numbers(text, float, option, "one number, or one for each channel")
-        for text, option in ((mean, "--mean"), (scale, "--scale"))
-    )
-    from pyshard.models.extras import require
-
-    require("torch", "Export")
+    per_channel = "one number, or one for each channel"
+    means = _numbers(mean, float, "--mean", per_channel)
+    scales = _numbers(scale, float, "--scale", per_channel)
+    import_optional("torch", "Export")
     from pyshard.models.exporting.pipeline import Export
     from pyshard.models.exporting.recipe import Recipe
 
-    precision = "int8" if int8 else "float" if as_float else None
+    precision = None
+    if int8:
+        precision = "int8"
+    elif as_float:
+        precision = "float"
     with display.events(events), _libraries_hushed():
         recipe = Recipe(config, size, images)
         report = Export(

@@ -6,44 +6,41 @@ import math
 import numbers
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from pyshard.checkpoint.detection import PathLike, as_path
-from pyshard.checkpoint.operations.convert import filling
-from pyshard.checkpoint.streaming.sink import Meter
-from pyshard.errors import ArgumentError, ArgumentTypeError, ConfigError, storage_errors, warn
+from pyshard.errors import ArgumentError, ArgumentTypeError, ConfigError, warn
 from pyshard.models import config_syntax
 from pyshard.models.names import suggestion
-from pyshard.storage.local.staging import Staging
+from pyshard.storage.paths import PathLike, locate_path
+from pyshard.storage.store import Location
+from pyshard.storage.text import Undecodable, decode, write_text
 
 _MAX_BYTES = 16 << 20
 
 
-def _is_json(path: Path) -> bool:
-    if path.suffix.lower() not in (".yaml", ".yml", ".json"):
-        raise ArgumentError(f"{path} must end in .yaml, .yml or .json.")
-    return path.suffix.lower() == ".json"
+def _is_json(file: Location) -> bool:
+    if file.suffix.lower() not in (".yaml", ".yml", ".json"):
+        raise ArgumentError(f"{file} must end in .yaml, .yml or .json.")
+    return file.suffix.lower() == ".json"
 
 
 def load_config(path: PathLike) -> dict[str, Any]:
-    """Read a YAML or JSON mapping, in UTF-8. Nothing in it is imported or run."""
-    path = as_path(path, "path")
-    parse = config_syntax.parse_json if _is_json(path) else config_syntax.parse_yaml
-    with storage_errors("read", path), path.open("rb") as file:
-        data = file.read(_MAX_BYTES + 1)
+    """Read a YAML or JSON mapping. Nothing in it is imported or run."""
+    file = locate_path(path, "path")
+    parse = config_syntax.parse_json if _is_json(file) else config_syntax.parse_yaml
+    data = file.read_bytes(_MAX_BYTES + 1)
     if len(data) > _MAX_BYTES:
-        raise ConfigError(f"{path} is beyond the limit of {_MAX_BYTES >> 20} MiB.")
+        raise ConfigError(f"{file} is beyond the limit of {_MAX_BYTES >> 20} MiB.")
     try:
-        config = parse(data.decode("utf-8-sig").replace("\r\n", "\n"))
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{path}, line {line}: it is not UTF-8. Save it as UTF-8.") from error
+        config = parse(decode(data).replace("\r\n", "\n"))
+    except Undecodable as error:
+        problem = "it is not UTF-8. Save it as UTF-8."
+        raise ConfigError(f"{file}, line {error.line}: {problem}") from error
     except config_syntax.Malformed as error:
-        raise ConfigError(f"{path}, line {error.line}: {error}.") from error
+        raise ConfigError(f"{file}, line {error.line}: {error}.") from error
     if not isinstance(config, dict):
         found = "nothing" if config is None else f"a {type(config).__name__}"
-        raise ConfigError(f"{path}, line 1: expected keys with values, but found {found}.")
+        raise ConfigError(f"{file}, line 1: expected keys with values, but found {found}.")
     return config
 
 
@@ -75,16 +72,13 @@ def _plain(value: Any, where: str, is_json: bool, depth: int = 0) -> Any:
 
 def dump_config(config: Mapping[str, Any], path: PathLike) -> None:
     """Write YAML or JSON, by the suffix. The file is replaced whole or not at all."""
-    path = as_path(path, "path")
-    is_json = _is_json(path)
+    file = locate_path(path, "path")
+    is_json = _is_json(file)
     if not isinstance(config, Mapping):
         raise ArgumentTypeError(f"config must be a mapping, got {type(config).__name__}.")
     render = config_syntax.format_json if is_json else config_syntax.format_yaml
     text = render(_plain(config, "config", is_json))
-    staging = Staging(path, overwrite=True)
-    with filling(staging, Meter(None)) as sink:
-        # A file name that is not UTF-8 becomes an escape, which JSON reads back.
-        sink.write(staging.destination.name, text.encode(errors="backslashreplace"))
+    write_text(file.stage_file(overwrite=True), text)
 
 
 def strict_update(defaults: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,24 +1,15 @@
-"""The optional libraries. All are imported through `require`, which keeps their telemetry off."""
+"""NNCF and the export libraries. They load through `require`, which keeps their telemetry off."""
 
 import os
 import re
 import sys
 from collections.abc import Mapping
-from importlib import import_module, metadata
+from importlib import metadata
 from importlib.util import find_spec
 from typing import Any
 
-from pyshard.errors import UnavailableError
+from pyshard.extras import import_optional, missing
 
-_EXTRAS = {
-    "torch": "torch",
-    "nncf": "nncf",
-    "openvino": "openvino",
-    "onnx": "onnx",
-    "onnxruntime": "onnx",
-    "onnxscript": "onnx",
-    "fsspec": "url",
-}
 # Each library reads its switch when it is imported. A value that the user has set stands.
 _TELEMETRY_OFF = {"OPENVINO_TELEMETRY_OPTOUT": "1", "NNCF_CI": "1", "ORT_DISABLE_TELEMETRY": "1"}
 _FIRST_TELEMETRY_WITH_OPT_OUT = (2026, 5)
@@ -35,10 +26,6 @@ def _release(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
-def _missing(package: str, problem: str) -> UnavailableError:
-    return UnavailableError(f"{problem} Run: pip install 'pyshard[{_EXTRAS[package]}]'")
-
-
 def _switch_telemetry_off() -> None:
     for name, value in _TELEMETRY_OFF.items():
         os.environ.setdefault(name, value)
@@ -52,17 +39,12 @@ def _switch_telemetry_off() -> None:
 def require(module: str, purpose: str) -> Any:
     """Import a module of an optional library. `purpose` begins the sentence if it is missing."""
     package = module.partition(".")[0]
-    if package not in ("torch", "fsspec"):
-        _switch_telemetry_off()
+    _switch_telemetry_off()
     if package == "nncf":
         check_nncf_is_enabled()
         # Its first forward pass compiles C++, which can outlast its own limit of a minute.
         os.environ.setdefault("NNCF_EXTENSION_LOAD_TIMEOUT", "600")
-    try:
-        return import_module(module)
-    except ImportError as error:
-        problem = f"{purpose} needs {package}, which cannot be imported ({error})."
-        raise _missing(package, problem) from error
+    return import_optional(module, purpose)
 
 
 def get_nncf_version() -> str | None:
@@ -81,7 +63,7 @@ def check_nncf_is_enabled() -> None:
     if not is_nncf_enabled():
         version = get_nncf_version()
         found = f"{version} is installed" if version else "it is not installed"
-        raise _missing("nncf", f"Quantization needs NNCF 3, and {found}.")
+        raise missing("nncf", f"Quantization needs NNCF 3, and {found}.")
 
 
 def is_accuracy_aware_training_set(nncf_config: Mapping[str, Any]) -> bool:

@@ -7,120 +7,51 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from pyshard.checkpoint.backbones.matching import Match, Shape
+from pyshard.checkpoint.backbones.names import is_nncf_key
 from pyshard.checkpoint.inert import tree
 from pyshard.checkpoint.streaming.lazy import LazyArray
 from pyshard.checkpoint.streaming.reader import Reader
-from pyshard.checkpoint.streaming.tensors import read_into
-from pyshard.errors import ArgumentError, CheckpointError, WeightsError, listed, warn
+from pyshard.errors import ArgumentError, WeightsError, listed, warn
 from pyshard.models.modules import heads_in, is_quantized, summary, unwrapped
-from pyshard.models.stored import Stored, is_nncf_key, metadata, plain_names, reading
-from pyshard.resharding.dtypes import dtype_name
-from pyshard.training.state.trees import materialise
+from pyshard.models.stored import Stored, reading
+from pyshard.training.state.modules import match, read_state
+from pyshard.training.state.trees import materialise, read_tensor
 
 
-def _read(array: LazyArray, reader: Reader) -> torch.Tensor:
-    dtype = getattr(torch, array.dtype.name, None)
-    if not isinstance(dtype, torch.dtype):
-        raise CheckpointError(f"A stored tensor is {array.dtype.name}, which torch does not have.")
-    tensor: torch.Tensor = read_into(array, torch.empty(array.shape, dtype=dtype), reader)
-    return tensor
+def _with_shape(name: str, shape: Shape) -> str:
+    return f"{name} {shape}" if shape else name
 
 
-def _shape(value: Any) -> tuple[int, ...] | None:
-    """None for extra state, and for a lazy module's parameter, which takes any shape."""
-    if nn.parameter.is_lazy(value):
-        return None
-    return tuple(value.shape) if isinstance(value, LazyArray | torch.Tensor) else None
-
-
-def _fits(stored: Any, own: Any) -> bool:
-    # torch before 0.4 had no scalars.
-    return _shape(own) in (None, _shape(stored)) or (_shape(own), _shape(stored)) == ((), (1,))
-
-
-def _match(own: dict[str, Any], state: dict[str, Any], name: str, strict: bool) -> dict[str, Any]:
-    """The stored value for each of the model's keys that has one of the right shape."""
-    keys = {plain: key for key, plain in plain_names(own).items()}
-    # Of what is not a tensor, such as Paddle's table of names, only extra state is the model's.
-    kept = [k for k, v in state.items() if isinstance(v, LazyArray) or k.endswith("_extra_state")]
-    found = {plain: state[key] for key, plain in plain_names(kept).items()}
-    matched = {keys[k]: v for k, v in found.items() if k in keys and _fits(v, own[keys[k]])}
+def _misfits(found: Match) -> str:
+    """Empty if all fits."""
     problems = {
-        "Missing from the file": [
-            f"{k} {_shape(own[key]) or ''}".rstrip()
-            for k, key in keys.items()
-            if k not in found and not k.endswith("num_batches_tracked")
-        ],
-        "Not in the model": [
-            f"{k} {_shape(v) or ''}".rstrip() for k, v in found.items() if k not in keys
-        ],
+        "Missing from the file": [_with_shape(each.name, each.wanted) for each in found.missing],
+        "Not in the model": [_with_shape(each.name, each.stored) for each in found.unexpected],
         "Of another shape": [
-            f"{k} is {_shape(v)} in the file and {_shape(own[keys[k]])} in the model"
-            for k, v in found.items()
-            if k in keys and keys[k] not in matched
+            f"{each.name} is {each.stored} in the file and {each.wanted} in the model"
+            for each in found.misshapen
         ],
     }
-    report = " ".join(f"{kind}: {listed(items)}." for kind, items in problems.items() if items)
-    if all(key.endswith("num_batches_tracked") for key in matched):
-        raise WeightsError(f"Nothing in {name} fits the model. Is it another model's? {report}")
-    if report and strict:
-        raise WeightsError(f"{name} does not fit the model. {report}")
-    if report:
-        warn(f"{name} was loaded in part. {report}")
-    return matched
+    return " ".join(f"{kind}: {listed(items)}." for kind, items in problems.items() if items)
 
 
 def fill(model: nn.Module, state: dict[str, Any], name: str, strict: bool) -> None:
     """Like `load_state_dict`, from lazy arrays. Names and shapes are checked before any change."""
     own = model.state_dict()
-    if any(isinstance(value, torch.Tensor) and value.is_meta for value in own.values()):
-        raise ArgumentError("The model is on the meta device. Call to_empty(device=...) first.")
-    matched = _match(own, state, name, strict)
-    # Reading into the model's own memory spares a copy, and allocating as much again. Tied
-    # weights are read once, so that two threads never write to one place.
-    places = {key: own[key].data_ptr() for key, v in matched.items() if _is_direct(v, own[key])}
-    readers = set({place: key for key, place in places.items()}.values())
-    values: Any = OrderedDict.fromkeys(matched)
-    with Reader() as reader:
-
-        def read(key: str) -> None:
-            stored = matched[key]
-            if key in readers:
-                read_into(stored, own[key], reader)
-            if key in places:
-                values[key] = own[key]
-            else:
-                is_array = isinstance(stored, LazyArray)
-                values[key] = _read(stored, reader) if is_array else materialise(stored)
-
-        # Threads would spend longer waiting for the interpreter than reading the small ones.
-        large = dict.fromkeys(k for k, v in matched.items() if getattr(v, "nbytes", 0) >= 1 << 18)
-        reader.spread(read, list(large))
-        for key in (key for key in matched if key not in large):
-            read(key)
-    # Modules still get their say: NNCF's quantizers work out their levels here. torch skips
-    # the copy of a tensor onto itself.
-    values._metadata = {
-        module: {"version": entry["version"]}
-        for module, entry in (getattr(own, "_metadata", {}) | metadata(state)).items()
-        if "version" in entry
-    }
+    found = match(own, state)
+    misfits = _misfits(found)
+    if not found.has_weights:
+        raise WeightsError(f"Nothing in {name} fits the model. Is it another model's? {misfits}")
+    if misfits and strict:
+        raise WeightsError(f"{name} does not fit the model. {misfits}")
+    if misfits:
+        warn(f"{name} was loaded in part. {misfits}")
+    values = read_state(own, found, name, in_place=True)
     try:
-        model.load_state_dict(values, strict=False)
+        model.load_state_dict(values, strict=False)  # NNCF's quantizers work out their levels here.
     except RuntimeError as error:
         raise WeightsError(f"{name} does not fit the model: {summary(error)}") from error
-
-
-def _is_direct(stored: Any, own: Any) -> bool:
-    return (
-        isinstance(stored, LazyArray)
-        and type(own) is torch.Tensor
-        and own.is_cpu
-        and own.layout is torch.strided
-        and (tuple(own.shape), dtype_name(own.dtype)) == (stored.shape, stored.dtype.name)
-        # Views of one storage may overlap in part.
-        and own.nbytes == own.untyped_storage().nbytes()
-    )
 
 
 def float_part(state: dict[str, Any]) -> dict[str, Any]:
@@ -207,10 +138,9 @@ def load_checkpoint(
         fill(model, _chosen(model, stored, weights), stored.name, strict)
         if not stored.is_compressed:
             return None, None
+        state: dict[str, Any] = OrderedDict()
         with Reader() as reader:
-            state = OrderedDict(
-                (key, place(_read(value, reader), getattr(value, "device", "cpu")))
-                for key, value in stored.state.items()
-                if isinstance(value, LazyArray)
-            )
+            for key, value in stored.state.items():
+                if isinstance(value, LazyArray):
+                    state[key] = place(read_tensor(value, reader), getattr(value, "device", "cpu"))
         return plain_compression(stored.compression), state

@@ -4,14 +4,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 
+from pyshard import private_api
 from pyshard.errors import ArgumentError, ArgumentTypeError, ModelError, PyshardError
 from pyshard.training.head import PartialFC
 from pyshard.training.state.inventory import without_wrappers
-
-# The child in which NNCF keeps a model's quantizers.
-NNCF_HOOKS = "__nncf_hooks"
 
 
 def require_module(model: Any) -> None:
@@ -39,7 +36,7 @@ def require_no_head(model: nn.Module, remedy: str) -> None:
 
 
 def is_quantized(model: nn.Module) -> bool:
-    return any(name.endswith(NNCF_HOOKS) for name, _ in model.named_modules())
+    return any(name.endswith(private_api.NNCF_HOOKS) for name, _ in model.named_modules())
 
 
 def run(model: nn.Module, inputs: tuple[Any, ...]) -> Any:
@@ -84,7 +81,7 @@ def count_parameters(*modules: nn.Module, local: bool = False) -> int:
 
 def _hold_statistics(module: nn.Module, _: Any) -> None:
     for layer in module.modules():
-        if isinstance(layer, _NormBase) and layer.training:
+        if private_api.keeps_statistics(layer) and layer.training:
             layer.eval()
 
 
@@ -93,9 +90,9 @@ def freeze(module: nn.Module) -> None:
     module.requires_grad_(False)
     for layer in module.modules():
         # The root's hook covers layers that are swapped in later, as by convert_sync_batchnorm.
-        if (layer is module or isinstance(layer, _NormBase)) and not is_frozen(layer):
+        if (layer is module or private_api.keeps_statistics(layer)) and not is_frozen(layer):
             layer.register_forward_pre_hook(_hold_statistics)
 
 
 def is_frozen(module: nn.Module) -> bool:
-    return _hold_statistics in module._forward_pre_hooks.values()
+    return _hold_statistics in private_api.forward_pre_hooks(module)

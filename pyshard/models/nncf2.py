@@ -7,18 +7,16 @@ so a forward pass is recorded.
 
 import inspect
 import re
-from collections import defaultdict
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import nn
 
+from pyshard.checkpoint.backbones.names import is_nncf_key, plain_names
 from pyshard.errors import WeightsError, listed, warn
-from pyshard.models.extras import require
 from pyshard.models.loading import float_part
-from pyshard.models.modules import NNCF_HOOKS
-from pyshard.models.stored import is_nncf_key, plain_names
+from pyshard.private_api import NNCF_HOOKS, record_nncf_calls
 
 # NNCF 3's names of the calls that a module makes to one function, by NNCF 2's names of both.
 Calls = dict[tuple[str, str], list[str]]
@@ -40,20 +38,15 @@ _OPERATORS = {
 
 
 def _record_calls(model: nn.Module, inputs: tuple[Any, ...]) -> Calls:
-    modes = require("nncf.torch.function_hook.hook_executor_mode", "Quantization")
-    calls: Calls = defaultdict(list)
-
-    class Recorder(modes.FunctionHookMode):  # type: ignore[name-defined, misc]
-        def execute_post_hooks(self, output: Any, op_meta: Any) -> Any:
-            name = op_meta.func.__name__
-            if op_meta.func is getattr(torch.Tensor, name, None):
-                name = _OPERATORS.get(name, name)
-            calls[_path(self.module_call_stack), name].append(op_meta.op_name)
-            return output
-
-    with torch.no_grad(), Recorder(model, modes.HookStorage()):
-        model.forward(*inputs)
-    return dict(calls)
+    with torch.no_grad():
+        recorded = record_nncf_calls(model, inputs)
+    calls: Calls = {}
+    for call in recorded:
+        function = call.function.__name__
+        if call.function is getattr(torch.Tensor, function, None):
+            function = _OPERATORS.get(function, function)
+        calls.setdefault((_path(call.modules), function), []).append(call.name)
+    return calls
 
 
 def _path(stack: list[nn.Module]) -> str:
@@ -91,7 +84,8 @@ def _locate(
         path = _parse(node)[0]
         owner = next((o for o in owners if o.startswith(f"{path}.pre_ops.")), None)
         return owner, f"post_hooks.{path.replace('.', ':')}:weight__0.0"
-    is_input, port = kind == "OPERATOR_PRE_HOOK", target["input_port_id"]
+    is_input = kind == "OPERATOR_PRE_HOOK"
+    port = target["input_port_id"]
     label = f"{node}|INPUT{port}" if is_input else f"{node}|OUTPUT"
     # A quantizer with a unified scale is named after all of its places.
     places = {o: o.partition("external_quantizers.")[2].split(";") for o in owners}
@@ -118,7 +112,8 @@ def upgrade(
     arguments = list(inspect.signature(model.forward).bind(*inputs).arguments)
 
     entries: dict[str, dict[str, Any]] = {}
-    upgraded, lost = float_part(state), []
+    upgraded = float_part(state)
+    lost = []
     for point in points.values():
         owner, hook = _locate(point["target_point"], owners, calls, arguments)
         if owner is None or hook is None:
@@ -127,8 +122,12 @@ def upgrade(
         spec = {k: v for k, v in point["qspec"].items() if k != "compression_lr_multiplier"}
         if is_before_2_5 and spec["mode"] == "symmetric":
             spec["narrow_range"] = False  # Those releases stored it, but did not act on it.
-        entry = {"module_cls_name": _CLASSES[spec["mode"]], "module_config": spec}
-        entry |= {"module_path": "nncf.torch.quantization.layers", "hook_names_in_model": []}
+        entry = {
+            "module_cls_name": _CLASSES[spec["mode"]],
+            "module_config": spec,
+            "module_path": "nncf.torch.quantization.layers",
+            "hook_names_in_model": [],
+        }
         hooks = entries.setdefault(owner, entry)["hook_names_in_model"]
         if hook not in hooks:
             hooks.append(hook)

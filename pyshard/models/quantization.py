@@ -24,9 +24,10 @@ from pyshard.errors import (
 from pyshard.models import modules, nncf2
 from pyshard.models.extras import require
 from pyshard.models.loading import fill, plain_compression
-from pyshard.models.modules import NNCF_HOOKS, summary
+from pyshard.models.modules import summary
 from pyshard.models.names import suggestion
 from pyshard.models.stored import RECORDED_CONFIG, Stored, reading
+from pyshard.private_api import NNCF_HOOKS, add_state_dict_hook
 from pyshard.training.collectives import Ranks
 from pyshard.training.state.inventory import device_of
 
@@ -62,7 +63,7 @@ def _record_config(model: nn.Module, state: Any, prefix: str, metadata: dict[str
 
 def _insert(model: nn.Module, config: Any) -> None:
     require("nncf.torch", _PURPOSE).load_from_config(model, config)
-    model._register_state_dict_hook(_record_config)
+    add_state_dict_hook(model, _record_config)
     getattr(model, NNCF_HOOKS).train(model.training)
     if modules.is_frozen(model):
         modules.freeze(model)
@@ -153,9 +154,10 @@ def quantize(model: Model, data: Any, *, group: Any = None, **nncf_options: Any)
     ranks.together(lambda: _check(model, nncf_options))
     # Ranks that calibrated on their own data could disagree on a quantizer's sign, which DDP's
     # broadcast does not repair.
-    config, state = ranks.together(
+    calibrations = ranks.together(
         lambda: _calibrate(model, data, nncf_options) if ranks.rank == 0 else ("", {})
-    )[0]
+    )
+    config, state = calibrations[0]
     _insert(model, json.loads(config))
     model.load_state_dict(state)
     return model
@@ -177,7 +179,8 @@ def _require_firing(model: nn.Module, inputs: tuple[Any, ...], name: str) -> Non
     for place, probe in probes.items():
         hooks.get_submodule(place).add_module("probe", probe)
     modules.run(model, inputs)
-    if idle := [place.partition(".")[2] for place, probe in probes.items() if not probe.has_fired]:
+    idle = [place.partition(".")[2] for place, probe in probes.items() if not probe.has_fired]
+    if idle:
         raise WeightsError(
             f"{len(idle)} of the {len(probes)} quantizers in {name} did not fire: {listed(idle)}. "
             "They are placed by the names of modules, of their calls and of forward's arguments. "
@@ -193,7 +196,8 @@ def restore(model: Model, stored: Stored, example_input: Any) -> Model:
             f"{stored.name} describes no quantizers. Load it with load_checkpoint, and quantize."
         )
     # A refusal must leave the caller's model as it was, so a copy goes first.
-    trial, inputs = copy.deepcopy(model).eval(), _arguments(example_input, model)
+    trial = copy.deepcopy(model).eval()
+    inputs = _arguments(example_input, model)
     modules.run(trial, inputs)
     config, state = plain_compression(stored.compression), stored.state
     try:

@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -12,13 +13,13 @@ import torch
 from torch import nn
 
 from pyshard.errors import ArgumentTypeError, ConfigError, UnknownNameError, listed, warn
-from pyshard.models import sources
 from pyshard.models.loading import load_checkpoint
 from pyshard.models.mobilefacenet import MobileFaceNet
 from pyshard.models.module_config import ModuleConfig, as_module_config
 from pyshard.models.modules import freeze, is_quantized, require_no_head
 from pyshard.models.names import get_class, suggestion
 from pyshard.models.saving import save_module
+from pyshard.storage.paths import is_url, locate, shown
 from pyshard.training.head import PartialFC
 from pyshard.training.rng import capture_streams, restore_streams
 from pyshard.training.state.inventory import device_of
@@ -58,15 +59,7 @@ class ModuleRegistry:
 
     def register(self, name: str, factory: Factory) -> None:
         """Give a class or a function a name, in this registry alone."""
-        if not isinstance(name, str) or not name or not callable(factory):
-            raise ArgumentTypeError(
-                f"Expected a name and a class or function, got {name!r} and {factory!r}."
-            )
-        known = self._factories.get(name, factory)
-        # Running a notebook's cell again defines the same class anew.
-        if _origin(known) != _origin(factory):
-            raise ConfigError(f"{name!r} is already {_origin(known)}. Choose another name.")
-        self._factories[name] = factory
+        _add_factory(_SHARED_FACTORIES if self is _DEFAULT else self._factories, name, factory)
 
     def clear(self) -> None:
         """Forget the modules that were made. Registered names stay."""
@@ -124,7 +117,7 @@ class ModuleRegistry:
         return list(self._to_save)
 
     def _factory(self, name: str) -> Factory:
-        known = _DEFAULT._factories | self._factories
+        known = _SHARED_FACTORIES | self._factories
         if name not in known and "." not in name:
             raise UnknownNameError(
                 f"No module is registered as {name!r}, only {listed(sorted(known))}. Register it, "
@@ -134,20 +127,34 @@ class ModuleRegistry:
         return factory
 
 
+def _add_factory(factories: dict[str, Factory], name: str, factory: Factory) -> None:
+    if not isinstance(name, str) or not name or not callable(factory):
+        raise ArgumentTypeError(
+            f"Expected a name and a class or function, got {name!r} and {factory!r}."
+        )
+    known = factories.get(name, factory)
+    # Running a notebook's cell again defines the same class anew.
+    if _origin(known) != _origin(factory):
+        raise ConfigError(f"{name!r} is already {_origin(known)}. Choose another name.")
+    factories[name] = factory
+
+
 def _origin(factory: Any) -> str:
-    name = getattr(factory, "__qualname__", "<")
-    return repr(factory) if name.endswith(("<", "<lambda>")) else f"{factory.__module__}.{name}"
+    name = getattr(factory, "__qualname__", None)
+    if name is None or name.endswith("<lambda>"):
+        return repr(factory)
+    return f"{factory.__module__}.{name}"
 
 
 class _Url(str):
     """Compared whole, and shown without its secrets."""
 
     def __repr__(self) -> str:
-        return repr(sources.shown(self))
+        return repr(shown(self))
 
 
 def _location(path: Any) -> str:
-    return _Url(path) if sources.is_url(path) else os.path.abspath(path)
+    return _Url(path) if is_url(path) else os.path.abspath(path)
 
 
 def _copied(value: Any) -> Any:
@@ -205,8 +212,9 @@ def _prepare(module: Any, config: ModuleConfig) -> None:
     if config.load_path is not None and is_head:
         device = device_of(module)
         streams = capture_streams(device)  # This starts a new run, which keeps its own seeds.
-        with sources.local(config.load_path) as path:
-            load_training_state(path, {"head": module})
+        location = locate(config.load_path, "load_path")
+        with closing(location.store):
+            load_training_state(location, {"head": module})
         restore_streams(streams, device)
     elif config.load_path is not None:
         _, state = load_checkpoint(
@@ -214,16 +222,16 @@ def _prepare(module: Any, config: ModuleConfig) -> None:
         )
         if state is not None and not is_quantized(module):
             warn(
-                f"{sources.shown(config.load_path)} is quantized, and only its float weights were "
+                f"{shown(config.load_path)} is quantized, and only its float weights were "
                 "loaded. For the quantizers, use restore_quantized."
             )
     if config.freeze:
         freeze(module)
 
 
+# The default registry's names, which every registry knows.
+_SHARED_FACTORIES: dict[str, Factory] = {"mobilefacenet": MobileFaceNet, "partial_fc": PartialFC}
 _DEFAULT = ModuleRegistry()
-_DEFAULT.register("mobilefacenet", MobileFaceNet)
-_DEFAULT.register("partial_fc", PartialFC)
 _SCOPES: ContextVar[tuple[ModuleRegistry, ...]] = ContextVar("registries", default=(_DEFAULT,))
 
 

@@ -1,24 +1,23 @@
 """Writing one module to its `save_path`."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
 from pyshard.checkpoint.containers import numpy_file, safetensors_file
-from pyshard.checkpoint.operations.convert import filling
-from pyshard.checkpoint.streaming import tensors
-from pyshard.checkpoint.streaming.sink import Meter, sync
+from pyshard.checkpoint.streaming.sink import Meter, Save, filling
+from pyshard.checkpoint.streaming.tensors import lazy
 from pyshard.errors import ArgumentError, StorageError, storage_errors
 from pyshard.models.modules import is_quantized, summary
-from pyshard.storage.local.staging import Staging
+from pyshard.storage.local.staging import FileStaging
+from pyshard.storage.paths import locate_path
 from pyshard.training.collectives import Ranks
 from pyshard.training.head import PartialFC
 from pyshard.training.state.inventory import device_of
 from pyshard.training.state.saving import save_training_state
 
-_FLAT: dict[str, Any] = {".safetensors": safetensors_file.save, ".npz": numpy_file.save}
+_FLAT: dict[str, Save] = {".safetensors": safetensors_file.save, ".npz": numpy_file.save}
 
 
 def save_module(module: nn.Module, path: Path) -> None:
@@ -31,21 +30,22 @@ def save_module(module: nn.Module, path: Path) -> None:
 
 
 def _write(module: nn.Module, path: Path) -> None:
-    state, staging = module.state_dict(), Staging(path, overwrite=True)
+    state = module.state_dict()
+    staging = FileStaging(locate_path(path, "save_path"), overwrite=True)
     if path.suffix in _FLAT:
         if is_quantized(module) or not all(isinstance(v, torch.Tensor) for v in state.values()):
             raise ArgumentError(
                 f"{path} can hold only tensors, but {type(module).__name__} has quantizers or "
                 "other state as well. Give it a save_path that ends in .pt."
             )
-        with filling(staging, Meter(None)) as sink, sink.create(staging.destination.name) as file:
-            _FLAT[path.suffix]({key: tensors.lazy(value) for key, value in state.items()}, file)
+        arrays = {key: lazy(tensor) for key, tensor in state.items()}
+        with filling(staging, Meter()) as sink:
+            sink.save(staging.name, arrays, _FLAT[path.suffix])
         return
-    with staging, storage_errors("write", path):
-        draft = staging.folder / staging.destination.name
+    with staging as draft, storage_errors("write", path):
         try:
-            torch.save(state, draft)
+            torch.save(state, draft.folder / staging.name)
         except RuntimeError as error:  # How torch reports a full disk.
             raise StorageError(f"Cannot write {path}: {summary(error)}") from error
-        sync(draft)
+        draft.sync_file(staging.name)
         staging.commit()

@@ -1,34 +1,33 @@
-"""Finds a model's weights, and what NNCF needs, in the many shapes that checkpoints have."""
+"""A model's stored weights, with what NNCF needs, from a file, a run or a URL."""
 
 import json
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from pyshard.checkpoint import containers
+from pyshard.checkpoint.backbones import finding
+from pyshard.checkpoint.backbones.finding import Weights
 from pyshard.checkpoint.containers import torch_file
 from pyshard.checkpoint.inert import tree
-from pyshard.checkpoint.opened import Checkpoint, opened
-from pyshard.checkpoint.streaming import tensors
-from pyshard.checkpoint.streaming.lazy import LazyArray
+from pyshard.checkpoint.opened import Checkpoint, Opened, opened
 from pyshard.checkpoint.streaming.source import SourceFile
+from pyshard.checkpoint.streaming.tensors import lazy
 from pyshard.errors import CheckpointError, WeightsError, listed
-from pyshard.models import sources
-from pyshard.models.modules import NNCF_HOOKS, summary
+from pyshard.models.modules import summary
+from pyshard.private_api import COMPILED_CHILD
+from pyshard.storage.paths import locate, shown
 
-# The entry of a state dict's `_metadata` in which our quantized models describe their quantizers.
+# The entry of a state dict's metadata in which our quantized models describe their quantizers.
 RECORDED_CONFIG = "nncf_config"
 
-_ENVELOPES = ("state_dict", "model", "state_dict_backbone", "model_state_dict", "model_state")
-_WRAPPERS = ("module.", "nncf_module.")
 _TRUST = "If you trust its author, pass trust=True (--trust)."
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Stored:
     """Tensors are lazy, and their names are as in the file."""
 
@@ -46,47 +45,9 @@ class Stored:
         return self.is_otx or self.compression is not None
 
 
-def is_nncf_key(key: str) -> bool:
-    """Whether NNCF, of any version, added this entry to a state dict."""
-    return (
-        NNCF_HOOKS in key
-        or ".pre_ops." in key
-        or key.startswith(("_nncf.", "external_quantizers."))
-        or key.endswith(".nncf_padding_value")
-    )
-
-
-def plain_names(keys: Iterable[str]) -> dict[str, str]:
-    """Each key without what DDP, torch.compile, NNCF 2.4 and MXNet put before it."""
-    names = {key: key.replace("_orig_mod.", "") for key in keys}
-    names = {k: name[4:] if name[:4] in ("arg:", "aux:") else name for k, name in names.items()}
-    while True:
-        own = [name for name in names.values() if not is_nncf_key(name)]
-        wrapper = next((w for w in _WRAPPERS if own and all(n.startswith(w) for n in own)), None)
-        if wrapper is None:
-            return names
-        names = {key: name.removeprefix(wrapper) for key, name in names.items()}
-
-
-def metadata(state: Any) -> dict[str, Any]:
-    """What torch records beside a state dict, by module."""
-    attributes = getattr(state, "attributes", None)
-    found = attributes.get("_metadata") if isinstance(attributes, dict) else None
-    entries = found.items() if isinstance(found, dict) else ()
-    return {key: entry for key, entry in entries if type(key) is str and isinstance(entry, dict)}
-
-
-def _is_state(node: Any) -> bool:
-    return (
-        isinstance(node, dict)
-        and all(type(key) is str for key in node)
-        and any(isinstance(value, LazyArray) for value in node.values())
-    )
-
-
 def _recorded_config(state: dict[str, Any], name: str) -> Any:
-    for module, entry in metadata(state).items():
-        is_root = set(module.split(".")) <= {"", "module", "_orig_mod"}
+    for module, entry in tree.module_metadata(state).items():
+        is_root = set(module.split(".")) <= {"", "module", COMPILED_CHILD}
         if is_root and RECORDED_CONFIG in entry:
             try:
                 return json.loads(entry[RECORDED_CONFIG])
@@ -103,38 +64,41 @@ def _compression_beside(envelope: dict[str, Any]) -> Any:
     return {"compression_state": state} if isinstance(state, list) else state
 
 
-def _find(node: Any, name: str, framework: str = "torch") -> Stored | None:
-    envelopes: list[dict[str, Any]] = []
-    while isinstance(node, dict) and not any(node is seen for seen in envelopes):
-        inner = next((node[key] for key in _ENVELOPES if isinstance(node.get(key), dict)), None)
-        if inner is None:
-            break
-        envelopes.insert(0, node)
-        node = inner
-    if not _is_state(node):
-        return None
-    for envelope in envelopes:
-        if isinstance(meta := envelope.get("meta"), dict) and meta.get("nncf_meta") is not None:
-            fields = getattr(meta["nncf_meta"], "state", meta["nncf_meta"])
-            if not isinstance(fields, dict):
-                raise CheckpointError(f"{name} has a meta.nncf_meta that is not OTX 1.x's.")
-            base = fields.get("state_to_build")
-            base = base if _is_state(base) else None
-            return Stored(name, node, base, True, fields.get("compression_ctrl"))
-    configs = [_recorded_config(node, name), *map(_compression_beside, envelopes)]
-    config = next((config for config in configs if config is not None), None)
-    return Stored(name, node, compression=config, framework=framework)
+def _from_otx(weights: Weights, name: str) -> Stored | None:
+    for envelope in weights.envelopes:
+        meta = envelope.get("meta")
+        if not isinstance(meta, dict) or meta.get("nncf_meta") is None:
+            continue
+        fields = getattr(meta["nncf_meta"], "state", meta["nncf_meta"])
+        if not isinstance(fields, dict):
+            raise CheckpointError(f"{name} has a meta.nncf_meta that is not OTX 1.x's.")
+        base = fields.get("state_to_build")
+        return Stored(
+            name=name,
+            state=weights.state,
+            base=base if finding.is_state_dict(base) else None,
+            is_otx=True,
+            compression=fields.get("compression_ctrl"),
+        )
+    return None
 
 
-def _from_checkpoint(checkpoint: Checkpoint, name: str) -> Stored:
-    contents = checkpoint._contents
-    envelope = {**contents.state, "state_dict": contents.role("model") or {}}
-    if stored := _find(envelope, name, contents.framework):
+def _described(weights: Weights, name: str, framework: str = "torch") -> Stored:
+    if stored := _from_otx(weights, name):
         return stored
-    raise WeightsError(
-        f"No state dict was found in {name}: this {contents.format} checkpoint has no backbone. "
-        "Name the backbone's own file."
-    )
+    configs = [_recorded_config(weights.state, name), *map(_compression_beside, weights.envelopes)]
+    config = next((config for config in configs if config is not None), None)
+    return Stored(name=name, state=weights.state, compression=config, framework=framework)
+
+
+def _from_run(run: Opened, name: str) -> Stored:
+    weights = finding.in_contents(run.contents, run.contents.key_of("model"))
+    if weights is None:
+        raise WeightsError(
+            f"No state dict was found in {name}: this {run.reading.format} checkpoint has no "
+            "backbone. Name the backbone's own file."
+        )
+    return _described(weights, name, run.contents.framework)
 
 
 def _as_lazy(node: Any) -> Any:
@@ -142,46 +106,49 @@ def _as_lazy(node: Any) -> Any:
         node = node.state_dict()
     if isinstance(node, dict):
         return {key: _as_lazy(value) for key, value in node.items()}
-    return tensors.lazy(node) if isinstance(node, torch.Tensor) else node
+    return lazy(node) if isinstance(node, torch.Tensor) else node
 
 
 def _run_code(file: SourceFile, is_script: bool) -> Any:
-    try:
-        if is_script:
-            return _as_lazy(torch.jit.load(file.path, "cpu"))
-        return _as_lazy(torch.load(file.path, "cpu", weights_only=False))
-    except Exception as error:
-        raise file.error(f"cannot be loaded by torch: {summary(error)}") from error
+    with file.stream() as stream:
+        try:
+            if is_script:
+                return _as_lazy(torch.jit.load(stream, "cpu"))
+            return _as_lazy(torch.load(stream, "cpu", weights_only=False))
+        except Exception as error:
+            raise file.error(f"cannot be loaded by torch: {summary(error)}") from error
 
 
-def _from_file(path: Path, name: str, trust: bool) -> Stored:
-    file = SourceFile(path)
-    if torch_file.is_torchscript(file):
-        if not trust:
-            raise WeightsError(f"{name} is TorchScript, which is code. {_TRUST}")
+def _from_file(file: SourceFile, name: str, trust: bool) -> Stored:
+    if not torch_file.is_torchscript(file):
+        content = containers.load(file)
+    elif trust:
         content = _run_code(file, is_script=True)
     else:
-        content = containers.load(file)
-    if stored := _find(content, name):
-        return stored
-    has_objects = any(isinstance(node, tree.Instance) for node in tree.walk(content))
-    if has_objects and trust and (stored := _find(_run_code(file, is_script=False), name)):
-        return stored
-    keys = f" Its keys are: {listed(content)}." if isinstance(content, dict) and content else ""
-    hint = f" It holds pickled objects, which can run code. {_TRUST}"
-    raise WeightsError(
-        f"No state dict was found in {name}.{keys}{hint if has_objects and not trust else ''}"
-    )
+        raise WeightsError(f"{name} is TorchScript, which is code. {_TRUST}")
+    if weights := finding.in_tree(content):
+        return _described(weights, name)
+
+    message = f"No state dict was found in {name}."
+    if isinstance(content, dict) and content:
+        message += f" Its keys are: {listed(content)}."
+    if any(isinstance(node, tree.Instance) for node in tree.walk(content)):
+        if not trust:
+            message += f" It holds pickled objects, which can run code. {_TRUST}"
+        elif weights := finding.in_tree(_run_code(file, is_script=False)):
+            return _described(weights, name)
+    raise WeightsError(message)
 
 
 @contextmanager
 def reading(source: Any, trust: bool) -> Iterator[Stored]:
     """The tensors can be read until the block ends."""
     if isinstance(source, Checkpoint):
-        yield _from_checkpoint(source, str(source.path))
+        yield _from_run(opened(source), str(source.path))
         return
-    with sources.local(source) as path:
-        name = sources.shown(source)
-        yield (
-            _from_checkpoint(opened(path), name) if path.is_dir() else _from_file(path, name, trust)
-        )
+    location = locate(source, "filename")
+    with closing(location.store):
+        if location.is_folder():
+            yield _from_run(opened(location), shown(source))
+        else:
+            yield _from_file(SourceFile(location), shown(source), trust)

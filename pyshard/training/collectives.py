@@ -120,7 +120,8 @@ class Ranks:
         outcomes: list[Any] = self.gather_objects((result, failure))
         for rank, (_, failure) in enumerate(outcomes):
             if failure:
-                raise failure[0](f"On rank {rank}: {failure[1]}") from cause
+                kind, message = failure
+                raise kind(f"On rank {rank}: {message}") from cause
         return [result for result, _ in outcomes]
 
     def each(self, work: Callable[[], Result]) -> Result:

@@ -11,12 +11,24 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 
-from pyshard.checkpoint.torch_state import our_name
+from pyshard import private_api
+from pyshard.checkpoint.optimizer_state import our_name
 from pyshard.errors import ArgumentError, UnavailableError
-from pyshard.training.head import PartialFC
-from pyshard.training.optimizers import complete_state
+from pyshard.training.head import PartialFC, resumable_state
+from pyshard.training.optimizers import complete_state, group_of
+
+# Enough for `async_save`, which copies the state to the host first.
+_OPERATORS = (
+    torch.ops.aten.detach,
+    torch.ops.aten.clone,
+    torch.ops.aten.copy_,
+    torch.ops.aten.new_empty,
+    torch.ops.aten.zeros_like,
+    torch.ops.aten.empty_like,
+    torch.ops.aten.is_pinned,
+    private_api.operators().to_copy,
+)
 
 
 class _Rows(Tensor):
@@ -24,11 +36,11 @@ class _Rows(Tensor):
 
     local: Tensor
     first: int
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = private_api.no_torch_function()
 
     def __new__(cls, local: Tensor, first: int, classes: int) -> "_Rows":
         shape = classes, *local.shape[1:]
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=local.dtype, device=local.device)
+        self: _Rows = private_api.tensor_without_storage(cls, shape, local)
         self.local, self.first = local, first
         return self
 
@@ -53,23 +65,13 @@ class _Rows(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """Enough for `async_save`, which copies the state to the host first."""
-        aten, rows = torch.ops.aten, args[0]
-        if op.overloadpacket not in (
-            aten.detach,
-            aten.clone,
-            aten._to_copy,
-            aten.copy_,
-            aten.new_empty,
-            aten.zeros_like,
-            aten.empty_like,
-            aten.is_pinned,
-        ):
+        rows = args[0]
+        if op.overloadpacket not in _OPERATORS:
             raise ArgumentError(
                 f"{op} is not for the entries of dcp_state_dict, which only DCP can use."
             )
-        plain = tree_map_only(cls, lambda x: x.local, args)
-        if op.overloadpacket is aten.new_empty:
+        plain = private_api.map_instances(cls, lambda each: each.local, args)
+        if op.overloadpacket is torch.ops.aten.new_empty:
             plain = plain[0], plain[0].shape
         result = op(*plain, **kwargs or {})
         return cls(result, rows.first, len(rows)) if isinstance(result, Tensor) else result
@@ -83,17 +85,17 @@ def dcp_state_dict(head: PartialFC, optimizer: Optimizer | None = None) -> dict[
     """
     if torch.__version__ < "2.5":  # It would save one rank's shard, and say nothing.
         raise UnavailableError("dcp_state_dict needs torch 2.5 or later. Use save_training_state.")
-    state = {"draw": head._draw, **head.state_dict()}
+    state = resumable_state(head)
     if optimizer is not None:
-        groups = [g for g in optimizer.param_groups if any(p is head.weight for p in g["params"])]
-        if not groups:
+        group = group_of(optimizer, head.weight)
+        if group is None:
             raise ArgumentError("The optimizer does not hold this head's centres.")
-        complete_state(entries := optimizer.state[head.weight], head.weight, groups[0])
-        state |= {our_name(name): value for name, value in entries.items()}
+        entry = optimizer.state[head.weight]
+        complete_state(entry, head.weight, group)
+        state |= {our_name(name): value for name, value in entry.items()}
     first = head.partition.range(head.rank).start
-    return {
-        name: _Rows(value, first, head.num_classes)
-        if value.shape == head.weight.shape and "." not in name
-        else value
-        for name, value in state.items()
-    }
+    for name, value in state.items():
+        is_margins = "." in name
+        if value.shape == head.weight.shape and not is_margins:
+            state[name] = _Rows(value, first, head.num_classes)
+    return state

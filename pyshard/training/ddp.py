@@ -5,6 +5,7 @@ from typing import TypeVar
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from pyshard import private_api
 from pyshard.errors import ArgumentError
 from pyshard.training.shard import shard_of
 
@@ -18,16 +19,13 @@ def exclude_from_ddp(root: Root) -> Root:
             "Call exclude_from_ddp before DDP wraps the module: by now it has overwritten the "
             "shards."
         )
-    # DDP heeds only the root module's list, of full names.
-    names = [name for name, x in root.named_parameters(remove_duplicate=False) if shard_of(x)]
-    ignored = [*getattr(root, "_ddp_params_and_buffers_to_ignore", ()), *names]
-    vars(root)["_ddp_params_and_buffers_to_ignore"] = ignored
+    parameters = root.named_parameters(remove_duplicate=False)
+    private_api.hide_from_ddp(root, [name for name, each in parameters if shard_of(each)])
     return root
 
 
 def require_excluded(weight: Tensor) -> None:
-    wrapper = DistributedDataParallel._get_active_ddp_module()
-    if wrapper is not None and any(weight is parameter for parameter in wrapper._module_parameters):
+    if any(weight is parameter for parameter in private_api.parameters_of_running_ddp()):
         raise ArgumentError(
             "The head is inside a module that DDP wraps, and DDP has overwritten each rank's "
             "centres with rank 0's. Call pyshard.exclude_from_ddp(module) before wrapping it, or "

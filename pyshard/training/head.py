@@ -1,5 +1,6 @@
 """The classification layer, split by class across ranks."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,16 +12,16 @@ from pyshard.head import sampling
 from pyshard.head.shard import Shard
 from pyshard.head.softmax import Step
 from pyshard.partition import Partition
+from pyshard.private_api import nncf_tracing
 from pyshard.resharding.dtypes import dtype_name
-from pyshard.tracing import no_nncf_trace
 from pyshard.training.backend import TorchBackend, arithmetic_dtype, empty, written_natively
 from pyshard.training.batch import Gatherer
 from pyshard.training.collectives import Ranks
 from pyshard.training.ddp import require_excluded
 from pyshard.training.margins import ArcFace, Margin
-from pyshard.training.optimizers import guard_stock_optimizers
 from pyshard.training.recycler import Recycler
 from pyshard.training.softmax import CosineSoftmax
+from pyshard.training.stock_optimizers import guard_stock_optimizers
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float64)
 # From here on, softplus(x) is x in float64 too.
@@ -73,12 +74,14 @@ class PartialFC(nn.Module):
             raise ArgumentTypeError(
                 f"margin must be a pyshard.Margin, got {type(margin).__name__}."
             )
-        _require_supported(dtype := dtype or torch.get_default_dtype())
+        dtype = dtype or torch.get_default_dtype()
+        _require_supported(dtype)
         ranks = Ranks.of(group)
-        self._shard = Shard(
-            Partition.balanced(num_classes, ranks.size), ranks, integer(seed, "seed")
-        )
-        self._gather, self._memory = Gatherer(), (Recycler(), Recycler())
+        partition = Partition.balanced(num_classes, ranks.size)
+        self._shard = Shard(partition, ranks, integer(seed, "seed"))
+        self._gather = Gatherer()
+        # For the logits, and for the sampled rows.
+        self._memory = Recycler(), Recycler()
         # Not a buffer: it stays on the host, where reading it waits for nothing.
         self._draw = torch.zeros((), dtype=torch.int64, device="cpu")
         self.weight = nn.Parameter(empty((len(self._shard.classes), embedding_size), dtype, device))
@@ -119,7 +122,7 @@ class PartialFC(nn.Module):
         dtype = arithmetic_dtype(weight.dtype)
         if torch.is_autocast_enabled(device) and dtype != torch.float64:
             dtype = torch.get_autocast_dtype(device)
-        with no_nncf_trace(), torch.autocast(device, enabled=False):
+        with nncf_tracing(enabled=False), torch.autocast(device, enabled=False):
             return self._loss(embeddings, labels, dtype)
 
     def _loss(self, embeddings: Tensor, labels: Tensor, narrow: torch.dtype) -> Tensor:
@@ -128,7 +131,8 @@ class PartialFC(nn.Module):
         is_sampled = self.training and self.sample_rate < 1
         draw = sampling.Draw(self.draw, self.sample_rate) if is_sampled else None
         batch = self._gather(embeddings, labels, weight, self._shard, draw, backend)
-        self._draw += self.training
+        if self.training:
+            self._draw += 1
         if batch.needs_gradient and not embeddings.requires_grad:
             embeddings = embeddings.detach().requires_grad_()  # The others wait for our share.
 
@@ -171,3 +175,22 @@ class PartialFC(nn.Module):
     def extra_repr(self) -> str:
         shard = f"rank {self.rank} of {self.partition.world_size}"
         return f"{self.embedding_size}, {self.num_classes}, sample_rate={self.sample_rate}, {shard}"
+
+
+# What saving and loading need of a head. As its methods, these would be public.
+
+
+def own_shard(head: PartialFC) -> Shard[Ranks]:
+    return head._shard  # noqa: SLF001
+
+
+def resumable_state(head: PartialFC) -> dict[str, Any]:
+    """Its state dict, with the count of draws even if a subclass leaves that out."""
+    return {**head.state_dict(), "draw": head._draw}  # noqa: SLF001
+
+
+def reseed(head: PartialFC, seed: int) -> None:
+    """Take samples as a head with that seed does."""
+    shard = replace(own_shard(head), seed=seed)
+    head._shard = shard  # noqa: SLF001
+    shard.mark(head.weight)

@@ -1,17 +1,15 @@
 """torch's SGD and AdamW, with one fused pass for a head and no dense gradient."""
 
-import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from pyshard import private_api
 from pyshard.errors import ArgumentError, UnavailableError, number, warn
 from pyshard.head import passes, updates
 from pyshard.head.keys import key
@@ -26,18 +24,27 @@ Unsampled = Literal["decay", "frozen"]
 Group = dict[str, Any]
 
 
-def _heads(optimizer: Optimizer) -> Iterator[tuple[Tensor, Shard[Ranks], Group]]:
+def heads_with_gradient(optimizer: Optimizer) -> Iterator[tuple[Tensor, Shard[Ranks], Group]]:
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             if (shard := shard_of(parameter)) and parameter.grad is not None:
                 yield parameter, shard, group
 
 
+def group_of(optimizer: Optimizer, weight: Tensor) -> Group | None:
+    for group in optimizer.param_groups:
+        if any(parameter is weight for parameter in group["params"]):
+            return group
+    return None
+
+
 def state_names(group: Group) -> list[str]:
     """The per-class tensors that SGD or Adam keeps with these settings."""
-    if "betas" in group:
-        return ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(group.get("amsgrad"))]
-    return ["momentum_buffer"] * bool(group.get("momentum"))
+    if "betas" not in group:
+        return ["momentum_buffer"] if group.get("momentum") else []
+    if group.get("amsgrad"):
+        return ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"]
+    return ["exp_avg", "exp_avg_sq"]
 
 
 def complete_state(state: dict[str, Any], weight: Tensor, group: Group) -> None:
@@ -63,7 +70,7 @@ def _rows_of(gradient: Tensor, shard: Shard[Ranks]) -> Rows:
     return Rows(stored(gradient), None, shard.ranks)
 
 
-class _Sharded(Optimizer, ABC):
+class ShardedOptimizer(Optimizer, ABC):
     _stock: type[Optimizer]
 
     @abstractmethod
@@ -89,10 +96,11 @@ class _Sharded(Optimizer, ABC):
         """A collective call. If any rank has a non-finite gradient, all of them skip it."""
         with torch.enable_grad():
             loss = closure() if closure else None
-        heads = list(_heads(self))
+        heads = list(heads_with_gradient(self))
         with torch.no_grad():
             # GradScaler sets these two, for an optimizer that was made with fused=True.
-            scale, overflowed = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+            scale = getattr(self, "grad_scale", None)
+            overflowed = getattr(self, "found_inf", None)
             if self._is_non_finite(heads):
                 if overflowed is None:
                     warn("A step was skipped, because a gradient was not finite.")
@@ -102,25 +110,24 @@ class _Sharded(Optimizer, ABC):
                 for weight, shard, group in heads:
                     self._update(weight, shard, group, scale)
                     weight.grad = None
-                # Without its wrapper, which would run the hooks a second time.
-                inspect.unwrap(self._stock.step)(self)
+                private_api.step_without_hooks(self._stock, self)  # They have run already.
             finally:
                 for (weight, _, _), gradient in zip(heads, gradients, strict=True):
                     weight.grad = gradient
         return loss
 
     def _is_non_finite(self, heads: list[tuple[Tensor, Shard[Ranks], Group]]) -> bool:
-        parameters = [
-            p for group in self.param_groups for p in group["params"] if p.grad is not None
-        ]
-        if not parameters:
+        totals = [_rows_of(w.grad, shard).total() for w, shard, _ in heads if w.grad is not None]
+        others = []
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None and not shard_of(parameter):
+                    values = stored(parameter.grad)
+                    others.append(values.float() if values.dtype == torch.float16 else values)
+        if others:
+            totals += private_api.norms(others, 1)
+        if not totals:
             return False
-        totals = [_rows_of(p.grad, shard).total() for p in parameters if (shard := shard_of(p))]
-        if others := [stored(p.grad) for p in parameters if not shard_of(p)]:
-            # One call is the quickest way through many small tensors.
-            totals += torch._foreach_norm(
-                [x.float() if x.dtype == torch.float16 else x for x in others], 1
-            )
         zero_or_nan = _stacked(totals).mul(0).sum(dtype=torch.float32)
         flag = zero_or_nan.nan_to_num(nan=1)
         for ranks in dict.fromkeys(shard.ranks for _, shard, _ in heads):
@@ -144,12 +151,14 @@ class _Sharded(Optimizer, ABC):
             state[name] = state[name].to(weight).contiguous()
         if "step" in state:
             state["step"] = state["step"].cpu() + 1
-        step, every_row = int(state.get("step", 0)), group["unsampled"] == "decay"
+        step = int(state.get("step", 0))
+        every_row = group["unsampled"] == "decay"
         if scale is not None:
             _rows_of(gradient, shard).scale(scale.reciprocal())
 
         rows = _rows_of(gradient.to_dense() if gradient.is_sparse else gradient, shard)
-        (values, factor), index = rows.unscaled(), rows.index
+        values, factor = rows.unscaled()
+        index = rows.index
         if rows.is_expanded and every_row:
             index = None
         elif rows.is_expanded:
@@ -174,7 +183,7 @@ class _Sharded(Optimizer, ABC):
             )
 
 
-class SGD(_Sharded, torch.optim.SGD):
+class SGD(ShardedOptimizer, torch.optim.SGD):
     """`torch.optim.SGD`, for heads with or without other parameters.
 
     With `unsampled="decay"`, rows that were not sampled move as if their gradient were zero, as
@@ -202,7 +211,7 @@ class SGD(_Sharded, torch.optim.SGD):
         )
 
 
-class AdamW(_Sharded, torch.optim.AdamW):
+class AdamW(ShardedOptimizer, torch.optim.AdamW):
     """`torch.optim.AdamW`, for heads with or without other parameters. `unsampled` is as in SGD."""
 
     _stock = torch.optim.AdamW
@@ -226,19 +235,6 @@ class AdamW(_Sharded, torch.optim.AdamW):
         )
 
 
-@cache
-def guard_stock_optimizers() -> None:
-    """From now on, other optimizers get a head's gradient dense, and with only finite values."""
-
-    def hook(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if not isinstance(optimizer, _Sharded):
-            for weight, _, _ in _heads(optimizer):
-                if isinstance(weight.grad, RowGradient):
-                    weight.grad._expanded().nan_to_num_(0, 0, 0)
-
-    register_optimizer_step_pre_hook(hook)
-
-
 @torch.no_grad()
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor],
@@ -248,9 +244,8 @@ def clip_grad_norm_(
     foreach: bool | None = None,
 ) -> Tensor:
     """Like torch's, but a collective call whose norm counts every rank's shard of each head."""
-    order = (
-        math.inf if norm_type in (math.inf, "inf") else number(norm_type, "norm_type", math.ulp(0))
-    )
+    is_maximum = norm_type in (math.inf, "inf")
+    order = math.inf if is_maximum else number(norm_type, "norm_type", math.ulp(0))
     parameters = [parameters] if isinstance(parameters, Tensor) else list(dict.fromkeys(parameters))
     gradients = [(p.grad, shard_of(p)) for p in parameters if p.grad is not None]
     if not gradients:
@@ -259,7 +254,7 @@ def clip_grad_norm_(
     others = [stored(gradient) for gradient, shard in gradients if not shard]
 
     filled = [values for values in others if values.numel()]
-    norms = list(torch._foreach_norm(filled, order)) if filled else []
+    norms = private_api.norms(filled, order) if filled else []
     for rows in heads:
         norms += rows.ranks.gather(rows.norm(order)).unbind()
     total: Tensor = torch.linalg.vector_norm(_stacked(norms), order)
@@ -270,7 +265,7 @@ def clip_grad_norm_(
     for rows in heads:
         rows.scale(factor)
     for device in {values.device for values in others}:
-        torch._foreach_mul_([x for x in others if x.device == device], factor.to(device))
+        private_api.scale_all([x for x in others if x.device == device], factor.to(device))
     return total
 
 

@@ -9,20 +9,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from pyshard import private_api
 from pyshard.training.backend import empty
 from pyshard.training.rows import Rows
 
 aten = torch.ops.aten
+_PRIVATE = private_api.operators()
 
 
 class RowGradient(Tensor):
     rows: Rows
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = private_api.no_torch_function()
 
     def __new__(cls, rows: Rows, like: Tensor) -> "RowGradient":
-        self = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+        self: RowGradient = private_api.tensor_without_storage(cls, like.shape, like)
         self.rows = rows
         return self
 
@@ -36,7 +37,8 @@ class RowGradient(Tensor):
         zeros = empty(self.shape, self.dtype, self.device).zero_()
         return zeros.index_copy_(0, rows.index, rows.values.to(self.dtype))
 
-    def _expanded(self) -> Tensor:
+    def expanded(self) -> Tensor:
+        """Like `dense`, but the gradient keeps this memory, and so sees changes to it."""
         rows = self.rows
         rows.replace(self.dense(), rows.index, is_expanded=rows.index is not None)
         return rows.values
@@ -64,24 +66,24 @@ class RowGradient(Tensor):
         if result is not NotImplemented:
             return result
         # What is written to, or viewed, has to be memory that the gradient keeps.
-        kept = {argument.name for argument in op._schema.arguments if argument.alias_info}
+        arguments = private_api.arguments_of(op)
+        kept = {argument.name for argument in arguments if argument.is_aliased}
 
         def plain(name: str, value: Any) -> Any:
-            return tree_map_only(cls, cls._expanded if name in kept else cls.dense, value)
+            return private_api.map_instances(
+                cls, cls.expanded if name in kept else cls.dense, value
+            )
 
-        positional = [
-            plain(spec.name, value) for spec, value in zip(op._schema.arguments, args, strict=False)
-        ]
-        return op(
-            *positional, **{name: plain(name, value) for name, value in (kwargs or {}).items()}
-        )
+        positional = [plain(each.name, value) for each, value in zip(arguments, args, strict=False)]
+        keywords = {name: plain(name, value) for name, value in (kwargs or {}).items()}
+        return op(*positional, **keywords)
 
 
 def stored(gradient: Tensor) -> Tensor:
     """Memory that has all of a gradient's non-zero values."""
     if isinstance(gradient, RowGradient):
         return gradient.rows.values
-    return gradient._values() if gradient.is_sparse else gradient
+    return private_api.sparse_values(gradient) if gradient.is_sparse else gradient
 
 
 def _clone(op: Any, gradient: RowGradient, **options: Any) -> Tensor:
@@ -97,11 +99,9 @@ def _zero(op: Any, gradients: Any) -> Any:
     return None if isinstance(gradients, list) else gradients
 
 
-def _add(op: Any, total: Tensor, other: Any, alpha: float = 1) -> Any:
-    if (
-        not (isinstance(total, RowGradient) and isinstance(other, RowGradient))
-        or op._overloadname != "Tensor"
-    ):
+def _add(op: Any, total: Any, other: Any, alpha: float = 1) -> Any:
+    are_both_ours = isinstance(total, RowGradient) and isinstance(other, RowGradient)
+    if not are_both_ours or private_api.overload_of(op) != "Tensor":
         return NotImplemented
     result: Any = total if op.overloadpacket is aten.add_ else _clone(op, total)
     ours, theirs = result.rows, other.rows
@@ -137,20 +137,14 @@ def _scale(op: Any, gradients: Any, factor: Any, **options: Any) -> Any:
     return gradients
 
 
-def _norm(op: Any, gradient: Any, order: float = 2, *args: Any, **options: Any) -> Any:
-    if isinstance(gradient, list):
-        return [
-            _norm(
-                aten.linalg_vector_norm,
-                each,
-                order,
-                None,
-                False,
-                dtype=(*args, options.get("dtype"))[0],
-            )
-            for each in gradient
-        ]
-    if isinstance(gradient, RowGradient) and (order <= 0 or args[:1] not in ((), (None,))):
+def _norm_of_each(op: Any, gradients: list[Tensor], order: float = 2, dtype: Any = None) -> Any:
+    norm = aten.linalg_vector_norm
+    return [_norm(norm, gradient, order, None, False, dtype=dtype) for gradient in gradients]
+
+
+def _norm(op: Any, gradient: Tensor, order: float = 2, *args: Any, **options: Any) -> Any:
+    is_along_an_axis = bool(args) and args[0] is not None
+    if isinstance(gradient, RowGradient) and (order <= 0 or is_along_an_axis):
         return op(gradient.dense(), order, *args, **options)
     values = stored(gradient)
     norm = op(values if values.numel() else values.new_zeros(1, 1), order, *args, **options)
@@ -169,12 +163,23 @@ def _unscale(op: Any, gradients: list[Tensor], found: Tensor, inverse: Tensor) -
         ranks.share_flag(found)
 
 
+def _alias(op: Any, gradient: RowGradient) -> Tensor:
+    return RowGradient(gradient.rows, gradient)
+
+
 _HANDLERS: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys([aten.detach, aten.alias], lambda op, self: RowGradient(self.rows, self)),
+    aten.detach: _alias,
+    aten.alias: _alias,
     aten.clone: _clone,
-    **dict.fromkeys([aten.zero_, aten._foreach_zero_], _zero),
-    **dict.fromkeys([aten.add, aten.add_], _add),
-    **dict.fromkeys([aten.mul_, aten.div_, aten._foreach_mul_, aten._foreach_div_], _scale),
-    **dict.fromkeys([aten.linalg_vector_norm, aten._foreach_norm], _norm),
-    aten._amp_foreach_non_finite_check_and_unscale_: _unscale,
+    aten.zero_: _zero,
+    _PRIVATE.zero_all: _zero,
+    aten.add: _add,
+    aten.add_: _add,
+    aten.mul_: _scale,
+    aten.div_: _scale,
+    _PRIVATE.multiply_all: _scale,
+    _PRIVATE.divide_all: _scale,
+    aten.linalg_vector_norm: _norm,
+    _PRIVATE.norm_of_each: _norm_of_each,
+    _PRIVATE.check_and_unscale: _unscale,
 }

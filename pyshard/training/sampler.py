@@ -1,30 +1,16 @@
 """Batches that are the same on any world size, and resume where training stopped."""
 
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from torch.utils.data import Sampler
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from pyshard import private_api
 from pyshard.errors import ArgumentError, integer
 from pyshard.head.keys import key
 from pyshard.partition import Partition
 from pyshard.training.collectives import Ranks
-
-
-def _calling_loader() -> dict[str, Any] | None:
-    """The attributes of the DataLoader iterator that is asking for a batch, if one is.
-
-    A DataLoader tells its sampler nothing, but counts what it has handed on. Keeping the iterator
-    itself would keep its workers alive.
-    """
-    frame: Any = sys._getframe(2)
-    while frame and frame.f_code.co_name != "_next_index":
-        frame = frame.f_back
-    loader = frame and frame.f_locals.get("self")
-    return vars(loader) if isinstance(loader, _BaseDataLoaderIter) else None
 
 
 class ElasticBatchSampler(Sampler[list[int]]):
@@ -48,36 +34,49 @@ class ElasticBatchSampler(Sampler[list[int]]):
     ) -> None:
         self.num_samples = integer(num_samples, "num_samples", 1)
         self.global_batch_size = integer(global_batch_size, "global_batch_size", 1)
-        self.seed, self.drop_last, self._ranks = integer(seed, "seed"), drop_last, Ranks.of(group)
+        self.seed = integer(seed, "seed")
+        self.drop_last = drop_last
+        self._ranks = Ranks.of(group)
         if len(self) == 0:
             raise ArgumentError(
                 f"{num_samples} samples do not fill one batch of {global_batch_size}."
             )
-        self._is_told = self._is_resuming = self._is_pinned = False
+        # Whether `advance` has been called, a state loaded, or `set_epoch` called for this pass.
+        self._is_told = False
+        self._is_resuming = False
+        self._is_pinned = False
         self._move_to(0, 0)
 
     def _move_to(self, epoch: int, offset: int) -> None:
+        self._epoch = epoch
         # Where the current pass began, in samples, and the counts of batches since then.
-        self._epoch, self._start, self._yielded, self._advanced = epoch, offset, 0, 0
-        self._loader: dict[str, Any] | None = None
+        self._start = offset
+        self._yielded = 0
+        self._advanced = 0
+        # A DataLoader tells its sampler nothing, but counts what it has handed on.
+        self._loader: private_api.LoaderProgress | None = None
 
     def _offsets(self, start: int) -> range:
+        """Of the epoch's batches from `start` on."""
         size = self.global_batch_size
-        return range(start, self.num_samples - (size - 1) * self.drop_last, size)
+        stop = self.num_samples - size + 1 if self.drop_last else self.num_samples
+        return range(start, stop, size)
 
     @property
     def _offset(self) -> int:
-        handed = (
-            self._yielded
-            if self._loader is None
-            else min(self._yielded, self._loader["_num_yielded"])
-        )
-        return self._start + (self._advanced if self._is_told else handed) * self.global_batch_size
+        """Of the next batch to train on."""
+        if self._is_told:
+            trained = self._advanced
+        elif self._loader is None:
+            trained = self._yielded
+        else:
+            trained = min(self._yielded, self._loader.delivered)
+        return self._start + trained * self.global_batch_size
 
     @property
     def epoch(self) -> int:
         """The epoch of the next batch to train on."""
-        return self._epoch + (not self._offsets(self._offset))
+        return self._epoch if self._offsets(self._offset) else self._epoch + 1
 
     def set_epoch(self, epoch: int) -> None:
         """Optional: epochs follow each other anyway. Just after a resume, it keeps the position."""
@@ -101,17 +100,17 @@ class ElasticBatchSampler(Sampler[list[int]]):
     def _batches(self) -> Iterator[list[int]]:
         epoch = self._epoch if self._is_pinned else self.epoch
         self._move_to(epoch, self._offset if epoch == self._epoch else 0)
-        self._loader, self._is_pinned, self._is_resuming = _calling_loader(), False, False
+        self._loader = private_api.calling_loader()
+        self._is_pinned = False
+        self._is_resuming = False
         # Unlike NumPy's newer generators, this one gives the same order in every release.
-        order = np.random.RandomState(divmod(key("order", self.seed, epoch), 2**32)).permutation(
-            self.num_samples
-        )
+        random = np.random.RandomState(divmod(key("order", self.seed, epoch), 2**32))
+        order = random.permutation(self.num_samples)
         for offset in self._offsets(self._start):
             batch = order[offset : offset + self.global_batch_size]
+            own = Partition.balanced(len(batch), self._ranks.size).range(self._ranks.rank)
             self._yielded += 1
-            yield batch[
-                Partition.balanced(len(batch), self._ranks.size).range(self._ranks.rank)
-            ].tolist()
+            yield batch[own].tolist()
 
     def state_dict(self) -> dict[str, int]:
         return {
@@ -129,4 +128,6 @@ class ElasticBatchSampler(Sampler[list[int]]):
                 f"{self.num_samples}. To start on other data, leave it out of the state to load."
             )
         self._move_to(state["epoch"], state["offset"])
-        self.seed, self._is_resuming, self._is_pinned = state["seed"], True, False
+        self.seed = state["seed"]
+        self._is_resuming = True
+        self._is_pinned = False

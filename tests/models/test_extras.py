@@ -28,7 +28,7 @@ def python(script, folder, **variables):
 
 def test_every_public_name_exists():
     assert all(callable(getattr(models, name)) for name in models.__all__)
-    assert sorted(models._HOMES) == sorted(models.__all__)
+    assert dir(models) == models.__all__
 
 
 def test_configuration_and_questions_import_no_framework(tmp_path):

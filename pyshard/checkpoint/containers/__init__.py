@@ -18,7 +18,7 @@ _CONTAINERS = (safetensors_file, numpy_file, torch_file, mxnet_file, paddle_bina
 
 def load(file: SourceFile) -> Any:
     """The tree in a file of any container that we read."""
-    start = file.read(0, min(file.size, 64))
+    start = file.start(64)
     for container in _CONTAINERS:
         if container.recognises(file, start):
             return container.load(file)

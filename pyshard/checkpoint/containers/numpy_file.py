@@ -18,7 +18,7 @@ _HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_hea
 
 
 def recognises(file: SourceFile, start: bytes) -> bool:
-    is_archive = start.startswith(zip_file.MAGIC) and file.path.suffix == ".npz"
+    is_archive = start.startswith(zip_file.MAGIC) and file.location.suffix == ".npz"
     return is_archive or start.startswith(npy.MAGIC_PREFIX)
 
 
@@ -37,10 +37,10 @@ def _array(payload: Payload) -> LazyArray:
 
 def load(file: SourceFile) -> LazyArray | dict[str, LazyArray]:
     with file.parsing("a NumPy file"):
-        whole = Payload(file, 0, file.size)
         if file.read(0, 4) != zip_file.MAGIC:
-            return _array(whole)
-        return {k.removesuffix(".npy"): _array(v) for k, v in zip_file.members(whole).items()}
+            return _array(file.whole())
+        members = zip_file.members(file.whole())
+        return {name.removesuffix(".npy"): _array(member) for name, member in members.items()}
 
 
 def _header(array: Writable) -> bytes:

@@ -22,14 +22,17 @@ def recognises(file: SourceFile, start: bytes) -> bool:
 def _varints(data: bytes) -> Iterator[int]:
     value = shift = 0
     for byte in data:
-        value, shift = value | (byte & 0x7F) << shift, shift + 7
+        value |= (byte & 0x7F) << shift
+        shift += 7
         if byte < 0x80:
             yield value
             value = shift = 0
 
 
 def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
+    if value < 0x80:
+        return bytes([value])
+    return bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
 
 
 def load(file: SourceFile) -> LazyArray:
@@ -41,12 +44,14 @@ def load(file: SourceFile) -> LazyArray:
         if set(fields[::2]) - {_DIMENSION_FIELD}:
             raise ValueError("its descriptor has unknown fields")
         payload = Payload(file, 20 + length, file.size - 20 - length)
-        return StoredArray.at(payload, np.dtype(_TYPES[kind]), fields[1::2], False)
+        return StoredArray.at(payload, np.dtype(_TYPES[kind]), fields[1::2])
 
 
 def save(array: Writable, file: OutputFile) -> None:
     kind = next(code for code, name in _TYPES.items() if np.dtype(name) == array.dtype)
-    fields = [_TYPE_FIELD, kind, *(x for size in array.shape for x in (_DIMENSION_FIELD, size))]
+    fields = [_TYPE_FIELD, kind]
+    for size in array.shape:
+        fields += [_DIMENSION_FIELD, size]
     descriptor = b"".join(map(_varint, fields))
     file.write(_PREFIX + struct.pack("<i", len(descriptor)) + descriptor)
     file.stream(array)

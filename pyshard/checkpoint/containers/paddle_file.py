@@ -69,7 +69,8 @@ def _as_array(node: Any) -> Any:
     elif _calls(node, Global("numpy.core.numeric", "_frombuffer")):  # Protocol 5.
         data, description, shape, order = node.args
         fortran = order == "F"
-        data = data.args[0] if _calls(data, Global("builtins", "bytearray")) else data
+        if _calls(data, Global("builtins", "bytearray")):
+            data = data.args[0]
     else:
         return node
     code, byte_order = description.args[0], description.state[1]
@@ -78,11 +79,14 @@ def _as_array(node: Any) -> Any:
     # Paddle stores bfloat16 as uint16, and has no uint16 of its own.
     dtype = numpy_dtype("bfloat16" if code == "u2" else code)
     if isinstance(data, Payload):
-        return StoredArray.at(data, dtype, shape, bool(fortran))
+        return StoredArray.at(data, dtype, shape, fortran=bool(fortran))
     # Protocol 2 stores bytes as text, which has to be decoded whole.
-    data = data.args[0] if _calls(data, LATIN_1) else data
-    data = b"" if _calls(data, Global("builtins", "bytes")) else data
-    data = data.encode("latin-1") if isinstance(data, str) else data
+    if _calls(data, LATIN_1):
+        data = data.args[0]
+    elif _calls(data, Global("builtins", "bytes")):
+        data = b""
+    if isinstance(data, str):
+        data = data.encode("latin-1")
     return InMemory(np.frombuffer(data, dtype).reshape(shape, order="F" if fortran else "C"))
 
 

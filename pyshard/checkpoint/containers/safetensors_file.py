@@ -4,6 +4,7 @@ import json
 import struct
 from collections.abc import Mapping
 
+from pyshard.checkpoint.inert.tree import checked
 from pyshard.checkpoint.streaming.lazy import LazyArray, Writable
 from pyshard.checkpoint.streaming.sink import OutputFile
 from pyshard.checkpoint.streaming.source import Payload, SourceFile
@@ -34,12 +35,12 @@ def load(file: SourceFile) -> dict[str, LazyArray]:
         arrays = {}
         for name, entry in json.loads(file.read(8, length)).items():
             if name != "__metadata__":
-                begin, end = map(int.__int__, entry["data_offsets"])
+                begin, end = (checked(offset, int) for offset in entry["data_offsets"])
                 if begin < 0:
                     raise ValueError("a tensor begins inside the header")
                 payload = Payload(file, 8 + length + begin, end - begin)
                 dtype = numpy_dtype(_DTYPES[entry["dtype"]])
-                arrays[name] = StoredArray.at(payload, dtype, list(entry["shape"]), False)
+                arrays[name] = StoredArray.at(payload, dtype, list(entry["shape"]))
         return arrays
 
 
@@ -51,12 +52,12 @@ def write_header(arrays: Mapping[str, Writable], file: OutputFile) -> tuple[list
         array = arrays[name]
         if array.dtype.name not in _CODES:
             raise ArgumentTypeError(f"safetensors cannot hold a tensor of dtype {array.dtype}.")
-        span = [position, position := position + array.nbytes]
         entries[name] = {
             "dtype": _CODES[array.dtype.name],
             "shape": array.shape,
-            "data_offsets": span,
+            "data_offsets": [position, position + array.nbytes],
         }
+        position += array.nbytes
     header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-(8 + len(header)) % 64)
     header = struct.pack("<Q", len(header)) + header
@@ -65,5 +66,6 @@ def write_header(arrays: Mapping[str, Writable], file: OutputFile) -> tuple[list
 
 
 def save(arrays: Mapping[str, Writable], file: OutputFile) -> None:
-    for name in write_header(arrays, file)[0]:
+    order, _ = write_header(arrays, file)
+    for name in order:
         file.stream(arrays[name])

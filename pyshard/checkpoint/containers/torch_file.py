@@ -2,6 +2,7 @@
 
 import io
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from pyshard.checkpoint.containers import zip_file
 from pyshard.checkpoint.inert.pickler import Pickler
-from pyshard.checkpoint.inert.tree import Global, Instance, Persistent, StateDict, Storage
+from pyshard.checkpoint.inert.tree import Global, Instance, Persistent, StateDict, Storage, checked
 from pyshard.checkpoint.inert.unpickler import Unpickler
 from pyshard.checkpoint.streaming.lazy import Columns, LazyArray, Writable
 from pyshard.checkpoint.streaming.reader import checksum
@@ -37,9 +38,9 @@ _KINDS = {
 }
 _DTYPES = {f"{kind}Storage": name for name, kind in _KINDS.items()}
 _DTYPES |= {"QInt8Storage": "u1", "QUInt8Storage": "u1", "QInt32Storage": "i4", _UNTYPED.name: "u1"}
-_TENSOR, _TYPED_TENSOR, _PARAMETER = (
-    Global("torch._utils", f"_rebuild_{name}") for name in ("tensor_v2", "tensor_v3", "parameter")
-)
+_TENSOR = Global("torch._utils", "_rebuild_tensor_v2")
+_TYPED_TENSOR = Global("torch._utils", "_rebuild_tensor_v3")
+_PARAMETER = Global("torch._utils", "_rebuild_parameter")
 
 
 class Tensor(StoredArray):
@@ -59,14 +60,13 @@ class _TorchUnpickler(Unpickler):
         if identifier[0] == "module":  # The older form stores a class's source code like this.
             return identifier[1]
         _, kind, key, device, count = identifier[:5]
-        if type(kind) is not Global or type(key) is not str or type(device) is not str:
+        if [type(x) for x in (kind, key, device, count)] != [Global, str, str, int]:
             raise ValueError("a storage's description is malformed")
         if key not in self.storages:
             dtype = numpy_dtype(_DTYPES[kind.name])
-            payload = self._locate(key, int.__mul__(count, dtype.itemsize))
-            self.storages[key] = Storage(
-                kind, StoredArray.at(payload, dtype, [count], False), device
-            )
+            payload = self._locate(key, count * dtype.itemsize)
+            array = StoredArray.at(payload, dtype, [count])
+            self.storages[key] = Storage(kind, array, device)
         return self.storages[key]
 
     def reduce(self, call: Instance) -> Any:
@@ -82,9 +82,10 @@ class _TorchUnpickler(Unpickler):
             dtype = storage.array.dtype if function == _TENSOR else _named_dtype(args[6])
             if dtype is None:
                 return call
-            scale = dtype.itemsize.__mul__
-            strides = [scale(stride) for stride in strides]
-            tensor = Tensor(storage.array.payload, dtype, shape, strides, scale(offset))
+            # A string in place of a number would be repeated, not multiplied.
+            strides = [operator.index(stride) * dtype.itemsize for stride in strides]
+            offset = operator.index(offset) * dtype.itemsize
+            tensor = Tensor(storage.array.payload, dtype, shape, strides, offset)
             tensor.device = storage.device
         else:
             return call
@@ -106,20 +107,20 @@ def recognises(file: SourceFile, start: bytes) -> bool:
 
 
 def load(file: SourceFile) -> Any:
-    start = file.read(0, min(file.size, 24))
+    start = file.start(24)
     if not recognises(file, start):
         raise file.error("is damaged, or was not written by torch.save.")
     if start.startswith(zip_file.MAGIC):
-        return load_archive(Payload(file, 0, file.size))
+        return load_archive(file.whole())
     with file.parsing("a torch file"):
         return _load_legacy(file)
 
 
 def is_torchscript(file: SourceFile) -> bool:
-    if file.read(0, min(file.size, 4)) != zip_file.MAGIC:
+    if file.start(4) != zip_file.MAGIC:
         return False
     with file.parsing("a zip file"):
-        entries = zip_file.directory(Payload(file, 0, file.size))
+        entries = zip_file.directory(file.whole())
     return any(entry.filename.endswith("/constants.pkl") for entry in entries)
 
 
@@ -133,7 +134,10 @@ def load_archive(archive: Payload) -> Any:
         return data
 
     with file.parsing("a torch file"):
-        members = {k.partition("/")[2]: v for k, v in zip_file.members(archive).items()}
+        # All are in one folder, which torch names after the file.
+        members = {}
+        for name, member in zip_file.members(archive).items():
+            members[name.partition("/")[2]] = member
         if "byteorder" in members and read(members["byteorder"]) != b"little":
             raise file.error("was written on a big-endian machine, which is not supported.")
         data = read(members["data.pkl"])
@@ -146,15 +150,17 @@ def _load_legacy(file: SourceFile) -> Any:
     """The storages follow the pickles, so a first pass finds their sizes and a second uses them."""
     with file.stream() as stream:
         first = _TorchUnpickler(stream, file.size, locate=lambda _, size: Payload(file, 0, size))
-        _, _, system = first.load(), first.load(), first.load()
-        if not system["little_endian"]:
+        first.load()  # The magic number.
+        first.load()  # The version.
+        if not first.load()["little_endian"]:
             raise file.error("was written on a big-endian machine, which is not supported.")
         start = stream.tell()
         first.load()
-        keys, payloads = first.load(), {}
+        keys = first.load()
         position = stream.tell()
+        payloads = {}
         for key in keys:
-            array = first.storages[str.__str__(key)].array
+            array = first.storages[checked(key, str)].array
             if file.unpack("<q", position) != array.shape:
                 raise ValueError("a storage's length differs from its description")
             payloads[key] = Payload(file, position + 8, array.nbytes)

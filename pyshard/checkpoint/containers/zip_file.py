@@ -19,21 +19,28 @@ from pyshard.checkpoint.streaming.source import Payload
 MAGIC = b"PK\x03\x04"
 _LOCAL = struct.Struct("<4sHHHHHIIIHH")
 _CENTRAL = struct.Struct("<4sHHHHHHIIIHHHHHII")
+_ZIP64_END = struct.Struct("<4sQHHIIQQQQ")
+_ZIP64_LOCATOR = struct.Struct("<4sIQI")
+_END = struct.Struct("<4sHHHHIIH")
 _CRC_OFFSET = 14
 _OVERFLOW = 0xFFFFFFFF
 _ALIGNMENT = 64
-# The version that zip64 needs, UTF-8 names, no compression, and the first time that zip can hold.
-_COMMON = (45, 0x800, 0, 0, 0x21)
+_VERSION = 45  # The one that zip64 needs.
+# Then UTF-8 names, no compression, and the first time and date that zip can hold.
+_COMMON = (_VERSION, 0x800, 0, 0, 0x21)
 
 
 class _Window(io.RawIOBase):
     """A payload as a file of its own, which will not read more than a header at once."""
 
     def __init__(self, payload: Payload, stream: BinaryIO) -> None:
-        self._payload, self._stream, self._position = payload, stream, 0
+        self._payload = payload
+        self._stream = stream
+        self._position = 0
 
-    def seek(self, offset: int, whence: int = 0) -> int:
-        position = offset + (0, self._position, self._payload.size)[whence]
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._payload.size}
+        position = origins[whence] + offset
         if position < 0:
             raise ValueError("it is too short")
         self._position = position
@@ -60,7 +67,9 @@ def directory(archive: Payload) -> list[zipfile.ZipInfo]:
 
 
 def members(archive: Payload) -> dict[str, Payload]:
-    file, result, entries = archive.file, {}, directory(archive)
+    file = archive.file
+    entries = directory(archive)
+    result = {}
     with file.stream() as stream:
         window = _Window(archive, stream)
         # torch can be told not to compute CRCs, and then stores zero for all of them.
@@ -75,7 +84,7 @@ def members(archive: Payload) -> dict[str, Payload]:
                 raise file.error(f"is damaged: its member {entry.filename!r} is out of place.")
             crcs = (entry.CRC,) if has_crcs and entry.file_size else ()
             result[entry.filename] = Payload(
-                file, archive.offset + start, entry.file_size, crcs, entry.file_size
+                file, archive.offset + start, entry.file_size, crcs=crcs, block=entry.file_size
             )
     return result
 
@@ -84,40 +93,52 @@ class ZipWriter:
     """An archive that begins at the file's current position."""
 
     def __init__(self, file: OutputFile) -> None:
-        self._file, self._base = file, file.position
+        self._file = file
+        self._base = file.position
         self._directory: list[bytes] = []
 
     def add(self, name: str, data: Writable | bytes, header: bytes = b"") -> None:
         """`header` goes before the data, inside the member."""
-        file, encoded = self._file, name.encode()
         array = InMemory(np.frombuffer(data, np.uint8)) if isinstance(data, bytes) else data
-        size, offset = len(header) + array.nbytes, file.position - self._base
-        sizes = [min(size, _OVERFLOW)] * 2
-        extra = _zip64(size, size)
-        padding = -(offset + _LOCAL.size + len(encoded) + len(extra) + 4) % _ALIGNMENT
-        extra += b"FB" + struct.pack("<H", padding) + bytes(padding)
-        file.write(_LOCAL.pack(MAGIC, *_COMMON, 0, *sizes, len(encoded), len(extra)))
-        file.write(encoded + extra + header)
-        crc = crc32_combine(crc32(header), file.stream_with_crc(array), array.nbytes)
-        file.patch(self._base + offset + _CRC_OFFSET, struct.pack("<I", crc))
-
-        extra = _zip64(size, size, offset)
-        lengths = len(encoded), len(extra), 0
-        fields = (45, *_COMMON, crc, *sizes, *lengths, 0, 0, 0, min(offset, _OVERFLOW))
-        self._directory.append(_CENTRAL.pack(b"PK\x01\x02", *fields) + encoded + extra)
+        encoded = name.encode()
+        size = len(header) + array.nbytes
+        offset = self._file.position - self._base
+        self._file.write(_local_header(encoded, size, offset) + header)
+        crc = crc32_combine(crc32(header), self._file.stream_with_crc(array), array.nbytes)
+        self._file.patch(self._base + offset + _CRC_OFFSET, struct.pack("<I", crc))
+        self._directory.append(_directory_entry(encoded, size, offset, crc))
 
     def close(self) -> None:
-        directory, count = b"".join(self._directory), len(self._directory)
-        start, size = self._file.position - self._base, len(directory)
-        short = [min(count, 0xFFFF)] * 2 + [size, min(start, _OVERFLOW)]
-        self._file.write(
-            directory
-            + struct.pack(
-                "<4sQHHIIQQQQ", b"PK\x06\x06", 44, 45, 45, 0, 0, count, count, size, start
-            )
-            + struct.pack("<4sIQI", b"PK\x06\x07", 0, start + size, 1)
-            + struct.pack("<4sHHHHIIH", b"PK\x05\x06", 0, 0, *short, 0)
-        )
+        directory = b"".join(self._directory)
+        start = self._file.position - self._base
+        self._file.write(directory + _end_records(len(self._directory), len(directory), start))
+
+
+def _local_header(name: bytes, size: int, offset: int) -> bytes:
+    """With no CRC yet, and padded as torch does it, so that the data is aligned."""
+    extra = _zip64(size, size)
+    padding = -(offset + _LOCAL.size + len(name) + len(extra) + 4) % _ALIGNMENT
+    extra += b"FB" + struct.pack("<H", padding) + bytes(padding)
+    size = min(size, _OVERFLOW)
+    return _LOCAL.pack(MAGIC, *_COMMON, 0, size, size, len(name), len(extra)) + name + extra
+
+
+def _directory_entry(name: bytes, size: int, offset: int, crc: int) -> bytes:
+    extra = _zip64(size, size, offset)
+    size, offset = min(size, _OVERFLOW), min(offset, _OVERFLOW)
+    unused = 0, 0, 0, 0  # The comment's length, the disk, and two kinds of attribute.
+    fields = _VERSION, *_COMMON, crc, size, size, len(name), len(extra), *unused, offset
+    return _CENTRAL.pack(b"PK\x01\x02", *fields) + name + extra
+
+
+def _end_records(count: int, size: int, start: int) -> bytes:
+    """Where the directory is: the zip64 record, its locator, and the classic record."""
+    zip64 = _ZIP64_END.pack(
+        b"PK\x06\x06", _ZIP64_END.size - 12, _VERSION, _VERSION, 0, 0, count, count, size, start
+    )
+    locator = _ZIP64_LOCATOR.pack(b"PK\x06\x07", 0, start + size, 1)
+    count, start = min(count, 0xFFFF), min(start, _OVERFLOW)
+    return zip64 + locator + _END.pack(b"PK\x05\x06", 0, 0, count, count, size, start, 0)
 
 
 def _zip64(*values: int) -> bytes:

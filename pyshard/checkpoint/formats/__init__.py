@@ -25,7 +25,8 @@ def named(name: str) -> Format:
 
 
 def writable(name: str) -> WritableFormat:
-    if not isinstance(format := named(name), WritableFormat):
+    format = named(name)
+    if not isinstance(format, WritableFormat):
         others = [name for name, f in everything().items() if isinstance(f, WritableFormat)]
         raise ArgumentError(
             f"The {name} format is only read, since no trainer loads it back. Pass another as "

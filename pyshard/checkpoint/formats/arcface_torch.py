@@ -1,19 +1,22 @@
 """insightface's arcface_torch since May 2022: all of a rank's state in `checkpoint_gpu_<r>.pt`."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from pyshard.checkpoint import containers, torch_state
+from pyshard.checkpoint import containers
 from pyshard.checkpoint.containers import torch_file
-from pyshard.checkpoint.contents import DEFAULT_HEAD, Contents, Head
-from pyshard.checkpoint.formats.common import shards
+from pyshard.checkpoint.contents import DEFAULT_HEAD, Contents, Head, Reading
+from pyshard.checkpoint.formats.common import shards, torch_state
 from pyshard.checkpoint.formats.common.folder import Folder, Series, require_same
-from pyshard.checkpoint.formats.common.format import ReadOptions, WritableFormat
+from pyshard.checkpoint.formats.common.format import ReadOptions, WritableFormat, WriteOptions
 from pyshard.checkpoint.formats.common.shards import Shard
-from pyshard.checkpoint.inert.tree import StateDict, updated
+from pyshard.checkpoint.inert.tree import StateDict, checked, module_metadata, updated
+from pyshard.checkpoint.leftovers import PerRank, RankState
+from pyshard.checkpoint.optimizer_state import HeadState, OptimizerState, our_name, torch_name
 from pyshard.checkpoint.streaming.lazy import LazyArray
 from pyshard.checkpoint.streaming.sink import OutputFile, Sink
 from pyshard.checkpoint.streaming.source import SourceFile
@@ -23,53 +26,124 @@ from pyshard.partition import Partition
 _FILES = Series("checkpoint_gpu_", ".pt")
 _MODEL = "model.pt"
 _HEAD = "state_dict_softmax_fc"
-# A parsed rank takes a few MB, and a tenth of a second to parse again.
-_KEPT_RANKS = 16
 _ROLES = {
     "state_dict_backbone": "model",
     "state_optimizer": "optimizer",
     "state_lr_scheduler": "scheduler",
 }
+# A parsed rank takes a few MB, and a tenth of a second to parse again.
+_KEPT_RANKS = 16
+# How many differing weights are read, to tell rounding from another run.
+_COMPARED_WEIGHTS = 4
 
 
 class _Rank:
     """One file, taken apart into the head's tensors and the rest."""
 
     def __init__(self, file: SourceFile) -> None:
+        self.parameter: int | None = None
+        self.head_state: HeadState | None = None
         tree = containers.load(file)
         with file.parsing("an arcface_torch checkpoint"):
-            self.state = {_ROLES.get(key, key): value for key, value in dict.items(tree)}
+            self.state: dict[str, Any] = {}
+            for key, value in checked(tree, dict).items():
+                self.state[_ROLES.get(key) or key] = value
             self.buffers = updated(self.state.pop(_HEAD), {})
             self.tensors = {"weight": Shard(file, self.buffers.pop("weight"))}
             shards.require_matrices([self.tensors["weight"]])
-            self.fields: dict[str, Any] = {"buffers": self.buffers}
-            if optimizer := self.state.get("optimizer"):
-                self._take_optimizer_state(optimizer, file)
-            self.checksums = {
-                name: array.payload.crcs
-                for name, array in dict.items(self.state.get("model", {}))
-                if isinstance(array, torch_file.Tensor)
-            }
-            # The first generation of heads overrides state_dict, which leaves this entry out.
-            self.is_v1 = "" not in (getattr(self.buffers, "attributes", None) or {}).get(
-                "_metadata", ()
-            )
+            if self.state.get("optimizer"):
+                self._take_optimizer_state(file)
+            self.model = checked(self.state.get("model", {}), dict)
+        self.checksums = {}
+        for name, array in self.model.items():
+            if isinstance(array, torch_file.Tensor):
+                self.checksums[name] = array.payload.crcs
 
-    def _take_optimizer_state(self, optimizer: Any, file: SourceFile) -> None:
-        group = optimizer["param_groups"][-1]
-        if len(group["params"]) != 1:
+    def _take_optimizer_state(self, file: SourceFile) -> None:
+        optimizer = OptimizerState(self.state["optimizer"])
+        self.parameter = optimizer.alone_in_last_group()
+        if self.parameter is None:
             raise file.error("has no optimizer group for the head alone, which must be the last.")
-        (index,) = group["params"]
-        entry = optimizer["state"].get(index, {})
-        for name in [name for name, value in entry.items() if torch_state.is_per_class(value)]:
-            self.tensors[torch_state.our_name(name)] = Shard(file, entry.pop(name))
-        step = torch_state.step_count(entry.get("step"))
-        self.fields |= {"parameter": index, "step": step}
-        self.fields["settings"] = torch_state.plain_settings(group)
+        optimizer, self.head_state = optimizer.take_head(self.parameter)
+        self.state["optimizer"] = optimizer.tree
+        for name, array in self.head_state.per_class.items():
+            self.tensors[our_name(name)] = Shard(file, array)
+
+    @property
+    def is_first_generation(self) -> bool:
+        """Those heads override state_dict, which leaves out torch's entry for the module."""
+        return "" not in module_metadata(self.buffers)
+
+    @property
+    def counters(self) -> tuple[Any, ...]:
+        values = self.state.get("epoch"), self.state.get("global_step")
+        return tuple(value if type(value) in (int, float) else None for value in values)
+
+    def described(self, head: Head) -> Head:
+        head = replace(head, buffers=self.buffers, parameter=self.parameter)
+        if self.head_state is None:
+            return head
+        return replace(head, step=self.head_state.step, settings=self.head_state.settings)
+
+
+@dataclass
+class _Comparison:
+    """What one pass over all the ranks finds."""
+
+    tensors: list[dict[str, Shard]] = field(default_factory=list)
+    # The files whose backbone is not rank 0's.
+    strangers: list[SourceFile] = field(default_factory=list)
+    statistics_differ: bool = False
+
+
+def _compare(files: list[SourceFile], first: _Rank, parse: Callable[..., _Rank]) -> _Comparison:
+    parameters = set(torch_state.parameter_names(first.model))
+    comparison = _Comparison()
+    counters = []
+    for file in files:
+        rank = parse(file)
+        comparison.tensors.append(rank.tensors)
+        counters.append((file, rank.counters))
+        differing = {k for k, crcs in first.checksums.items() if rank.checksums.get(k) != crcs}
+        if differing - parameters:
+            comparison.statistics_differ = True
+        if not _is_same_backbone(first, rank, sorted(differing & parameters)):
+            comparison.strangers.append(file)
+    require_same(counters, "the epoch and step")
+    return comparison
+
+
+def _is_same_backbone(first: _Rank, other: _Rank, suspects: list[str]) -> bool:
+    """Ranks of one run can differ by rounding, and in buffers that we take for parameters."""
+    weights = [name for name in suspects if name.endswith("weight")]
+    matrices = [name for name in weights if len(first.model[name].shape) > 1]
+    for name in matrices[:_COMPARED_WEIGHTS]:
+        ours, theirs = first.model[name], other.model.get(name)
+        if not isinstance(theirs, LazyArray) or ours.shape != theirs.shape:
+            return False
+        ours, theirs = ours.load().astype(np.float64), theirs.load().astype(np.float64)
+        if np.linalg.norm(ours - theirs) > 1e-3 * np.linalg.norm(ours):
+            return False
+    return True
+
+
+def _require_one_run(files: list[SourceFile], strangers: list[SourceFile]) -> None:
+    if not strangers:
+        return
+    if len(strangers) > len(files) / 2:
+        odd, usual = files[0], files[1]
+    else:
+        odd, usual = strangers[0], files[0]
+    raise odd.error(f"has other backbone weights than {usual.name}: it is from another run.")
+
+
+def _has_sampled_state(tensors: dict[str, Shard]) -> bool:
+    return any(shard.array.rows < tensors["weight"].array.rows for shard in tensors.values())
 
 
 class ArcfaceTorch(WritableFormat):
-    name, framework = "arcface-torch", "torch"
+    name = "arcface-torch"
+    framework = "torch"
     tensors = ("weight", "momentum", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")
     roles = ("model", "optimizer", "scheduler", "epoch", "global_step")
     repeats_state = True
@@ -78,119 +152,76 @@ class ArcfaceTorch(WritableFormat):
         names = folder.members(_FILES)
         return {"": names + folder.present(_MODEL)} if names else {}
 
-    def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Contents:
-        files = [folder.file(_FILES.name(rank)) for rank in range(folder.world_size(_FILES))]
+    def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Reading:
+        files = folder.rank_files(_FILES)
         parse = lru_cache(_KEPT_RANKS)(_Rank)
         first = parse(files[0])
-        parameters = set(torch_state.parameter_names(first.state.get("model")))
-        tensors, counters, strangers, statistics_differ = [], [], [], False
-        for file in files:
-            rank = parse(file)
-            tensors.append(rank.tensors)
-            counters.append((file, (rank.state.get("epoch"), rank.state.get("global_step"))))
-            differing = {k for k, crcs in first.checksums.items() if rank.checksums.get(k) != crcs}
-            statistics_differ |= bool(differing - parameters)
-            if not _same_backbone(first, rank, sorted(differing & parameters)):
-                strangers.append(file)
-        require_same(((file, _numbers(pair)) for file, pair in counters), "the epoch and step")
+        comparison = _compare(files, first, parse)
 
+        tensors = comparison.tensors
         lost = []
-        sampled = (
-            s.array.rows < each["weight"].array.rows for each in tensors for s in each.values()
-        )
-        if first.is_v1 and any(sampled):
+        if first.is_first_generation and any(map(_has_sampled_state, tensors)):
             names = listed(name for name in first.tensors if name != "weight")
             lost.append(
                 f"The head's optimizer state ({names}) covers only the last sampled rows, and the "
                 "files do not say which. It is left out; the trainer discards it too."
             )
             tensors = [{"weight": each["weight"]} for each in tensors]
-        by_name = shards.collect(tensors)
-        head = shards.join(by_name, **first.fields)
-        shards.require_rule(head, by_name["weight"], Partition.balanced, options.num_classes)
-        if strangers:
-            odd, like = (
-                (files[0], files[1])
-                if len(strangers) > len(files) / 2
-                else (strangers[0], files[0])
-            )
-            raise odd.error(f"has other backbone weights than {like.name}: it is from another run.")
+        found = shards.collect(tensors)
+        head = first.described(shards.join(found))
+        shards.require_rule(head, found["weight"], Partition.balanced, options.num_classes)
+        _require_one_run(files, comparison.strangers)
 
         folder.companion(_MODEL)
-        return self.contents(
+        differences = "the backbone's BatchNorm statistics" if comparison.statistics_differ else ""
+        per_rank = PerRank(
+            read=lambda rank: RankState(state=parse(files[rank % len(files)]).state),
+            differences=differences,
+        )
+        return self.reading(
             folder,
             {DEFAULT_HEAD: head},
             state=first.state,
-            rank_tree=lambda rank: parse(files[rank % len(files)]).state,
-            rank_differences="the backbone's BatchNorm statistics" if statistics_differ else "",
+            per_rank=per_rank,
             next_file=_FILES.name(len(files)),
             lost=lost,
         )
 
-    def write(self, contents: Contents, sink: Sink, gpus_per_node: int | None) -> None:
-        head = contents.head
-        optimizer = torch_state.rebuilt_optimizer(contents)
-        if contents.origin != self.origin and (count := len(optimizer["param_groups"])) != 2:
+    def write(self, contents: Contents, sink: Sink, options: WriteOptions) -> None:
+        optimizer = torch_state.optimizer_with_heads_last(contents)
+        backbone_groups = len(optimizer.groups) - 1
+        if contents.leftovers is None and backbone_groups != 1:
             warn(
-                f"The backbone's optimizer has {count - 1} parameter groups. arcface_torch builds "
-                "one, so give it the same groups before it resumes."
+                f"The backbone's optimizer has {backbone_groups} parameter groups. arcface_torch "
+                "builds one, so give it the same groups before it resumes."
             )
 
         def save(rank: int, file: OutputFile) -> None:
-            state = contents.rank_tree(rank) if contents.rank_tree else contents.state
             # The trainer copies what it loads to its own device, so "cpu" is right on any machine.
-            torch_file.save(self._tree(replace(contents, state=state), head, rank, optimizer), file)
+            torch_file.save(self._tree(contents.for_rank(rank), rank, optimizer), file)
 
         sink.save_all({_FILES.name(rank): rank for rank in range(contents.world_size)}, save)
-        if (
-            _MODEL not in contents.companions
-            and contents.origin != self.origin
-            and contents.role("model")
-        ):
-            with sink.create(_MODEL) as file:
-                torch_file.save(contents.role("model"), file)
+        torch_state.write_foreign_backbone(contents, sink, _MODEL)
 
-    def _tree(self, contents: Contents, head: Head, rank: int, optimizer: Any) -> dict[str, Any]:
+    def _tree(self, contents: Contents, rank: int, optimizer: OptimizerState) -> dict[str, Any]:
+        head = contents.head
         shard = head.shard(rank)
         layer = StateDict(weight=shard["weight"], **head.buffers)
         layer.attributes = {"_metadata": StateDict({"": {"version": 2}})}
         extras = {}
-        if contents.origin == self.origin:
+        if contents.leftovers is not None:
             layer.attributes = getattr(head.buffers, "attributes", layer.attributes)
-            extras = {k: v for k, v in contents.state.items() if k not in self.roles}
-        (index,) = optimizer["param_groups"][-1]["params"]
-        state = dict(optimizer["state"])
-        if head.optimizer_state:
-            state[index] = state[index] | {
-                torch_state.torch_name(k): shard[k] for k in head.optimizer_state
-            }
+            extras = {key: value for key, value in contents.state.items() if key not in self.roles}
+        per_class = {torch_name(name): shard[name] for name in head.optimizer_state}
         return {
             "epoch": contents.role("epoch", 0),
             "global_step": contents.role("global_step", 0),
             "state_dict_backbone": contents.role("model", StateDict()),
             _HEAD: layer,
-            "state_optimizer": {**optimizer, "state": state},
+            "state_optimizer": optimizer.put_head(optimizer.alone_in_last_group(), per_class).tree,
             "state_lr_scheduler": contents.role("scheduler", {}),
             **extras,
         }
-
-
-def _numbers(values: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(value if type(value) in (int, float) else None for value in values)
-
-
-def _same_backbone(first: _Rank, other: _Rank, suspects: list[str]) -> bool:
-    """Ranks of one run can differ by rounding, and in buffers that we take for parameters."""
-
-    def close(a: Any, b: Any) -> bool:
-        if not isinstance(b, LazyArray) or a.shape != b.shape:
-            return False
-        a, b = (x.load().astype(np.float64) for x in (a, b))
-        return not np.linalg.norm(a - b) > 1e-3 * np.linalg.norm(a)
-
-    ours, theirs = first.state.get("model", {}), other.state.get("model", {})
-    matrices = [k for k in suspects if k.endswith("weight") and len(ours[k].shape) > 1]
-    return all(close(ours[name], theirs.get(name)) for name in matrices[:4])
 
 
 FORMATS = [ArcfaceTorch()]

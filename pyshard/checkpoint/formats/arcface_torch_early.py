@@ -1,105 +1,125 @@
 """arcface_torch before May 2022, when the head's files held the head alone."""
 
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 from pyshard.checkpoint.containers import torch_file
-from pyshard.checkpoint.contents import DEFAULT_HEAD, Contents
-from pyshard.checkpoint.formats.common import device_tags, shards
+from pyshard.checkpoint.contents import DEFAULT_HEAD, Contents, Reading
+from pyshard.checkpoint.formats.common import device_tags, shards, torch_state
+from pyshard.checkpoint.formats.common.device_tags import DeviceTags, Tagged
 from pyshard.checkpoint.formats.common.folder import Folder, Series
-from pyshard.checkpoint.formats.common.format import ReadOptions, WritableFormat
+from pyshard.checkpoint.formats.common.format import ReadOptions, WritableFormat, WriteOptions
 from pyshard.checkpoint.formats.common.shards import Shard
 from pyshard.checkpoint.inert.tree import StateDict
+from pyshard.checkpoint.leftovers import Record
 from pyshard.checkpoint.streaming.lazy import zeros
 from pyshard.checkpoint.streaming.sink import Sink
 from pyshard.partition import Partition
 
 
-def _write_model(contents: Contents, sink: Sink, name: str) -> None:
-    if name not in contents.companions and contents.role("model"):
-        with sink.create(name) as file:
-            torch_file.save(contents.role("model"), file)
+@dataclass(frozen=True, kw_only=True)
+class _Record2021(Record):
+    prefix: str = "rank_"
+    tags: DeviceTags = field(default_factory=DeviceTags)
+
+    def to_tree(self) -> Any:
+        return {"prefix": self.prefix, **self.tags.to_tree()}
+
+    @classmethod
+    def from_tree(cls, tree: Any) -> Self:
+        return cls(prefix=tree["prefix"], tags=DeviceTags.from_tree(tree))
 
 
 def _series(prefix: str) -> dict[str, Series]:
-    endings = {"weight": "_softmax_weight.pt", "momentum": "_softmax_weight_mom.pt"}
-    return {name: Series(prefix, ending) for name, ending in endings.items()}
+    return {
+        "weight": Series(prefix, "_softmax_weight.pt"),
+        "momentum": Series(prefix, "_softmax_weight_mom.pt"),
+    }
 
 
 class ArcfaceTorch2021(WritableFormat):
-    name, framework = "arcface-torch-2021", "torch"
-    tensors, roles = ("weight", "momentum"), ("model",)
+    name = "arcface-torch-2021"
+    framework = "torch"
+    tensors = ("weight", "momentum")
+    roles = ("model",)
     _MODEL = "backbone.pth"
 
     def detect(self, folder: Folder) -> dict[str, list[str]]:
-        found = {prefix: folder.members(*_series(prefix).values()) for prefix in ("rank_", "rank:")}
-        return {k: names + folder.present(self._MODEL) for k, names in found.items() if names}
+        found = {}
+        for prefix in ("rank_", "rank:"):
+            if names := folder.members(*_series(prefix).values()):
+                found[prefix] = names + folder.present(self._MODEL)
+        return found
 
-    def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Contents:
-        series = {k: s for k, s in _series(prefix).items() if k == "weight" or folder.members(s)}
-        ranks = range(folder.world_size(*series.values()))
-        found = {
-            name: [Shard(folder.file(file), folder.load(file)) for file in map(each.name, ranks)]
-            for name, each in series.items()
-        }
+    def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Reading:
+        series = _series(prefix)
+        if not folder.members(series["momentum"]):
+            del series["momentum"]
+        world_size = folder.world_size(*series.values())
+        found = {}
+        for tensor, each in series.items():
+            found[tensor] = [Shard(f, folder.load(f.name)) for f in folder.rank_files(each)]
         head = shards.join(found)
         shards.require_rule(head, found["weight"], Partition.balanced, options.num_classes)
-        return self.contents(
+        return self.reading(
             folder,
             {DEFAULT_HEAD: head},
             state={"model": folder.companion(self._MODEL)},
-            native={"prefix": prefix, **device_tags.gpus_seen(found["weight"])},
-            next_file=series["weight"].name(len(ranks)),
+            record=_Record2021(prefix=prefix, tags=DeviceTags.of(found["weight"])),
+            next_file=series["weight"].name(world_size),
         )
 
-    def write(self, contents: Contents, sink: Sink, gpus_per_node: int | None) -> None:
-        series = _series(contents.native["prefix"] if contents.native else "rank_")
-        files: dict[str, Any] = {}
-        for rank, device in enumerate(device_tags.rank_devices(contents, gpus_per_node)):
+    def write(self, contents: Contents, sink: Sink, options: WriteOptions) -> None:
+        record = contents.record(_Record2021) or _Record2021()
+        series = _series(record.prefix)
+        devices = record.tags.devices(contents.world_size, options.gpus_per_node)
+        files = {}
+        for rank, device in enumerate(devices):
             shard = contents.head.shard(rank)
             # Without both files the trainer starts the head again at random, and hardly says so.
             shard.setdefault("momentum", zeros(shard["weight"].shape, shard["weight"].dtype))
-            files |= {series[name].name(rank): (array, device) for name, array in shard.items()}
-        sink.save_all(files, lambda pair, file: torch_file.save(pair[0], file, pair[1]))
-        if not contents.native:
-            _write_model(contents, sink, self._MODEL)
+            for tensor, array in shard.items():
+                files[series[tensor].name(rank)] = Tagged(array, device)
+        sink.save_all(files, device_tags.save)
+        torch_state.write_foreign_backbone(contents, sink, self._MODEL)
 
 
 class ArcfaceTorch2022(WritableFormat):
-    name, framework = "arcface-torch-2022", "torch"
+    name = "arcface-torch-2022"
+    framework = "torch"
     roles = ("model",)
     _FILES = Series("softmax_fc_gpu_", ".pt")
+    _MODEL = "model.pt"
 
     def _models(self, folder: Folder) -> list[str]:
+        """The last epoch's, and then the final one."""
         epochs = sorted(folder.matching(r"model_epoch_(\d+)\.pt"), key=lambda match: int(match[1]))
-        return [match[0] for match in epochs[-1:]] + folder.present("model.pt")
+        return [match[0] for match in epochs[-1:]] + folder.present(self._MODEL)
 
     def detect(self, folder: Folder) -> dict[str, list[str]]:
         names = folder.members(self._FILES)
         return {"": names + self._models(folder)} if names else {}
 
-    def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Contents:
-        found = []
-        for name in map(self._FILES.name, range(folder.world_size(self._FILES))):
-            with folder.file(name).parsing("an arcface_torch head"):
-                found.append(Shard(folder.file(name), folder.load(name)["weight"]))
-        head = shards.join({"weight": found})
-        shards.require_rule(head, found, Partition.balanced, options.num_classes)
-        models = [None, *map(folder.companion, self._models(folder))]
-        return self.contents(
+    def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Reading:
+        files = folder.rank_files(self._FILES)
+        weights = [shards.layer_weight(file, "an arcface_torch head") for file in files]
+        head = shards.join({"weight": weights})
+        shards.require_rule(head, weights, Partition.balanced, options.num_classes)
+        models = [folder.companion(name) for name in self._models(folder)]
+        return self.reading(
             folder,
             {DEFAULT_HEAD: head},
-            state={"model": models[-1]},
-            next_file=self._FILES.name(len(found)),
+            state={"model": models[-1] if models else None},
+            next_file=self._FILES.name(len(files)),
         )
 
-    def write(self, contents: Contents, sink: Sink, gpus_per_node: int | None) -> None:
+    def write(self, contents: Contents, sink: Sink, options: WriteOptions) -> None:
         # This head adopts the loaded tensor, and the trainer then moves the module to its GPU.
-        ranks = range(contents.world_size)
-        sink.save_all(
-            {self._FILES.name(r): StateDict(contents.head.shard(r)) for r in ranks}, torch_file.save
-        )
-        if contents.origin != self.origin:
-            _write_model(contents, sink, "model.pt")
+        files = {}
+        for rank in range(contents.world_size):
+            files[self._FILES.name(rank)] = StateDict(contents.head.shard(rank))
+        sink.save_all(files, torch_file.save)
+        torch_state.write_foreign_backbone(contents, sink, self._MODEL)
 
 
 FORMATS = [ArcfaceTorch2021(), ArcfaceTorch2022()]

@@ -4,207 +4,196 @@ Users choose the keys. We recognise, and write, those of torch's `get_state_dict
 `model.<name>`, `optimizer.state.<name>.<buffer>` and `optimizer.param_groups.<i>.<setting>`.
 """
 
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
-from pyshard.checkpoint import torch_state
 from pyshard.checkpoint.containers import dcp_folder
-from pyshard.checkpoint.containers.dcp_folder import METADATA, Item
-from pyshard.checkpoint.contents import STANDARD_TENSORS, Contents, Head
-from pyshard.checkpoint.formats.common import shards
+from pyshard.checkpoint.containers.dcp_folder import METADATA, Item, KeyPath, key_of
+from pyshard.checkpoint.contents import STANDARD_TENSORS, Contents, Head, Reading
+from pyshard.checkpoint.formats.common import shards, torch_state
 from pyshard.checkpoint.formats.common.folder import Folder
-from pyshard.checkpoint.formats.common.format import ReadOptions, WritableFormat
+from pyshard.checkpoint.formats.common.format import ReadOptions, WritableFormat, WriteOptions
 from pyshard.checkpoint.formats.common.shards import Shard
 from pyshard.checkpoint.inert.tree import StateDict
-from pyshard.checkpoint.streaming.lazy import Joined, LazyArray
+from pyshard.checkpoint.leftovers import Record
+from pyshard.checkpoint.optimizer_state import (
+    OptimizerState,
+    is_matrix,
+    our_name,
+    plain_settings,
+    step_count,
+    torch_name,
+)
 from pyshard.checkpoint.streaming.sink import Sink
 from pyshard.errors import ambiguous, listed, warn
 from pyshard.partition import Partition
 
-KeyPath = tuple[Any, ...]
 # Per-class tensors that may lie beside the centres, under these names.
 _BESIDE = {*STANDARD_TENSORS, "max_exp_avg_sq"} - {"weight"}
 _OPTIMIZERS = ("optimizer", "optim", "opt")
 
 
-def _whole(item: Item) -> Any:
-    return Joined(item.chunks) if len(item.chunks) > 1 else item.chunks[0]
+@dataclass(frozen=True, kw_only=True)
+class _Record(Record):
+    # All that is not per class.
+    values: dict[KeyPath, Any]
+    # Of the per-class tensors, by head and tensor.
+    paths: dict[str, dict[str, KeyPath]]
+
+    def to_tree(self) -> Any:
+        return {"values": self.values, "paths": self.paths}
+
+    @classmethod
+    def from_tree(cls, tree: Any) -> Self:
+        return cls(values=tree["values"], paths=tree["paths"])
 
 
 def _head_name(key: str) -> str:
     return key.removeprefix("model.").removesuffix(".weight")
 
 
+def _is_optimizer_state(item: Item) -> bool:
+    return "state" in item.path[:-1] or item.path[0] in _OPTIMIZERS
+
+
 def _find_heads(items: Mapping[str, Item], options: ReadOptions, folder: Folder) -> list[str]:
     """The keys of the centres."""
-    not_state = {
-        k: v
-        for k, v in items.items()
-        if "state" not in v.path[:-1] and v.path[0] not in _OPTIMIZERS
-    }
-    matrices = [key for key, item in not_state.items() if torch_state.is_per_class(item.chunks[0])]
-    sharded = [key for key, item in not_state.items() if len(item.chunks) > 1]
-    weights = [k for k in matrices if k.rpartition(".")[2] not in _BESIDE]
-    found = []
+    others = {key: item for key, item in items.items() if not _is_optimizer_state(item)}
+    matrices = [key for key, item in others.items() if is_matrix(item.chunks[0])]
+    weights = [key for key in matrices if key.rpartition(".")[2] not in _BESIDE]
+    sharded = [key for key, item in others.items() if len(item.chunks) > 1]
     if options.key:
         found = [key for key in matrices if key == options.key]
-    elif sharded and all(
-        key in matrices or key.endswith(("bias", "bias_momentum")) for key in sharded
-    ):
-        found = [key for key in weights if key in sharded]
-    elif not sharded and (len(weights) == 1 or any(".backbone." in key for key in items)):
+    elif sharded:
+        # If anything else is sharded, as under FSDP, then being sharded does not mark a head.
+        are_heads = all(k in matrices or k.endswith(("bias", "bias_momentum")) for k in sharded)
+        found = [key for key in weights if key in sharded] if are_heads else []
+    elif len(weights) == 1 or any(".backbone." in key for key in items):
         found = [key for key in weights if ".backbone." not in key]
-    elif not sharded and all(
-        key.startswith(("model.", "optimizer.")) and key.count(".") >= 2 for key in weights
-    ):
-        found = [key for key in weights if key == "model.head.weight"]
+    else:
+        tops = ("model.", "optimizer.")
+        is_usual = all(key.startswith(tops) and key.count(".") >= 2 for key in weights)
+        found = [key for key in weights if key == "model.head.weight"] if is_usual else []
     if not found and options.head:
         found = [key for key in weights if _head_name(key) == options.head]
     if not found:
-        problem = (
-            f"{folder.path} does not show which of its matrices is the head: {listed(matrices)}."
-        )
-        raise ambiguous(problem, "key")
+        problem = f"{folder.location} does not show which of its matrices is the head"
+        raise ambiguous(f"{problem}: {listed(matrices)}.", "key")
     return found
 
 
 def _take_head(key: str, items: dict[str, Item]) -> tuple[Head, dict[str, KeyPath]]:
     """Removes the head's per-class tensors from `items`, and returns their paths too."""
-    path, stem = items[key].path, key.removesuffix("weight")
-    names = {".".join(map(str, path[i:])) for i in range(len(path))}
-    keys, step = {"weight": key}, None
+    path = items[key].path
+    stem = key.removesuffix("weight")
+    # An optimizer names the centres by some tail of their path.
+    names = {key_of(path[start:]) for start in range(len(path))}
+    keys = {"weight": key}
+    step = None
     for other, item in items.items():
         if "state" in item.path[:-2] and item.path[-2] in names:
-            if torch_state.is_per_class(item.chunks[0]):
-                keys[torch_state.our_name(str(item.path[-1]))] = other
+            if is_matrix(item.chunks[0]):
+                keys[our_name(str(item.path[-1]))] = other
             elif item.path[-1] == "step":
-                step = torch_state.step_count(_whole(item))
-        elif other.startswith(stem) and other[len(stem) :] in _BESIDE:
-            keys[other[len(stem) :]] = other
+                step = step_count(item.whole())
+        elif other.startswith(stem) and other.removeprefix(stem) in _BESIDE:
+            keys[other.removeprefix(stem)] = other
         elif other == f"{stem}step":
-            step = torch_state.step_count(_whole(item))
-    taken = {name: items.pop(other) for name, other in keys.items()}
-    found = {name: list(map(Shard, item.files, item.chunks)) for name, item in taken.items()}
-    return shards.join(found, step=step), {name: item.path for name, item in taken.items()}
+            step = step_count(item.whole())
+    found, paths = {}, {}
+    for tensor, other in keys.items():
+        item = items.pop(other)
+        found[tensor] = list(map(Shard, item.files, item.chunks))
+        paths[tensor] = item.path
+    return replace(shards.join(found), step=step), paths
 
 
-def _nested(values: Mapping[KeyPath, Any]) -> dict[Any, Any]:
-    def with_lists(node: Any) -> Any:
-        if type(node) is not StateDict or node.attributes is not values:
-            return node
-        plain = {key: with_lists(value) for key, value in node.items()}
-        return (
-            [plain[i] for i in range(len(plain))]
-            if plain.keys() == set(range(len(plain)))
-            else plain
-        )
-
-    def branch() -> StateDict:
-        node = StateDict()
-        node.attributes = values  # Tells our own branches from stored dicts.
-        return node
-
-    root = branch()
-    for path, value in values.items():
-        node = root
-        for part in path[:-1]:
-            node = node.setdefault(part, branch())
-        node[path[-1]] = value
-    return {key: with_lists(value) for key, value in root.items()}
-
-
-def _flattened(node: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
-    """As DCP does it: mappings always, and lists that hold tensors or mappings."""
-    if isinstance(node, dict):
-        for key, value in node.items():
-            yield from _flattened(value, (*path, str(key)))
-    elif type(node) is list and any(isinstance(item, dict | LazyArray) for item in node):
-        for index, value in enumerate(node):
-            yield from _flattened(value, (*path, index))
-    else:
-        yield path, node
-
-
-def _neutral(state: dict[str, Any], heads: dict[str, Head], paths: Mapping[str, Any]) -> None:
-    """Bring the backbone and the optimizer into the form that other formats expect."""
-    for name, head in heads.items():
-        if isinstance(state.get(name), dict):  # As `dcp_state_dict` lays a head out.
-            heads[name] = replace(
-                head, buffers={k: v for k, v in state.pop(name).items() if k != "step"}
-            )
+def _take_buffers(name: str, state: dict[str, Any]) -> dict[str, Any]:
+    """Removes from `state` what a head holds besides its per-class tensors."""
+    buffers = {}
+    if isinstance(state.get(name), dict):  # As `dcp_state_dict` lays a head out.
+        buffers = {key: value for key, value in state.pop(name).items() if key != "step"}
     model = state.get("model")
     if isinstance(model, dict):
-        for name, head in heads.items():
-            own = [key for key in model if str(key).startswith(f"{name}.")]
-            heads[name] = replace(
-                head, buffers=head.buffers | {k[len(name) + 1 :]: model.pop(k) for k in own}
-            )
-        tops, _, rests = zip(*(str(key).partition(".") for key in model or ["."]), strict=True)
-        if len(set(tops)) == 1 and (tops[0] == "backbone" or all("." in rest for rest in rests)):
-            state["model"] = StateDict(zip(rests, model.values(), strict=True))
+        for key in [key for key in model if str(key).startswith(f"{name}.")]:
+            buffers[key.removeprefix(f"{name}.")] = model.pop(key)
+    return buffers
+
+
+def _lone_child(model: dict[Any, Any]) -> dict[Any, Any]:
+    """The backbone's own state dict, if it is all that the model has left."""
+    children = {str(key).partition(".")[0] for key in model}
+    names = [str(key).partition(".")[2] for key in model]
+    is_module = children == {"backbone"} or all("." in name for name in names)
+    if len(children) == 1 and is_module:
+        return StateDict(zip(names, model.values(), strict=True))
+    return model
+
+
+def _take_optimizer(state: dict[str, Any]) -> OptimizerState | None:
+    """Removes it from `state`. Its parameters are called by strings, as the keys of DCP are."""
     key = next((key for key in _OPTIMIZERS if isinstance(state.get(key), dict)), None)
-    if key is None or "param_groups" not in state[key]:
-        state.pop(key, None)  # type: ignore[arg-type]
-        return
-    optimizer = state.pop(key)
-    order = [name for group in optimizer["param_groups"] for name in group["params"]]
-    index = {str(name): position for position, name in enumerate(order)}
-    groups = [
-        {**g, "params": [index[str(name)] for name in g["params"]]}
-        for g in optimizer["param_groups"]
-    ]
-    entries = optimizer.get("state", {})
-    state["optimizer"] = {
-        "state": {index[k]: v for k, v in entries.items() if k in index},
-        "param_groups": groups,
-    }
-    for name, head in heads.items():
-        parameter = index.get(".".join(map(str, paths[name]["weight"][1:])))
-        group = next((group for group in groups if parameter in group["params"]), {})
-        heads[name] = replace(head, parameter=parameter, settings=torch_state.plain_settings(group))
+    if key is None:
+        return None
+    tree = state.pop(key)
+    if "param_groups" not in tree:
+        return None
+    optimizer = OptimizerState.of(tree.get("state", {}), [])
+    for group in tree["param_groups"]:
+        optimizer = optimizer.with_group(group, map(str, group["params"]))
+    return optimizer
 
 
-def _laid_out(contents: Contents) -> dict[str, Any]:
-    """`native`, for contents from another format."""
-    model = contents.role("model") or {}
-    known = {contents.roles.get(role, role) for role in ("model", "optimizer")}
-    tree = {key: value for key, value in contents.state.items() if key not in known}
-    tree["model"] = {f"backbone.{key}": value for key, value in model.items()}
+def _placed(head: Head, weight_path: KeyPath, optimizer: OptimizerState) -> Head:
+    """With its index and settings in the optimizer, if that has it."""
+    name = key_of(weight_path[1:])
+    if name not in optimizer.parameters:
+        return head
+    settings = plain_settings(optimizer.group_of(name))
+    return replace(head, parameter=optimizer.parameters.index(name), settings=settings)
+
+
+def _laid_out(contents: Contents) -> _Record:
+    """For contents from another format."""
+    taken = {contents.key_of("model"), contents.key_of("optimizer")}
+    tree = {key: value for key, value in contents.state.items() if key not in taken}
+    backbone = contents.role("model") or {}
+    tree["model"] = {f"backbone.{key}": value for key, value in backbone.items()}
     paths = {}
     for name, head in contents.heads.items():
         tree["model"] |= {f"{name}.{key}": value for key, value in head.buffers.items()}
-        paths[name] = {
-            tensor: ("optimizer", "state", f"{name}.weight", torch_state.torch_name(tensor))
-            if tensor in head.optimizer_state and tensor != "bias_momentum"
-            else ("model", f"{name}.{tensor}")
-            for tensor in head.tensors
-        }
+        paths[name] = {tensor: _usual_path(name, head, tensor) for tensor in head.tensors}
     if contents.role("optimizer") or any(head.optimizer_state for head in contents.heads.values()):
-        optimizer = torch_state.rebuilt_optimizer(contents)
-        count = sum(len(group["params"]) for group in optimizer["param_groups"]) - len(paths)
-        names = [f"backbone.{name}" for name in torch_state.parameter_names(model)]
-        if len(names) != count or len(optimizer["param_groups"]) != 1 + len(paths):
-            warn(
-                "The backbone's optimizer state cannot be matched to its names, so it keeps its "
-                "indices."
-            )
-            names = [str(index) for index in range(count)]
-        names += [f"{name}.weight" for name in paths]
-        groups = [
-            {**g, "params": [names[i] for i in g["params"]]} for g in optimizer["param_groups"]
-        ]
-        tree["optimizer"] = {
-            "state": {names[index]: entry for index, entry in optimizer["state"].items()},
-            "param_groups": [group for group in groups if group["params"]],
-        }
-    return {"values": dict(_flattened(tree, ())), "paths": paths}
+        optimizer = _named_optimizer(contents)
+        tree["optimizer"] = OptimizerState.of(optimizer.entries, optimizer.groups).tree
+    return _Record(values=dict(dcp_folder.flattened(tree)), paths=paths)
+
+
+def _usual_path(name: str, head: Head, tensor: str) -> KeyPath:
+    if tensor in head.optimizer_state and tensor != "bias_momentum":
+        return "optimizer", "state", f"{name}.weight", torch_name(tensor)
+    return "model", f"{name}.{tensor}"
+
+
+def _named_optimizer(contents: Contents) -> OptimizerState:
+    optimizer = torch_state.optimizer_with_heads_last(contents)
+    count = len(optimizer.parameters) - len(contents.heads)
+    backbone_groups = len(optimizer.groups) - len(contents.heads)
+    names = [f"backbone.{name}" for name in torch_state.parameter_names(contents.role("model"))]
+    if len(names) != count or backbone_groups != 1:
+        warn(
+            "The backbone's optimizer state cannot be matched to its names, so it keeps its "
+            "indices."
+        )
+        names = [str(index) for index in range(count)]
+    names += [f"{name}.weight" for name in contents.heads]
+    return optimizer.renamed(dict(enumerate(names))).without_empty_groups()
 
 
 class Dcp(WritableFormat):
-    """`native` has the `values` that are not per class, by path, and each head's `paths`."""
-
-    name, framework = "dcp", "torch"
+    name = "dcp"
+    framework = "torch"
     tensors = roles = dtypes = None
     several_heads = True
 
@@ -215,26 +204,35 @@ class Dcp(WritableFormat):
         names = [match[0] for match in folder.matching(r"__\d+_\d+\.distcp")]
         return {"": names + folder.present(METADATA)} if names else {}
 
-    def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Contents:
+    def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Reading:
         items = dcp_folder.load(folder.file)
         heads, paths = {}, {}
         with folder.file(METADATA).parsing("a DCP index"):
             for key in _find_heads(items, options, folder):
-                heads[_head_name(key)], paths[_head_name(key)] = _take_head(key, items)
-            values = {item.path: _whole(item) for item in items.values()}
-            state = _nested(values)
-            _neutral(state, heads, paths)
-        return self.contents(folder, heads, state=state, native={"values": values, "paths": paths})
+                name = _head_name(key)
+                heads[name], paths[name] = _take_head(key, items)
+            values = {item.path: item.whole() for item in items.values()}
 
-    def write(self, contents: Contents, sink: Sink, gpus_per_node: int | None) -> None:
-        native = contents.native or _laid_out(contents)
-        items = [Item(path, [value]) for path, value in native["values"].items()]
+            # The backbone and the optimizer take the form that other formats expect.
+            state = dcp_folder.nested(values)
+            for name, head in heads.items():
+                heads[name] = replace(head, buffers=_take_buffers(name, state))
+            if isinstance(state.get("model"), dict):
+                state["model"] = _lone_child(state["model"])
+            if optimizer := _take_optimizer(state):
+                state["optimizer"] = optimizer.renumbered().tree
+                for name, head in heads.items():
+                    heads[name] = _placed(head, paths[name]["weight"], optimizer)
+        return self.reading(folder, heads, state=state, record=_Record(values=values, paths=paths))
+
+    def write(self, contents: Contents, sink: Sink, options: WriteOptions) -> None:
+        record = contents.record(_Record) or _laid_out(contents)
+        items = [Item(path, [value]) for path, value in record.values.items()]
         for name, head in contents.heads.items():
             ranks = [head.shard(rank) for rank in range(contents.world_size)]
-            items += [
-                Item(native["paths"][name][k], [rank[k] for rank in ranks]) for k in head.tensors
-            ]
-        dcp_folder.save({".".join(map(str, item.path)): item for item in items}, sink)
+            for tensor in head.tensors:
+                items.append(Item(record.paths[name][tensor], [shard[tensor] for shard in ranks]))
+        dcp_folder.save({key_of(item.path): item for item in items}, sink)
 
 
 FORMATS = [Dcp()]

@@ -1,12 +1,17 @@
 """insightface's MXNet partial_fc. Nothing loads its centres back, so it is only read."""
 
-from pyshard.checkpoint.contents import DEFAULT_HEAD, Contents
+from dataclasses import replace
+
+from pyshard.checkpoint import containers
+from pyshard.checkpoint.contents import DEFAULT_HEAD, Reading
 from pyshard.checkpoint.formats.common import shards
 from pyshard.checkpoint.formats.common.folder import Folder, Series
 from pyshard.checkpoint.formats.common.format import Format, ReadOptions
 from pyshard.checkpoint.formats.common.shards import Shard
+from pyshard.checkpoint.streaming.source import SourceFile
 
-_SERIES = {"weight": Series("", "_centers.param"), "momentum": Series("", "_centers_mom.param")}
+_WEIGHTS = Series("", "_centers.param")
+_MOMENTUM = Series("", "_centers_mom.param")
 
 
 def _backbone_files(folder: Folder) -> list[str]:
@@ -15,33 +20,33 @@ def _backbone_files(folder: Folder) -> list[str]:
     return folder.present("model-symbol.json") + epochs[-1:]
 
 
+def _read_shard(file: SourceFile) -> Shard:
+    with file.parsing("one MXNet array"):
+        (array,) = containers.load(file)
+    return Shard(file, array)
+
+
 class Mxnet(Format):
-    name = framework = "mxnet"
+    name = "mxnet"
+    framework = "mxnet"
 
     def detect(self, folder: Folder) -> dict[str, list[str]]:
-        names = folder.members(*_SERIES.values())
+        names = folder.members(_WEIGHTS, _MOMENTUM)
         return {"": names + _backbone_files(folder)} if names else {}
 
-    def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Contents:
-        series = {k: s for k, s in _SERIES.items() if k == "weight" or folder.members(s)}
+    def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Reading:
+        series = {"weight": _WEIGHTS}
+        if folder.members(_MOMENTUM):
+            series["momentum"] = _MOMENTUM
         ranks = range(folder.world_size(*series.values()))
-
-        def shard(name: str) -> Shard:
-            with folder.file(name).parsing("one MXNet array"):
-                (array,) = folder.load(name)
-            return Shard(folder.file(name), array)
-
-        found = {name: [shard(each.name(r)) for r in ranks] for name, each in series.items()}
-        head = shards.join(found, convention=frozenset(["negative_lr"]))
+        found = {}
+        for tensor, each in series.items():
+            found[tensor] = [_read_shard(folder.file(each.name(rank))) for rank in ranks]
+        head = replace(shards.join(found), convention=frozenset(["negative_lr"]))
         head = shards.without_padding(head, found["weight"], options.num_classes)
-        models = [None, *map(folder.companion, _backbone_files(folder))]
-        return folder.contents(
-            self.name,
-            self.framework,
-            {DEFAULT_HEAD: head},
-            state={"model": models[-1]},
-            origin=self.name,
-        )
+        models = [folder.companion(name) for name in _backbone_files(folder)]
+        state = {"model": models[-1] if models else None}
+        return self.reading(folder, {DEFAULT_HEAD: head}, state=state)
 
 
 FORMATS = [Mxnet()]

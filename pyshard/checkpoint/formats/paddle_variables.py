@@ -4,25 +4,33 @@ import json
 import re
 from abc import abstractmethod
 from contextlib import suppress
-from itertools import product
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from pyshard.checkpoint.containers import paddle_binary, paddle_file
-from pyshard.checkpoint.contents import DEFAULT_HEAD, Contents, Convention, Head
+from pyshard.checkpoint.contents import DEFAULT_HEAD, Contents, Convention, Head, Reading
 from pyshard.checkpoint.formats.common import shards
 from pyshard.checkpoint.formats.common.folder import Folder, Series
-from pyshard.checkpoint.formats.common.format import ReadOptions, WritableFormat
+from pyshard.checkpoint.formats.common.format import ReadOptions, WritableFormat, WriteOptions
 from pyshard.checkpoint.formats.common.shards import Shard
-from pyshard.checkpoint.streaming.lazy import Columns, Writable
+from pyshard.checkpoint.inert.tree import checked
+from pyshard.checkpoint.leftovers import Record
+from pyshard.checkpoint.streaming.lazy import Columns, LazyArray, Writable
 from pyshard.checkpoint.streaming.sink import Sink
 from pyshard.checkpoint.streaming.source import SourceFile
 from pyshard.errors import CheckpointError, PyshardError, listed
 from pyshard.partition import Partition, require_no_empty_rank
 
 _META = "meta.json"
-_SHARDED = r"(.*dist@.*rank@)\d{5}(\.[wb](?:_0|\.[wb]_0)?)(\w*)"
+_MASTER_WEIGHTS = "master_weights.pdopt"
+_SHARDED = (
+    r"(?P<layer>.*dist@.*rank@)\d{5}"
+    r"(?P<ending>\.(?P<kind>[wb])(?:_0|\.[wb]_0)?(?P<state>\w*)%s)"
+)
+_RANK_DIGITS = 5
+# By whether it belongs to the weight or the bias, and what the optimizer has appended.
 _TENSORS = {
     ("w", ""): "weight",
     ("w", "_velocity_0"): "momentum",
@@ -31,14 +39,84 @@ _TENSORS = {
     ("b", ""): "bias",
     ("b", "_velocity_0"): "bias_momentum",
 }
-# Each has two spellings.
-_WORLD_SIZE, _WIDTH = ("pretrain_world_size", "pretrain_nranks"), ("embedding_size", "emb_dim")
+_NOT_WEIGHTS = re.compile(r"\.pdopt$|_velocity_\d+$|^@|^learning_rate")
+# The keys of meta.json: arcface_paddle's spelling, and then PLSC 0.1's.
+_WORLD_SIZE = ("pretrain_world_size", "pretrain_nranks")
+_EMBEDDING_SIZE = ("embedding_size", "emb_dim")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Record(Record):
+    meta: dict[str, Any] | None
+    # Whether a static graph saved the tensors.
+    is_static: bool = False
+    # Each tensor's files.
+    series: dict[str, Series]
+
+    def to_tree(self) -> Any:
+        names = {tensor: list(each) for tensor, each in self.series.items()}
+        return {"meta": self.meta, "static": self.is_static, "names": names}
+
+    @classmethod
+    def from_tree(cls, tree: Any) -> Self:
+        series = {tensor: Series(*parts) for tensor, parts in tree["names"].items()}
+        return cls(meta=tree["meta"], is_static=tree["static"], series=series)
+
+
+class _Sizes(NamedTuple):
+    """As meta.json records them."""
+
+    world_size: int | None = None
+    embedding_size: int | None = None
+    num_classes: int | None = None
+
+
+def _recorded_size(meta: dict[str, Any], *spellings: str) -> int | None:
+    size = None
+    for key in spellings:
+        if key in meta:
+            size = meta[key]
+            if type(size) is not int or size < 1:
+                raise ValueError("its sizes are not positive integers")
+    return size
+
+
+def _read_meta(folder: Folder) -> tuple[dict[str, Any] | None, _Sizes]:
+    if _META not in folder:
+        return None, _Sizes()
+    with folder.file(_META).parsing("the trainer's meta.json"):
+        meta = checked(folder.json(_META), dict)
+        sizes = _Sizes(
+            world_size=_recorded_size(meta, *_WORLD_SIZE),
+            embedding_size=_recorded_size(meta, *_EMBEDDING_SIZE),
+            num_classes=_recorded_size(meta, "num_classes"),
+        )
+    return meta, sizes
+
+
+def _require_sizes(folder: Folder, sizes: _Sizes, head: Head, weights: Series) -> None:
+    for key, recorded, actual in (
+        ("num_classes", sizes.num_classes, head.num_classes),
+        ("embedding_size", sizes.embedding_size, head.embedding_size),
+    ):
+        if recorded not in (None, actual):
+            last = weights.name(head.partition.world_size - 1)
+            raise folder.file(_META).error(
+                f"has {key} {recorded}, but {weights.name(0)} to {last} have {actual}. They are "
+                "from different runs."
+            )
+
+
+def _shard(file: SourceFile, tree: Any, rank: int) -> Shard:
+    variable = paddle_file.variable_name(tree) or ""
+    if "@rank@" in variable and f"@rank@{rank:05}" not in variable:
+        raise file.error(f"holds {variable}, which is another rank's shard.")
+    return Shard(file, paddle_file.unwrap(tree))
 
 
 class _Variables(WritableFormat):
-    """`native` has `meta`, whether tensors are `static`, and each tensor's file `names`."""
-
     framework = "paddle"
+    # A pattern for the end of a shard's name.
     _EXTENSION: str
     _CONTAINER: Any
 
@@ -46,182 +124,178 @@ class _Variables(WritableFormat):
     def _is_variable(self, folder: Folder, name: str) -> bool: ...
 
     @abstractmethod
-    def _default_native(self, head: Head) -> dict[str, Any]: ...
+    def _default_record(self, head: Head) -> _Record: ...
 
     @abstractmethod
-    def _tree(self, array: Writable, name: str, static: bool) -> Any: ...
+    def _tree(self, array: Writable, file_name: str, is_static: bool) -> Any: ...
+
+    def _convention(self, record: _Record, dtype: np.dtype[Any]) -> Convention:
+        return frozenset()
+
+    def convention(self, base: Contents, head: Head, dtype: np.dtype[Any]) -> Convention:
+        return self._convention(base.record(_Record) or self._default_record(head), dtype)
 
     def partition(self, num_classes: int, world_size: int) -> Partition:
         return require_no_empty_rank(Partition.ceil(num_classes, world_size), self.name)
 
+    def _sharded(self, folder: Folder) -> list[re.Match[str]]:
+        return folder.matching(_SHARDED % self._EXTENSION)
+
+    def _shared(self, folder: Folder) -> list[str]:
+        sharded = {match[0] for match in self._sharded(folder)}
+        others = [name for name in folder.names if name not in sharded]
+        return [name for name in others if self._is_variable(folder, name)]
+
     def detect(self, folder: Folder) -> dict[str, list[str]]:
-        sharded = {match[0] for match in folder.matching(_SHARDED + self._EXTENSION)}
-        if not sharded:
-            return {}
-        others = [n for n in folder.names if n not in sharded and self._is_variable(folder, n)]
-        return {"": [*sorted(sharded), *others, *folder.present(_META)]}
+        sharded = [match[0] for match in self._sharded(folder)]
+        return {"": sharded + self._shared(folder) + folder.present(_META)} if sharded else {}
 
     def _series(self, folder: Folder) -> dict[str, Series]:
         found: dict[str, Series] = {}
-        for match in folder.matching(_SHARDED + self._EXTENSION):
-            series = Series(match[1], match[0][match.start(2) :], 5)
-            name = _TENSORS.get((match[2][1], match[3]))
-            if name is None:
+        for match in self._sharded(folder):
+            series = Series(match["layer"], match["ending"], _RANK_DIGITS)
+            tensor = _TENSORS.get((match["kind"], match["state"]))
+            if tensor is None:
                 raise CheckpointError(
-                    f"{folder.path / match[0]} is a sharded variable of an unknown kind, which "
+                    f"{folder.location / match[0]} is a sharded variable of an unknown kind, which "
                     "cannot be resharded. Move such files away to do without them."
                 )
-            if found.setdefault(name, series) != series:
+            if found.setdefault(tensor, series) != series:
                 raise CheckpointError(
-                    f"{folder.path} has two sets of shards for the {name}: {match[0]} and "
-                    f"{found[name].name(0)}. The trainer would mix them. Move one set away."
+                    f"{folder.location} has two sets of shards for the {tensor}: {match[0]} and "
+                    f"{found[tensor].name(0)}. The trainer would mix them. Move one set away."
                 )
         if "weight" not in found:
-            raise CheckpointError(f"{folder.path} has shards of {listed(found)}, but no centres.")
+            raise CheckpointError(
+                f"{folder.location} has shards of {listed(found)}, but no centres."
+            )
         return found
 
-    def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Contents:
+    def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Reading:
         series = self._series(folder)
-        meta, recorded = self._read_meta(folder)
-        ranks = range(folder.world_size(*series.values(), recorded=recorded.get(_WORLD_SIZE[0])))
-        trees = {k: [folder.load(each.name(r)) for r in ranks] for k, each in series.items()}
-        found = {
-            name: [
-                Shard(folder.file(each.name(r)), paddle_file.unwrap(trees[name][r])) for r in ranks
-            ]
-            for name, each in series.items()
-        }
-        for name, rank in product(series, ranks):
-            own = paddle_file.variable_name(trees[name][rank]) or ""
-            if "@rank@" in own and f"@rank@{rank:05}" not in own:
-                raise found[name][rank].file.error(f"holds {own}, which is another rank's shard.")
-        static = paddle_file.is_static(trees["weight"][0])
-        native = {"meta": meta, "static": static, "names": {k: list(v) for k, v in series.items()}}
-        head = shards.join(found, 1)
-        head = Head(
-            head.partition, head.tensors, self._convention(native, head.tensors["weight"].dtype)
-        )
+        meta, sizes = _read_meta(folder)
+        world_size = folder.world_size(*series.values(), recorded=sizes.world_size)
+        found: dict[str, list[Shard]] = {tensor: [] for tensor in series}
+        is_static = False
+        for tensor, each in series.items():
+            for rank in range(world_size):
+                tree = folder.load(each.name(rank))
+                found[tensor].append(_shard(folder.file(each.name(rank)), tree, rank))
+                if (tensor, rank) == ("weight", 0):
+                    is_static = paddle_file.is_static(tree)
+
+        record = _Record(meta=meta, is_static=is_static, series=series)
+        head = shards.join(found, class_axis=1)
+        head = replace(head, convention=self._convention(record, head.tensors["weight"].dtype))
         shards.require_rule(head, found["weight"], Partition.ceil, options.num_classes)
-        for key, actual in (("num_classes", head.num_classes), (_WIDTH[0], head.embedding_size)):
-            if recorded.get(key, actual) != actual:
-                raise folder.file(_META).error(
-                    f"has {key} {recorded[key]}, but {series['weight'].name(0)} to "
-                    f"{series['weight'].name(ranks[-1])} have {actual}. They are from different "
-                    "runs."
-                )
-        lost, model = self._read_shared(folder, series)
-        return self.contents(
+        _require_sizes(folder, sizes, head, series["weight"])
+        lost = []
+        if _MASTER_WEIGHTS in self._shared(folder):
+            lost.append(
+                f"{_MASTER_WEIGHTS} holds the float32 master weights of rank 0 only. It is left "
+                "out."
+            )
+        return self.reading(
             folder,
             {DEFAULT_HEAD: head},
-            state={"model": model or None},
-            native=native,
-            next_file=None if recorded else series["weight"].name(len(ranks)),
+            state={"model": self._read_backbone(folder) or None},
+            record=record,
+            next_file=None if any(sizes) else series["weight"].name(world_size),
             lost=lost,
         )
 
-    def _read_meta(self, folder: Folder) -> tuple[dict[str, Any] | None, dict[str, int]]:
-        if _META not in folder:
-            return None, {}
-        meta = folder.json(_META)
-        with folder.file(_META).parsing("the trainer's meta.json"):
-            spellings = _WORLD_SIZE, _WIDTH, ("num_classes",)
-            recorded = {
-                keys[0]: meta[key] for keys in spellings for key in keys if key in dict.keys(meta)
-            }
-            if not all(type(value) is int and value > 0 for value in recorded.values()):
-                raise ValueError("its sizes are not positive integers")
-        return meta, recorded
+    def _read_backbone(self, folder: Folder) -> dict[str, LazyArray]:
+        """The optimizer's variables become companions too, but are not returned."""
+        model = {}
+        for name in self._shared(folder):
+            if name != _MASTER_WEIGHTS:
+                array = paddle_file.unwrap(folder.companion(name))
+                if array is not None and not _NOT_WEIGHTS.search(name):
+                    model[name.removesuffix(".pdparam")] = array
+        return model
 
-    def _read_shared(
-        self, folder: Folder, series: dict[str, Series]
-    ) -> tuple[list[str], dict[str, Any]]:
-        lost, model = [], {}
-        sharded = {_META, *folder.members(*series.values())}
-        for name in (name for name in self.detect(folder)[""] if name not in sharded):
-            if name == "master_weights.pdopt":
-                lost.append(
-                    f"{name} holds the float32 master weights of rank 0 only. It is left out."
-                )
-                continue
-            array = paddle_file.unwrap(folder.companion(name))
-            if array and not re.search(r"\.pdopt$|_velocity_\d+$|^@|^learning_rate", name):
-                model[name.removesuffix(".pdparam")] = array
-        return lost, model
-
-    def _convention(self, native: Any, dtype: np.dtype[Any]) -> Convention:
-        return frozenset()
-
-    def convention(self, base: Contents, head: Head, dtype: np.dtype[Any]) -> Convention:
-        return self._convention(base.native or self._default_native(head), dtype)
-
-    def write(self, contents: Contents, sink: Sink, gpus_per_node: int | None) -> None:
+    def write(self, contents: Contents, sink: Sink, options: WriteOptions) -> None:
         head = contents.head
-        default = self._default_native(head)
-        native = contents.native or default
+        default = self._default_record(head)
+        record = contents.record(_Record) or default
         files = {}
         for rank in range(contents.world_size):
-            for name, array in head.shard(rank).items():
-                file_name = Series(*native["names"][name]).name(rank)
-                files[file_name] = self._tree(Columns(array), file_name, native["static"])
+            for tensor, array in head.shard(rank).items():
+                name = record.series[tensor].name(rank)
+                files[name] = self._tree(Columns(array), name, record.is_static)
         sink.save_all(files, self._CONTAINER.save)
-        meta = dict(native["meta"] or default["meta"], num_classes=head.num_classes)
-        for keys, value in ((_WORLD_SIZE, contents.world_size), (_WIDTH, head.embedding_size)):
-            meta |= {key: value for key in keys if key in meta}
+
+        meta = dict(record.meta or default.meta or {}, num_classes=head.num_classes)
+        for key in meta:
+            if key in _WORLD_SIZE:
+                meta[key] = contents.world_size
+            elif key in _EMBEDDING_SIZE:
+                meta[key] = head.embedding_size
         sink.write(_META, json.dumps(meta).encode())
 
 
 class ArcfacePaddle(_Variables):
     name = "arcface-paddle"
-    tensors, dtypes = ("weight", "momentum"), ("float32", "float16")
-    _EXTENSION, _CONTAINER = r"\.pd(?:param|opt)", paddle_file
+    tensors = ("weight", "momentum")
+    dtypes = ("float32", "float16")
+    _EXTENSION = r"\.pd(?:param|opt)"
+    _CONTAINER = paddle_file
 
     def _is_variable(self, folder: Folder, name: str) -> bool:
         return name.endswith((".pdparam", ".pdopt"))
 
-    def _convention(self, native: Any, dtype: np.dtype[Any]) -> Convention:
-        factors = {"loss_scale": dtype == np.float16, "inverse_world_size": native["static"]}
-        return frozenset(factor for factor, applies in factors.items() if applies)
+    def _convention(self, record: _Record, dtype: np.dtype[Any]) -> Convention:
+        factors = set()
+        if dtype == np.float16:
+            factors.add("loss_scale")
+        if record.is_static:
+            factors.add("inverse_world_size")
+        return frozenset(factors)
 
-    def _default_native(self, head: Head) -> dict[str, Any]:
-        endings = {"weight": ".w.pdparam", "momentum": ".w_velocity_0.pdopt"}
+    def _default_record(self, head: Head) -> _Record:
         rate = {"last_epoch": 0, "last_lr": head.settings.get("lr", 0.0)}
-        return {
-            "meta": {_WORLD_SIZE[0]: 0, _WIDTH[0]: 0, "epoch": 0, "lr_state": rate},
-            "static": False,
-            "names": {name: ["dist@fc@rank@", ending, 5] for name, ending in endings.items()},
-        }
+        return _Record(
+            meta={"pretrain_world_size": 0, "embedding_size": 0, "epoch": 0, "lr_state": rate},
+            series={
+                "weight": Series("dist@fc@rank@", ".w.pdparam", _RANK_DIGITS),
+                "momentum": Series("dist@fc@rank@", ".w_velocity_0.pdopt", _RANK_DIGITS),
+            },
+        )
 
-    def _tree(self, array: Writable, name: str, static: bool) -> Any:
-        variable = name.rpartition(".")[0]
-        return paddle_file.static(array) if static else paddle_file.dynamic(variable, array)
+    def _tree(self, array: Writable, file_name: str, is_static: bool) -> Any:
+        if is_static:
+            return paddle_file.static(array)
+        return paddle_file.dynamic(file_name.rpartition(".")[0], array)
 
 
 class Plsc01(_Variables):
     name = "plsc-0.1"
     tensors = ("weight", "momentum", "bias", "bias_momentum")
-    _EXTENSION, _CONTAINER = "", paddle_binary
+    _EXTENSION = ""
+    _CONTAINER = paddle_binary
 
     def _is_variable(self, folder: Folder, name: str) -> bool:
         if name.endswith((".bak", "~")) or "dist@" in name:
             return False
         with suppress(PyshardError):
-            file = SourceFile(folder.path / name)
-            if paddle_binary.recognises(file, file.read(0, min(file.size, 21))):
+            file = SourceFile(folder.location / name)
+            if paddle_binary.recognises(file, file.start(21)):
                 return True
         return bool(re.search(r"\.[wb]_\d+(_velocity_\d+)?$", name))  # Perhaps a damaged one.
 
-    def _default_native(self, head: Head) -> dict[str, Any]:
-        layer = f"dist@{'softmax' if 'bias' in head.tensors else 'arcface'}@rank@"
-        endings = {
-            name: f".{kind}_0{end}" for (kind, end), name in _TENSORS.items() if "master" not in end
-        }
-        return {
-            "meta": {_WORLD_SIZE[1]: 0, _WIDTH[1]: 0},
-            "static": False,
-            "names": {name: [layer, ending, 5] for name, ending in endings.items()},
-        }
+    def _default_record(self, head: Head) -> _Record:
+        layer = "dist@softmax@rank@" if "bias" in head.tensors else "dist@arcface@rank@"
+        return _Record(
+            meta={"pretrain_nranks": 0, "emb_dim": 0},
+            series={
+                "weight": Series(layer, ".w_0", _RANK_DIGITS),
+                "momentum": Series(layer, ".w_0_velocity_0", _RANK_DIGITS),
+                "bias": Series(layer, ".b_0", _RANK_DIGITS),
+                "bias_momentum": Series(layer, ".b_0_velocity_0", _RANK_DIGITS),
+            },
+        )
 
-    def _tree(self, array: Writable, name: str, static: bool) -> Any:
+    def _tree(self, array: Writable, file_name: str, is_static: bool) -> Any:
         return array
 
 

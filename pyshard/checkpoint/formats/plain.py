@@ -2,16 +2,18 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from pyshard.checkpoint import containers
 from pyshard.checkpoint.containers.paddle_file import unwrap
-from pyshard.checkpoint.contents import DEFAULT_HEAD, STANDARD_TENSORS, Contents
+from pyshard.checkpoint.contents import DEFAULT_HEAD, STANDARD_TENSORS, Contents, Reading
 from pyshard.checkpoint.formats.common import shards
 from pyshard.checkpoint.formats.common.folder import Folder
 from pyshard.checkpoint.formats.common.format import Format, ReadOptions
 from pyshard.checkpoint.formats.common.shards import Shard
+from pyshard.checkpoint.streaming.lazy import LazyArray
 from pyshard.checkpoint.streaming.source import MAX_NODES, MAX_SHARDS, SourceFile
 from pyshard.errors import CheckpointError, ambiguous, listed
 
@@ -23,116 +25,146 @@ def _numbers(name: str) -> list[int]:
     return [int(digits) for digits in _NUMBER.findall(name)]
 
 
-def _arrays(file: SourceFile) -> dict[str, Any]:
-    """By dotted path."""
-    budget = iter(range(MAX_NODES))
+def _varying_fields(names: Sequence[str]) -> list[int]:
+    """Which of their numbers differ, in names that are alike in all else."""
+    columns = zip(*map(_numbers, names), strict=True)
+    return [field for field, column in enumerate(columns) if len(set(column)) > 1]
 
-    def visit(node: Any, path: str) -> Iterator[tuple[str, Any]]:
-        if next(budget, None) is None:
+
+def _arrays(file: SourceFile) -> dict[str, LazyArray]:
+    """By dotted path."""
+    arrays = {}
+    count = 0
+
+    def visit(node: Any, path: str) -> None:
+        nonlocal count
+        count += 1
+        if count > MAX_NODES:
             raise ValueError("it has too many entries")
         if (array := unwrap(node)) is not None:
-            yield path, array
+            arrays[path] = array
         elif isinstance(node, dict | list):
-            for key, value in node.items() if isinstance(node, dict) else enumerate(node):
-                yield from visit(value, f"{path}.{key}" if path else str(key))
+            children = node.items() if isinstance(node, dict) else enumerate(node)
+            for key, child in children:
+                visit(child, f"{path}.{key}" if path else str(key))
 
     tree = containers.load(file)
     with file.parsing("a file of tensors"):
-        return dict(visit(tree, ""))
+        visit(tree, "")
+    return arrays
 
 
-def _tensors(file: SourceFile, key: str | None) -> tuple[dict[str, Shard], list[str]]:
-    """The head's tensors, and the names of the others."""
+class _Rank(NamedTuple):
+    tensors: dict[str, Shard]
+    # The names of the file's other tensors.
+    others: list[str]
+    # Whether it holds just what `merge` writes.
+    is_merged: bool
+
+
+def _read_rank(file: SourceFile, key: str | None) -> _Rank:
     arrays = _arrays(file)
+    is_bare = list(arrays) == [""]
     if key in (None, "weight") and "weight" in arrays:
-        keys = {name: name for name in STANDARD_TENSORS if name in arrays}
-    elif key in arrays or list(arrays) == [""] or (key is None and len(arrays) == 1):
-        keys = {"weight": key if key in arrays else next(iter(arrays))}
+        paths = {name: name for name in STANDARD_TENSORS if name in arrays}
+    elif key is not None and key in arrays:
+        paths = {"weight": key}
+    elif is_bare or (key is None and len(arrays) == 1):
+        paths = {"weight": next(iter(arrays))}
     else:
-        problem = f"{file.path} holds {listed(arrays) or 'no tensors'}"
-        raise ambiguous(
-            f"{problem}{f', but no {key}' if key else ''}.", "key", "to name the centres"
-        )
-    others = [name for name in arrays if name not in keys.values()]
-    return {name: Shard(file, arrays[path]) for name, path in keys.items()}, others
+        lacking = f", but no {key}" if key else ""
+        problem = f"{file.location} holds {listed(arrays) or 'no tensors'}{lacking}."
+        raise ambiguous(problem, "key", "to name the centres")
+    others = [path for path in arrays if path not in paths.values()]
+    tensors = {name: Shard(file, arrays[path]) for name, path in paths.items()}
+    return _Rank(tensors, others, is_merged="weight" in arrays and not others)
 
 
 def _in_order(files: Sequence[SourceFile]) -> tuple[list[SourceFile], list[int]]:
     """Sorted and checked by number, if their paths differ in just one. Also returns those."""
-    paths = [str(file.path) for file in files]
-    for path, count in Counter(paths).most_common(1):
-        if count > 1:
-            raise CheckpointError(f"{path} is listed twice.")
+    paths = [str(file.location) for file in files]
+    ((commonest, count),) = Counter(paths).most_common(1)
+    if count > 1:
+        raise CheckpointError(f"{commonest} is listed twice.")
     if len({_NUMBER.sub("#", path) for path in paths}) > 1:
         return list(files), []
-    files = sorted(files, key=lambda file: _numbers(str(file.path)))
-    columns = [
-        c for c in zip(*(_numbers(str(f.path)) for f in files), strict=True) if len(set(c)) > 1
-    ]
-    if len(columns) != 1:
+    files = sorted(files, key=lambda file: _numbers(str(file.location)))
+    fields = _varying_fields(paths)
+    if len(fields) != 1:
         return files, []
-    for before, after, file in zip(columns[0], columns[0][1:], files[1:], strict=False):
-        if after != before + 1:
-            raise file.error(
+    numbers = [_numbers(str(file.location))[fields[0]] for file in files]
+    for index in range(1, len(files)):
+        before = numbers[index - 1]
+        if numbers[index] != before + 1:
+            raise files[index].error(
                 f"follows number {before}: the shard numbered {before + 1} is missing."
             )
-    return files, list(columns[0])
+    return files, numbers
+
+
+def _class_axis(ranks: list[_Rank]) -> int:
+    weights = [rank.tensors["weight"] for rank in ranks]
+    axis = shards.uneven_axis(weights)
+    widths = [array.shape[1] for _, array in weights]
+    if axis == 1 and widths != sorted(widths, reverse=True):
+        axis = None  # No rule splits classes so. These may be rows of mixed widths.
+    if axis is not None:
+        return axis
+    if len(ranks) == 1 and ranks[0].is_merged:
+        return 0
+    shapes = [array.shape for _, array in weights]
+    problem = f"{weights[0].file.location} and the other shards have shapes {listed(shapes)}."
+    raise ambiguous(problem, "class_axis", "as 0 if a row is a class, or 1 if a column is")
 
 
 class Plain(Format):
-    name, framework = "plain", ""
+    name = "plain"
+    framework = ""
     automatic = False
 
     def detect(self, folder: Folder) -> dict[str, list[str]]:
-        groups = defaultdict(list)
-        for name in () if folder.is_mid_commit else folder.names:
+        if folder.is_mid_commit:
+            return {}
+        alike = defaultdict(list)
+        for name in folder.names:
             if name.endswith(_EXTENSIONS) and _NUMBER.search(name):
-                groups[_NUMBER.sub("#", name)].append(name)
+                alike[_NUMBER.sub("#", name)].append(name)
         found: dict[str, list[str]] = {}
-        for names in groups.values():
+        for names in alike.values():
             # Where several numbers vary, the last is the rank, and the rest name the checkpoint.
-            columns = zip(*map(_numbers, names), strict=True)
-            field = max((i for i, c in enumerate(columns) if len(set(c)) > 1), default=-1)
+            field = max(_varying_fields(names), default=-1)
             for name in names:
                 rank = list(_NUMBER.finditer(name))[field]
                 found.setdefault(f"{name[: rank.start()]}*{name[rank.end() :]}", []).append(name)
         return found
 
-    def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Contents:
+    def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Reading:
         files, numbers = _in_order([folder.file(name) for name in self.detect(folder)[prefix]])
         if numbers and numbers[0] != 0 and options.num_classes is None:
-            problem = f"The shards start at {files[0].path}, so the one numbered 0 may be missing."
-            raise ambiguous(problem, "num_classes", "to check, or pass a list of the files")
-        return self.read_files(files, options, next_file=f"a file after {files[-1].name}")
+            raise ambiguous(
+                f"The shards start at {files[0].location}, so the one numbered 0 may be missing.",
+                "num_classes",
+                "to check, or pass a list of the files",
+            )
+        reading = self.read_files(files, options)
+        return replace(reading, next_file=f"a file after {files[-1].name}")
 
-    def read_files(
-        self, files: Sequence[SourceFile], options: ReadOptions, **fields: Any
-    ) -> Contents:
+    def read_files(self, files: Sequence[SourceFile], options: ReadOptions) -> Reading:
         if len(files) > MAX_SHARDS:
             raise CheckpointError(f"There are {len(files)} shards; the limit is {MAX_SHARDS}.")
         files, _ = _in_order(files)
-        ranks = [_tensors(file, options.key) for file in files]
-        found = shards.collect([tensors for tensors, _ in ranks])
-        axis = options.class_axis
-        if axis is None:
-            axis = shards.uneven_axis(found["weight"])
-            widths = [shard.array.shape[1] for shard in found["weight"]]
-            if axis == 1 and widths != sorted(widths, reverse=True):
-                axis = None  # No rule splits classes so. These may be rows of mixed widths.
-        if axis is None and len(files) == 1 and "weight" in _arrays(files[0]) and not ranks[0][1]:
-            axis = 0  # As `merge` writes it.
-        if axis is None:
-            shapes = [shard.array.shape for shard in found["weight"]]
-            problem = f"{files[0].path} and the other shards have shapes {listed(shapes)}."
-            raise ambiguous(problem, "class_axis", "as 0 if a row is a class, or 1 if a column is")
-        others = ranks[0][1]
-        return Contents(
-            self.name,
-            {DEFAULT_HEAD: shards.join(found, axis)},
-            path=files[0].path.parent,
+        ranks = [_read_rank(file, options.key) for file in files]
+        found = shards.collect([rank.tensors for rank in ranks])
+        axis = _class_axis(ranks) if options.class_axis is None else options.class_axis
+        lost = []
+        if ranks[0].others:
+            lost.append(f"The shards' other tensors are left out: {listed(ranks[0].others)}.")
+        return Reading(
+            contents=Contents(heads={DEFAULT_HEAD: shards.join(found, axis)}),
+            format=self.name,
+            location=files[0].location.parent,
             files=files,
-            lost=[f"The shards' other tensors are left out: {listed(others)}."] if others else [],
-            **fields,
+            lost=lost,
         )
 
 

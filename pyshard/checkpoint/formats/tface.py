@@ -1,15 +1,19 @@
 """TFace: each rank's file maps a branch's name to its `[D, n]` head."""
 
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
-from pyshard.checkpoint import containers, torch_state
+from pyshard.checkpoint import containers
 from pyshard.checkpoint.containers import torch_file
-from pyshard.checkpoint.contents import Contents
-from pyshard.checkpoint.formats.common import device_tags, shards
+from pyshard.checkpoint.contents import Contents, Reading
+from pyshard.checkpoint.formats.common import device_tags, shards, torch_state
+from pyshard.checkpoint.formats.common.device_tags import DeviceTags, Tagged
 from pyshard.checkpoint.formats.common.folder import Folder, Series, require_same
-from pyshard.checkpoint.formats.common.format import ReadOptions, WritableFormat
+from pyshard.checkpoint.formats.common.format import ReadOptions, WritableFormat, WriteOptions
 from pyshard.checkpoint.formats.common.shards import Shard
-from pyshard.checkpoint.inert.tree import StateDict
+from pyshard.checkpoint.inert.tree import StateDict, checked
+from pyshard.checkpoint.leftovers import PerRank, RankState, Record
+from pyshard.checkpoint.optimizer_state import step_count
 from pyshard.checkpoint.streaming.lazy import Columns
 from pyshard.checkpoint.streaming.sink import Sink
 from pyshard.checkpoint.streaming.source import SourceFile
@@ -17,91 +21,123 @@ from pyshard.errors import listed
 from pyshard.partition import Partition
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Record(Record):
+    prefix: str
+    # The branches that are a tensor, and not a state dict.
+    bare: list[str] = field(default_factory=list)
+    tags: DeviceTags = field(default_factory=DeviceTags)
+
+    def to_tree(self) -> Any:
+        return {"prefix": self.prefix, "bare": self.bare, **self.tags.to_tree()}
+
+    @classmethod
+    def from_tree(cls, tree: Any) -> Self:
+        return cls(prefix=tree["prefix"], bare=tree["bare"], tags=DeviceTags.from_tree(tree))
+
+
 def _series(prefix: str) -> Series:
     return Series(f"HEAD_{prefix}_Split_", "_checkpoint.pth")
 
 
-def _shared(prefix: str) -> list[str]:
-    return [f"{part}_{prefix}_checkpoint.pth" for part in ("Backbone", "META")]
+def _backbone_file(prefix: str) -> str:
+    return f"Backbone_{prefix}_checkpoint.pth"
 
 
-def _branches(file: SourceFile) -> dict[str, tuple[Any, Any]]:
-    """Each branch's kernel, and its other buffers. Those are None for a bare tensor."""
+def _meta_file(prefix: str) -> str:
+    return f"META_{prefix}_checkpoint.pth"
+
+
+class _Branch(NamedTuple):
+    kernel: Shard
+    buffers: dict[str, Any]
+    is_bare: bool
+
+
+def _read_branches(file: SourceFile) -> dict[str, _Branch]:
     tree = containers.load(file)
+    branches = {}
     with file.parsing("a TFace head"):
-        return {
-            str.__str__(name): (layer.pop("kernel"), layer)
-            if isinstance(layer, dict)
-            else (layer, None)
-            for name, layer in dict.items(tree)
-        }
+        for name, layer in checked(tree, dict).items():
+            if isinstance(layer, dict):
+                branch = _Branch(Shard(file, layer.pop("kernel")), layer, is_bare=False)
+            else:
+                branch = _Branch(Shard(file, layer), {}, is_bare=True)
+            branches[checked(name, str)] = branch
+    return branches
+
+
+def _rank_state(branches: dict[str, _Branch]) -> RankState:
+    return RankState(buffers={name: branch.buffers for name, branch in branches.items()})
 
 
 class Tface(WritableFormat):
-    name, framework = "tface", "torch"
+    name = "tface"
+    framework = "torch"
     roles = ("model", "optimizer", "epoch")
     several_heads = True
 
     def detect(self, folder: Folder) -> dict[str, list[str]]:
         matches = folder.matching(r"HEAD_(Epoch_\d+)_Split_\d+_checkpoint\.pth")
-        prefixes = sorted({match[1] for match in matches})
-        return {p: folder.members(_series(p)) + folder.present(*_shared(p)) for p in prefixes}
+        found = {}
+        for prefix in sorted({match[1] for match in matches}):
+            shared = folder.present(_backbone_file(prefix), _meta_file(prefix))
+            found[prefix] = folder.members(_series(prefix)) + shared
+        return found
 
-    def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Contents:
-        series = _series(prefix)
-        files = [folder.file(series.name(rank)) for rank in range(folder.world_size(series))]
-        ranks = [(file, _branches(file)) for file in files]
-        require_same(((file, listed(branches)) for file, branches in ranks), "the heads")
-        heads, bare = {}, []
-        for name, (_, buffers) in ranks[0][1].items():
-            found = [Shard(file, branches[name][0]) for file, branches in ranks]
-            heads[name] = shards.join(
-                {"weight": found}, 1, buffers={} if buffers is None else buffers
-            )
-            shards.require_rule(heads[name], found, Partition.balanced, options.num_classes)
-            bare += [name] * (buffers is None)
-        if not heads:
+    def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Reading:
+        files = folder.rank_files(_series(prefix))
+        ranks = [_read_branches(file) for file in files]
+        require_same(zip(files, map(listed, ranks), strict=True), "the heads")
+        if not ranks[0]:
             raise files[0].error("holds no head.")
-        model, meta = map(folder.companion, _shared(prefix))
-        meta = meta if isinstance(meta, dict) else {}
-        return self.contents(
+        heads = {}
+        for name, first in ranks[0].items():
+            kernels = [branches[name].kernel for branches in ranks]
+            head = shards.join({"weight": kernels}, class_axis=1)
+            shards.require_rule(head, kernels, Partition.balanced, options.num_classes)
+            heads[name] = replace(head, buffers=first.buffers)
+
+        model = folder.companion(_backbone_file(prefix))
+        meta = folder.companion(_meta_file(prefix))
+        if not isinstance(meta, dict):
+            meta = {}
+        state = {"model": model, "optimizer": meta.get("BACKBONE_OPT"), "epoch": meta.get("EPOCH")}
+        bare = [name for name, branch in ranks[0].items() if branch.is_bare]
+        has_buffers = any(head.buffers for head in heads.values())
+        per_rank = PerRank(
+            read=lambda rank: _rank_state(ranks[rank % len(ranks)]),
+            differences="the heads' buffers" if has_buffers else "",
+        )
+        return self.reading(
             folder,
             heads,
-            state={
-                "model": model,
-                "optimizer": meta.get("BACKBONE_OPT"),
-                "epoch": meta.get("EPOCH"),
-            },
-            native={"prefix": prefix, "bare": bare, **device_tags.gpus_seen(found)},
-            rank_tree=lambda rank: _branches(files[rank % len(files)]),
-            rank_differences="the heads' buffers" if any(h.buffers for h in heads.values()) else "",
-            next_file=series.name(len(files)),
+            state=state,
+            record=_Record(prefix=prefix, bare=bare, tags=DeviceTags.of(kernels)),
+            per_rank=per_rank,
+            next_file=_series(prefix).name(len(files)),
         )
 
-    def write(self, contents: Contents, sink: Sink, gpus_per_node: int | None) -> None:
-        epoch = torch_state.step_count(contents.role("epoch")) or 0
-        native = contents.native or {"prefix": f"Epoch_{epoch}", "bare": []}
+    def write(self, contents: Contents, sink: Sink, options: WriteOptions) -> None:
+        epoch = step_count(contents.role("epoch")) or 0
+        record = contents.record(_Record) or _Record(prefix=f"Epoch_{epoch}")
+        devices = record.tags.devices(contents.world_size, options.gpus_per_node)
         files = {}
-        for rank, device in enumerate(device_tags.rank_devices(contents, gpus_per_node)):
-            old, tree = contents.rank_tree(rank) if contents.rank_tree else {}, {}
-            for name, head in contents.heads.items():
+        for rank, device in enumerate(devices):
+            branches: dict[str, Any] = {}
+            for name, head in contents.for_rank(rank).heads.items():
                 kernel = Columns(head.shard(rank)["weight"])
-                buffers = old[name][1] if name in old else head.buffers
-                tree[name] = (
-                    kernel if name in native["bare"] else StateDict(kernel=kernel, **buffers)
-                )
-            files[_series(native["prefix"]).name(rank)] = tree, device
-        sink.save_all(files, lambda pair, file: torch_file.save(pair[0], file, pair[1]))
-        if not contents.native and contents.role("model"):
-            meta = {"EPOCH": epoch}
-            if optimizer := contents.role("optimizer"):
-                parameters = [head.parameter for head in contents.heads.values()]
-                meta["BACKBONE_OPT"] = torch_state.without(optimizer, parameters)  # type: ignore[assignment]
-            for name, shared in zip(
-                _shared(native["prefix"]), (contents.role("model"), meta), strict=True
-            ):
-                with sink.create(name) as file:
-                    torch_file.save(shared, file)
+                is_bare = name in record.bare
+                branches[name] = kernel if is_bare else StateDict(kernel=kernel, **head.buffers)
+            files[_series(record.prefix).name(rank)] = Tagged(branches, device)
+        sink.save_all(files, device_tags.save)
+
+        if contents.leftovers is None and contents.role("model"):
+            meta: dict[str, Any] = {"EPOCH": epoch}
+            if contents.role("optimizer"):
+                meta["BACKBONE_OPT"] = torch_state.backbone_optimizer(contents).tree
+            sink.save(_backbone_file(record.prefix), contents.role("model"), torch_file.save)
+            sink.save(_meta_file(record.prefix), meta, torch_file.save)
 
 
 FORMATS = [Tface()]

@@ -2,45 +2,50 @@
 
 import re
 
-from pyshard.checkpoint.contents import DEFAULT_HEAD, Contents
+from pyshard.checkpoint.contents import DEFAULT_HEAD, Reading
 from pyshard.checkpoint.formats.common import shards
 from pyshard.checkpoint.formats.common.folder import Folder, Series
 from pyshard.checkpoint.formats.common.format import Format, ReadOptions
-from pyshard.checkpoint.formats.common.shards import Shard
 from pyshard.partition import Partition
 
 
 def _series(prefix: str) -> Series:
-    return Series(f"{prefix}_", ".pt", 2)
+    return Series(f"{prefix}_", ".pt", digits=2)
 
 
 def _backbone_files(folder: Folder, prefix: str) -> list[str]:
+    """The one of the same model and epoch, if there is just one."""
     model, _, epoch = prefix.rpartition("_pfc_")
     names = [match[0] for match in folder.matching(rf"{re.escape(model)}_{epoch}_test_.*\.pth")]
     return names if len(names) == 1 else []
 
 
 class Unicom(Format):
-    name, framework = "unicom", "torch"
+    name = "unicom"
+    framework = "torch"
+
+    @property
+    def origin(self) -> str:
+        return ""  # It has no leftovers.
 
     def detect(self, folder: Folder) -> dict[str, list[str]]:
-        prefixes = sorted({match[1] for match in folder.matching(r"(.+_pfc_\d+)_\d{2,}\.pt")})
-        return {p: folder.members(_series(p)) + _backbone_files(folder, p) for p in prefixes}
+        matches = folder.matching(r"(.+_pfc_\d+)_\d{2,}\.pt")
+        found = {}
+        for prefix in sorted({match[1] for match in matches}):
+            found[prefix] = folder.members(_series(prefix)) + _backbone_files(folder, prefix)
+        return found
 
-    def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Contents:
-        series, found = _series(prefix), []
-        for name in map(series.name, range(folder.world_size(series))):
-            with folder.file(name).parsing("a unicom head"):
-                found.append(Shard(folder.file(name), folder.load(name)["weight"]))
-        head = shards.join({"weight": found})
-        shards.require_rule(head, found, Partition.balanced, options.num_classes)
-        models = [None, *map(folder.load, _backbone_files(folder, prefix))]
-        return folder.contents(
-            self.name,
-            self.framework,
+    def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Reading:
+        files = folder.rank_files(_series(prefix))
+        weights = [shards.layer_weight(file, "a unicom head") for file in files]
+        head = shards.join({"weight": weights})
+        shards.require_rule(head, weights, Partition.balanced, options.num_classes)
+        models = [folder.load(name) for name in _backbone_files(folder, prefix)]
+        return self.reading(
+            folder,
             {DEFAULT_HEAD: head},
-            state={"model": models[-1], "epoch": int(prefix.rpartition("_")[2])},
-            next_file=series.name(len(found)),
+            state={"model": models[0] if models else None, "epoch": int(prefix.rpartition("_")[2])},
+            next_file=_series(prefix).name(len(files)),
         )
 
 

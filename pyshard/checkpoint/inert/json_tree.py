@@ -2,7 +2,7 @@
 
 import base64
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pyshard.checkpoint.inert.tree import Global, Instance, StateDict, Storage
@@ -16,18 +16,19 @@ _COLLECTIONS = {"$tuple": tuple, "$set": set, "$frozenset": frozenset}
 
 def encode(tree: Any) -> tuple[Any, dict[str, LazyArray]]:
     """Shared arrays are stored once. Anything else that is shared is repeated."""
-    arrays: dict[str, LazyArray] = {}
-    keys: dict[int, str] = {}
-    budget = iter(range(MAX_NODES))
+    encoder = _Encoder()
+    return encoder.encode(tree, "", 0), encoder.arrays
 
-    def visit(node: Any, path: str, depth: int) -> Any:
-        def each(items: Any) -> list[Any]:
-            return [visit(item, path, depth + 1) for item in items]
 
-        def pairs(mapping: dict[Any, Any]) -> list[Any]:
-            return [[*each([k]), visit(v, _join(path, k), depth + 1)] for k, v in mapping.items()]
+class _Encoder:
+    def __init__(self) -> None:
+        self.arrays: dict[str, LazyArray] = {}
+        self._keys: dict[int, str] = {}
+        self._count = 0
 
-        if depth > MAX_NESTING or next(budget, None) is None:
+    def encode(self, node: Any, path: str, depth: int) -> Any:
+        self._count += 1
+        if depth > MAX_NESTING or self._count > MAX_NODES:
             raise ArgumentTypeError(f"{path[:200]} contains itself, or is too large to store.")
         kind = type(node)
         if node is None or kind in (bool, str):
@@ -37,15 +38,16 @@ def encode(tree: Any) -> tuple[Any, dict[str, LazyArray]]:
         if kind is float:
             return node if math.isfinite(node) else {"$float": str(node)}
         if kind is list:
-            return each(node)
+            return self._items(node, path, depth)
         if kind in _COLLECTIONS.values():
-            return {f"${kind.__name__}": each(node)}
-        if kind is dict and all(type(key) is str and key[:1] != "$" for key in node):
-            return dict(pairs(node))
+            return {f"${kind.__name__}": self._items(node, path, depth)}
         if kind is dict:
-            return {"$dict": pairs(node)}
+            pairs = self._pairs(node, path, depth)
+            is_plain = all(type(key) is str and not key.startswith("$") for key in node)
+            return dict(pairs) if is_plain else {"$dict": pairs}
         if kind is StateDict:
-            return {"$ordered_dict": [pairs(node), *each([node.attributes])]}
+            pairs = self._pairs(node, path, depth)
+            return {"$ordered_dict": [pairs, self.encode(node.attributes, path, depth + 1)]}
         if kind in (bytes, Payload):
             data = node if kind is bytes else bytes_of(node).load().tobytes()
             return {"$bytes": base64.b64encode(data).decode()}
@@ -53,22 +55,38 @@ def encode(tree: Any) -> tuple[Any, dict[str, LazyArray]]:
             return {"$global": list(node)}
         if kind is Instance:
             parts = node.callable, node.args, node.opcode, node.state, node.appended, node.assigned
-            return {"$object": each(parts)}
+            return {"$object": self._items(parts, path, depth)}
         if kind is Storage:
-            return {"$storage": each([node.type, node.array, node.device])}
+            return {"$storage": self._items([node.type, node.array, node.device], path, depth)}
         if isinstance(node, LazyArray):
-            if id(node) not in keys:
-                keys[id(node)] = f"{path}#{len(keys)}" if path in arrays else path
-                arrays[keys[id(node)]] = node
-            return {"$tensor": keys[id(node)]}
+            return {"$tensor": self._set_aside(node, path)}
         raise ArgumentTypeError(f"{path} is a {kind.__name__}, which cannot be stored.")
 
-    return visit(tree, "", 0), arrays
+    def _items(self, items: Iterable[Any], path: str, depth: int) -> list[Any]:
+        return [self.encode(item, path, depth + 1) for item in items]
+
+    def _pairs(self, mapping: dict[Any, Any], path: str, depth: int) -> list[Any]:
+        pairs = []
+        for key, value in mapping.items():
+            encoded_key = self.encode(key, path, depth + 1)
+            pairs.append([encoded_key, self.encode(value, _join(path, key), depth + 1)])
+        return pairs
+
+    def _set_aside(self, array: LazyArray, path: str) -> str:
+        if id(array) not in self._keys:
+            key = f"{path}#{len(self._keys)}" if path in self.arrays else path
+            self._keys[id(array)] = key
+            self.arrays[key] = array
+        return self._keys[id(array)]
 
 
 def _join(path: str, key: Any) -> str:
-    name = key[:200].encode(errors="replace").decode() if type(key) is str else "_"
-    name = str(key) if type(key) is int and abs(key) < 2**63 else name
+    if type(key) is str:
+        name = key[:200].encode(errors="replace").decode()
+    elif type(key) is int and abs(key) < 2**63:
+        name = str(key)
+    else:
+        name = "_"
     return f"{path}.{name}" if path else name
 
 
@@ -80,7 +98,8 @@ def decode(document: Any, arrays: Mapping[str, LazyArray]) -> Any:
             return [visit(item) for item in node]
         if not isinstance(node, dict):
             return node
-        if not (tag := next(iter(node), "")).startswith("$"):
+        tag = next(iter(node), "")
+        if not tag.startswith("$"):
             return {key: visit(value) for key, value in node.items()}
         body = visit(node[tag])
         match tag:

@@ -3,6 +3,7 @@
 import pickle
 import struct
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 from pyshard.checkpoint.inert.tree import Global, Instance, Persistent, StateDict
@@ -20,7 +21,8 @@ class Pickler:
     """Subclasses write their container's arrays in `save_other`."""
 
     def __init__(self, write: Callable[[bytes], object], protocol: int) -> None:
-        self.write, self._protocol = write, protocol
+        self.write = write
+        self._protocol = protocol
         # Holds each node too, so that its id cannot be reused.
         self._memo: dict[Any, tuple[bytes, Any]] = {}
         self._slots = 0
@@ -54,8 +56,13 @@ class Pickler:
             self._begin(pickle.EMPTY_TUPLE + pickle.REDUCE, node)
             self._save_contents([], node, node.attributes)
         elif kind is Instance:
-            for part in (node.callable, *(node.args if node.opcode == "new_ex" else [node.args])):
-                self.save(part)
+            self.save(node.callable)
+            if node.opcode == "new_ex":
+                positional, keywords = node.args
+                self.save(positional)
+                self.save(keywords)
+            else:
+                self.save(node.args)
             self._begin(_CALLS[node.opcode], node)
             self._save_contents(node.appended, node.assigned, node.state)
         else:
@@ -78,7 +85,7 @@ class Pickler:
         if appended:
             self._save_group(appended, pickle.APPENDS)
         if assigned:
-            self._save_group((x for pair in assigned.items() for x in pair), pickle.SETITEMS)
+            self._save_group(chain.from_iterable(assigned.items()), pickle.SETITEMS)
         if state is not None:
             self.save(state)
             self.write(pickle.BUILD)
@@ -87,7 +94,7 @@ class Pickler:
         if -(2**31) <= number < 2**31:
             self.write(pickle.BININT + struct.pack("<i", number))
         else:
-            self.write(pickle.dumps(number, 2)[2:-1])
+            self.write(pickle.dumps(number, 2)[2:-1])  # Without its PROTO and STOP.
 
     def _save_immutable(self, node: Any) -> None:
         kind = type(node)

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from pyshard.checkpoint.streaming.lazy import LazyArray
 from pyshard.checkpoint.streaming.source import MAX_NESTING, Payload
+
+Node = TypeVar("Node")
 
 
 class Global(NamedTuple):
@@ -52,6 +54,21 @@ class StateDict(dict[Any, Any]):
 _BRANCHES = {dict, StateDict, list, tuple, set, frozenset, Instance, Persistent}
 
 
+def checked(node: Any, kind: type[Node]) -> Node:
+    """A value from a file, which a parser is about to rely on."""
+    if not isinstance(node, kind):
+        raise TypeError(f"it has a {type(node).__name__} in place of a {kind.__name__}")
+    return node
+
+
+def module_metadata(state: Any) -> dict[str, dict[str, Any]]:
+    """What torch stores beside a state dict, by module."""
+    attributes = getattr(state, "attributes", None)
+    found = attributes.get("_metadata") if isinstance(attributes, dict) else None
+    entries = found.items() if isinstance(found, dict) else ()
+    return {name: entry for name, entry in entries if type(name) is str and isinstance(entry, dict)}
+
+
 def children(node: Any) -> Iterable[Any]:
     kind = type(node)
     if kind is dict:
@@ -91,10 +108,9 @@ def require_shallow(tree: Any) -> None:
     def height(node: Any, depth: int) -> int:
         if id(node) not in heights and depth <= MAX_NESTING:
             heights[id(node)] = 0
-            below = [
-                height(child, depth + 1) for child in children(node) if type(child) in _BRANCHES
-            ]
-            heights[id(node)] = 1 + max(below) if below else 0
+            branches = [child for child in children(node) if type(child) in _BRANCHES]
+            if branches:
+                heights[id(node)] = 1 + max(height(child, depth + 1) for child in branches)
         if depth + heights.get(id(node), 0) > MAX_NESTING:
             raise ValueError(f"its nesting is beyond the limit of {MAX_NESTING} levels")
         return heights[id(node)]

@@ -1,46 +1,48 @@
 """Fits one checkpoint's contents to a target format, and names whatever does not carry over."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from pyshard.checkpoint.contents import FACTORS, Contents, Convention, Head
+from pyshard.checkpoint.contents import Contents, Convention, Head, Reading, describe
 from pyshard.checkpoint.formats.common.format import WritableFormat
 from pyshard.checkpoint.inert.tree import updated
+from pyshard.checkpoint.opened import Opened
 from pyshard.checkpoint.streaming.lazy import Converted, LazyArray, zeros
 from pyshard.errors import ArgumentError, ArgumentTypeError, ambiguous, listed, warn
 from pyshard.resharding.dtypes import CONVERTIBLE, dtype_name, numpy_dtype
+
+Tensors = dict[str, LazyArray]
 
 _FLOAT32 = np.dtype(np.float32)
 _PARTS = {"model": "backbone", "optimizer": "backbone's optimizer state", "scheduler": "scheduler"}
 
 
 def float_dtype(dtype: Any) -> np.dtype[Any] | None:
-    if dtype is not None and dtype_name(dtype) not in CONVERTIBLE:
+    if dtype is None:
+        return None
+    if dtype_name(dtype) not in CONVERTIBLE:
         raise ArgumentTypeError(f"dtype must be one of {listed(CONVERTIBLE)}, got {dtype}.")
-    return None if dtype is None else numpy_dtype(dtype_name(dtype))
+    return numpy_dtype(dtype_name(dtype))
 
 
-def cast(tensors: dict[str, LazyArray], dtype: np.dtype[Any] | None) -> dict[str, LazyArray]:
+def cast(tensors: Tensors, dtype: np.dtype[Any] | None) -> Tensors:
     if dtype is None:
         return tensors
-    result = {}
+    result = dict(tensors)
     for name, array in tensors.items():
+        if name == "master_weight":
+            continue
+        if name.endswith("exp_avg_sq") and dtype == np.float16 and array.dtype != dtype:
+            warn(f"{name} stays {array.dtype}: in float16 most of it would become zero.")
+            continue
         if name == "weight" and dtype.itemsize > 2:
             array = tensors.get("master_weight", array)
-        if name.endswith("exp_avg_sq") and dtype == np.float16 != array.dtype:
-            warn(f"{name} stays {array.dtype}: in float16 most of it would become zero.")
-        elif name != "master_weight":
-            array = Converted(array, dtype)
-        result[name] = array
+        result[name] = Converted(array, dtype)
     return result
-
-
-def describe(convention: Convention) -> str:
-    factors = " and ".join(FACTORS[factor] for factor in sorted(convention))
-    return f"multiplied by {factors}" if factors else "as torch keeps it"
 
 
 def rescaled(head: Head, wanted: Convention, scale: float | None, user: str) -> Head:
@@ -63,7 +65,7 @@ def rescaled(head: Head, wanted: Convention, scale: float | None, user: str) -> 
     return replace(head, tensors=tensors, convention=wanted, step=None)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Adaptation:
     target: WritableFormat
     world_size: int
@@ -72,153 +74,168 @@ class Adaptation:
 
     def __post_init__(self) -> None:
         scale = self.momentum_scale
-        if scale is not None and not (
-            isinstance(scale, int | float | np.number) and math.isfinite(scale)
-        ):
+        if scale is None:
+            return
+        if not isinstance(scale, int | float | np.number) or not math.isfinite(scale):
             raise ArgumentError(f"momentum_scale must be a finite number, got {scale!r}.")
 
-    def of(self, source: Contents, chosen: dict[str, Head]) -> Contents:
+    def of(self, source: Reading, chosen: dict[str, Head]) -> Contents:
         """A checkpoint keeps all its heads in its own format. Elsewhere `chosen` are kept."""
-        heads = source.heads if source.format == self.target.name else chosen
-        if len(heads) > 1 and not self.target.several_heads:
-            problem = (
-                f"{source.path} holds the heads {listed(heads)}; {self.target.name} takes one."
-            )
-            raise ambiguous(problem, "head")
-        if others := [name for name in source.heads if name not in heads]:
-            warn(f"The other heads are left out: {listed(others)}.")
-            source = replace(source, origin="")
-        base = self._carried(source)
-        is_own = base.origin == self.target.origin
-        heads = {k: self._head(head, base, head if is_own else None) for k, head in heads.items()}
-        return self._finished(base, heads)
+        if source.format == self.target.name:
+            base, heads = source.contents, source.contents.heads
+        else:
+            base, heads = self._carried(self._narrowed(source, chosen)), chosen
+        is_own_trainer = base.origin == self.target.origin
+        adapted = {}
+        for name, head in heads.items():
+            adapted[name] = self._head(head, base, expected=head if is_own_trainer else None)
+        return self._finished(base, adapted)
 
-    def into(self, head: Head, template: Contents, name: str) -> Contents:
-        """The template, with `head` in place of its head of that name."""
-        model = template.heads[name]
-        if template.format != self.target.name:
+    def into(self, template: Opened, source: Opened) -> Contents:
+        """The template, with the source's head in place of its own."""
+        if len(template.heads) > 1:
             raise ArgumentError(
-                f"The template is in the {template.format} format, not {self.target.name}."
+                f"The template has the heads {listed(template.heads)}. Open it with head "
+                "(--template-head) to choose."
             )
-        if model.embedding_size != head.embedding_size:
+        head, replaced = source.head, template.head
+        if template.reading.format != self.target.name:
             raise ArgumentError(
-                f"The template's embedding size is {model.embedding_size}, but the source's is "
+                f"The template is in the {template.reading.format} format, not {self.target.name}."
+            )
+        if replaced.embedding_size != head.embedding_size:
+            raise ArgumentError(
+                f"The template's embedding size is {replaced.embedding_size}, but the source's is "
                 f"{head.embedding_size}."
             )
         warn(
             f"The backbone, its optimizer state and the counters are the template's "
-            f"({template.path}), not the source's. The centres fit only the backbone that they "
+            f"({template.location}), not the source's. The centres fit only the backbone that they "
             "were trained with: port that one's weights over the template's."
         )
-        buffers = updated(
-            model.buffers, {k: v for k, v in head.buffers.items() if k in model.buffers}
+        usable = {name: value for name, value in head.buffers.items() if name in replaced.buffers}
+        head = replace(
+            head,
+            settings=replaced.settings,
+            buffers=updated(replaced.buffers, usable),
+            parameter=replaced.parameter,
         )
-        heads = {k: self._head(h, template, h) for k, h in template.heads.items() if k != name}
-        head = replace(head, settings=model.settings, buffers=buffers, parameter=model.parameter)
-        heads[name] = self._head(head, template, model)
+        base = template.contents
+        adapted = {}
+        for name, own in base.heads.items():
+            adapted[name] = self._head(head if name == template.head_name else own, base, own)
         if head.buffers:  # The template's own for each rank would replace them.
-            template = replace(template, rank_tree=None, rank_differences="")
-        return self._finished(template, {k: heads[k] for k in template.heads})
+            base = base.with_ranks_alike()
+        return self._finished(base, adapted)
+
+    def _narrowed(self, source: Reading, chosen: dict[str, Head]) -> Contents:
+        """If only some heads are kept, the trainer can no longer take its leftovers back."""
+        if len(chosen) > 1 and not self.target.several_heads:
+            problem = f"{source.location} holds the heads {listed(chosen)}"
+            raise ambiguous(f"{problem}; {self.target.name} takes one.", "head")
+        contents = source.contents
+        if others := [name for name in contents.heads if name not in chosen]:
+            warn(f"The other heads are left out: {listed(others)}.")
+            if contents.leftovers is not None:
+                contents = replace(contents, leftovers=replace(contents.leftovers, origin=""))
+        return contents
 
     def _carried(self, source: Contents) -> Contents:
-        """The source without what the target cannot take of its state."""
-        target, parts = self.target, source.state
-        if source.format == target.name:
-            return source
+        """Another format's contents, without what the target cannot take of their state."""
+        target = self.target
         if source.rank_differences:
             warn(f"Ranks differ in {source.rank_differences}. Only rank 0's are carried over.")
-        source = replace(source, rank_tree=None, rank_differences="")
-        if target.manifest or source.origin == target.origin:
-            return source
-        bare = replace(source, origin="", native=None, companions={}, companion_payloads=())
-        if not target.takes_state_of(source):
+        if target.is_neutral or source.origin == target.origin:
+            return source.with_ranks_alike()
+        source = replace(source, leftovers=None)
+        if source.framework != "torch" or target.framework != "torch":
             warn(
                 "The output holds the head alone. It lacks a backbone, the backbone's optimizer "
                 "state, the scheduler and the counters, so its trainer cannot resume from it as it "
                 f"is. Pass a checkpoint in the {target.name} format as template (--template) to "
                 "supply them."
             )
-            return replace(bare, state={}, roles={})
+            return replace(source, state={}, roles={})
         if target.roles is None:
-            return bare
+            return source
+
         state = {role: source.role(role) for role in target.roles if source.role(role) is not None}
-        if lost := [key for key in parts if key not in (source.roles.get(r, r) for r in state)]:
+        kept = {source.key_of(role) for role in state}
+        if lost := [key for key in source.state if key not in kept]:
             warn(
                 f"The {target.name} format has no place for these, which are left out: "
                 f"{listed(lost)}."
             )
         if lacking := [_PARTS.get(role, role) for role in target.roles if role not in state]:
             warn(f"The output lacks what the source does not hold: {listed(lacking)}.")
-        return replace(bare, state=state, roles={})
+        return replace(source, state=state, roles={})
 
-    def _head(self, head: Head, base: Contents, model: Head | None) -> Head:
-        """`model` has the tensors that the trainer of `base` expects, where that is known."""
+    def _head(self, head: Head, base: Contents, expected: Head | None) -> Head:
+        """`expected` has the tensors that the trainer of `base` expects, where that is known."""
         target = self.target
-        head = replace(head, tensors=cast(head.tensors, self.dtype))
-        tensors = self._storable(head, model)
+        storable = self._storable(cast(head.tensors, self.dtype), expected)
+        tensors = self._loadable(storable, expected)
         wanted = target.convention(base, head, tensors["weight"].dtype)
-        if target.manifest and self.momentum_scale is not None:
-            wanted = frozenset()
-        if self.momentum_scale is None and head.convention == wanted and not target.manifest:
+        if target.is_neutral:
+            if self.momentum_scale is not None:
+                wanted = frozenset()
+        elif self.momentum_scale is None and head.convention == wanted:
             self._warn_of_world_size(head)
         head = rescaled(replace(head, tensors=tensors), wanted, self.momentum_scale, target.name)
-        if model:
-            head = self._completed(head, model, known=tensors)
+        if expected is not None:
+            head = _completed(head, expected, stored=tensors.keys())
         elif head.buffers and target.tensors is not None:
             warn(f"The head's buffers are left out: {listed(head.buffers)}.")
             head = replace(head, buffers={})
         return replace(head, partition=target.partition(head.num_classes, self.world_size))
 
-    def _storable(self, head: Head, model: Head | None) -> dict[str, LazyArray]:
+    def _storable(self, tensors: Tensors, expected: Head | None) -> Tensors:
+        """Those that the target has a place for."""
+        places = self.target.tensors
+        if expected is not None and expected.optimizer_state:
+            places = expected.tensors.keys()  # Its optimizer decides which state is of use.
+        elif expected is not None:
+            places = {*expected.tensors, *(places or ())}
+        if places is None:
+            return tensors
+
+        lost = [name for name in tensors if name not in places]
+        loses_precision = "master_weight" in lost and tensors["weight"].dtype.itemsize == 2
+        if loses_precision or any(name != "master_weight" for name in lost):
+            user = "The template's trainer" if expected else f"The {self.target.name} format"
+            message = f"{user} has no place for {listed(lost)}, which is left out."
+            if loses_precision:
+                message += " With dtype float32 (--dtype) the centres are taken from master_weight."
+            warn(message)
+        return {name: array for name, array in tensors.items() if name in places}
+
+    def _loadable(self, tensors: Tensors, expected: Head | None) -> Tensors:
+        """In dtypes that the target's trainer can load."""
         target = self.target
-        names = target.tensors
-        if model:  # Its optimizer, if it has one, decides which state is of use.
-            names = {*model.tensors, *(() if model.optimizer_state else names or ())}
-        tensors = {k: v for k, v in head.tensors.items() if names is None or k in names}
-        if lost := [name for name in head.tensors if name not in tensors]:
-            hint = " With dtype float32 (--dtype) the centres are taken from master_weight."
-            hint *= "master_weight" in lost and tensors["weight"].dtype.itemsize == 2
-            if lost != ["master_weight"] or hint:
-                user = "The template's trainer" if model else f"The {target.name} format"
-                warn(f"{user} has no place for {listed(lost)}, which is left out.{hint}")
         if self.dtype is not None:
-            if target.framework == "paddle" and self.dtype.name not in (target.dtypes or ()):
+            dtypes = target.dtypes or ()
+            if target.framework == "paddle" and self.dtype.name not in dtypes:
                 raise ArgumentError(
-                    f"{target.name} cannot load {self.dtype}, only {listed(target.dtypes or ())}."
+                    f"{target.name} cannot load {self.dtype}, only {listed(dtypes)}."
                 )
             return tensors
+        result = dict(tensors)
         for name, array in tensors.items():
-            if model and name in model.tensors:
-                tensors[name] = Converted(array, model.tensors[name].dtype)
+            if expected is not None and name in expected.tensors:
+                result[name] = Converted(array, expected.tensors[name].dtype)
             elif target.dtypes and array.dtype.name not in target.dtypes:
-                tensors[name] = Converted(array, _FLOAT32)
-            if tensors[name].dtype.itemsize < array.dtype.itemsize:
+                result[name] = Converted(array, _FLOAT32)
+            if result[name].dtype.itemsize < array.dtype.itemsize:
                 warn(
-                    f"{name} is rounded from {array.dtype} to {tensors[name].dtype}, which its "
+                    f"{name} is rounded from {array.dtype} to {result[name].dtype}, which its "
                     "trainer uses."
                 )
-        return tensors
-
-    def _completed(self, head: Head, model: Head, known: dict[str, LazyArray]) -> Head:
-        tensors, weight = dict(head.tensors), head.tensors["weight"]
-        missing = [name for name in model.tensors if name not in tensors]
-        for name in missing:
-            like = model.tensors[name]
-            if name == "master_weight":
-                tensors[name] = Converted(weight, like.dtype)
-            else:
-                tensors[name] = zeros((weight.rows, *like.shape[1:]), like.dtype)
-        if unexplained := [name for name in missing if name not in ("master_weight", *known)]:
-            warn(f"The source has no {listed(unexplained)}, so that starts from zero.")
-        return replace(head, tensors=tensors, step=0 if "exp_avg" in missing else head.step)
+        return result
 
     def _warn_of_world_size(self, head: Head) -> None:
         old = head.partition.world_size
-        if (
-            "inverse_world_size" in head.convention
-            and head.optimizer_state
-            and old != self.world_size
-        ):
+        is_divided = "inverse_world_size" in head.convention
+        if is_divided and head.optimizer_state and old != self.world_size:
             warn(
                 "This trainer divides the head's gradient by the world size. The momentum keeps "
                 "its values, and adjusts within some steps; momentum_scale "
@@ -227,16 +244,33 @@ class Adaptation:
 
     def _finished(self, base: Contents, heads: dict[str, Head]) -> Contents:
         old, new = base.world_size, self.world_size
-        if old != new:
-            if base.rank_differences:
-                warn(
-                    f"Ranks differ in {base.rank_differences}. New rank r takes those of old rank "
-                    f"r mod {old}."
-                )
-            if base.role("scheduler") or (base.framework == "paddle" and base.native):
-                warn(
-                    f"The learning-rate schedule counts steps at the total batch size of {old} "
-                    f"ranks. To keep the schedule on {new}, keep that total: multiply the batch "
-                    f"size per GPU by {old}/{new}."
-                )
+        if old != new and base.rank_differences:
+            warn(
+                f"Ranks differ in {base.rank_differences}. New rank r takes those of old rank "
+                f"r mod {old}."
+            )
+        # The schedules of Paddle's trainers are among their leftovers.
+        has_paddle_schedule = base.framework == "paddle" and base.leftovers is not None
+        if old != new and (base.role("scheduler") or has_paddle_schedule):
+            warn(
+                f"The learning-rate schedule counts steps at the total batch size of {old} ranks. "
+                f"To keep the schedule on {new}, keep that total: multiply the batch size per GPU "
+                f"by {old}/{new}."
+            )
         return replace(base, heads=heads)
+
+
+def _completed(head: Head, expected: Head, stored: Collection[str]) -> Head:
+    """With all of the expected tensors. Those in `stored` were dropped, with a warning already."""
+    tensors = dict(head.tensors)
+    weight = tensors["weight"]
+    missing = [name for name in expected.tensors if name not in tensors]
+    for name in missing:
+        like = expected.tensors[name]
+        if name == "master_weight":
+            tensors[name] = Converted(weight, like.dtype)
+        else:
+            tensors[name] = zeros((weight.rows, *like.shape[1:]), like.dtype)
+    if unexplained := [name for name in missing if name not in ("master_weight", *stored)]:
+        warn(f"The source has no {listed(unexplained)}, so that starts from zero.")
+    return replace(head, tensors=tensors, step=0 if "exp_avg" in missing else head.step)

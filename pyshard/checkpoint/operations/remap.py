@@ -8,11 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyshard.checkpoint import formats
-from pyshard.checkpoint.detection import PathLike, as_path
-from pyshard.checkpoint.formats.common.format import WritableFormat
-from pyshard.checkpoint.opened import Source, opened, warn_of_losses
+from pyshard.checkpoint.contents import Head
+from pyshard.checkpoint.formats.common.format import WritableFormat, WriteOptions
+from pyshard.checkpoint.formats.native import PYSHARD
+from pyshard.checkpoint.opened import Source, opened
 from pyshard.checkpoint.operations.adapt import Adaptation
-from pyshard.checkpoint.operations.convert import count, publish, require_apart
+from pyshard.checkpoint.operations.publish import (
+    publish,
+    rank_count,
+    require_apart,
+    stage_checkpoint,
+)
 from pyshard.checkpoint.streaming.lazy import Converted, InMemory, LazyArray
 from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.checkpoint.streaming.sink import Progress, Sink
@@ -20,7 +26,7 @@ from pyshard.checkpoint.streaming.tensors import lazy
 from pyshard.errors import ArgumentError, ArgumentTypeError, OutOfRangeError, integer, warn
 from pyshard.partition import Partition
 from pyshard.resharding import mover
-from pyshard.storage.local.staging import FolderStaging
+from pyshard.storage.paths import PathLike, locate_path
 
 Index = NDArray[np.int64]
 # From the positions of new classes among the new ones, ascending, to their centres.
@@ -28,25 +34,32 @@ Centres = Callable[[Index], NDArray[Any]]
 _RANDOM_BLOCK = 256
 
 
+def _as_targets(mapping: Any, old_count: int) -> NDArray[Any]:
+    if isinstance(mapping, dict):
+        raise ArgumentTypeError("mapping must be a sequence with an entry for each old class.")
+    try:
+        targets = _host_array(mapping)
+    except ValueError as error:
+        raise ArgumentTypeError(f"mapping must be a sequence of integers: {error}") from error
+    if targets.shape != (old_count,):
+        raise ArgumentError(
+            f"mapping needs an entry for each of the {old_count} classes, but has shape "
+            f"{targets.shape}."
+        )
+    if targets.dtype.kind not in "iu":
+        raise ArgumentTypeError(f"mapping must hold integers, not {targets.dtype}.")
+    return targets
+
+
 class _ClassMap:
     def __init__(self, mapping: Any, old_count: int, new_count: int | None) -> None:
-        if isinstance(mapping, dict):
-            raise ArgumentTypeError("mapping must be a sequence with an entry for each old class.")
-        try:
-            targets = _host_array(mapping)
-        except ValueError as error:
-            raise ArgumentTypeError(f"mapping must be a sequence of integers: {error}") from error
-        if targets.shape != (old_count,):
-            raise ArgumentError(
-                f"mapping needs an entry for each of the {old_count} classes, but has shape "
-                f"{targets.shape}."
-            )
-        if targets.dtype.kind not in "iu":
-            raise ArgumentTypeError(f"mapping must hold integers, not {targets.dtype}.")
-        self.size = (
-            int(targets.max()) + 1 if new_count is None else integer(new_count, "num_classes", 1)
-        )
-        if len(wrong := np.flatnonzero((targets < -1) | (targets >= max(self.size, 0)))):
+        targets = _as_targets(mapping, old_count)
+        if new_count is None:
+            self.size = int(targets.max()) + 1
+        else:
+            self.size = integer(new_count, "num_classes", 1)
+        wrong = np.flatnonzero((targets < -1) | (targets >= max(self.size, 0)))
+        if len(wrong):
             raise OutOfRangeError(
                 f"mapping[{wrong[0]}] is {targets[wrong[0]]}, but must be -1 or a class below "
                 f"{self.size}."
@@ -72,11 +85,15 @@ class _Remapped(LazyArray):
         self,
         source: LazyArray,
         classes: _ClassMap,
+        *,
         blend: Callable[[NDArray[Any]], NDArray[Any]] | None = None,
         fresh: Centres | None = None,
     ) -> None:
-        self.source, self._classes, self._blend, self._fresh = source, classes, blend, fresh
+        self.source = source
         self.shape, self.dtype = (classes.size, *source.shape[1:]), source.dtype
+        self._classes = classes
+        self._blend = blend
+        self._fresh = fresh
 
     def fill(self, start: int, out: NDArray[Any], reader: Reader) -> None:
         old, counts = self._classes.sources(start, start + len(out))
@@ -95,15 +112,16 @@ class _Remapped(LazyArray):
                 blended = self._blend(rows[~alone].astype(np.float64))
                 np.add.at(sums, np.searchsorted(joined, new[~alone]), blended)
         values[joined] = (sums.T / counts[joined]).T
-        if self._fresh and len(added := np.flatnonzero(counts == 0)):
+        added = np.flatnonzero(counts == 0)
+        if self._fresh and len(added):
             values[added] = self._fresh(np.searchsorted(self._classes.new_classes, added + start))
         mover.copy(values, out)
 
 
 def _host_array(values: Any) -> NDArray[Any]:
-    return (
-        lazy(values).load() if type(values).__module__.startswith("torch") else np.asarray(values)
-    )
+    if type(values).__module__.startswith("torch"):
+        return lazy(values).load()
+    return np.asarray(values)
 
 
 def _unit(rows: NDArray[Any]) -> NDArray[Any]:
@@ -120,15 +138,17 @@ def _random_centres(weight: LazyArray, seed: int) -> Centres:
             norms[rows.start : rows.stop] = np.sqrt(np.einsum("ij,ij->i", chunk, chunk))
 
         reader.each(measure, weight.chunks())
-    norm, shape = np.nanmedian(norms), (_RANDOM_BLOCK, weight.shape[1])
+    norm = np.nanmedian(norms)
+
+    def draw(block: int) -> NDArray[np.float32]:
+        """Seeded by block, so that centres do not depend on the world size or the format."""
+        shape = _RANDOM_BLOCK, weight.shape[1]
+        return np.random.default_rng([seed, block]).standard_normal(shape, np.float32)
 
     def centres(positions: Index) -> NDArray[Any]:
-        # Seeded by block, so that they do not depend on the world size or the format.
-        blocks = range(positions[0] // _RANDOM_BLOCK, positions[-1] // _RANDOM_BLOCK + 1)
-        draws = [
-            np.random.default_rng([seed, b]).standard_normal(shape, np.float32) for b in blocks
-        ]
-        result: NDArray[Any] = norm * _unit(np.vstack(draws)[positions - blocks[0] * _RANDOM_BLOCK])
+        first, last = positions[0] // _RANDOM_BLOCK, positions[-1] // _RANDOM_BLOCK
+        draws = np.vstack([draw(block) for block in range(first, last + 1)])
+        result: NDArray[Any] = norm * _unit(draws[positions - first * _RANDOM_BLOCK])
         return result
 
     return centres
@@ -142,11 +162,37 @@ def _given_centres(centres: Any, shape: tuple[int, int], dtype: np.dtype[Any]) -
         )
     if array.dtype.kind not in "fiuV" or not np.isfinite(array).all():
         raise ArgumentError("new_centres must be finite numbers.")
-    stored = Converted(
-        InMemory(array.astype(np.float64 if array.itemsize > 4 else np.float32)), dtype
-    )
-    stored.load()  # Refuses values that are too large for the centres' dtype.
+    wide = array.astype(np.float64 if array.itemsize > 4 else np.float32)
+    Converted(InMemory(wide), dtype).load()  # Refuses values that are too large for the dtype.
     return lambda positions: array[positions]
+
+
+def _remapped_tensors(
+    head: Head, classes: _ClassMap, new_centres: Any, seed: int
+) -> dict[str, _Remapped]:
+    weight = head.tensors["weight"]
+    added = len(classes.new_classes)
+    fresh = None
+    if new_centres is not None:
+        fresh = _given_centres(new_centres, (added, head.embedding_size), weight.dtype)
+    elif added:
+        fresh = _random_centres(weight, seed)
+    tensors = {}
+    for name, array in head.tensors.items():
+        if name in ("weight", "master_weight"):
+            tensors[name] = _Remapped(array, classes, blend=_unit, fresh=fresh)
+        elif name == "bias":
+            tensors[name] = _Remapped(array, classes, blend=np.asarray)
+        else:
+            tensors[name] = _Remapped(array, classes)
+    return tensors
+
+
+def _default_format(source_format: str) -> str:
+    if isinstance(formats.named(source_format), WritableFormat):
+        return source_format
+    warn(f"The {source_format} format is only read, so the output is in the pyshard format.")
+    return PYSHARD.name
 
 
 def remap(
@@ -173,44 +219,30 @@ def remap(
             the median norm of the old ones.
         format: By default the source's, or "pyshard" if that is only read.
     """
-    destination, seed, checkpoint = as_path(dst, "dst"), integer(seed, "seed", 0), opened(src)
-    source, head = checkpoint._contents, checkpoint._head
-    classes = _ClassMap(mapping, head.num_classes, num_classes)
-    if format is None and not isinstance(formats.named(source.format), WritableFormat):
-        warn(f"The {source.format} format is only read, so the output is in the pyshard format.")
-        format = "pyshard"
-    target = formats.writable(format or source.format)
-    adaptation = Adaptation(target, count(world_size, "world_size") or source.world_size)
-    require_apart(destination, [source], is_folder=True)
-    staging = FolderStaging(destination, overwrite, target.manifest).checked()
-    warn_of_losses(source)
+    destination = locate_path(dst, "dst")
+    seed = integer(seed, "seed", 0)
+    source = opened(src)
+    reading = source.reading
+    classes = _ClassMap(mapping, source.head.num_classes, num_classes)
+    target = formats.writable(format or _default_format(reading.format))
+    old_world_size = source.contents.world_size
+    world_size = rank_count(world_size, "world_size") or old_world_size
+    require_apart(destination, [reading], is_folder=True)
+    staging = stage_checkpoint(destination, target, overwrite=overwrite)
+    staging.check()
+    source.warn_of_losses()
 
-    fresh = None
-    if new_centres is not None:
-        fresh = _given_centres(
-            new_centres,
-            (len(classes.new_classes), head.embedding_size),
-            head.tensors["weight"].dtype,
-        )
-    elif len(classes.new_classes):
-        fresh = _random_centres(head.tensors["weight"], seed)
-    rules: dict[str, Any] = {
-        "weight": (_unit, fresh),
-        "master_weight": (_unit, fresh),
-        "bias": (np.asarray,),
-    }
-    tensors = {
-        name: _Remapped(x, classes, *rules.get(name, ())) for name, x in head.tensors.items()
-    }
-    partition = Partition.balanced(classes.size, source.world_size)
-    chosen = dict.fromkeys(
-        checkpoint._heads, replace(head, tensors=dict(tensors), partition=partition)
-    )
-    contents = adaptation.of(replace(source, heads=source.heads | chosen), chosen)
+    tensors = _remapped_tensors(source.head, classes, new_centres, seed)
+    partition = Partition.balanced(classes.size, old_world_size)
+    chosen = {source.head_name: replace(source.head, tensors=dict(tensors), partition=partition)}
+    remapped = replace(source.contents, heads=source.contents.heads | chosen)
+    adaptation = Adaptation(target=target, world_size=world_size)
+    contents = adaptation.of(replace(reading, contents=remapped), chosen)
 
     def spool(sink: Sink) -> None:
         for tensor in tensors.values():
             if not tensor.source.row_major:
                 tensor.source = sink.spool(tensor.source)
 
-    publish(contents, target, staging, None, progress, spool)
+    options = WriteOptions(source=reading.format, provenance=reading.provenance)
+    publish(contents, target, staging, options=options, progress=progress, prepare=spool)

@@ -2,19 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pyshard.checkpoint.containers import torch_file, zip_file
-from pyshard.checkpoint.contents import Contents, Head
-from pyshard.checkpoint.opened import Checkpoint, Source, opened, opened_expecting
-from pyshard.checkpoint.operations.adapt import describe
-from pyshard.checkpoint.streaming.lazy import LazyArray
+from pyshard.checkpoint.contents import Head, Reading, describe
+from pyshard.checkpoint.inert import tree
+from pyshard.checkpoint.opened import Opened, Source, opened, opened_expecting
 from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.checkpoint.streaming.sink import Meter, Progress
 from pyshard.checkpoint.streaming.source import Payload
 from pyshard.errors import AmbiguousError, CheckpointError, ambiguous, listed
+from pyshard.storage.store import Location
 
 
 @dataclass
@@ -38,124 +39,164 @@ class Report:
         return "\n".join([*(self.problems or ["OK"]), *(f"Note: {note}" for note in self.notes)])
 
 
-def _stored_payloads(contents: Contents) -> Iterator[Payload]:
+class _Side(NamedTuple):
+    """A head in one of the checkpoints."""
+
+    location: Location
+    head: Head
+
+
+class _Findings(NamedTuple):
+    """In some classes of one tensor. Each is the lowest such class, or None."""
+
+    classes: int
+    # For each side.
+    non_finite: list[int | None]
+    difference: int | None
+
+
+def _stored_payloads(reading: Reading) -> Iterator[Payload]:
     """Also those of archive members that no tree holds, such as other ranks' backbones."""
     seen = set()
-    for payload in contents.payloads():
-        seen.add((payload.file.path, payload.offset, payload.size))
+    for payload in reading.contents.payloads():
+        seen.add((payload.file.location, payload.offset, payload.size))
         yield payload
-    for file in contents.files:
-        if (
-            file.path.suffix in torch_file.SUFFIXES
-            and file.read(0, min(4, file.size)) == zip_file.MAGIC
-        ):
+    for file in reading.files:
+        if file.location.suffix in torch_file.SUFFIXES and file.start(4) == zip_file.MAGIC:
             with file.parsing("a zip file"):
-                members = zip_file.members(Payload(file, 0, file.size)).values()
-            yield from (p for p in members if (file.path, p.offset, p.size) not in seen)
+                members = zip_file.members(file.whole())
+            for payload in members.values():
+                if (file.location, payload.offset, payload.size) not in seen:
+                    yield payload
 
 
 def _first_class(flags: NDArray[np.bool_], rows: range) -> int | None:
-    return rows[int(flags.reshape(len(rows), -1).any(axis=1).argmax())] if flags.any() else None
+    if not flags.any():
+        return None
+    return rows[int(flags.reshape(len(rows), -1).any(axis=1).argmax())]
+
+
+def _first_difference(first: NDArray[Any], second: NDArray[Any], rows: range) -> int | None:
+    if np.array_equal(first, second):
+        return None
+    both_nan = np.isnan(first) & np.isnan(second)
+    return _first_class((first != second) & ~both_nan, rows)
+
+
+def _lowest(classes: list[int | None]) -> int | None:
+    return min((found for found in classes if found is not None), default=None)
 
 
 class _Verification:
-    def __init__(self, reader: Reader, meter: Meter) -> None:
-        self.report, self._reader, self._meter = Report(), reader, meter
+    def __init__(self, report: Report, reader: Reader, meter: Meter) -> None:
+        self._report = report
+        self._reader = reader
+        self._meter = meter
 
-    def scan(
-        self, label: str, arrays: list[LazyArray], owners: list[Checkpoint], heads: list[Head]
-    ) -> None:
+    def compare(self, suffix: str, sides: list[_Side]) -> None:
+        """One head, or its two versions. `suffix` names it in messages."""
+        shapes = [(side.head.num_classes, side.head.embedding_size) for side in sides]
+        if len(set(shapes)) > 1:
+            problem = f"The centres{suffix} differ in shape: {shapes[0]} and {shapes[1]}."
+            self._report.problems.append(problem)
+            for side in sides:
+                self.compare(suffix, [side])
+            return
+        if len({side.head.convention for side in sides if side.head.optimizer_state}) > 1:
+            first, second = (describe(side.head.convention) for side in sides)
+            self._report.notes.append(f"One stores its momentum {first}, the other {second}.")
+        for tensor in dict.fromkeys(tensor for side in sides for tensor in side.head.tensors):
+            holders = [side for side in sides if tensor in side.head.tensors]
+            if len(holders) < len(sides):
+                self._report.notes.append(f"Only {holders[0].location} has {tensor}{suffix}.")
+            self._report_on(tensor + suffix, holders, self._scan(tensor, holders))
+
+    def _scan(self, tensor: str, sides: list[_Side]) -> list[_Findings]:
         """One pass over a tensor, or over its two versions."""
+        arrays = [side.head.tensors[tensor] for side in sides]
         wide = np.float64 if any(array.dtype == np.float64 for array in arrays) else np.float32
-        found: list[int | None] = [None] * (len(arrays) + 1)
+        findings = []
 
-        def look(rows: range) -> tuple[int, list[int | None]]:
-            chunks = [x.chunk(rows, self._reader, f"side{i}", wide) for i, x in enumerate(arrays)]
-            firsts = [_first_class(~np.isfinite(chunk), rows) for chunk in chunks]
-            a, b = chunks[0], chunks[-1]
-            differs = None if a is b or np.array_equal(a, b) else (a != b) & ((a == a) | (b == b))
-            return len(rows), [*firsts, None if differs is None else _first_class(differs, rows)]
+        def look(rows: range) -> _Findings:
+            chunks = []
+            for index, array in enumerate(arrays):
+                chunks.append(array.chunk(rows, self._reader, f"side{index}", wide))
+            non_finite = [_first_class(~np.isfinite(chunk), rows) for chunk in chunks]
+            difference = _first_difference(chunks[0], chunks[1], rows) if chunks[1:] else None
+            return _Findings(len(rows), non_finite, difference)
 
-        def collect(result: tuple[int, list[int | None]]) -> None:
-            self._meter.advance(result[0] * sum(array.row_bytes for array in arrays))
-            found[:] = (
-                new if old is None else old for old, new in zip(found, result[1], strict=True)
-            )
+        def collect(found: _Findings) -> None:
+            self._meter.advance(found.classes * sum(array.row_bytes for array in arrays))
+            findings.append(found)
 
-        self._reader.each(
-            look, max((array.chunks() for array in arrays), key=lambda c: len(c[0])), collect
-        )
-        report, difference = self.report, found.pop()
-        for first, owner, head in zip(found, owners, heads, strict=True):
+        longest_chunks = max((array.chunks() for array in arrays), key=lambda each: len(each[0]))
+        self._reader.each(look, longest_chunks, collect)
+        return findings
+
+    def _report_on(self, label: str, sides: list[_Side], findings: list[_Findings]) -> None:
+        report = self._report
+        for index, side in enumerate(sides):
+            first = _lowest([found.non_finite[index] for found in findings])
             if first is not None:
                 report.problems.append(
-                    f"{owner.path} has a non-finite {label}, first in class {first}, on rank "
-                    f"{head.partition.owner(first)}."
+                    f"{side.location} has a non-finite {label}, first in class {first}, on rank "
+                    f"{side.head.partition.owner(first)}."
                 )
+        difference = _lowest([found.difference for found in findings])
         if difference is not None:
             report.problems.append(f"The {label} differs, first in class {difference}.")
-            if report.first_difference is None or difference < report.first_difference:
-                report.first_difference = difference
+            report.first_difference = _lowest([report.first_difference, difference])
 
-    def compare(self, name: str, owners: list[Checkpoint], heads: list[Head]) -> None:
-        shapes = [(head.num_classes, head.embedding_size) for head in heads]
-        if len(set(shapes)) > 1:
-            self.report.problems.append(
-                f"The centres{name} differ in shape: {shapes[0]} and {shapes[1]}."
-            )
-            for owner, head in zip(owners, heads, strict=True):
-                self.compare(name, [owner], [head])
-            return
-        if len({head.convention for head in heads if head.optimizer_state}) > 1:
-            first, second = (describe(head.convention) for head in heads)
-            self.report.notes.append(f"One stores its momentum {first}, the other {second}.")
-        for tensor in dict.fromkeys(tensor for head in heads for tensor in head.tensors):
-            sides = [i for i, head in enumerate(heads) if tensor in head.tensors]
-            if len(sides) < len(heads):
-                self.report.notes.append(f"Only {owners[sides[0]].path} has {tensor}{name}.")
-            arrays = [heads[i].tensors[tensor] for i in sides]
-            self.scan(tensor + name, arrays, [owners[i] for i in sides], [heads[i] for i in sides])
-
-    def check_files(self, checkpoint: Checkpoint, is_counted: bool) -> None:
-        contents, covered = checkpoint._contents, set()
-        for payload in _stored_payloads(contents):
+    def check_files(self, reading: Reading) -> None:
+        with_checksums = set()
+        for payload in _stored_payloads(reading):
             self._reader.require(payload)
-            covered |= {payload.file.path} if payload.crcs else set()
+            if payload.crcs:
+                with_checksums.add(payload.file.location)
         self._reader.finish()
-        notes = self.report.notes
-        notes.extend(contents.lost)
-        heads = {
-            p.file.path
-            for h in contents.heads.values()
-            for x in h.tensors.values()
-            for p in x.payloads()
-        }
-        if unchecked := sorted(path.name for path in heads - covered):
-            notes.append(
-                f"These files in {contents.path} have no checksums, so their bytes are unchecked: "
-                f"{listed(unchecked, 3)}."
+        self._report.notes.extend(reading.lost)
+        tensors = [head.tensors for head in reading.contents.heads.values()]
+        with_heads = {payload.file.location for payload in tree.payloads(tensors)}
+        if unchecked := sorted(location.name for location in with_heads - with_checksums):
+            self._report.notes.append(
+                f"These files in {reading.location} have no checksums, so their bytes are "
+                f"unchecked: {listed(unchecked, 3)}."
             )
-        if not is_counted and (doubt := last_rank_doubt(contents)):
-            notes.append(doubt)
 
 
-def last_rank_doubt(contents: Contents) -> str | None:
-    return contents.next_file and (
-        f"The {contents.format} format cannot show whether its last rank is missing (that would be "
-        f"{contents.next_file}). Pass num_classes (--num-classes) to check."
-    )
-
-
-def _pairs(sides: list[Checkpoint]) -> dict[str, list[Head]]:
-    first, last = sides[0]._heads, sides[-1]._heads
-    if len(first) == len(last) == 1:
-        return {"": [side._head for side in sides]}
+def _pair_heads(checkpoints: list[Opened]) -> dict[str, list[_Side]]:
+    """By the words that name each in messages."""
+    if all(len(each.heads) == 1 for each in checkpoints):
+        return {"": [_Side(each.location, each.head) for each in checkpoints]}
+    first, last = checkpoints[0].heads, checkpoints[-1].heads
     fewer = min(first, last, key=len)
-    if len(sides) > 1 and not (
-        first.keys() == last.keys() or (len(fewer) == 1 and first.keys() & last.keys())
-    ):
+    is_one_of_several = len(fewer) == 1 and bool(first.keys() & last.keys())
+    if first.keys() != last.keys() and not is_one_of_several:
         raise ambiguous(f"One has the heads {listed(first)}, and the other {listed(last)}.", "head")
-    return {f" of {name}": [side._heads[name] for side in sides] for name in fewer}
+    pairs = {}
+    for name in fewer:
+        pairs[f" of {name}"] = [_Side(each.location, each.heads[name]) for each in checkpoints]
+    return pairs
+
+
+def _verify(src: Source, other: Source | None, report: Report, progress: Progress | None) -> None:
+    source = opened(src)
+    checkpoints = [source]
+    if other is not None:
+        checkpoints.append(opened_expecting(other, lambda: source.head.num_classes))
+    pairs = _pair_heads(checkpoints)
+    total = 0
+    for sides in pairs.values():
+        total += sum(array.nbytes for side in sides for array in side.head.tensors.values())
+    with Reader() as reader:
+        verification = _Verification(report, reader, Meter(progress, total))
+        for suffix, sides in pairs.items():
+            verification.compare(suffix, sides)
+        for checkpoint in checkpoints:
+            verification.check_files(checkpoint.reading)
+    # A comparison shows a missing rank as a difference in shape.
+    if other is None and (doubt := source.last_rank_doubt()):
+        report.notes.append(doubt)
 
 
 def verify(src: Source, other: Source | None = None, *, progress: Progress | None = None) -> Report:
@@ -164,24 +205,11 @@ def verify(src: Source, other: Source | None = None, *, progress: Progress | Non
     With `other`, of any format and world size, also compare every per-class tensor that both hold.
     Damage is reported. A missing path, or a checkpoint that needs an option, raises.
     """
-    meter = Meter(progress)
-    verification = _Verification(reader := Reader(), meter)
+    report = Report()
     try:
-        with reader:
-            sides = [opened(src)]
-            sides += (
-                [] if other is None else [opened_expecting(other, lambda: sides[0].num_classes)]
-            )
-            pairs = _pairs(sides)
-            meter.total = sum(
-                x.nbytes for heads in pairs.values() for h in heads for x in h.tensors.values()
-            )
-            for name, heads in pairs.items():
-                verification.compare(name, sides, heads)
-            for side in sides:
-                verification.check_files(side, side._is_counted or len(sides) > 1)
+        _verify(src, other, report, progress)
     except AmbiguousError:
         raise
     except CheckpointError as error:
-        verification.report.problems.insert(0, str(error))
-    return verification.report
+        report.problems.insert(0, str(error))
+    return report

@@ -33,7 +33,8 @@ class LazyArray(ABC):
 
     def take(self, index: NDArray[np.int64], out: NDArray[Any], reader: Reader) -> None:
         """Put the rows of an ascending index into a contiguous `out` of the same dtype."""
-        for run in np.split(np.arange(len(index)), np.flatnonzero(np.diff(index) != 1) + 1):
+        breaks = np.flatnonzero(np.diff(index) != 1) + 1
+        for run in np.split(np.arange(len(index)), breaks):
             self.fill(int(index[run[0]]), out[run[0] : run[-1] + 1], reader)
 
     def payloads(self) -> Iterator[Payload]:
@@ -59,9 +60,12 @@ class LazyArray(ABC):
 
     def chunks(self, *, scattered: bool = False) -> list[range]:
         """Ranges of whole blocks. Scattered rows take longer ones, so that spans are long."""
-        step = self.block_rows * (4 if scattered or not self.row_major else 1)
-        rows = range(self.rows if self.nbytes else 0)
-        return [rows[start : start + step] for start in rows[::step]]
+        if self.nbytes == 0:
+            return []
+        step = self.block_rows
+        if scattered or not self.row_major:
+            step *= 4
+        return [range(start, min(start + step, self.rows)) for start in range(0, self.rows, step)]
 
     def chunk(self, rows: range, reader: Reader, slot: str, dtype: Any = None) -> NDArray[Any]:
         """These rows, in one of the reader's buffers."""
@@ -72,7 +76,11 @@ class LazyArray(ABC):
     def read(self, reader: Reader, out: NDArray[Any] | None = None) -> NDArray[Any]:
         out = np.empty(self.shape, self.dtype) if out is None else out
         target = out if self.shape else out[None]
-        reader.each(lambda r: self.fill(r.start, target[r.start : r.stop], reader), self.chunks())
+
+        def fill_chunk(rows: range) -> None:
+            self.fill(rows.start, target[rows.start : rows.stop], reader)
+
+        reader.each(fill_chunk, self.chunks())
         return out
 
     def load(self) -> NDArray[Any]:
@@ -83,7 +91,8 @@ class LazyArray(ABC):
 
 class InMemory(LazyArray):
     def __init__(self, array: NDArray[Any]) -> None:
-        self.array, self.shape, self.dtype = array, array.shape, array.dtype
+        self.array = array
+        self.shape, self.dtype = array.shape, array.dtype
 
     def fill(self, start: int, out: NDArray[Any], reader: Reader) -> None:
         mover.copy(np.atleast_1d(self.array)[start : start + len(out)], out)
@@ -151,15 +160,19 @@ class Converted(LazyArray):
         values = self.source.chunk(range(start, start + len(out)), reader, "scaled", wide)
         if self.factor != 1:
             values *= self.factor
-        limit = _OVERFLOWS.get(self.dtype.name, math.inf)
-        if not -limit < values.min(initial=0) <= values.max(initial=0) < limit:
-            too_large = values[np.isfinite(values) & (abs(values) >= limit)]
-            if len(too_large):
-                raise ArgumentError(
-                    f"{too_large[0]:g} would become infinite in {self.dtype}. Pass a wider dtype "
-                    "(--dtype)."
-                )
+        _require_in_range(values, self.dtype)
         return mover.copy(values, out)
+
+
+def _require_in_range(values: NDArray[Any], dtype: np.dtype[Any]) -> None:
+    limit = _OVERFLOWS.get(dtype.name, math.inf)
+    if -limit < values.min(initial=0) <= values.max(initial=0) < limit:
+        return
+    too_large = values[np.isfinite(values) & (abs(values) >= limit)]
+    if len(too_large):
+        raise ArgumentError(
+            f"{too_large[0]:g} would become infinite in {dtype}. Pass a wider dtype (--dtype)."
+        )
 
 
 class Columns:

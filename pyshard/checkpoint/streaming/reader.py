@@ -3,9 +3,9 @@
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,8 +33,16 @@ def checksum(data: NDArray[np.uint8] | bytes) -> int:
     return crc32(data if isinstance(data, bytes) else data.data)
 
 
+class _Piece(NamedTuple):
+    length: int
+    crc: int
+
+
 class _ThreadState(threading.local):
     is_worker = False
+
+    def become_worker(self) -> None:
+        self.is_worker = True
 
 
 class Reader:
@@ -46,11 +54,13 @@ class Reader:
 
     def __init__(self, verified: set[Block] | None = None) -> None:
         self._verified = set() if verified is None else verified
-        self._pieces: dict[Block, dict[int, tuple[int, int]]] = {}
-        self._local, self._is_abandoned = _ThreadState(), False
+        # For each block that was read in part: the pieces, by offset.
+        self._pieces: dict[Block, dict[int, _Piece]] = {}
+        self._local = _ThreadState()
+        self._is_abandoned = False
         self._threads = min(_C.thread_limit(), _MAX_THREADS)
         self._pool = ThreadPoolExecutor(
-            self._threads, "pyshard", setattr, (self._local, "is_worker", True)
+            self._threads, thread_name_prefix="pyshard", initializer=self._local.become_worker
         )
 
     def __enter__(self) -> Self:
@@ -97,7 +107,8 @@ class Reader:
                 collect(future.result())
         except BaseException:
             self._is_abandoned = True
-            wait([future for future in pending if not future.cancel()])
+            running = [future for future in pending if not future.cancel()]
+            wait(running)
             raise
 
     def spread(self, work: Callable[[Item], object], items: Sequence[Item]) -> None:
@@ -131,39 +142,41 @@ class Reader:
         self._pieces.clear()
 
     def _read(self, payload: Payload, offsets: Any, data: NDArray[np.uint8]) -> None:
-        with payload.file.descriptor() as fd:
-            if not _C.read_spans(fd, np.asarray(offsets, np.int64) + payload.offset, data):
+        with payload.file.open() as file:
+            if not file.read_into(np.asarray(offsets, np.int64) + payload.offset, data):
                 raise payload.file.error("was truncated while it was being read.")
 
     def _record(self, payload: Payload, offset: int, data: NDArray[np.uint8]) -> None:
         while len(data):
-            block = payload, offset // payload.block
-            start, stop = payload.block_range(block[1])
+            index = offset // payload.block
+            block = payload, index
+            start, stop = payload.block_range(index)
             piece, data = data[: stop - offset], data[stop - offset :]
             if block not in self._verified:
                 if len(piece) == stop - start:
                     self._compare(block, checksum(piece))
                 else:
-                    self._pieces.setdefault(block, {})[offset] = len(piece), checksum(piece)
+                    self._pieces.setdefault(block, {})[offset] = _Piece(len(piece), checksum(piece))
             offset += len(piece)
 
     def _complete(self, block: Block) -> None:
+        """Read the gaps between a block's pieces, and check the whole."""
         payload, index = block
         position, stop = payload.block_range(index)
         crc = 0
-        for offset, (length, piece) in [*sorted(self._pieces[block].items()), (stop, (0, 0))]:
-            if offset < position:
-                continue
-            for gap in self._chunks(payload, position, offset):
-                crc = crc32(gap.data, crc)
-            crc, position = crc32_combine(crc, piece, length), offset + length
-        self._compare(block, crc)
+        for offset, piece in sorted(self._pieces[block].items()):
+            if offset >= position:  # Or it overlaps the last, and its rest is read as a gap.
+                crc = self._extend_crc(crc, payload, position, offset)
+                crc = crc32_combine(crc, piece.crc, piece.length)
+                position = offset + piece.length
+        self._compare(block, self._extend_crc(crc, payload, position, stop))
 
-    def _chunks(self, payload: Payload, start: int, stop: int) -> Iterator[NDArray[np.uint8]]:
+    def _extend_crc(self, crc: int, payload: Payload, start: int, stop: int) -> int:
         for offset in range(start, stop, CHUNK_BYTES):
             chunk = self.scratch("stored", [min(CHUNK_BYTES, stop - offset)], np.uint8)
             self._read(payload, [offset], chunk)
-            yield chunk
+            crc = crc32(chunk.data, crc)
+        return crc
 
     def _compare(self, block: Block, crc: int) -> None:
         payload, index = block

@@ -1,17 +1,14 @@
 """Files that are read, and ranges of them."""
 
-import io
-import os
-import stat
 import struct
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import BinaryIO
 
-from pyshard.errors import CheckpointError, PyshardError, storage_errors
+from pyshard.errors import CheckpointError, PyshardError
+from pyshard.storage.store import Location, OpenFile
 
 # The limits on what a file may ask of us. docs/converting.md lists them.
 MAX_HEADER_BYTES = 128 << 20
@@ -33,28 +30,30 @@ _MALFORMED = (
 
 
 class SourceFile:
-    """A file as it was when first seen. No descriptor stays open: there may be thousands."""
+    """A file as it was when first seen. It is not kept open: there may be thousands."""
 
-    __slots__ = ("_identity", "path", "size")
+    __slots__ = ("_status", "location", "size")
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        with storage_errors("read", path):
-            status = path.stat()
-        self.size, self._identity = status.st_size, _identity(status)
-        if not stat.S_ISREG(status.st_mode):
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self._status = location.status()
+        self.size = self._status.size
+        if self._status.kind != "file":
             raise self.error("is not a regular file.")
         if self.size == 0:
             raise self.error("is empty. Copy it again.")
-        if self.size < 1024 and self.read(0, self.size).startswith(b"version https://git-lfs"):
+        if self.size < 1024 and self.start(self.size).startswith(b"version https://git-lfs"):
             raise self.error("is a Git LFS pointer, not the data. Run `git lfs pull`.")
 
     @property
     def name(self) -> str:
-        return self.path.name
+        return self.location.name
 
     def error(self, problem: str) -> CheckpointError:
-        return CheckpointError(f"{self.path} {problem}")
+        return CheckpointError(f"{self.location} {problem}")
+
+    def whole(self) -> "Payload":
+        return Payload(self, 0, self.size)
 
     def require_range(self, offset: int, length: int) -> None:
         if offset < 0 or length < 0 or offset + length > self.size:
@@ -64,28 +63,28 @@ class SourceFile:
             )
 
     @contextmanager
-    def descriptor(self) -> Iterator[int]:
+    def open(self) -> Iterator[OpenFile]:
         """Refuses a file that has changed, as when a running trainer saves over it."""
-        with storage_errors("read", self.path):
-            fd = os.open(self.path, os.O_RDONLY)
-            try:
-                yield fd
-                if _identity(os.fstat(fd)) != self._identity:
-                    raise self.error("changed after the checkpoint was opened.")
-            finally:
-                os.close(fd)
+        with self.location.open() as file:
+            yield file
+            if file.status() != self._status:
+                raise self.error("changed after the checkpoint was opened.")
 
     @contextmanager
     def stream(self) -> Iterator[BinaryIO]:
-        with self.descriptor() as fd:
-            yield io.BufferedReader(io.FileIO(fd, closefd=False))
+        with self.open() as file:
+            yield file.stream()
 
     def read(self, offset: int, length: int) -> bytes:
         """Bytes that describe data. The data itself goes through a Reader."""
         self.require_range(offset, length)
         self.require_header_size(length)
-        with self.descriptor() as fd:
-            return os.pread(fd, length, offset)
+        with self.open() as file:
+            return file.read(offset, length)
+
+    def start(self, length: int) -> bytes:
+        """The first bytes, or all if there are fewer."""
+        return self.read(0, min(length, self.size))
 
     def require_header_size(self, length: int) -> None:
         if length > MAX_HEADER_BYTES:
@@ -104,11 +103,6 @@ class SourceFile:
         except _MALFORMED as error:
             detail = f"no entry {error}" if isinstance(error, KeyError) else str(error)
             raise self.error(f"is truncated, damaged or not {kind}: {detail[:200]}.") from error
-
-
-def _identity(status: os.stat_result) -> tuple[int, int]:
-    # Not the inode number: on some network file systems it is not stable.
-    return status.st_size, status.st_mtime_ns
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -14,7 +14,7 @@ from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.checkpoint.streaming.source import Payload
 from pyshard.resharding import mover
 
-_MAX_DIMENSIONS = 32
+MAX_DIMENSIONS = 32
 
 
 @lru_cache(1024)
@@ -22,7 +22,12 @@ def compact_strides(shape: tuple[int, ...], itemsize: int = 1) -> tuple[int, ...
     return tuple(math.prod(shape[i + 1 :]) * itemsize for i in range(len(shape)))
 
 
+def _are_sizes(numbers: Sequence[Any]) -> bool:
+    return set(map(type, numbers)) == {int} and min(numbers) >= 0 and max(numbers) < 2**63
+
+
 def _extent(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
     if len(shape) != len(strides):
         raise ValueError("a tensor's shape and strides differ in length")
     return itemsize + sum(map(mul, shape, strides)) - sum(strides)
@@ -44,18 +49,15 @@ class StoredArray(LazyArray):
         strides: Sequence[int] | None = None,
         offset: int = 0,
     ) -> None:
-        self.payload, self.dtype, self.shape, self.offset = payload, dtype, tuple(shape), offset
+        self.payload = payload
+        self.offset = offset
+        self.shape, self.dtype = tuple(shape), dtype
         numbers = (offset, *self.shape, *(strides or ()))
-        if (
-            len(self.shape) > _MAX_DIMENSIONS
-            or {*map(type, numbers)} != {int}
-            or min(numbers) < 0
-            or max(numbers) >> 63
-        ):
+        if len(self.shape) > MAX_DIMENSIONS or not _are_sizes(numbers):
             raise payload.file.error("is damaged: a tensor has an impossible shape or layout.")
-        self.strides = (
-            compact_strides(self.shape, dtype.itemsize) if strides is None else tuple(strides)
-        )
+        if strides is None:
+            strides = compact_strides(self.shape, dtype.itemsize)
+        self.strides = tuple(strides)
         end = offset + _extent(self.shape, self.strides, dtype.itemsize)
         if end > payload.size and 0 not in self.shape:
             raise payload.file.error(
@@ -64,7 +66,9 @@ class StoredArray(LazyArray):
             )
 
     @classmethod
-    def at(cls, payload: Payload, dtype: Any, shape: Sequence[int], fortran: bool) -> LazyArray:
+    def at(
+        cls, payload: Payload, dtype: Any, shape: Sequence[int], *, fortran: bool = False
+    ) -> LazyArray:
         """A compact array that is the whole of `payload`."""
         array = cls(payload, dtype, shape[::-1] if fortran else shape)
         if array.nbytes != payload.size:
@@ -84,22 +88,24 @@ class StoredArray(LazyArray):
     def fill(self, start: int, out: NDArray[Any], reader: Reader) -> None:
         if out.size == 0:
             return
-        size, strides = self.dtype.itemsize, list(self.strides or [0])
+        size = self.dtype.itemsize
+        strides = list(self.strides or [0])
         first = self.offset + start * strides[0]
-        if (
-            out.dtype == self.dtype
-            and out.flags.c_contiguous
-            and self.strides == compact_strides(self.shape, size)
-        ):
+        is_compact = self.strides == compact_strides(self.shape, size)
+        if is_compact and out.dtype == self.dtype and out.flags.c_contiguous:
             return reader.read(self.payload, [first], out)
+
         # Seen in the file's order, the rows are one span, or one for each step of the outer axis.
         order = sorted(range(out.ndim), key=lambda axis: -strides[axis])
-        out, strides = out.transpose(order), [strides[axis] for axis in order]
+        out = out.transpose(order)
+        strides = [strides[axis] for axis in order]
         span = _extent(out.shape[1:], strides[1:], size)
         if strides[0] > span:
-            offsets, strides[0] = range(first, first + len(out) * strides[0], strides[0]), span
+            offsets = range(first, first + len(out) * strides[0], strides[0])
+            strides[0] = span  # The gaps are not read.
         else:
-            offsets, span = range(first, first + 1), _extent(out.shape, strides, size)
+            offsets = range(first, first + 1)
+            span = _extent(out.shape, strides, size)
 
         same_bytes = out.dtype == self.dtype and _is_compact(out.shape, strides, size)
         if same_bytes and out.flags.c_contiguous:

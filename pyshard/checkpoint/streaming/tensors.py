@@ -99,9 +99,11 @@ def _read_to_device(array: LazyArray, out: Any, reader: Reader) -> None:
     _require_values(out, "out")  # torch would accept the copy, and drop it.
     if _is_broadcast(out.shape, out.stride()):
         raise ArgumentError("out is a broadcast view.")
-    rows, step = range(array.rows), _STAGING_BLOCKS * array.block_rows
+    step = _STAGING_BLOCKS * array.block_rows
     target = out.detach() if array.shape else out.detach()[None]
-    staging = target.new_empty((min(step, len(rows)), *array.shape[1:]), device="cpu")
-    for part in (rows[start : start + step] for start in rows[::step]):
-        Slice(array, part).read(reader, as_numpy(staging[: len(part)]))
-        target[part.start : part.stop].copy_(staging[: len(part)])
+    staging = target.new_empty((min(step, array.rows), *array.shape[1:]), device="cpu")
+    for start in range(0, array.rows, step):
+        stop = min(start + step, array.rows)
+        part = staging[: stop - start]
+        Slice(array, range(start, stop)).read(reader, as_numpy(part))
+        target[start:stop].copy_(part)

@@ -89,8 +89,6 @@ class OnnxFile(Target):
 def _rounded(axis: int, values: NDArray[Any], scale: NDArray[Any], zero: NDArray[Any]) -> Any:
     """What QuantizeLinear computes."""
     shape = [-1 if index == axis % values.ndim else 1 for index in range(values.ndim)]
-    levels, limits = (
-        np.rint(values / scale.reshape(shape)) + zero.reshape(shape),
-        np.iinfo(zero.dtype),
-    )
+    levels = np.rint(values / scale.reshape(shape)) + zero.reshape(shape)
+    limits = np.iinfo(zero.dtype)
     return levels.clip(limits.min, limits.max).astype(zero.dtype)

@@ -12,7 +12,8 @@ from pyshard.models.extras import require
 
 
 class OpenVinoIr(Target):
-    name, companion_suffixes = "openvino", (".bin",)
+    name = "openvino"
+    companion_suffixes = (".bin",)
 
     def __init__(self) -> None:
         self._openvino = require("openvino", "Export to OpenVINO")

@@ -15,8 +15,6 @@ import torch
 from torch import nn
 
 from pyshard import events
-from pyshard.checkpoint.detection import PathLike, as_path
-from pyshard.checkpoint.streaming.sink import sync
 from pyshard.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -31,7 +29,9 @@ from pyshard.models.exporting.onnx_file import OnnxFile
 from pyshard.models.exporting.openvino_ir import OpenVinoIr
 from pyshard.models.exporting.target import Target
 from pyshard.models.exporting.traced import Traced
-from pyshard.storage.local.staging import Staging
+from pyshard.storage.local.files import LocalDraft
+from pyshard.storage.local.staging import FileStaging
+from pyshard.storage.paths import PathLike, as_path, locate_path
 
 _TARGETS: dict[str, type[Target]] = {".xml": OpenVinoIr, ".onnx": OnnxFile}
 _QUANTIZERS = ("FakeQuantize", "QuantizeLinear", "DequantizeLinear")
@@ -106,7 +106,9 @@ class Export:
         self._example = _example(example_input)
         self._mean = _per_channel(mean, "mean", self._example)
         self._scale = _per_channel(scale, "scale", self._example)
-        self._fp16, self._tolerance, self._overwrite = bool(fp16), tolerance, overwrite
+        self._fp16 = bool(fp16)
+        self._tolerance = tolerance
+        self._overwrite = overwrite
         self._target = _TARGETS[self._path.suffix]()
         self._settings = {
             "input_shape": [None, *self._example.shape[1:]],
@@ -118,37 +120,51 @@ class Export:
         self, build: Callable[[], tuple[nn.Module, str]], validate: Callable[[Path], Any] | None
     ) -> ExportReport:
         """`build` gives the model, and the framework that its weights came from."""
-        options = {"format": self._target.name, "fp16": self._fp16, "tolerance": self._tolerance}
-        options |= {"validate": validate is not None, "overwrite": self._overwrite}
-        with events.job("export", **options, **self._settings) as job:
-            staging = Staging(self._path, self._overwrite)
-            if staging.destination.suffix != self._path.suffix:
+        with events.job(
+            "export",
+            format=self._target.name,
+            fp16=self._fp16,
+            tolerance=self._tolerance,
+            validate=validate is not None,
+            overwrite=self._overwrite,
+            **self._settings,
+        ) as job:
+            staging = self._staging(self._path)
+            if staging.target.suffix != self._path.suffix:
                 raise ArgumentError(f"{self._path} is a link to a file of another kind.")
-            with staging:
-                self._require_room(staging)
-                traced = self._trace(*build(), job)
-                draft = staging.folder / staging.destination.name
-                report = self._convert(traced, draft, job)
-                if validate and (verdict := validate(draft)) is not None and not verdict:
+            with staging as draft:
+                self._require_room_beside(staging.target)
+                model, framework = build()
+                main = draft.folder / staging.name
+                report = self._convert(self._trace(model, framework, job), main, job)
+                verdict = validate(main) if validate else None
+                if verdict is not None and not verdict:
                     raise ModelError(
                         f"validate refused the export, so {self._path} is not written."
                     )
-                for suffix in (draft.suffix, *self._target.companion_suffixes):
-                    sync(draft.with_suffix(suffix))
-                # validate may have left files of its own.
-                for stray in set(staging.folder.iterdir()) - set(self._files(draft)):
-                    with storage_errors("write", self._path):
-                        stray.rename(staging.folder.parent / f"stray-{stray.name}")
-                self._require_room(staging)
+                self._finish(draft, main)
+                self._require_room_beside(staging.target)
                 staging.commit()
             return report
+
+    def _staging(self, path: Path) -> FileStaging:
+        return FileStaging(locate_path(path, "path"), self._overwrite)
+
+    def _finish(self, draft: LocalDraft, main: Path) -> None:
+        files = self._files(main)
+        for file in files:
+            draft.sync_file(file.name)
+        # validate may have left files of its own.
+        with storage_errors("write", self._path):
+            for stray in set(draft.folder.iterdir()) - set(files):
+                stray.rename(draft.scratch().folder / f"stray-{stray.name}")
 
     def _files(self, main: Path) -> tuple[Path, ...]:
         return main, *map(main.with_suffix, self._target.companion_suffixes)
 
-    def _require_room(self, staging: Staging) -> None:
-        for companion in self._files(staging.destination)[1:]:
-            Staging(companion, self._overwrite).checked()
+    def _require_room_beside(self, main: Path) -> None:
+        for suffix in self._target.companion_suffixes:
+            self._staging(main.with_suffix(suffix)).check()
 
     def _trace(self, model: nn.Module, framework: str, job: events.Job) -> Traced:
         model = modules.unwrapped(model)
@@ -156,20 +172,23 @@ class Export:
         if self._fp16 and modules.is_quantized(model):
             raise ArgumentError("fp16 is for float models, and this one is quantized to int8.")
         traced = Traced(model, self._example, self._mean, self._scale)
-        outputs = zip(traced.output_names, traced.probes[0].outputs, strict=True)
+        shapes = {"input": self._settings["input_shape"]}
+        for name, array in zip(traced.output_names, traced.probes[0].outputs, strict=True):
+            shapes[name] = [None, *array.shape[1:]]
         job.emit(
             "source",
             framework=framework,
             quantized=traced.is_quantized,
             parameters=sum(parameter.numel() for parameter in model.parameters()),
-            shapes={"input": self._settings["input_shape"]}
-            | {name: [None, *array.shape[1:]] for name, array in outputs},
+            shapes=shapes,
             versions=events.versions(),
         )
         return traced
 
     def _convert(self, traced: Traced, draft: Path, job: events.Job) -> ExportReport:
-        precision = "int8" if traced.is_quantized else "fp16" if self._fp16 else "fp32"
+        precision = "fp16" if self._fp16 else "fp32"
+        if traced.is_quantized:
+            precision = "int8"
         tolerance = agreement.TOLERANCES[precision] if self._tolerance is None else self._tolerance
         fallbacks: dict[str, str] = {}
         for route, convert in self._target.routes(traced).items():
@@ -200,8 +219,16 @@ class Export:
             job.emit("result", precision=precision, bytes=size, operators=counts, **found._asdict())
             if fallbacks:
                 warn(f"The export took the {route} route. {_reasons(fallbacks)}")
-            files = self._files(self._path)
-            return ExportReport(files, size, precision, route, fallbacks, *found, counts)
+            return ExportReport(
+                files=self._files(self._path),
+                size=size,
+                precision=precision,
+                route=route,
+                fallbacks=fallbacks,
+                cosine=found.cosine,
+                error=found.error,
+                operators=counts,
+            )
         raise ModelError(f"{self._path} is not written: every route failed. {_reasons(fallbacks)}")
 
     def _save(self, converted: Any, draft: Path, **settings: str) -> None:

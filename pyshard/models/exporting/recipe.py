@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from pyshard.checkpoint.backbones.names import is_nncf_key
 from pyshard.checkpoint.containers import numpy_file
 from pyshard.checkpoint.streaming.lazy import LazyArray
 from pyshard.checkpoint.streaming.source import SourceFile
@@ -17,7 +18,8 @@ from pyshard.models.loading import fill, float_part
 from pyshard.models.module_config import as_module_config
 from pyshard.models.names import suggestion
 from pyshard.models.registry import ModuleRegistry
-from pyshard.models.stored import is_nncf_key, reading
+from pyshard.models.stored import reading
+from pyshard.storage.paths import locate_path
 
 _BATCH = 8
 
@@ -37,8 +39,8 @@ class Recipe:
         # Those belong to training. The weights come from the checkpoint.
         self._backbone = dataclasses.replace(backbone, load_path=None, save_path=None)
         size = input_size or config.get("input_size")
-        is_shape = isinstance(size, list) and all(type(n) is int and n > 0 for n in size)
-        if not (is_shape and size) and (size is not None or images is None):
+        is_left_to_images = size is None and images is not None
+        if not is_left_to_images and not _is_shape(size):
             raise ConfigError(
                 f"{path} needs an input_size such as [3, 112, 112], got {size!r}. Or pass "
                 "--input-size."
@@ -67,8 +69,12 @@ class Recipe:
         return model, stored.framework
 
 
+def _is_shape(size: Any) -> bool:
+    return isinstance(size, list) and bool(size) and all(type(n) is int and n > 0 for n in size)
+
+
 def _read_images(path: Path, size: Any) -> torch.Tensor:
-    file = SourceFile(path)
+    file = SourceFile(locate_path(path, "images"))
     array = numpy_file.load(file)
     if not isinstance(array, LazyArray):
         raise file.error("is an archive. Save the images as one array, with numpy.save.")

@@ -70,7 +70,9 @@ class Traced:
         return program.model_proto
 
     def onnx_by_torchscript(self) -> Any:
-        onnx, module, file = require("onnx", "Export to ONNX"), self.module, io.BytesIO()
+        onnx = require("onnx", "Export to ONNX")
+        module = self.module
+        file = io.BytesIO()
         if self.is_quantized:
             layers = require("nncf.torch.quantization.layers", "Export in int8")
             module = copy.deepcopy(module)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from pyshard import _C
+from pyshard import _C, private_api
 from pyshard.resharding.frameworks.base import CPU, HOST, Device, Framework
 
 
@@ -33,7 +33,7 @@ class Paddle(Framework):
         return getattr(self.module, name)
 
     def mark_written(self, array: Any) -> None:
-        array._bump_inplace_version()
+        private_api.mark_paddle_tensor_written(array)
 
     def stream(self, device: int) -> int:
         if device == HOST:
@@ -54,7 +54,7 @@ class Paddle(Framework):
         """Paddle's operators run on its current place, wherever their inputs are."""
         paddle, device = self.module, self.device(array)
         place = paddle.CPUPlace() if device == CPU else paddle.CUDAPlace(device.ordinal)
-        return paddle.base.framework._dygraph_place_guard(place)
+        return private_api.paddle_place_guard(paddle, place)
 
 
 PADDLE = Paddle()

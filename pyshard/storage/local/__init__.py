@@ -1,1 +1,1 @@
-"""A local or mounted file system."""
+"""A local or mounted POSIX file system."""

@@ -1,117 +1,35 @@
-"""Output appears whole or not at all, and replaces only what it is allowed to.
-
-It is written into a locked folder of a fixed name, beside or inside the destination. A journal
-there lets the same code finish or undo a commit, whether after an error or after a kill.
-"""
+"""Local output: written into a workspace beside or inside the destination, and then renamed."""
 
 import ctypes
-import errno
-import fcntl
-import json
 import os
 import shutil
+import time
 import zlib
-from collections.abc import Collection
+from abc import abstractmethod
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
 
-from pyshard.checkpoint import detection
-from pyshard.checkpoint.formats.common.folder import JOURNAL, WORKSPACE, Folder
-from pyshard.checkpoint.streaming.sink import sync
 from pyshard.errors import ExistsError, StorageError, listed, storage_errors
+from pyshard.storage.local.files import LocalDraft, sync
+from pyshard.storage.local.workspace import WORKSPACE, Workspace
+from pyshard.storage.output import Draft, Replacement, Staging
+from pyshard.storage.store import Location
 
-_AT_CWD, _RENAME_EXCHANGE = -100, 2
+_AT_CWD = -100
+_RENAME_EXCHANGE = 2
+# A longer name would leave no room for the workspace's suffix.
+_MAX_NAME_BYTES = 200
+# A network file system may take a moment to show another machine's new file.
+_PATIENCE_SECONDS = 3
 
 
 def _exchange(first: Path, second: Path) -> bool:
     """Swap two names at once. False where that cannot be done, as on NFS."""
-    call = getattr(ctypes.CDLL(None), "renameat2", None)
-    return call is not None and not call(
-        _AT_CWD, bytes(first), _AT_CWD, bytes(second), _RENAME_EXCHANGE
-    )
-
-
-class _Workspace:
-    def __init__(self, root: Path, destination: Path) -> None:
-        self.root, self._destination = root, destination
-        self.new, self.old, self._journal = root / "new", root / "old", root / JOURNAL
-
-    def lock(self) -> None:
-        """The lock ends with its process, which tells leftovers from a running job's files."""
-        while True:
-            self.root.mkdir(parents=True, exist_ok=True)
-            with suppress(FileNotFoundError):  # Its last owner has just removed it.
-                self._lock = os.open(self.root / "lock", os.O_RDWR | os.O_CREAT, 0o666)
-                try:
-                    fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    if os.path.samestat(os.fstat(self._lock), os.stat(self.root / "lock")):
-                        return
-                except BlockingIOError:
-                    os.close(self._lock)
-                    raise ExistsError(f"Another job is writing {self._destination}.") from None
-                except FileNotFoundError:
-                    pass
-                except OSError as error:
-                    os.close(self._lock)
-                    if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-                        error.strerror = (
-                            "its file system has no locks (on Lustre, mount with flock)"
-                        )
-                    raise
-                os.close(self._lock)
-
-    def record(self, **journal: Any) -> None:
-        draft = self._journal.with_suffix(".draft")
-        draft.write_text(json.dumps(journal))
-        sync(draft)
-        draft.replace(self._journal)
-        sync(self.root)
-
-    def settle(self) -> None:
-        """Bring the destination to one side of the commit, and empty the workspace."""
-        if self._journal.exists():
-            journal, destination = json.loads(self._journal.read_text()), self._destination
-            if "manifest" in journal:
-                is_committed = not (self.new / journal["manifest"]).exists()
-                for name in journal["obsolete" if is_committed else "added"]:
-                    (destination / Path(name).name).unlink(missing_ok=True)
-            else:
-                if self.old.exists() and self.new.exists() and not destination.exists():
-                    self.new.rename(destination)
-                for retired in (self.old, self.new):
-                    if retired.exists() and (
-                        retired == self.old or retired.stat().st_ino == journal["inode"]
-                    ):
-                        _salvage(retired, destination, journal["obsolete"])
-            self._journal.unlink()
-        for entry in self.root.iterdir():
-            if entry.name != "lock":
-                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
-
-    def release(self) -> None:
-        try:
-            self.settle()
-            (self.root / "lock").unlink()
-        finally:
-            os.close(self._lock)
-        with suppress(OSError):  # The next job may already be in it.
-            self.root.rmdir()
-
-
-def _salvage(retired: Path, destination: Path, obsolete: Collection[str] = ()) -> None:
-    """Move across whatever is not part of the old checkpoint, unless a link to it is there."""
-    destination.mkdir(exist_ok=True)
-    for entry in retired.iterdir():
-        twin = destination / entry.name
-        if entry.name in obsolete:
-            continue
-        if not os.path.lexists(twin):
-            entry.rename(twin)
-        elif entry.is_dir() and not entry.is_symlink() and twin.is_dir():
-            _salvage(entry, twin)
-        elif not os.path.samestat(entry.lstat(), twin.lstat()):
-            entry.rename(twin.with_name(f"{twin.name}.{entry.lstat().st_ino}"))
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    if renameat2 is None:
+        return False
+    result: int = renameat2(_AT_CWD, bytes(first), _AT_CWD, bytes(second), _RENAME_EXCHANGE)
+    return result == 0
 
 
 def _link(source: Path, target: Path) -> None:
@@ -126,130 +44,175 @@ def _link(source: Path, target: Path) -> None:
             os.link(source, target, follow_symlinks=False)
 
 
-class Staging:
-    """For one file, or several beside each other. Fill `folder`, then `commit`."""
+def _workspace_beside(target: Path) -> Path:
+    name = target.name
+    if len(os.fsencode(name)) >= _MAX_NAME_BYTES:
+        name = f"{zlib.crc32(os.fsencode(name)):x}"
+    return target.parent / f".{name}{WORKSPACE}"
 
-    def __init__(self, destination: Path, overwrite: bool) -> None:
-        self.shown, self._overwrite = destination, overwrite
-        self.destination = Path(os.path.realpath(destination))
-        name = self.destination.name
-        name = name if len(os.fsencode(name)) < 200 else f"{zlib.crc32(os.fsencode(name)):x}"
-        self.places = [self.destination.parent / f".{name}{WORKSPACE}"]
 
-    def checked(self) -> Self:
-        """Clear what a killed job left, and refuse a destination that is in the way."""
-        with storage_errors("write", self.shown):
-            for root in filter(os.path.isdir, self.places):
-                (leftover := _Workspace(root, self.destination)).lock()
-                leftover.release()
+class _LocalStaging(Staging):
+    def __init__(self, destination: Location, overwrite: bool) -> None:
+        self.destination = destination
+        # What is replaced: if the destination is a link, what it points to.
+        self.target = Path(destination.resolved().path)
+        self.name = self.target.name
+        self._overwrite = overwrite
+        self._beside = _workspace_beside(self.target)
+        # Wherever a workspace for this destination can be.
+        self._places = [self._beside]
+
+    @abstractmethod
+    def _survey(self) -> list[str]:
+        """The names that the output will replace. Refuses a destination that it may not."""
+
+    @abstractmethod
+    def _choose_place(self) -> Path: ...
+
+    @abstractmethod
+    def _move_into_place(self, names: list[str]) -> None: ...
+
+    def check(self) -> None:
+        with storage_errors("write", self.destination):
+            for place in self._places:
+                if os.path.isdir(place):
+                    leftover = Workspace(place, self.target)
+                    leftover.lock()
+                    leftover.release()
             self._obsolete = self._survey()
-        return self
 
-    def __enter__(self) -> Self:
-        self.checked()
-        with storage_errors("write", self.shown):
-            self._workspace = _Workspace(self._place(), self.destination)
+    def __enter__(self) -> LocalDraft:
+        self.check()
+        with storage_errors("write", self.destination):
+            self._workspace = Workspace(self._choose_place(), self.target)
             self._workspace.lock()
             try:
                 self._workspace.settle()
-                self.folder = self._workspace.new
-                self.folder.mkdir()
+                self._workspace.new.mkdir()
             except BaseException:
                 self._workspace.release()
                 raise
-        return self
+        return LocalDraft(self._workspace.new, self.destination)
 
     def __exit__(self, *_: object) -> None:
-        with storage_errors("write", self.shown):
+        with storage_errors("write", self.destination):
             self._workspace.release()
 
     def commit(self) -> None:
-        """The files must be on the disk already."""
-        with storage_errors("write", self.shown):
+        with storage_errors("write", self.destination):
             if self._survey() != self._obsolete:
-                raise ExistsError(f"{self.shown} changed while its replacement was being written.")
-            self._commit(os.listdir(self.folder))
-            sync(self.destination.parent)
+                raise ExistsError(
+                    f"{self.destination} changed while its replacement was being written."
+                )
+            self._move_into_place(os.listdir(self._workspace.new))
+            sync(self.target.parent)
 
-    def _place(self) -> Path:
-        return self.places[0]
+    def invite(self, token: str) -> None:
+        with storage_errors("write", self.destination):
+            (self._workspace.root / token).touch()
 
-    def _survey(self) -> list[str]:
-        """The names that the output will replace. Refuses a destination that it may not."""
-        if not self.destination.exists():
-            return []
-        if not self.destination.is_file():
-            raise ExistsError(f"{self.shown} exists, and is not a file.")
-        self._require_overwrite()
-        return [self.destination.name]
+    def join(self, token: str) -> Draft | None:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while time.monotonic() < deadline:
+            for place in self._places:
+                with suppress(OSError):
+                    if place.name in os.listdir(place.parent) and token in os.listdir(place):
+                        return LocalDraft(Workspace(place, self.target).new, self.destination)
+            time.sleep(0.05)
+        return None
 
     def _require_overwrite(self) -> None:
         if not self._overwrite:
-            raise ExistsError(f"{self.shown} exists. Pass overwrite (--overwrite) to replace it.")
-
-    def _commit(self, names: list[str]) -> None:
-        for name in sorted(names, key=lambda name: name == self.destination.name):
-            (self.folder / name).replace(self.destination.with_name(name))
+            raise ExistsError(
+                f"{self.destination} exists. Pass overwrite (--overwrite) to replace it."
+            )
 
 
-class FolderStaging(Staging):
-    """For a checkpoint. `manifest` is as in WritableFormat; `share` allows other files there."""
-
-    def __init__(
-        self, destination: Path, overwrite: bool, manifest: str | None, share: bool = False
-    ) -> None:
-        super().__init__(destination, overwrite)
-        self._manifest, self._share = manifest, share
-        self.places.append(self.destination / WORKSPACE)
+class FileStaging(_LocalStaging):
+    """For one file. Any others in the draft are put beside it, before it."""
 
     def _survey(self) -> list[str]:
-        if not self.destination.exists():
+        if not self.target.exists():
             return []
-        if not self.destination.is_dir():
-            raise ExistsError(f"{self.shown} exists, and is not a folder.")
-        if set(os.listdir(self.destination)) <= {WORKSPACE}:
+        if not self.target.is_file():
+            raise ExistsError(f"{self.destination} exists, and is not a file.")
+        self._require_overwrite()
+        return [self.name]
+
+    def _choose_place(self) -> Path:
+        return self._beside
+
+    def _move_into_place(self, names: list[str]) -> None:
+        for name in sorted(names, key=lambda name: name == self.name):
+            (self._workspace.new / name).replace(self.target.with_name(name))
+
+
+class FolderStaging(_LocalStaging):
+    """For a folder. Files there that are not obsolete are kept."""
+
+    def __init__(self, destination: Location, replacement: Replacement) -> None:
+        super().__init__(destination, replacement.overwrite)
+        self._replacement = replacement
+        self._inside = self.target / WORKSPACE
+        self._places.append(self._inside)
+
+    def _survey(self) -> list[str]:
+        if not self.target.exists():
+            return []
+        if not self.target.is_dir():
+            raise ExistsError(f"{self.destination} exists, and is not a folder.")
+        if set(os.listdir(self.target)) <= {WORKSPACE}:
             return []
         self._require_overwrite()
-        found = detection.survey(Folder(self.destination))
-        if len(found) > 1 or not (found or self._share):
-            raise ExistsError(
-                f"{self.shown} holds {listed(found) or 'no checkpoint that pyshard knows'}, and "
-                "only a single checkpoint is ever replaced. Choose another destination."
-            )
-        return found[0].names if found else []
+        return self._replacement.find_obsolete(Location(self.destination.store, self.target))
 
-    def _place(self) -> Path:
-        is_mount = os.path.ismount(self.destination)
-        has_room = not self._obsolete and self.destination.exists() and (self._share or is_mount)
-        if self._manifest and (has_room or self._manifest in self._obsolete):
-            return self.places[1]
+    def _choose_place(self) -> Path:
+        manifest = self._replacement.manifest
+        is_mount = os.path.ismount(self.target)
+        if manifest is not None:
+            if manifest in self._obsolete:
+                return self._inside
+            must_stay = self._replacement.is_shared or is_mount
+            if must_stay and self.target.exists() and not self._obsolete:
+                return self._inside
         if is_mount:
             raise StorageError(
-                f"{self.shown} is a mount point, which cannot be renamed. Name a folder in it."
+                f"{self.destination} is a mount point, which cannot be renamed. Name a folder in "
+                "it."
             )
-        return self.places[0]
+        return self._beside
 
-    def _commit(self, names: list[str]) -> None:
-        destination, workspace = self.destination, self._workspace
-        if not destination.exists():
-            self.folder.rename(destination)
+    def _move_into_place(self, names: list[str]) -> None:
+        if not self.target.exists():
+            self._workspace.new.rename(self.target)
             return
-        others = set(os.listdir(destination)) - {*self._obsolete, WORKSPACE}
+        others = set(os.listdir(self.target)) - {*self._obsolete, WORKSPACE}
         if clashes := sorted(others & set(names)):
-            raise ExistsError(f"{self.shown} has files of its own in the way: {listed(clashes)}.")
-        if workspace.root.parent == destination:
-            added = [name for name in names if name != self._manifest]
-            obsolete = [name for name in self._obsolete if name != self._manifest]
-            workspace.record(manifest=self._manifest, added=added, obsolete=obsolete)
-            for group in (added, [str(self._manifest)]):
-                for name in group:
-                    (self.folder / name).replace(destination / name)
-                sync(destination)
-            return
+            raise ExistsError(
+                f"{self.destination} has files of its own in the way: {listed(clashes)}."
+            )
+        manifest = self._replacement.manifest
+        if manifest is not None and self._workspace.root == self._inside:
+            self._commit_by_manifest(manifest, names)
+        else:
+            self._commit_by_swap(others)
+
+    def _commit_by_manifest(self, manifest: str, names: list[str]) -> None:
+        added = [name for name in names if name != manifest]
+        obsolete = [name for name in self._obsolete if name != manifest]
+        self._workspace.begin_manifest_commit(manifest, added, obsolete)
+        for name in added:
+            (self._workspace.new / name).replace(self.target / name)
+        sync(self.target)
+        (self._workspace.new / manifest).replace(self.target / manifest)
+        sync(self.target)
+
+    def _commit_by_swap(self, others: set[str]) -> None:
+        new = self._workspace.new
         for name in others:
-            _link(destination / name, self.folder / name)
-        shutil.copymode(destination, self.folder)
-        workspace.record(obsolete=self._obsolete, inode=destination.stat().st_ino)
-        if not _exchange(self.folder, destination):
-            destination.rename(workspace.old)
-            self.folder.rename(destination)
+            _link(self.target / name, new / name)
+        shutil.copymode(self.target, new)
+        self._workspace.begin_swap(self._obsolete)
+        if not _exchange(new, self.target):
+            self.target.rename(self._workspace.old)
+            new.rename(self.target)

@@ -10,20 +10,20 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from pyshard import private_api
+from pyshard.checkpoint.operations.snapshot import RNG
 from pyshard.errors import ArgumentError, ArgumentTypeError
 from pyshard.training.collectives import Ranks
-from pyshard.training.head import PartialFC
+from pyshard.training.head import PartialFC, own_shard
 from pyshard.training.shard import shard_of
-
-RNG = "_rng"
 
 
 def without_wrappers(value: Any) -> Any:
     """So that the keys of a state dict do not depend on DDP or torch.compile."""
     if isinstance(value, DataParallel | DistributedDataParallel):
         return without_wrappers(value.module)
-    if isinstance(value, nn.Module) and "_orig_mod" in value._modules:
-        return without_wrappers(value._modules["_orig_mod"])
+    if isinstance(value, nn.Module) and (inner := private_api.compiled_module(value)) is not None:
+        return without_wrappers(inner)
     return value
 
 
@@ -42,35 +42,50 @@ def parameters_of(optimizer: Optimizer) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def head_prefixes(module: nn.Module) -> tuple[str, ...]:
-    """Of the entries in its state dict that belong to heads."""
+def state_without_heads(module: nn.Module) -> dict[str, Any]:
     modules = module.named_modules(remove_duplicate=False)
-    return tuple(f"{name}." for name, child in modules if isinstance(child, PartialFC))
+    prefixes = tuple(f"{name}." for name, child in modules if isinstance(child, PartialFC))
+    state = module.state_dict()
+    for key in [key for key in state if key.startswith(prefixes)]:
+        del state[key]
+    return state
 
 
 class Inventory:
     def __init__(self, state: Mapping[str, Any], group: Any) -> None:
-        if not isinstance(state, Mapping) or not all(
-            isinstance(k, str) and k != RNG for k in state
-        ):
+        if not isinstance(state, Mapping) or any(not isinstance(k, str) or k == RNG for k in state):
             raise ArgumentTypeError(
                 f"state must be a dict, with strings other than {RNG!r} as keys."
             )
-        values = {key: without_wrappers(value) for key, value in state.items()}
-        self.heads = {key: value for key, value in values.items() if isinstance(value, PartialFC)}
-        self.objects = {
-            k: v for k, v in values.items() if hasattr(v, "state_dict") and k not in self.heads
-        }
-        self.values = {k: v for k, v in values.items() if not hasattr(v, "state_dict")}
-        for key, module in self.objects.items():
-            for name, child in module.named_modules() if isinstance(module, nn.Module) else ():
+        # Also those inside modules, by their dotted path.
+        self.heads: dict[str, PartialFC] = {}
+        # All else that has a state dict.
+        self.objects: dict[str, Any] = {}
+        self.values: dict[str, Any] = {}
+        for key, wrapped in state.items():
+            value = without_wrappers(wrapped)
+            if isinstance(value, PartialFC):
+                self.heads[key] = value
+            elif hasattr(value, "state_dict"):
+                self.objects[key] = value
+            else:
+                self.values[key] = value
+        self.modules: dict[str, nn.Module] = self._objects_of(nn.Module)
+        self.optimizers: dict[str, Optimizer] = self._objects_of(Optimizer)
+        for key, module in self.modules.items():
+            for name, child in module.named_modules():
                 if isinstance(child, PartialFC) and child not in self.heads.values():
                     self.heads[f"{key}.{name}"] = child
-        self.optimizers = {k: v for k, v in self.objects.items() if isinstance(v, Optimizer)}
-        first = next(iter(self.heads.values()), None)
-        ranks = first._shard.ranks if first is not None and group is None else Ranks.of(group)
-        self.device = device_of(*self.heads.values(), *self.objects.values())
+
+        if self.heads and group is None:
+            ranks = own_shard(next(iter(self.heads.values()))).ranks
+        else:
+            ranks = Ranks.of(group)
+        self.device = device_of(*self.heads.values(), *self.modules.values())
         self.ranks = ranks.on(self.device)
+
+    def _objects_of(self, kind: type) -> dict[str, Any]:
+        return {key: value for key, value in self.objects.items() if isinstance(value, kind)}
 
     def check(self) -> None:
         if not self.heads:
@@ -86,25 +101,30 @@ class Inventory:
                 )
 
     def head_indices(self, optimizer: Optimizer) -> dict[str, int]:
+        """Of the heads that it trains, by name."""
         places = {parameter: index for index, parameter in enumerate(parameters_of(optimizer))}
         return {name: places[h.weight] for name, h in self.heads.items() if h.weight in places}
 
     def optimizer_of(self, head: PartialFC) -> str | None:
-        return next(
-            (k for k, o in self.optimizers.items() if head.weight in set(parameters_of(o))), None
-        )
+        """The key of the first that trains it."""
+        for key, optimizer in self.optimizers.items():
+            if any(parameter is head.weight for parameter in parameters_of(optimizer)):
+                return key
+        return None
 
     @property
     def roles(self) -> dict[str, str]:
         """The keys of what other trainers' checkpoints have a place for. "" where there is none."""
-        kinds = {"model": nn.Module, "optimizer": Optimizer, "scheduler": LRScheduler}
-        found = {
-            role: [k for k, v in self.objects.items() if isinstance(v, kind)]
-            for role, kind in kinds.items()
+        usual_models = [key for key in self.modules if key in ("model", "backbone")]
+        backbone_optimizers = []
+        for key, optimizer in self.optimizers.items():
+            if not all(map(shard_of, parameters_of(optimizer))):
+                backbone_optimizers.append(key)
+        # The likeliest first.
+        candidates: dict[str, list[str]] = {
+            "model": [*usual_models, *self.modules],
+            "optimizer": [*backbone_optimizers, *self.optimizers],
+            "scheduler": list(self._objects_of(LRScheduler)),
+            "global_step": [key for key in ("global_step", "step") if key in self.values],
         }
-        found["model"].sort(key=lambda key: key not in ("model", "backbone"))
-        found["optimizer"].sort(
-            key=lambda key: all(map(shard_of, parameters_of(self.objects[key])))
-        )
-        found["global_step"] = [key for key in ("global_step", "step") if key in self.values]
-        return {role: keys[0] if keys else "" for role, keys in found.items()}
+        return {role: keys[0] if keys else "" for role, keys in candidates.items()}

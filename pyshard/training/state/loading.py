@@ -2,196 +2,225 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pyshard.checkpoint import detection
+from pyshard.checkpoint.backbones import finding
+from pyshard.checkpoint.backbones.matching import Match
 from pyshard.checkpoint.contents import Head
-from pyshard.checkpoint.detection import as_path
-from pyshard.checkpoint.formats.common.folder import Folder
 from pyshard.checkpoint.formats.native import PYSHARD
-from pyshard.checkpoint.formats.plain import PLAIN
-from pyshard.checkpoint.opened import Checkpoint, Source, opened_expecting, warn_of_losses
+from pyshard.checkpoint.opened import Checkpoint, Opened, Source, opened_expecting
 from pyshard.checkpoint.operations.adapt import rescaled
-from pyshard.checkpoint.streaming.lazy import LazyArray, Slice
+from pyshard.checkpoint.operations.snapshot import RNG, ResumeRecord
+from pyshard.checkpoint.optimizer_state import OptimizerState
+from pyshard.checkpoint.streaming.lazy import Slice
 from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.checkpoint.streaming.tensors import read_into
 from pyshard.errors import CheckpointError, listed, warn
 from pyshard.head import keys
-from pyshard.training.head import PartialFC
+from pyshard.storage.paths import locate_path
+from pyshard.training.head import PartialFC, reseed, resumable_state
 from pyshard.training.rng import restore_streams, seed_all
-from pyshard.training.state import optimizer_state
-from pyshard.training.state.inventory import RNG, Inventory, head_prefixes
+from pyshard.training.state import modules, optimizer_state
+from pyshard.training.state.inventory import Inventory, state_without_heads
 from pyshard.training.state.trees import materialise
 
-_COUNTERS = ("epoch", "global_step")
 
-
-def _is_absent(source: Source) -> bool:
-    """A damaged checkpoint is not absent: starting afresh would soon overwrite it."""
-    if isinstance(source, Checkpoint | list | tuple):
-        return False
-    if not (path := as_path(source, "path")).is_dir():
-        return not path.exists()
-    folder = Folder(path)
-    has_plain_shards = any(len(names) > 1 for names in PLAIN.detect(folder).values())
-    return not (detection.survey(folder) or has_plain_shards)
+class _HeadPair(NamedTuple):
+    live: PartialFC
+    stored: Head
+    stored_name: str
 
 
 class _Restoration:
     """Making one checks that the checkpoint fits, and changes nothing."""
 
-    def __init__(self, checkpoint: Checkpoint, inventory: Inventory, scale: float | None) -> None:
-        self._contents, self._inventory = checkpoint._contents, inventory
-        # Whether `save_training_state` chose its keys.
-        self._is_ours = self._contents.origin == PYSHARD.origin
-        warn_of_losses(self._contents)
-        self._heads, self._names = {}, {}
-        self._loaded: list[Optimizer] = []
-        for name, live in inventory.heads.items():
-            is_lone = len(checkpoint._heads) == len(inventory.heads) == 1
-            self._names[live] = next(iter(checkpoint._heads)) if is_lone else name
-            head = self._match(checkpoint, self._names[live], live)
-            is_trained = inventory.optimizer_of(live) is not None
-            self._heads[live] = rescaled(head, frozenset(), scale, "torch") if is_trained else head
-        self._keys = {key: self._stored_key(key) for key in inventory.objects}
-        if absent := [key for key, stored in self._keys.items() if stored is None]:
+    def __init__(self, source: Opened, inventory: Inventory, momentum_scale: float | None) -> None:
+        self._source = source
+        self._contents = source.contents
+        self._inventory = inventory
+        # Only if `save_training_state` wrote it, and so the user chose its keys.
+        self._resume: ResumeRecord | None = None
+        if self._contents.origin == PYSHARD.origin:
+            self._resume = self._contents.record(ResumeRecord)
+        source.warn_of_losses()
+        self._heads = [self._pair_head(name, momentum_scale) for name in inventory.heads]
+
+        # The stored key for each live object that has one.
+        self._keys: dict[str, str] = {}
+        for key in inventory.objects:
+            if (stored_key := self._stored_key(key)) is not None:
+                self._keys[key] = stored_key
+        if absent := [key for key in inventory.objects if key not in self._keys]:
             warn(
-                f"{checkpoint.path} has nothing that torch can load for {listed(absent)}, except "
+                f"{source.location} has nothing that torch can load for {listed(absent)}, except "
                 "for the head."
             )
-        for key, stored in self._keys.items():
-            if stored is not None and isinstance(module := inventory.objects[key], nn.Module):
-                self._check_module(key, module, self._contents.state[stored])
+        self._matches = {k: self._match_module(k) for k in inventory.modules if k in self._keys}
+        self._loaded_optimizers: list[Optimizer] = []
 
-    def _match(self, checkpoint: Checkpoint, name: str, live: PartialFC) -> Head:
-        head = (stored := checkpoint._heads).get(name)
-        if head is None:
+    def _pair_head(self, name: str, momentum_scale: float | None) -> _HeadPair:
+        source, live = self._source, self._inventory.heads[name]
+        if len(source.heads) == len(self._inventory.heads) == 1:
+            name = source.head_name
+        if name not in source.heads:
             raise CheckpointError(
-                f"{checkpoint.path} has no head {name!r}. Give each head in state one of its "
-                f"names: {listed(stored)}."
+                f"{source.location} has no head {name!r}. Give each head in state one of its "
+                f"names: {listed(source.heads)}."
             )
+        head = source.heads[name]
         if (head.num_classes, head.embedding_size) != (live.num_classes, live.embedding_size):
             raise CheckpointError(
-                f"{checkpoint.path} has {head.num_classes} classes of embedding size "
+                f"{source.location} has {head.num_classes} classes of embedding size "
                 f"{head.embedding_size}, but the head has {live.num_classes} of size "
                 f"{live.embedding_size}. `pyshard remap` adds, drops and reorders classes; nothing "
                 "can change their size."
             )
         if "bias" in head.tensors:
             warn("The checkpoint's bias is left out: a cosine head has none.")
-        return replace(
-            head, tensors={k: v for k, v in head.tensors.items() if not k.startswith("bias")}
-        )
+        tensors = {k: array for k, array in head.tensors.items() if not k.startswith("bias")}
+        head = replace(head, tensors=tensors)
+        if self._inventory.optimizer_of(live) is not None:
+            head = rescaled(head, frozenset(), momentum_scale, "torch")
+        return _HeadPair(live, head, name)
 
     def _stored_key(self, key: str) -> str | None:
         contents = self._contents
-        if self._is_ours and key in contents.state:
+        if self._resume and key in contents.state:
             return key
-        roles = [role for role, own in self._inventory.roles.items() if own == key]
-        if isinstance(self._inventory.objects[key], Optimizer):
-            roles = ["optimizer"]
-        stored = contents.roles.get(roles[0], roles[0]) if roles else key
+        role_by_key = {own: role for role, own in self._inventory.roles.items()}
+        role = "optimizer" if key in self._inventory.optimizers else role_by_key.get(key)
+        stored = key if role is None else contents.key_of(role)
         if contents.framework != "torch" or not contents.state.get(stored):
             return None
-        if self._is_ours:
-            warn(f"{contents.path} has no {key!r}, so that is loaded from its {stored!r}.")
+        if self._resume:
+            warn(f"{self._source.location} has no {key!r}, so that is loaded from its {stored!r}.")
         return stored
 
-    def _check_module(self, key: str, module: nn.Module, stored: Any) -> None:
-        prefixes = head_prefixes(module)
-        live = {k: v for k, v in module.state_dict().items() if not k.startswith(prefixes)}
-        stored = stored if isinstance(stored, dict) else {}
-        problems = [f"{k} is missing" for k in live if k not in stored]
-        problems += [f"{k} is unexpected" for k in stored if k not in live]
-        for name, array in stored.items():
-            if (
-                isinstance(array, LazyArray)
-                and isinstance(live.get(name), Tensor)
-                and array.shape != live[name].shape
-            ):
-                problems.append(f"{name} has shape {array.shape}, not {tuple(live[name].shape)}")
+    def _match_module(self, key: str) -> Match:
+        weights = finding.in_contents(self._contents, self._keys[key])
+        # A module may have no tensors, and still have a state dict.
+        stored = weights.state if weights else self._contents.state[self._keys[key]]
+        own = state_without_heads(self._inventory.modules[key])
+        found = modules.match(own, stored if isinstance(stored, dict) else {})
+        problems = [f"{each.name} is missing" for each in found.missing]
+        problems += [f"{each.name} is unexpected" for each in found.unexpected]
+        for each in found.misshapen:
+            problems.append(f"{each.name} has shape {each.stored}, not {each.wanted}")
         if problems:
             raise CheckpointError(
-                f"{self._contents.path} does not fit state[{key!r}]: {listed(problems, 4)}."
+                f"{self._source.location} does not fit state[{key!r}]: {listed(problems, 4)}."
             )
+        return found
 
     def apply(self) -> dict[str, Any]:
-        contents, inventory = self._contents, self._inventory
-        for key, stored in self._keys.items():
-            if stored is not None:
-                self._load_object(
-                    key, materialise(contents.state[stored], f"{stored} in {contents.path}")
-                )
+        """Returns the plain values."""
+        for key in self._keys:
+            self._load_object(key)
         with Reader() as reader:
-            for live, head in self._heads.items():
-                self._load_head(live, head, reader)
-        if not self._is_ours:
-            counters = {name: contents.role(name) for name in _COUNTERS}
-            return {name: value for name, value in counters.items() if type(value) is int}
-        streams, ranks = contents.state[RNG], inventory.ranks
-        if len(streams) == ranks.size:
-            restore_streams(materialise(streams[ranks.rank]), inventory.device)
-        else:
-            old = materialise(streams[0])
-            seed_all(
-                keys.key(old["torch"].tolist(), old["python"][1].tolist(), ranks.size, ranks.rank)
-            )
-        return {key: materialise(contents.state[key]) for key in contents.native["values"]}
+            for pair in self._heads:
+                self._load_head(pair, reader)
+        if self._resume is None:
+            return self._contents.counters()
+        self._load_random_streams()
+        return {key: materialise(self._contents.state[key]) for key in self._resume.plain_keys}
 
-    def _load_object(self, key: str, state: Any) -> None:
-        live, is_own_key = self._inventory.objects[key], self._is_ours and self._keys[key] == key
-        if isinstance(live, nn.Module):
+    def _load_object(self, key: str) -> None:
+        live, stored_key = self._inventory.objects[key], self._keys[key]
+        name = f"{stored_key} in {self._source.location}"
+        if key in self._matches:
+            state = modules.read_state(live.state_dict(), self._matches[key], name, in_place=False)
             live.load_state_dict(state, strict=False)  # Its keys were checked, heads apart.
-        elif isinstance(live, Optimizer):
-            self._load_optimizer(live, state, str(self._keys[key]))
+            return
+        state = materialise(self._contents.state[stored_key], name)
+        is_own_key = self._resume is not None and stored_key == key
+        if isinstance(live, Optimizer):
+            self._load_optimizer(live, OptimizerState(state), stored_key)
         elif is_own_key or _is_same_kind(live.state_dict(), state):
             live.load_state_dict(state)
         else:
             warn(
-                f"The stored {self._keys[key]} is of another kind than this {type(live).__name__}, "
+                f"The stored {stored_key} is of another kind than this {type(live).__name__}, "
                 "which starts afresh."
             )
 
-    def _load_optimizer(self, live: Optimizer, state: Any, stored_key: str) -> None:
-        indices = {name: head.parameter for name, head in self._contents.heads.items()}
-        if self._is_ours:
-            indices = self._contents.native["optimizers"][stored_key]
-        heads = {head.weight: indices.get(name) for head, name in self._names.items()}
-        if optimizer_state.load_shared(live, state, heads, set(indices.values())):
-            self._loaded.append(live)
+    def _load_optimizer(self, live: Optimizer, stored: OptimizerState, stored_key: str) -> None:
+        indices: Mapping[str, int | None]
+        if self._resume:
+            indices = self._resume.head_indices[stored_key]
+        else:
+            indices = {name: head.parameter for name, head in self._contents.heads.items()}
+        heads = {pair.live.weight: indices.get(pair.stored_name) for pair in self._heads}
+        if optimizer_state.load_shared(live, stored, heads, set(indices.values())):
+            self._loaded_optimizers.append(live)
 
-    def _load_head(self, live: PartialFC, head: Head, reader: Reader) -> None:
-        rows, centres = live.partition.range(live.rank), head.tensors["weight"]
+    def _load_head(self, pair: _HeadPair, reader: Reader) -> None:
+        live, stored, stored_name = pair
+        rows = live.partition.range(live.rank)
+        centres = stored.tensors["weight"]
         if live.weight.itemsize > centres.dtype.itemsize:
-            centres = head.tensors.get("master_weight", centres)
+            centres = stored.tensors.get("master_weight", centres)
         read_into(Slice(centres, rows), live.weight, reader)
-        own = {"draw": live._draw, **live.state_dict()}
-        stored = {
-            k if k in own else f"margin.{k}": v for k, v in materialise(dict(head.buffers)).items()
-        }
-        if unused := [name for name in stored if name not in own]:
-            warn(f"The head has no place for the checkpoint's {listed(unused)}, which is left out.")
-        live.load_state_dict({k: v for k, v in stored.items() if k in own}, strict=False)
-        if self._is_ours:  # So that the samples go on as they would have.
-            live._shard = replace(
-                live._shard, seed=self._contents.native["seeds"][self._names[live]]
-            )
-            live._mark()
+        _load_buffers(live, stored)
+        if self._resume:  # So that the samples go on as they would have.
+            reseed(live, self._resume.seeds[stored_name])
         if (key := self._inventory.optimizer_of(live)) is not None:
             optimizer = self._inventory.optimizers[key]
-            if optimizer in self._loaded or isinstance(optimizer, optimizer_state.PORTABLE):
-                optimizer_state.load_rows(optimizer, live.weight, head, rows, reader)
+            is_loaded = optimizer in self._loaded_optimizers
+            if is_loaded or isinstance(optimizer, optimizer_state.PORTABLE):
+                optimizer_state.load_rows(optimizer, live.weight, stored, rows, reader)
+
+    def _load_random_streams(self) -> None:
+        streams, ranks = self._contents.state[RNG], self._inventory.ranks
+        if len(streams) == ranks.size:
+            restore_streams(materialise(streams[ranks.rank]), self._inventory.device)
+            return
+        # New streams, which follow from rank 0's old ones.
+        old = materialise(streams[0])
+        _, python_words, _ = old["python"]
+        seed_all(keys.key(old["torch"].tolist(), python_words.tolist(), ranks.size, ranks.rank))
+
+
+def _load_buffers(live: PartialFC, stored: Head) -> None:
+    own = resumable_state(live)
+    state, unused = {}, []
+    for name, value in materialise(dict(stored.buffers)).items():
+        # Other trainers keep a margin's statistics in the head itself.
+        key = name if name in own else f"margin.{name}"
+        if key in own:
+            state[key] = value
+        else:
+            unused.append(key)
+    if unused:
+        warn(f"The head has no place for the checkpoint's {listed(unused)}, which is left out.")
+    live.load_state_dict(state, strict=False)
 
 
 def _is_same_kind(live: Any, stored: Any) -> bool:
     """For a scheduler, say, from another trainer."""
     names = {name for name in live if not name.startswith("_")} - {"verbose"}
-    return names <= stored.keys() and len(live.get("base_lrs", ())) == len(
-        stored.get("base_lrs", ())
-    )
+    if not names <= stored.keys():
+        return False
+    return len(live.get("base_lrs", ())) == len(stored.get("base_lrs", ()))
+
+
+def _is_absent(source: Source) -> bool:
+    if isinstance(source, Checkpoint | list | tuple):
+        return False
+    return detection.is_absent(locate_path(source, "path"))
+
+
+def _prepare(
+    path: Source, inventory: Inventory, missing_ok: bool, momentum_scale: float | None
+) -> _Restoration | None:
+    inventory.check()
+    if missing_ok and _is_absent(path):
+        return None
+    first = next(iter(inventory.heads.values()))
+    source = opened_expecting(path, lambda: first.num_classes)
+    return _Restoration(source, inventory, momentum_scale)
 
 
 def load_training_state(
@@ -213,21 +242,12 @@ def load_training_state(
         momentum_scale: As in `convert`.
     """
     inventory = Inventory(state, group)
-    ranks, plans = inventory.ranks, []
-
-    def prepare() -> bool:
-        inventory.check()
-        if not (missing_ok and _is_absent(path)):
-            first = next(iter(inventory.heads.values()))
-            checkpoint = opened_expecting(path, lambda: first.num_classes)
-            plans.append(_Restoration(checkpoint, inventory, momentum_scale))
-        return bool(plans)
-
-    if not all(found := ranks.together(prepare)):
-        if any(found):
-            raise CheckpointError(
-                f"Rank {found.index(True)} finds a checkpoint, but rank {found.index(False)} does "
-                "not. They must share the folder."
-            )
-        return None
-    return ranks.each(plans[0].apply)
+    ranks = inventory.ranks
+    restoration = ranks.each(lambda: _prepare(path, inventory, missing_ok, momentum_scale))
+    found = ranks.gather_objects(restoration is not None)
+    if any(found) and not all(found):
+        raise CheckpointError(
+            f"Rank {found.index(True)} finds a checkpoint, but rank {found.index(False)} does "
+            "not. They must share the folder."
+        )
+    return None if restoration is None else ranks.each(restoration.apply)

@@ -9,12 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyshard import private_api
 from pyshard.checkpoint.inert.tree import (
     Global,
     Instance,
     Persistent,
     StateDict,
     Storage,
+    module_metadata,
     rewrite,
 )
 from pyshard.checkpoint.streaming.lazy import InMemory, LazyArray
@@ -23,12 +25,11 @@ from pyshard.checkpoint.streaming.source import MAX_NESTING
 from pyshard.checkpoint.streaming.tensors import lazy, read_into
 from pyshard.errors import ArgumentTypeError, CheckpointError
 
-_COUNTER, _PATH = Global("collections", "Counter"), Global("pathlib", "Path")
-_ARRAY, _SIZE, _DEVICE = (
-    Global("numpy", "asarray"),
-    Global("torch", "Size"),
-    Global("torch", "device"),
-)
+_COUNTER = Global("collections", "Counter")
+_PATH = Global("pathlib", "Path")
+_ARRAY = Global("numpy", "asarray")
+_SIZE = Global("torch", "Size")
+_DEVICE = Global("torch", "device")
 
 
 def _numpy_scalar(dtype: Instance, data: bytes) -> Any:
@@ -65,14 +66,7 @@ def inert(value: Any, name: str, depth: int = 0) -> Any:
     if isinstance(value, np.number | np.bool_):
         return inert(value.item(), name)
     if isinstance(value, Mapping):
-        entries = {
-            inert(k, name, depth + 1): inert(v, f"{name}[{k!r}]", depth + 1)
-            for k, v in value.items()
-        }
-        if kind is collections.OrderedDict:
-            (ordered := StateDict(entries)).attributes = inert(vars(value) or None, name, depth + 1)
-            return ordered
-        return Instance(_COUNTER, (entries,)) if kind is collections.Counter else entries
+        return _inert_mapping(value, name, depth)
     if kind in (list, tuple, set, frozenset):
         return kind(inert(item, f"{name}[{i}]", depth + 1) for i, item in enumerate(value))
     if kind is torch.Size:
@@ -87,45 +81,69 @@ def inert(value: Any, name: str, depth: int = 0) -> Any:
     )
 
 
+def _inert_mapping(mapping: Mapping[Any, Any], name: str, depth: int) -> Any:
+    entries = {}
+    for key, value in mapping.items():
+        entries[inert(key, name, depth + 1)] = inert(value, f"{name}[{key!r}]", depth + 1)
+    if type(mapping) is collections.OrderedDict:
+        ordered = StateDict(entries)
+        ordered.attributes = inert(vars(mapping) or None, name, depth + 1)
+        return ordered
+    if type(mapping) is collections.Counter:
+        return Instance(_COUNTER, (entries,))
+    return entries
+
+
+def read_tensor(array: LazyArray, reader: Reader) -> Tensor:
+    """On the host."""
+    dtype = _torch_dtype(array.dtype.name)
+    if dtype is None:
+        raise CheckpointError(f"A stored tensor is {array.dtype.name}, which torch does not have.")
+    tensor: Tensor = read_into(array, torch.empty(array.shape, dtype=dtype, device="cpu"), reader)
+    return tensor
+
+
+def _torch_dtype(name: str) -> torch.dtype | None:
+    # Not getattr, which would import whichever of torch's lazy modules a file names.
+    found = vars(torch).get(name)
+    return found if isinstance(found, torch.dtype) else None
+
+
 def materialise(tree: Any, name: str = "The checkpoint") -> Any:
     """With host tensors and plain containers. An object of any other class is refused."""
     with Reader() as reader:
+        return rewrite(tree, lambda node: _live(node, name, reader))
 
-        def change(node: Any) -> Any:
-            kind = type(node)
-            if isinstance(node, LazyArray):
-                return read_into(
-                    node,
-                    torch.empty(node.shape, dtype=getattr(torch, node.dtype.name), device="cpu"),
-                    reader,
-                )
-            if kind is StateDict:
-                ordered = collections.OrderedDict(node)
-                if isinstance(node.attributes, dict) and "_metadata" in node.attributes:
-                    vars(ordered)["_metadata"] = node.attributes["_metadata"]
-                return ordered
-            if (
-                kind is Global
-                and node.module == "torch"
-                and isinstance(vars(torch).get(node.name), torch.dtype)
-            ):
-                return vars(torch)[node.name]
-            if kind not in (Instance, Storage, Persistent):
-                return node
-            called = (
-                node.callable
-                if kind is Instance and type(node.callable) is Global
-                else ("torch", "object")
-            )
-            if called == ("numpy", "dtype"):
-                return node
-            if called not in _CALLS:
-                raise CheckpointError(
-                    f"{name} holds a {'.'.join(called)}, which only running its code could restore."
-                )
-            try:
-                return _CALLS[called](*node.args)
-            except (AttributeError, RuntimeError, TypeError, ValueError) as error:
-                raise CheckpointError(f"{name} holds a damaged {'.'.join(called)}.") from error
 
-        return rewrite(tree, change)
+def _live(node: Any, name: str, reader: Reader) -> Any:
+    """One node, whose children are live already."""
+    if isinstance(node, LazyArray):
+        return read_tensor(node, reader)
+    if isinstance(node, StateDict):
+        ordered = collections.OrderedDict(node)
+        if metadata := module_metadata(node):
+            private_api.set_state_metadata(ordered, collections.OrderedDict(metadata))
+        return ordered
+    if isinstance(node, Global) and node.module == "torch":
+        return _torch_dtype(node.name) or node
+    if isinstance(node, Instance) and isinstance(node.callable, Global):
+        return _call(node, name)
+    if isinstance(node, Instance | Storage | Persistent):
+        raise _needs_code(name, "torch.object")
+    return node
+
+
+def _call(call: Instance, name: str) -> Any:
+    function = ".".join(call.callable)
+    if function == "numpy.dtype":  # The scalar that it belongs to looks inside it.
+        return call
+    if call.callable not in _CALLS:
+        raise _needs_code(name, function)
+    try:
+        return _CALLS[call.callable](*call.args)
+    except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+        raise CheckpointError(f"{name} holds a damaged {function}.") from error
+
+
+def _needs_code(name: str, kind: str) -> CheckpointError:
+    return CheckpointError(f"{name} holds a {kind}, which only running its code could restore.")

@@ -1,30 +1,57 @@
 """For trainers that leave a loaded shard on whichever device its file names."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
-from pyshard.checkpoint.contents import Contents
+from pyshard.checkpoint.containers import torch_file
 from pyshard.checkpoint.formats.common.shards import Shard
+from pyshard.checkpoint.streaming.sink import OutputFile
 from pyshard.errors import warn
 
 _USUAL_NODE = 8
 
 
-def gpus_seen(shards: Sequence[Shard]) -> dict[str, Any]:
-    """For `Contents.native`. `gpus` is 0 if the shards were on the CPU."""
-    devices = {getattr(shard.array, "device", "cpu") for shard in shards} - {"cpu"}
-    return {"gpus": len(devices), "one_node": len(devices) == len(shards)}
+@dataclass(frozen=True, kw_only=True)
+class DeviceTags:
+    """What a checkpoint's tags show of its machines. The defaults are for when there are none."""
+
+    # How many different ones they name. 0 if the shards were on the CPU.
+    gpus: int = 1
+    is_one_node: bool = True
+
+    @classmethod
+    def of(cls, shards: Sequence[Shard]) -> Self:
+        devices = {getattr(shard.array, "device", "cpu") for shard in shards} - {"cpu"}
+        return cls(gpus=len(devices), is_one_node=len(devices) == len(shards))
+
+    def to_tree(self) -> dict[str, Any]:
+        return {"gpus": self.gpus, "one_node": self.is_one_node}
+
+    @classmethod
+    def from_tree(cls, tree: Any) -> Self:
+        return cls(gpus=tree["gpus"], is_one_node=tree["one_node"])
+
+    def devices(self, world_size: int, gpus_per_node: int | None) -> list[str]:
+        """The tag for each new rank."""
+        if gpus_per_node is None:
+            if self.gpus == 0:
+                return ["cpu"] * world_size
+            # A run on one node may not have used all of its GPUs.
+            gpus_per_node = max(self.gpus, _USUAL_NODE) if self.is_one_node else self.gpus
+            if world_size > gpus_per_node:
+                warn(
+                    "The trainer loads each shard onto the GPU that its file names, and these "
+                    f"assume {gpus_per_node} GPUs per node. Pass gpus_per_node (--gpus-per-node) "
+                    "if not."
+                )
+        return [f"cuda:{rank % gpus_per_node}" for rank in range(world_size)]
 
 
-def rank_devices(contents: Contents, gpus_per_node: int | None) -> list[str]:
-    ranks, seen = range(contents.world_size), contents.native or {"gpus": 1, "one_node": True}
-    if gpus_per_node is None:
-        if not seen["gpus"]:
-            return ["cpu" for _ in ranks]
-        gpus_per_node = max(seen["gpus"], _USUAL_NODE if seen["one_node"] else 1)
-        if len(ranks) > gpus_per_node:
-            warn(
-                f"The trainer loads each shard onto the GPU that its file names, and these assume "
-                f"{gpus_per_node} GPUs per node. Pass gpus_per_node (--gpus-per-node) if not."
-            )
-    return [f"cuda:{rank % gpus_per_node}" for rank in ranks]
+class Tagged(NamedTuple):
+    tree: Any
+    device: str
+
+
+def save(tagged: Tagged, file: OutputFile) -> None:
+    torch_file.save(tagged.tree, file, tagged.device)

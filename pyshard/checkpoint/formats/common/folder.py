@@ -1,25 +1,20 @@
 """A checkpoint's folder, and the numbered files in it."""
 
 import json
-import os
 import re
 from collections import Counter
 from collections.abc import Iterable
-from itertools import groupby
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from pyshard.checkpoint import containers
-from pyshard.checkpoint.contents import Contents, Head
 from pyshard.checkpoint.inert import tree
 from pyshard.checkpoint.streaming.lazy import LazyArray
 from pyshard.checkpoint.streaming.source import MAX_SHARDS, Payload, SourceFile
 from pyshard.checkpoint.streaming.stored import bytes_of
-from pyshard.errors import CheckpointError, listed, storage_errors
+from pyshard.errors import CheckpointError, listed
+from pyshard.storage.store import Location
 
 _TEXT = (".json", ".yaml")
-# Where output waits to be committed, and the file there that says a commit is under way.
-WORKSPACE, JOURNAL = ".pyshard-tmp", "journal.json"
 
 
 class Series(NamedTuple):
@@ -42,59 +37,73 @@ class Series(NamedTuple):
 class Folder:
     """It remembers the files that a format reads through it."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        with storage_errors("read", path), os.scandir(path) as entries:
-            # macOS leaves "._name" beside each file that it copies to a foreign disk.
-            self.names = sorted(e.name for e in entries if not e.is_dir() and e.name[:2] != "._")
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        # macOS leaves "._name" beside each file that it copies to a foreign disk.
+        self.names = [name for name in location.files() if not name.startswith("._")]
+        self.companions: dict[str, LazyArray] = {}
+        self.companion_payloads: list[Payload] = []
         self._present = set(self.names)
         self._files: dict[str, SourceFile] = {}
-        self._companions: dict[str, LazyArray] = {}
-        self._payloads: list[Payload] = []
 
     def __contains__(self, name: str) -> bool:
         return name in self._present
 
     @property
+    def files(self) -> list[SourceFile]:
+        """Those that have been asked for."""
+        return list(self._files.values())
+
+    @property
     def is_mid_commit(self) -> bool:
-        return (self.path / WORKSPACE / JOURNAL).exists()
+        return self.location.store.is_mid_commit(self.location.path)
 
     def present(self, *names: str) -> list[str]:
         return [name for name in names if name in self]
 
     def matching(self, pattern: str) -> list[re.Match[str]]:
-        return list(filter(None, map(re.compile(pattern, re.ASCII).fullmatch, self.names)))
+        expression = re.compile(pattern, re.ASCII)
+        return [match for name in self.names if (match := expression.fullmatch(name))]
 
     def members(self, *series: Series) -> list[str]:
         return [name for name in self.names if any(s.rank(name) is not None for s in series)]
 
     def world_size(self, *series: Series, recorded: int | None = None) -> int:
         """How many ranks there are, once each series is seen to have them all."""
-        found = [{s.rank(name) for name in self.names} - {None} for s in series]
-        ranks = [sorted(rank for rank in each if rank is not None) for each in found]
-        size = recorded or 1 + max(max(each, default=0) for each in ranks)
-        for one, have in zip(series, ranks, strict=True):
-            if have and have[-1] >= size:
-                raise CheckpointError(
-                    f"{self.path / one.name(have[-1])} is left over from another run: this "
-                    f"checkpoint has {size} ranks. Move it away."
-                )
-            if len(have) < size:
-                rank = next((r for r, other in enumerate(have) if r != other), len(have))
-                raise CheckpointError(
-                    f"{self.path / one.name(rank)} is missing: found {_spans(have)}. "
-                    f"Copy it from the node that ran rank {rank}."
-                )
+        found = {each: self._ranks(each) for each in series}
+        size = recorded or 1 + max(max(ranks, default=0) for ranks in found.values())
+        for each, ranks in found.items():
+            self._require_whole(each, ranks, size)
         if size > MAX_SHARDS:
-            raise CheckpointError(f"{self.path} has {size} shards; the limit is {MAX_SHARDS}.")
+            raise CheckpointError(f"{self.location} has {size} shards; the limit is {MAX_SHARDS}.")
         return size
+
+    def _ranks(self, series: Series) -> list[int]:
+        return sorted(rank for name in self.names if (rank := series.rank(name)) is not None)
+
+    def _require_whole(self, series: Series, ranks: list[int], size: int) -> None:
+        if ranks and ranks[-1] >= size:
+            raise CheckpointError(
+                f"{self.location / series.name(ranks[-1])} is left over from another run: this "
+                f"checkpoint has {size} ranks. Move it away."
+            )
+        if len(ranks) < size:
+            missing = min(set(range(len(ranks) + 1)) - set(ranks))
+            raise CheckpointError(
+                f"{self.location / series.name(missing)} is missing: found {_in_words(ranks)}. "
+                f"Copy it from the node that ran rank {missing}."
+            )
+
+    def rank_files(self, series: Series) -> list[SourceFile]:
+        """In the order of the ranks, of which none may be missing."""
+        return [self.file(series.name(rank)) for rank in range(self.world_size(series))]
 
     def file(self, name: str) -> SourceFile:
         if name not in self._files:
             # Names can come from a manifest, and must not lead out of the folder.
             if name not in self:
-                raise CheckpointError(f"{self.path}{os.sep}{name} is missing. Copy it again.")
-            self._files[name] = SourceFile(self.path / name)
+                raise CheckpointError(f"{self.location}/{name} is missing. Copy it again.")
+            self._files[name] = SourceFile(self.location / name)
         return self._files[name]
 
     def load(self, name: str) -> Any:
@@ -109,38 +118,29 @@ class Folder:
         """Keep a file as it is, if it is there. Returns its tree, unless it is text."""
         if name not in self:
             return None
-        file = self.file(name)
-        self._companions[name] = bytes_of(Payload(file, 0, file.size))
+        self.companions[name] = bytes_of(self.file(name).whole())
         if name.endswith(_TEXT):
             return None
         loaded = self.load(name)
-        self._payloads.extend(payload for payload in tree.payloads(loaded) if payload.crcs)
+        for payload in tree.payloads(loaded):
+            if payload.crcs:
+                self.companion_payloads.append(payload)
         return loaded
 
-    def contents(
-        self, format: str, framework: str, heads: dict[str, Head], **fields: Any
-    ) -> Contents:
-        state = {key: value for key, value in fields.pop("state", {}).items() if value is not None}
-        return Contents(
-            format,
-            heads,
-            framework,
-            state,
-            companions=self._companions,
-            path=self.path,
-            files=list(self._files.values()),
-            companion_payloads=self._payloads,
-            **fields,
-        )
 
-
-def _spans(ranks: list[int]) -> str:
-    runs = (
-        [rank for _, rank in run] for _, run in groupby(enumerate(ranks), lambda x: x[1] - x[0])
-    )
+def _in_words(ranks: list[int]) -> str:
+    """Such as "ranks 0-2 and 4-7"."""
+    if not ranks:
+        return "no rank's"
+    if len(ranks) == 1:
+        return f"rank {ranks[0]} only"
+    runs: list[list[int]] = []
+    for rank in ranks:
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
     spans = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
-    if len(ranks) < 2:
-        return f"rank {ranks[0]} only" if ranks else "no rank's"
     return f"ranks {' and '.join(spans) if len(spans) == 2 else listed(spans)}"
 
 

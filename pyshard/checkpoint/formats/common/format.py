@@ -1,19 +1,20 @@
 """What a format provides. Each module in `formats/` subclasses Format; nothing else is needed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from pyshard.checkpoint.contents import Contents, Convention, Head
+from pyshard.checkpoint.contents import Contents, Convention, Head, Reading
 from pyshard.checkpoint.formats.common.folder import Folder
+from pyshard.checkpoint.leftovers import Leftovers, PerRank, Record
 from pyshard.checkpoint.streaming.sink import Sink
 from pyshard.partition import Partition, require_no_empty_rank
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ReadOptions:
     format: str | None = None
     num_classes: int | None = None
@@ -23,11 +24,24 @@ class ReadOptions:
     class_axis: int | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class WriteOptions:
+    # The source's format and provenance, for a format that keeps a history.
+    source: str
+    provenance: Sequence[Any] = ()
+    gpus_per_node: int | None = None
+
+
 class Format(ABC):
     name: str
     framework: str
     # False for a format that is used only when asked for, or found by another one's `read`.
     automatic = True
+
+    @property
+    def origin(self) -> str:
+        """Formats with one origin take each other's leftovers."""
+        return self.name
 
     @abstractmethod
     def detect(self, folder: Folder) -> dict[str, list[str]]:
@@ -37,8 +51,42 @@ class Format(ABC):
         """
 
     @abstractmethod
-    def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Contents:
+    def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Reading:
         """Headers only: no tensor data."""
+
+    def reading(
+        self,
+        folder: Folder,
+        heads: dict[str, Head],
+        *,
+        state: Mapping[str, Any] | None = None,
+        record: Record | None = None,
+        per_rank: PerRank | None = None,
+        next_file: str | None = None,
+        lost: Sequence[str] = (),
+    ) -> Reading:
+        """For the end of `read`. It adds the files and companions that went through `folder`."""
+        leftovers = Leftovers(
+            origin=self.origin,
+            record=record,
+            companions=folder.companions,
+            companion_payloads=folder.companion_payloads,
+            per_rank=per_rank,
+        )
+        contents = Contents(
+            heads=heads,
+            framework=self.framework,
+            state={key: value for key, value in (state or {}).items() if value is not None},
+            leftovers=leftovers if self.origin else None,
+        )
+        return Reading(
+            contents=contents,
+            format=self.name,
+            location=folder.location,
+            files=folder.files,
+            next_file=next_file,
+            lost=lost,
+        )
 
 
 class WritableFormat(Format):
@@ -50,13 +98,10 @@ class WritableFormat(Format):
     several_heads = False
     # Whether every rank's file has a copy of `Contents.state`.
     repeats_state = False
+    # Whether it is no trainer's, and keeps any trainer's state, leftovers and conventions.
+    is_neutral = False
     # The file whose replacement commits a checkpoint, if its other files have unique names.
     manifest: str | None = None
-
-    @property
-    def origin(self) -> str:
-        """Formats with one origin take each other's `native` and `companions`."""
-        return self.name
 
     def partition(self, num_classes: int, world_size: int) -> Partition:
         return require_no_empty_rank(Partition.balanced(num_classes, world_size), self.name)
@@ -64,14 +109,6 @@ class WritableFormat(Format):
     def convention(self, base: Contents, head: Head, dtype: np.dtype[Any]) -> Convention:
         """What the trainer of `base` would fold into the momentum of centres of this dtype."""
         return frozenset()
-
-    def takes_state_of(self, contents: Contents) -> bool:
-        return contents.origin == self.origin or contents.framework == self.framework == "torch"
-
-    def contents(self, folder: Folder, heads: dict[str, Head], **fields: Any) -> Contents:
-        return replace(
-            folder.contents(self.name, self.framework, heads, **fields), origin=self.origin
-        )
 
     def write_companions(self, contents: Contents, sink: Sink) -> None:
         """Copy those that `write` has not replaced."""
@@ -81,8 +118,8 @@ class WritableFormat(Format):
                     file.stream(data)
 
     @abstractmethod
-    def write(self, contents: Contents, sink: Sink, gpus_per_node: int | None) -> None:
+    def write(self, contents: Contents, sink: Sink, options: WriteOptions) -> None:
         """The heads come with their new partition, and with tensors that this format can store.
 
-        `native`, `companions` and `rank_tree` are this format's own, or are empty.
+        The leftovers are this format's own, or None if the contents are another trainer's.
         """

@@ -5,6 +5,7 @@ from dataclasses import replace
 from statistics import median_low
 from typing import Any, NamedTuple
 
+from pyshard.checkpoint import containers
 from pyshard.checkpoint.contents import Head
 from pyshard.checkpoint.formats.common.folder import require_same
 from pyshard.checkpoint.streaming.lazy import Joined, LazyArray
@@ -20,6 +21,12 @@ Rule = Callable[[int, int], Partition]
 class Shard(NamedTuple):
     file: SourceFile
     array: Any
+
+
+def layer_weight(file: SourceFile, kind: str) -> Shard:
+    """From a file that is the head's state dict. Errors say that it is not `kind`."""
+    with file.parsing(kind):
+        return Shard(file, containers.load(file)["weight"])
 
 
 def require_matrices(shards: Sequence[Shard], name: str = "weight", dimensions: int = 2) -> None:
@@ -38,28 +45,34 @@ def collect(ranks: Sequence[Mapping[str, Shard]]) -> dict[str, list[Shard]]:
     return {name: [rank[name] for rank in ranks] for name in ranks[0]}
 
 
-def join(shards: Mapping[str, Sequence[Shard]], class_axis: int = 0, **fields: Any) -> Head:
-    tensors: dict[str, LazyArray] = {}
-    sizes: list[tuple[int, ...]] = []
-    for name in sorted(shards, key=lambda name: name != "weight"):
-        is_bias = name.startswith("bias")
-        require_matrices(shards[name], name, 1 if is_bias else 2)
-        files = [shard.file for shard in shards[name]]
-        parts = [transposed(array) if class_axis else array for _, array in shards[name]]
-        require_same(zip(files, (part.dtype for part in parts), strict=True), f"{name} of dtype")
+def join(shards: Mapping[str, Sequence[Shard]], class_axis: int = 0) -> Head:
+    weights = _classes_first(shards["weight"], "weight", class_axis)
+    require_same(((file, array.shape[1]) for file, array in weights), "embedding size")
+    partition = Partition(array.rows for _, array in weights)
+    if partition.num_classes == 0 or weights[0].array.shape[1] == 0:
+        raise weights[0].file.error("holds a head with nothing in it.")
+
+    tensors: dict[str, LazyArray] = {"weight": Joined([array for _, array in weights])}
+    for name in shards:
         if name == "weight":
-            sizes = [part.shape for part in parts]
-            require_same(zip(files, (size[1] for size in sizes), strict=True), "embedding size")
-            if sizes[0][1] == 0 or not any(size[0] for size in sizes):
-                raise files[0].error("holds a head with nothing in it.")
-        for file, part, size in zip(files, parts, sizes, strict=True):
-            if part.shape != size[: len(part.shape)]:
+            continue
+        parts = _classes_first(shards[name], name, class_axis)
+        for (file, array), (_, weight) in zip(parts, weights, strict=True):
+            if array.shape != weight.shape[: len(array.shape)]:
                 raise file.error(
-                    f"has {name} of shape {part.shape} for centres of shape {size}, classes "
-                    "first. They are from different runs."
+                    f"has {name} of shape {array.shape} for centres of shape {weight.shape}, "
+                    "classes first. They are from different runs."
                 )
-        tensors[name] = Joined(parts)
-    return Head(Partition(size[0] for size in sizes), tensors, **fields)
+        tensors[name] = Joined([array for _, array in parts])
+    return Head(partition=partition, tensors=tensors)
+
+
+def _classes_first(shards: Sequence[Shard], name: str, class_axis: int) -> Sequence[Shard]:
+    require_matrices(shards, name, dimensions=1 if name.startswith("bias") else 2)
+    require_same(((file, array.dtype) for file, array in shards), f"{name} of dtype")
+    if class_axis == 0:
+        return shards
+    return [Shard(file, transposed(array)) for file, array in shards]
 
 
 def require_rule(head: Head, shards: Sequence[Shard], rule: Rule, num_classes: int | None) -> None:
@@ -67,9 +80,12 @@ def require_rule(head: Head, shards: Sequence[Shard], rule: Rule, num_classes: i
     sizes = head.partition.sizes
     if head.partition == rule(head.num_classes, len(sizes)) or num_classes == head.num_classes:
         return
+    suspects = range(len(sizes))
     # By the ceil rule the last rank may rightly be much smaller.
-    suspects = range(len(sizes) - (rule == Partition.ceil and len(set(sizes[:-1])) > 1))
-    odd = max(suspects, key=lambda rank: (abs(sizes[rank] - median_low(sizes)), rank))
+    if rule == Partition.ceil and len(set(sizes[:-1])) > 1:
+        suspects = suspects[:-1]
+    usual = median_low(sizes)
+    odd = max(suspects, key=lambda rank: (abs(sizes[rank] - usual), rank))
     raise shards[odd].file.error(
         f"has {sizes[odd]} classes, which does not fit the trainer's split: the ranks hold "
         f"{listed(sizes, 16)}. It is probably from another run. If these sizes are right, pass "
@@ -79,11 +95,12 @@ def require_rule(head: Head, shards: Sequence[Shard], rule: Rule, num_classes: i
 
 def without_padding(head: Head, shards: Sequence[Shard], num_classes: int | None) -> Head:
     """For formats in which every rank stores ceil(C / W) rows, the last ones unused."""
-    sizes, first = head.partition.sizes, shards[0].file
+    sizes = head.partition.sizes
+    first, last = shards[0].file, shards[-1].file
     require_same(zip((shard.file for shard in shards), sizes, strict=True), "a row count of")
     if num_classes is None:
         raise ambiguous(
-            f"{first.path.parent} pads its shards to {head.num_classes} rows, and does not say "
+            f"{first.location.parent} pads its shards to {head.num_classes} rows, and does not say "
             "how many of them are classes.",
             "num_classes",
             "to say",
@@ -92,18 +109,23 @@ def without_padding(head: Head, shards: Sequence[Shard], num_classes: int | None
     if partition.sizes[0] != sizes[0]:
         raise first.error(
             f"has {sizes[0]} rows, but {num_classes} classes over the {len(sizes)} ranks found "
-            f"make {partition.sizes[0]}. Is the rank after {shards[-1].file.name} missing, or "
-            "num_classes wrong?"
+            f"make {partition.sizes[0]}. Is the rank after {last.name} missing, or num_classes "
+            "wrong?"
         )
-    tensors: dict[str, LazyArray] = {k: Joined([v], num_classes) for k, v in head.tensors.items()}
+    tensors: dict[str, LazyArray] = {}
+    for name, padded in head.tensors.items():
+        tensors[name] = Joined([padded], num_classes)
     return replace(head, partition=partition, tensors=tensors)
 
 
 def uneven_axis(shards: Sequence[Shard]) -> int | None:
     """The only axis along which the shards differ, which must be the classes'."""
     require_matrices(shards)
-    uneven = [axis for axis in (0, 1) if len({shard.array.shape[axis] for shard in shards}) > 1]
-    if len(uneven) == 2:
-        axis = min(uneven, key=lambda axis: len({shard.array.shape[axis] for shard in shards}))
-        require_same(((file, array.shape[axis]) for file, array in shards), "a width of")
-    return uneven[0] if uneven else None
+    heights = {array.shape[0] for _, array in shards}
+    widths = {array.shape[1] for _, array in shards}
+    if len(heights) > 1 and len(widths) > 1:
+        steadier = 0 if len(heights) <= len(widths) else 1
+        require_same(((file, array.shape[steadier]) for file, array in shards), "a width of")
+    if len(heights) > 1:
+        return 0
+    return 1 if len(widths) > 1 else None

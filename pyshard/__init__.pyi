@@ -1,0 +1,32 @@
+from . import compat as compat
+from . import models as models
+from . import optim as optim
+from .checkpoint.opened import Checkpoint as Checkpoint
+from .checkpoint.opened import open_checkpoint as open_checkpoint
+from .checkpoint.operations.convert import convert as convert
+from .checkpoint.operations.merge import merge as merge
+from .checkpoint.operations.remap import remap as remap
+from .checkpoint.operations.verify import verify as verify
+from .errors import PyshardError as PyshardError
+from .errors import PyshardWarning as PyshardWarning
+from .partition import Partition as Partition
+from .resharding.arrays import reshard as reshard
+from .resharding.arrays import sliced_concat as sliced_concat
+from .resharding.rearrange import rearrange_weight as rearrange_weight
+from .training.dcp import dcp_state_dict as dcp_state_dict
+from .training.ddp import exclude_from_ddp as exclude_from_ddp
+from .training.head import PartialFC as PartialFC
+from .training.margins import AdaFace as AdaFace
+from .training.margins import ArcFace as ArcFace
+from .training.margins import CombinedMargin as CombinedMargin
+from .training.margins import CosFace as CosFace
+from .training.margins import Margin as Margin
+from .training.redistribute import redistribute as redistribute
+from .training.rng import get_rng_state as get_rng_state
+from .training.rng import seed_all as seed_all
+from .training.rng import set_rng_state as set_rng_state
+from .training.sampler import ElasticBatchSampler as ElasticBatchSampler
+from .training.state.loading import load_training_state as load_training_state
+from .training.state.saving import save_training_state as save_training_state
+
+__version__: str

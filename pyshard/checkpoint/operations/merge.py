@@ -1,0 +1,55 @@
+"""A head's shards as whole tensors in one file."""
+
+from typing import Any
+
+import numpy as np
+
+from pyshard.checkpoint.containers import numpy_file, safetensors_file, torch_file
+from pyshard.checkpoint.contents import describe
+from pyshard.checkpoint.opened import Source, opened
+from pyshard.checkpoint.operations.adapt import cast, float_dtype
+from pyshard.checkpoint.operations.publish import bytes_in, require_apart
+from pyshard.checkpoint.streaming.lazy import Converted
+from pyshard.checkpoint.streaming.sink import Meter, Progress, Save, filling
+from pyshard.errors import ArgumentError, listed, warn
+from pyshard.storage.paths import PathLike, locate_path
+
+_CONTAINERS: dict[str, Save] = {
+    ".npz": numpy_file.save,
+    ".safetensors": safetensors_file.save,
+    ".pt": torch_file.save,
+    ".pth": torch_file.save,
+}
+
+
+def merge(
+    src: Source,
+    dst: PathLike,
+    *,
+    dtype: Any = None,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> None:
+    """Write a head's whole tensors, classes first, to a `.npz`, `.safetensors` or `.pt` file."""
+    destination = locate_path(dst, "dst")
+    dtype = float_dtype(dtype)
+    if destination.suffix not in _CONTAINERS:
+        raise ArgumentError(f"{destination} must end in one of {listed(_CONTAINERS)}.")
+    source = opened(src)
+    head = source.head
+    require_apart(destination, [source.reading], is_folder=False)
+    staging = destination.stage_file(overwrite=overwrite)
+    staging.check()
+    source.warn_of_losses()
+    if head.convention and head.optimizer_state:
+        warn(
+            f"The {listed(head.optimizer_state)} is written as stored: {describe(head.convention)}."
+        )
+
+    tensors = dict(cast(head.tensors, dtype))
+    if dtype is None and destination.suffix == ".npz":
+        for name, array in tensors.items():
+            if array.dtype.name == "bfloat16":  # NumPy lacks it. Widening is exact.
+                tensors[name] = Converted(array, np.dtype(np.float32))
+    with filling(staging, Meter(progress, bytes_in(tensors))) as sink:
+        sink.save(staging.name, tensors, _CONTAINERS[destination.suffix])

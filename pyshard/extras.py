@@ -1,0 +1,30 @@
+"""Importing a library that only one of pyshard's extras installs."""
+
+from importlib import import_module
+from typing import Any
+
+from pyshard.errors import UnavailableError
+
+_EXTRAS = {
+    "torch": "torch",
+    "nncf": "nncf",
+    "openvino": "openvino",
+    "onnx": "onnx",
+    "onnxruntime": "onnx",
+    "onnxscript": "onnx",
+    "fsspec": "url",
+}
+
+
+def missing(package: str, problem: str) -> UnavailableError:
+    return UnavailableError(f"{problem} Run: pip install 'pyshard[{_EXTRAS[package]}]'")
+
+
+def import_optional(module: str, purpose: str) -> Any:
+    """`purpose` begins the sentence if the library is missing."""
+    package = module.partition(".")[0]
+    try:
+        return import_module(module)
+    except ImportError as error:
+        problem = f"{purpose} needs {package}, which cannot be imported ({error})."
+        raise missing(package, problem) from error

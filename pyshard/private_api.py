@@ -1,0 +1,245 @@
+"""Every use of what torch, Paddle and NNCF do not promise to keep.
+
+Each has a test that fails when it changes. Importing this module imports no framework.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+# The child in which torch.compile keeps a module, and the one in which NNCF keeps its quantizers.
+COMPILED_CHILD = "_orig_mod"
+NNCF_HOOKS = "__nncf_hooks"
+_NNCF_MODES = "nncf.torch.function_hook.hook_executor_mode"
+
+
+# torch: tensors, and subclasses of them
+
+
+def norms(tensors: list["Tensor"], order: float) -> list["Tensor"]:
+    """One call is the quickest way through many small tensors."""
+    import torch
+
+    return list(torch._foreach_norm(tensors, order))
+
+
+def scale_all(tensors: list["Tensor"], factor: "Tensor") -> None:
+    import torch
+
+    torch._foreach_mul_(tensors, factor)
+
+
+def sparse_values(tensor: "Tensor") -> "Tensor":
+    """Its own memory, even if it is not coalesced."""
+    return tensor._values()
+
+
+def tensor_without_storage(kind: Any, shape: Sequence[int], like: "Tensor") -> Any:
+    """An instance of a subclass of Tensor that implements `__torch_dispatch__`."""
+    return kind._make_wrapper_subclass(kind, shape, dtype=like.dtype, device=like.device)
+
+
+def no_torch_function() -> Any:
+    """As `__torch_function__`, it keeps torch from casting results to the subclass."""
+    import torch
+
+    return torch._C._disabled_torch_function_impl
+
+
+def map_instances(kind: type, change: Callable[[Any], Any], tree: Any) -> Any:
+    """A copy of an operator's arguments, with each instance of `kind` changed."""
+    from torch.utils._pytree import tree_map_only
+
+    return tree_map_only(kind, change, tree)
+
+
+class Argument(NamedTuple):
+    name: str
+    # Whether the operator writes to it, or returns a view of it.
+    is_aliased: bool
+
+
+def arguments_of(operator: Any) -> list[Argument]:
+    return [Argument(each.name, bool(each.alias_info)) for each in operator._schema.arguments]
+
+
+def overload_of(operator: Any) -> str:
+    """Such as "Tensor", for `aten.add.Tensor`."""
+    return str(operator._overloadname)
+
+
+class Operators(NamedTuple):
+    """What `__torch_dispatch__` sees of optimizers, clipping, GradScaler and `Tensor.to`."""
+
+    zero_all: Any
+    multiply_all: Any
+    divide_all: Any
+    norm_of_each: Any
+    check_and_unscale: Any
+    to_copy: Any
+
+
+def operators() -> Operators:
+    import torch
+
+    aten = torch.ops.aten
+    return Operators(
+        zero_all=aten._foreach_zero_,
+        multiply_all=aten._foreach_mul_,
+        divide_all=aten._foreach_div_,
+        norm_of_each=aten._foreach_norm,
+        check_and_unscale=aten._amp_foreach_non_finite_check_and_unscale_,
+        to_copy=aten._to_copy,
+    )
+
+
+# torch: modules and optimizers
+
+
+def compiled_module(module: "nn.Module") -> "nn.Module | None":
+    """What torch.compile has wrapped, if `module` is its wrapper."""
+    return dict(module.named_children()).get(COMPILED_CHILD)
+
+
+def keeps_statistics(layer: "nn.Module") -> bool:
+    """Whether it is a batch or instance norm, of any kind."""
+    from torch.nn.modules.batchnorm import _NormBase
+
+    return isinstance(layer, _NormBase)
+
+
+def forward_pre_hooks(module: "nn.Module") -> list[Callable[..., Any]]:
+    return list(module._forward_pre_hooks.values())
+
+
+def add_state_dict_hook(module: "nn.Module", hook: Callable[..., None]) -> None:
+    """torch's public method for this came with 2.5."""
+    module._register_state_dict_hook(hook)
+
+
+def state_metadata(state: Any) -> dict[str, dict[str, Any]]:
+    """What each module has recorded in a state dict, such as its version."""
+    return dict(getattr(state, "_metadata", {}))
+
+
+def set_state_metadata(state: Any, metadata: Any) -> None:
+    state._metadata = metadata
+
+
+def step_without_hooks(kind: Any, optimizer: Any) -> None:
+    """The `step` of a torch optimizer class, without the wrapper that torch gives it."""
+    inspect.unwrap(kind.step)(optimizer)
+
+
+# torch: DistributedDataParallel and DataLoader
+
+
+def hide_from_ddp(root: "nn.Module", names: Iterable[str]) -> None:
+    """DDP heeds only the root module's list, of full names."""
+    attribute = "_ddp_params_and_buffers_to_ignore"
+    vars(root)[attribute] = [*getattr(root, attribute, ()), *names]
+
+
+def parameters_of_running_ddp() -> list["Tensor"]:
+    """Those that DDP averages, if its forward pass is under way."""
+    from torch.nn.parallel import DistributedDataParallel
+
+    wrapper = DistributedDataParallel._get_active_ddp_module()
+    return [] if wrapper is None else list(wrapper._module_parameters)
+
+
+class LoaderProgress:
+    """It holds the iterator's attributes, since the iterator would keep its workers alive."""
+
+    def __init__(self, iterator: Any) -> None:
+        self._attributes = vars(iterator)
+
+    @property
+    def delivered(self) -> int:
+        """The batches that it has handed on, which its workers may be well ahead of."""
+        return int(self._attributes["_num_yielded"])
+
+
+def calling_loader() -> LoaderProgress | None:
+    """The DataLoader iterator that is asking a sampler for a batch, if one is."""
+    from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "_next_index":
+        frame = frame.f_back
+    iterator = None if frame is None else frame.f_locals.get("self")
+    return LoaderProgress(iterator) if isinstance(iterator, _BaseDataLoaderIter) else None
+
+
+# Paddle
+
+
+def mark_paddle_tensor_written(tensor: Any) -> None:
+    """So that autograd notices a change that was made behind its back."""
+    tensor._bump_inplace_version()
+
+
+def paddle_place_guard(paddle: Any, place: Any) -> Any:
+    """A context manager in which Paddle's operators run on that place."""
+    return paddle.base.framework._dygraph_place_guard(place)
+
+
+# NNCF
+
+
+def _active_nncf_modes() -> list[Any]:
+    """The function modes of the quantized forward passes that are under way."""
+    if _NNCF_MODES not in sys.modules:
+        return []
+    stack = sys.modules["torch"].overrides._get_current_function_mode_stack()
+    return [mode for mode in stack if isinstance(mode, sys.modules[_NNCF_MODES].FunctionHookMode)]
+
+
+def is_nncf_tracing() -> bool:
+    return any(mode.enabled for mode in _active_nncf_modes())
+
+
+def nncf_tracing(*, enabled: bool) -> AbstractContextManager[None]:
+    return _nncf_switched(enabled) if _NNCF_MODES in sys.modules else nullcontext()
+
+
+@contextmanager
+def _nncf_switched(enabled: bool) -> Iterator[None]:
+    # NNCF's own context manager leaves the mode off after an exception.
+    before = [(mode, mode.enabled) for mode in _active_nncf_modes()]
+    for mode, _ in before:
+        mode.enabled = enabled
+    try:
+        yield
+    finally:
+        for mode, was_enabled in before:
+            mode.enabled = was_enabled
+
+
+class NncfCall(NamedTuple):
+    function: Any
+    # What NNCF 3 calls it.
+    name: str
+    # The modules that were running, the outermost first.
+    modules: list["nn.Module"]
+
+
+def record_nncf_calls(model: "nn.Module", inputs: tuple[Any, ...]) -> list[NncfCall]:
+    """Run a float model as NNCF would. The caller imports NNCF first."""
+    modes = import_module(_NNCF_MODES)
+    calls = []
+
+    class Recorder(modes.FunctionHookMode):  # type: ignore[name-defined, misc]
+        def execute_post_hooks(self, output: Any, op_meta: Any) -> Any:
+            calls.append(NncfCall(op_meta.func, op_meta.op_name, list(self.module_call_stack)))
+            return output
+
+    with Recorder(model, modes.HookStorage()):
+        model.forward(*inputs)
+    return calls

@@ -1,0 +1,57 @@
+"""The store for plain paths."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePath
+
+from pyshard.errors import storage_errors
+from pyshard.storage.local.files import LocalOpenFile, as_status
+from pyshard.storage.local.staging import FileStaging, FolderStaging
+from pyshard.storage.local.workspace import JOURNAL, WORKSPACE
+from pyshard.storage.output import Replacement, Staging
+from pyshard.storage.store import Location, OpenFile, Status, Store
+
+
+class LocalStore(Store):
+    def __reduce__(self) -> str:
+        return "LOCAL"  # Locations compare their stores by identity, so a copy must be the same.
+
+    def show(self, path: PurePath) -> str:
+        return str(path)
+
+    def status(self, path: PurePath) -> Status:
+        with storage_errors("read", path):
+            return as_status(os.stat(path))
+
+    def files(self, folder: PurePath) -> list[str]:
+        with storage_errors("read", folder), os.scandir(folder) as entries:
+            return [entry.name for entry in entries if not entry.is_dir()]
+
+    def folders(self, folder: PurePath) -> list[str]:
+        with storage_errors("read", folder), os.scandir(folder) as entries:
+            return [entry.name for entry in entries if entry.is_dir()]
+
+    @contextmanager
+    def open(self, path: PurePath) -> Iterator[OpenFile]:
+        with storage_errors("read", path):
+            fd = os.open(path, os.O_RDONLY)
+            try:
+                yield LocalOpenFile(fd)
+            finally:
+                os.close(fd)
+
+    def stage_file(self, destination: Location, overwrite: bool) -> Staging:
+        return FileStaging(destination, overwrite)
+
+    def stage_folder(self, destination: Location, replacement: Replacement) -> Staging:
+        return FolderStaging(destination, replacement)
+
+    def resolve(self, path: PurePath) -> PurePath:
+        return Path(os.path.realpath(path))
+
+    def is_mid_commit(self, folder: PurePath) -> bool:
+        return os.path.exists(folder / WORKSPACE / JOURNAL)
+
+
+LOCAL = LocalStore()

@@ -1,0 +1,128 @@
+"""The locked folder, of a fixed name, in which output waits for its commit.
+
+A journal there lets the same code finish or undo a commit, whether after an error or after a kill.
+"""
+
+import errno
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pyshard.errors import ExistsError
+from pyshard.storage.local.files import sync
+
+WORKSPACE = ".pyshard-tmp"
+# It exists only while a commit is under way.
+JOURNAL = "journal.json"
+_LOCK = "lock"
+
+
+class Workspace:
+    def __init__(self, root: Path, destination: Path) -> None:
+        self.root = root
+        self.new = root / "new"
+        self.old = root / "old"
+        self._journal = root / JOURNAL
+        self._destination = destination
+
+    def lock(self) -> None:
+        """The lock ends with its process, which tells leftovers from a running job's files."""
+        while True:
+            self.root.mkdir(parents=True, exist_ok=True)
+            with suppress(FileNotFoundError):  # Its last owner has just removed it.
+                if self._try_lock():
+                    return
+
+    def _try_lock(self) -> bool:
+        fd = os.open(self.root / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+        is_ours = False
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_ours = os.path.samestat(os.fstat(fd), os.stat(self.root / _LOCK))
+        except BlockingIOError:
+            raise ExistsError(f"Another job is writing {self._destination}.") from None
+        except OSError as error:
+            if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                error.strerror = "its file system has no locks (on Lustre, mount with flock)"
+            raise
+        finally:
+            if is_ours:
+                self._lock = fd
+            else:
+                os.close(fd)
+        return is_ours
+
+    def begin_manifest_commit(self, manifest: str, added: list[str], obsolete: list[str]) -> None:
+        """Files will be moved into the destination one by one, the manifest last."""
+        self._record({"manifest": manifest, "added": added, "obsolete": obsolete})
+
+    def begin_swap(self, obsolete: list[str]) -> None:
+        """The new folder will take the place of the destination."""
+        self._record({"obsolete": obsolete, "inode": self._destination.stat().st_ino})
+
+    def _record(self, journal: dict[str, Any]) -> None:
+        draft = self._journal.with_suffix(".draft")
+        draft.write_text(json.dumps(journal))
+        sync(draft)
+        draft.replace(self._journal)
+        sync(self.root)
+
+    def settle(self) -> None:
+        """Bring the destination to one side of the commit, and empty the workspace."""
+        if self._journal.exists():
+            journal = json.loads(self._journal.read_text())
+            if "manifest" in journal:
+                self._settle_manifest_commit(journal)
+            else:
+                self._settle_swap(journal)
+            self._journal.unlink()
+        for entry in self.root.iterdir():
+            if entry.is_dir():
+                shutil.rmtree(entry)
+            elif entry.name != _LOCK:
+                entry.unlink()
+
+    def _settle_manifest_commit(self, journal: dict[str, Any]) -> None:
+        is_committed = not (self.new / journal["manifest"]).exists()
+        unwanted = journal["obsolete"] if is_committed else journal["added"]
+        for name in unwanted:
+            (self._destination / Path(name).name).unlink(missing_ok=True)
+
+    def _settle_swap(self, journal: dict[str, Any]) -> None:
+        is_between_renames = self.old.exists() and not self._destination.exists()
+        if is_between_renames and self.new.exists():
+            self.new.rename(self._destination)
+        if self.old.exists():
+            _salvage(self.old, self._destination, journal["obsolete"])
+        # After an exchange, the old folder has the new one's name.
+        if self.new.exists() and self.new.stat().st_ino == journal["inode"]:
+            _salvage(self.new, self._destination, journal["obsolete"])
+
+    def release(self) -> None:
+        try:
+            self.settle()
+            (self.root / _LOCK).unlink()
+        finally:
+            os.close(self._lock)
+        with suppress(OSError):  # The next job may already be in it.
+            self.root.rmdir()
+
+
+def _salvage(retired: Path, destination: Path, obsolete: Collection[str] = ()) -> None:
+    """Move across whatever is not part of the old checkpoint, unless a link to it is there."""
+    destination.mkdir(exist_ok=True)
+    for entry in retired.iterdir():
+        if entry.name in obsolete:
+            continue
+        twin = destination / entry.name
+        if not os.path.lexists(twin):
+            entry.rename(twin)
+        elif entry.is_dir() and not entry.is_symlink() and twin.is_dir():
+            _salvage(entry, twin)
+        elif not os.path.samestat(entry.lstat(), twin.lstat()):
+            entry.rename(twin.with_name(f"{twin.name}.{entry.lstat().st_ino}"))

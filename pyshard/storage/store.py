@@ -1,0 +1,143 @@
+"""What a storage back end provides, and a place in one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import BinaryIO, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyshard.errors import NotFoundError
+from pyshard.storage.output import Replacement, Staging
+
+
+class Status(NamedTuple):
+    kind: Literal["file", "folder", "other"]
+    size: int
+    # Changes whenever the file is written again.
+    version: Hashable
+
+
+class OpenFile(ABC):
+    """For one thread, and for a short time: a checkpoint may have thousands of files."""
+
+    @abstractmethod
+    def status(self) -> Status: ...
+
+    @abstractmethod
+    def read(self, offset: int, length: int) -> bytes: ...
+
+    @abstractmethod
+    def read_into(self, offsets: NDArray[np.int64], buffer: NDArray[np.uint8]) -> bool:
+        """Fill equal parts of the buffer from these offsets. False if the file ends too soon."""
+
+    @abstractmethod
+    def stream(self) -> BinaryIO:
+        """Buffered, and valid for as long as the file is open."""
+
+
+class Store(ABC):
+    """Every failure is a StorageError that names the file as `show` does."""
+
+    @abstractmethod
+    def show(self, path: PurePath) -> str:
+        """For messages, so with no secret in it."""
+
+    @abstractmethod
+    def status(self, path: PurePath) -> Status:
+        """Raises NotFoundError if nothing is there."""
+
+    @abstractmethod
+    def files(self, folder: PurePath) -> list[str]:
+        """The names of all in it but its folders, in any order."""
+
+    @abstractmethod
+    def folders(self, folder: PurePath) -> list[str]: ...
+
+    @abstractmethod
+    def open(self, path: PurePath) -> AbstractContextManager[OpenFile]: ...
+
+    @abstractmethod
+    def stage_file(self, destination: "Location", overwrite: bool) -> Staging: ...
+
+    @abstractmethod
+    def stage_folder(self, destination: "Location", replacement: Replacement) -> Staging: ...
+
+    def resolve(self, path: PurePath) -> PurePath:
+        """With links followed."""
+        return path
+
+    def is_mid_commit(self, folder: PurePath) -> bool:
+        """Whether the folder may hold files of a commit that has not been completed."""
+        return False
+
+    def close(self) -> None:  # noqa: B027
+        """Give up what was kept for reading. Most stores keep nothing."""
+
+
+@dataclass(frozen=True, slots=True)
+class Location:
+    """A path in a store. As text it is fit for a message."""
+
+    store: Store
+    path: PurePath
+
+    def __str__(self) -> str:
+        return self.store.show(self.path)
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(self.store, self.path / name)
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def suffix(self) -> str:
+        return self.path.suffix
+
+    @property
+    def parent(self) -> "Location":
+        return Location(self.store, self.path.parent)
+
+    def resolved(self) -> "Location":
+        return Location(self.store, self.store.resolve(self.path))
+
+    def is_within(self, other: "Location") -> bool:
+        """Whether it is `other`, or lies below it. Links are not followed."""
+        return self.store is other.store and self.path.is_relative_to(other.path)
+
+    def status(self) -> Status:
+        return self.store.status(self.path)
+
+    def exists(self) -> bool:
+        try:
+            self.status()
+        except NotFoundError:
+            return False
+        return True
+
+    def is_folder(self) -> bool:
+        return self.exists() and self.status().kind == "folder"
+
+    def files(self) -> list[str]:
+        return sorted(self.store.files(self.path))
+
+    def folders(self) -> list[str]:
+        return sorted(self.store.folders(self.path))
+
+    def open(self) -> AbstractContextManager[OpenFile]:
+        return self.store.open(self.path)
+
+    def read_bytes(self, limit: int = -1) -> bytes:
+        with self.open() as file:
+            return file.stream().read(limit)
+
+    def stage_file(self, *, overwrite: bool) -> Staging:
+        return self.store.stage_file(self, overwrite)
+
+    def stage_folder(self, replacement: Replacement) -> Staging:
+        return self.store.stage_folder(self, replacement)

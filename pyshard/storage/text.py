@@ -1,0 +1,28 @@
+"""The small text files that people type and read."""
+
+import json
+
+from pyshard.storage.output import Staging
+
+
+class Undecodable(ValueError):
+    def __init__(self, line: int) -> None:
+        super().__init__(f"line {line} is not UTF-8")
+        self.line = line
+
+
+def decode(data: bytes) -> str:
+    """UTF-8, or the UTF-16 of Excel and PowerShell. A byte order mark is dropped."""
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise Undecodable(error.object.count(b"\n", 0, error.start) + 1) from error
+
+
+def write_text(staging: Staging, text: str) -> None:
+    """As UTF-8. A file name in the text that is not UTF-8 becomes an escape."""
+    with staging as draft:
+        with draft.create(staging.name) as file:
+            file.write(0, text.encode(errors="backslashreplace"))
+        draft.sync_file(staging.name)
+        staging.commit()

@@ -1,0 +1,92 @@
+"""From torch's live objects to a snapshot, which holds nothing of torch's."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from pyshard.checkpoint.contents import Contents, Head
+from pyshard.checkpoint.formats.native import PYSHARD
+from pyshard.checkpoint.leftovers import Leftovers
+from pyshard.checkpoint.operations.snapshot import RNG, OwnShard, ResumeRecord, Snapshot
+from pyshard.checkpoint.optimizer_state import HeadState, OptimizerState, our_name
+from pyshard.checkpoint.streaming.tensors import lazy
+from pyshard.errors import ArgumentError, listed
+from pyshard.training.head import PartialFC, own_shard, resumable_state
+from pyshard.training.rng import capture_streams
+from pyshard.training.state.inventory import Inventory, state_without_heads
+from pyshard.training.state.trees import inert
+
+
+def capture(inventory: Inventory) -> Snapshot:
+    """No tensor is copied, and no rank is asked for anything."""
+    inventory.check()
+    shards = {name: _shard(head, inventory) for name, head in inventory.heads.items()}
+    return Snapshot(
+        shards=shards,
+        shared=_shared(inventory, shards) if inventory.ranks.rank == 0 else None,
+        random_streams=inert(capture_streams(inventory.device), RNG),
+    )
+
+
+def _shard(head: PartialFC, inventory: Inventory) -> OwnShard:
+    key = inventory.optimizer_of(head)
+    state = {} if key is None else inventory.optimizers[key].state.get(head.weight, {})
+    rows = {
+        name: value for name, value in state.items() if isinstance(value, Tensor) and value.ndim
+    }
+    if odd := [name for name, value in rows.items() if value.shape != head.weight.shape]:
+        raise ArgumentError(
+            f"The optimizer {key!r} keeps {listed(odd)} for the head, which has another shape than "
+            "the centres, and so cannot be resharded."
+        )
+    tensors = {"weight": lazy(head.weight)}
+    for name in sorted(rows):
+        tensors[our_name(name)] = lazy(rows[name])
+    return OwnShard(head.partition, tensors)
+
+
+def _shared(inventory: Inventory, shards: dict[str, OwnShard]) -> Contents:
+    state = {key: inert(value, f"state[{key!r}]") for key, value in inventory.values.items()}
+    for key, value in inventory.objects.items():
+        live = state_without_heads(value) if key in inventory.modules else value.state_dict()
+        state[key] = inert(live, f"state[{key!r}]")
+
+    head_indices = {}
+    head_states: dict[str, HeadState] = {}
+    for key, live_optimizer in inventory.optimizers.items():
+        head_indices[key] = inventory.head_indices(live_optimizer)
+        optimizer = OptimizerState(state[key])
+        for name, index in head_indices[key].items():
+            optimizer, head_state = optimizer.take_head(index)
+            head_states.setdefault(name, head_state)
+        state[key] = optimizer.tree
+
+    roles = inventory.roles
+    heads = {}
+    for name, live_head in inventory.heads.items():
+        head = _with_buffers(shards[name].outline(), live_head)
+        if name in head_states:
+            head = replace(head, step=head_states[name].step, settings=head_states[name].settings)
+        if inventory.optimizer_of(live_head) == roles["optimizer"]:
+            head = replace(head, parameter=head_indices[roles["optimizer"]][name])
+        heads[name] = head
+
+    record = ResumeRecord(
+        plain_keys=list(inventory.values),
+        seeds={name: own_shard(head).seed for name, head in inventory.heads.items()},
+        head_indices=head_indices,
+    )
+    return Contents(
+        heads=heads,
+        framework="torch",
+        state=state,
+        roles=roles,
+        leftovers=Leftovers(origin=PYSHARD.origin, record=record),
+    )
+
+
+def _with_buffers(head: Head, live: PartialFC) -> Head:
+    buffers: dict[str, Any] = resumable_state(live)
+    del buffers["weight"]
+    return replace(head, buffers=inert(buffers, "The head"))
