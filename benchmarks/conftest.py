@@ -26,6 +26,11 @@ def pytest_addoption(parser):
     parser.addoption("--figures", type=Path, help="write the closing table here too, for plots.py")
 
 
+def pytest_itemcollected(item):
+    # Conversions say what they leave out, which is no concern of their speed.
+    item.add_marker(pytest.mark.filterwarnings("ignore::pyshard.errors.PyshardWarning"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

@@ -10,6 +10,7 @@ import warnings
 from datetime import timedelta
 from pathlib import Path
 
+from pyshard import PyshardWarning
 from tests import standin
 
 # Each process is forked from a server that has imported torch, but never started its threads.
@@ -42,6 +43,7 @@ def _main(rank, world_size, backend, folder, function, args):
     os.environ.update(LOOPBACK_ONLY)
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", module="pyshard|tests")
+    warnings.simplefilter("error", PyshardWarning)
     store = dist.FileStore(f"{folder}/store", world_size)
     timeout = timedelta(seconds=120)
     result = error = None

@@ -5,6 +5,8 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,8 @@ import pytest
 from PIL import Image
 
 from benchmarks.runs import write_arcface_torch
-from pyshard import open_checkpoint
+from pyshard import PyshardWarning, convert, open_checkpoint
+from pyshard.checkpoint import formats
 from pyshard.models import dump_config, load_config
 from tests.models.conftest import NO_COMPILER
 
@@ -68,6 +71,31 @@ def test_the_snippets_run(cases, tmp_path, page):
     (tmp_path / "old.txt").write_text("".join(f"person {n}\n" for n in range(1000)))
     (tmp_path / "new.txt").write_text("".join(f"person {n}\n" for n in range(500, 1200)))
     run_page(page, tmp_path)
+
+
+def test_the_example_format_is_found_written_and_read(cases, tmp_path, monkeypatch):
+    (example,) = blocks("architecture.md", "python")
+    (tmp_path / "mine.py").write_text(example)
+    monkeypatch.setattr(formats, "__path__", [*formats.__path__, str(tmp_path)])
+    # Uncached, so that other tests never see it.
+    monkeypatch.setattr(formats, "everything", formats.everything.__wrapped__)
+    case = cases["unicom"]
+    with pytest.warns(PyshardWarning, match="holds the head alone"):
+        convert(case.path, tmp_path / "two", format="mine", world_size=2)
+    convert(tmp_path / "two", tmp_path / "three", world_size=3)
+    shards = [np.load(tmp_path / "three" / f"centres-{rank}.npy") for rank in range(3)]
+    np.testing.assert_equal(np.concatenate(shards), case.expected["weight"])
+    assert open_checkpoint(tmp_path / "three").format == "mine"
+
+
+def test_the_table_of_folders_is_in_the_order_that_the_import_check_keeps():
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
+    page = PAGES["architecture.md"].read_text()
+    for contract, prefix in zip(contracts["contracts"], ["pyshard/", "checkpoint/"], strict=False):
+        cells = re.findall(rf"^\| (`{prefix}.*?) \|", page, re.M)
+        rows = [re.findall(rf"`{prefix}(\w+)", cell) for cell in cells]
+        layers = [layer.split(" | ") for layer in reversed(contract["layers"])]
+        assert list(chain(*rows)) == list(chain(*layers))
 
 
 def test_the_tutorial_trains_survives_a_kill_fine_tunes_and_exports(tmp_path):

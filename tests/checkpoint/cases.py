@@ -1,6 +1,7 @@
 """The checkpoints that the real frameworks wrote, and helpers for looking at folders."""
 
 import json
+import re
 import tarfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,10 @@ from pathlib import Path
 import numpy as np
 
 import pyshard
+from pyshard.checkpoint.inert.tree import Instance
+from pyshard.checkpoint.opened import opened
+from pyshard.checkpoint.optimizer_state import OptimizerState
+from pyshard.checkpoint.streaming.lazy import LazyArray
 
 DATA = Path(__file__).parent.parent / "data"
 with tarfile.open(DATA / "checkpoints.tar.xz") as archive:
@@ -68,3 +73,37 @@ def flip(file, needle):
 
 def said(record):
     return " ".join(str(warning.message) for warning in record)
+
+
+def is_named(tensor, record):
+    """As a word of its own: "exp_avg" is not named by "exp_avg_sq", nor by "momentum_scale"."""
+    return re.search(rf"(?<![\w-]){tensor}(?![\w-])", said(record)) is not None
+
+
+def comparable(tree, ancestors=()):
+    """An inert tree as plain values, with every array read."""
+    if id(tree) in ancestors:  # OmegaConf's nodes refer to their parents.
+        return f"its ancestor {ancestors.index(id(tree))}"
+    ancestors = (*ancestors, id(tree))
+    if isinstance(tree, LazyArray):
+        return tree.dtype.name, tree.shape, tree.load().tobytes()
+    if isinstance(tree, dict):
+        return {key: comparable(value, ancestors) for key, value in tree.items()}
+    if isinstance(tree, Instance):
+        tree = [tree.callable, tree.args, tree.state, tree.appended, tree.assigned]
+    if isinstance(tree, list | tuple):
+        return [comparable(item, ancestors) for item in tree]
+    return tree
+
+
+def all_but_the_classes(checkpoint):
+    """The backbone, its optimizer state, the scheduler, the counters and the heads' settings."""
+    contents = opened(checkpoint).contents
+    state, heads = dict(contents.state), {}
+    for name, head in contents.heads.items():
+        step = head.step if head.optimizer_state else None
+        heads[name] = [step, head.settings, head.buffers, head.parameter, head.convention]
+        if "optimizer" in state and not head.optimizer_state:
+            optimizer = OptimizerState(state["optimizer"]).without_entries([head.parameter])
+            state["optimizer"] = optimizer.tree
+    return comparable({"state": state, "heads": heads})

@@ -13,6 +13,7 @@ from benchmarks.runs import write_arcface_torch
 from pyshard import PyshardError, convert, merge, open_checkpoint, verify
 from pyshard.storage.local import staging
 from tests.checkpoint.cases import snapshot
+from tests.notices import GUESSED_SETTINGS, HEAD_ALONE, LACKING, RANKS_DIFFER, SCHEDULE, allow
 
 # Runs one conversion for each line of input, in a child that signals itself before the nth
 # operation that changes the file system.
@@ -22,6 +23,7 @@ from pyshard import convert
 from pyshard.checkpoint import formats
 from pyshard.storage.local import staging
 warnings.simplefilter("ignore")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
 formats.everything()
 source, destination, format, name, exchange = sys.argv[1:]
 if exchange == "False":
@@ -60,6 +62,7 @@ def add_foreign_files(folder):
     (folder / "notes.txt").write_text("precious")
 
 
+@allow(HEAD_ALONE, RANKS_DIFFER, SCHEDULE)
 @pytest.mark.parametrize("name", ["SIGKILL", "SIGINT"])
 @pytest.mark.parametrize(
     ("old", "format", "exchange"),
@@ -98,6 +101,7 @@ def test_a_signal_at_any_point_leaves_the_old_or_the_new(
     assert snapshot(source) == untouched
 
 
+@allow(RANKS_DIFFER, SCHEDULE)
 def test_a_running_jobs_files_are_left_alone(cases, tmp_path):
     source, destination = cases["torch_v2_sgd"].path, tmp_path / "out"
 
@@ -121,6 +125,7 @@ def test_a_running_jobs_files_are_left_alone(cases, tmp_path):
     assert verify(source, destination).ok
 
 
+@allow(SCHEDULE)
 def test_a_write_that_the_system_refuses_leaves_the_destination(tmp_path):
     source = write_arcface_torch(tmp_path / "run", 20_000, 128, 2)
     convert(source, tmp_path / "out", world_size=5)
@@ -144,6 +149,7 @@ def test_a_write_that_the_system_refuses_leaves_the_destination(tmp_path):
     assert snapshot(tmp_path) == before
 
 
+@allow(HEAD_ALONE)
 @pytest.mark.parametrize("format", ["arcface-paddle", "pyshard"])
 def test_a_full_disk_leaves_the_destination(cases, tmp_path, format):
     source, disk = write_arcface_torch(tmp_path / "run", 20_000, 128, 2), tmp_path / "disk"
@@ -161,6 +167,7 @@ def test_a_full_disk_leaves_the_destination(cases, tmp_path, format):
         subprocess.run(["umount", disk], check=True)
 
 
+@allow(GUESSED_SETTINGS, LACKING)
 @pytest.mark.parametrize("can_link", [True, False])
 def test_overwrite_replaces_one_checkpoint_and_nothing_else(cases, copy_of, monkeypatch, can_link):
     if not can_link:

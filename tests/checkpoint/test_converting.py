@@ -10,7 +10,36 @@ from numpy.testing import assert_equal
 
 from benchmarks.runs import write_arcface_torch
 from pyshard import Partition, PyshardError, PyshardWarning, convert, merge, open_checkpoint, verify
-from tests.checkpoint.cases import DATA, NAMES, said, snapshot, tensors
+from pyshard.checkpoint import containers
+from pyshard.checkpoint.containers import dcp_folder
+from pyshard.checkpoint.formats.common.folder import Folder
+from pyshard.checkpoint.opened import opened
+from pyshard.checkpoint.streaming.source import SourceFile
+from pyshard.storage.paths import locate
+from tests.checkpoint.cases import (
+    DATA,
+    NAMES,
+    all_but_the_classes,
+    comparable,
+    is_named,
+    said,
+    snapshot,
+    tensors,
+)
+from tests.notices import (
+    DIVIDED_GRADIENT,
+    FUSED_STATE,
+    GUESSED_SETTINGS,
+    HEAD_ALONE,
+    KEPT_WIDE,
+    NO_PLACE,
+    RANKS_DIFFER,
+    SAMPLED_STATE,
+    SCHEDULE,
+    STATE_OF_RANK_0,
+    TEMPLATE,
+    allow,
+)
 
 TARGETS = ["pyshard", "arcface-torch", "arcface-paddle", "plsc", "dcp"]
 EARLIER = ["arcface-torch-2021", "arcface-torch-2022", "plsc-0.1", "plsc-2.3", "tface", "cvlface"]
@@ -18,10 +47,23 @@ CEIL = {"arcface-paddle", "dcp", "plsc-0.1", "plsc-2.3", "cvlface"}
 RELOADED = [name for name in NAMES if name not in ("mxnet_partial_fc", "unicom")]
 
 
+def whole_tree(path):
+    """All that a file holds, whether or not its format looks at it."""
+    if path.suffix in (".json", ".yaml"):
+        return path.read_bytes()
+    if path.suffix == ".distcp":
+        return None  # It is read through .metadata.
+    if path.name == ".metadata":
+        items = dcp_folder.load(Folder(locate(path.parent, "path")).file)
+        return comparable({item.path: item.whole() for item in items.values()})
+    return comparable(containers.load(SourceFile(locate(path, "path"))))
+
+
 def rule(format):
     return Partition.ceil if format in CEIL else Partition.balanced
 
 
+@allow(DIVIDED_GRADIENT, FUSED_STATE, RANKS_DIFFER, SAMPLED_STATE, SCHEDULE, STATE_OF_RANK_0)
 @pytest.mark.parametrize("name", RELOADED)
 @pytest.mark.parametrize("world_size", [1, 5])
 def test_resharding_keeps_everything(cases, tmp_path, name, world_size):
@@ -33,12 +75,17 @@ def test_resharding_keeps_everything(cases, tmp_path, name, world_size):
     assert new.partition == rule(case.format)(source.num_classes, world_size)
     assert_equal(tensors(new), case.expected)
     assert_equal(dict(new.model_state), dict(source.model_state))
+    assert all_but_the_classes(new) == all_but_the_classes(source)
     convert(new, tmp_path / "back", world_size=source.partition.world_size)
     assert verify(case.open(tmp_path / "back"), source).ok
+    assert all_but_the_classes(case.open(tmp_path / "back")) == all_but_the_classes(source)
     assert snapshot(tmp_path / "back").keys() == before.keys()
+    for shared in opened(source).contents.companions:  # Paddle's optimizers are among these.
+        assert whole_tree(tmp_path / "back" / shared) == whole_tree(case.path / shared), shared
     assert snapshot(case.path) == before
 
 
+@allow(DIVIDED_GRADIENT, FUSED_STATE, RANKS_DIFFER, SAMPLED_STATE, SCHEDULE, STATE_OF_RANK_0)
 @pytest.mark.parametrize("name", RELOADED)
 def test_a_stay_in_our_format_loses_nothing(cases, tmp_path, name):
     case = cases[name]
@@ -50,6 +97,10 @@ def test_a_stay_in_our_format_loses_nothing(cases, tmp_path, name):
     assert direct.tensors == back.tensors
     assert_equal(tensors(back), case.expected)
     assert_equal(dict(back.model_state), dict(direct.model_state))
+    assert all_but_the_classes(back) == all_but_the_classes(case.open())
+    # Whatever our readers might overlook is in the files too.
+    for file in direct.path.iterdir():
+        assert whole_tree(back.path / file.name) == whole_tree(file), file.name
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -64,11 +115,12 @@ def test_every_tensor_is_carried_or_named(cases, tmp_path, name, recwarn):
         assert_equal(found["weight"], case.expected["weight"])
         for tensor, expected in case.expected.items():
             if not np.array_equal(found.get(tensor), expected):
-                assert tensor in said(recwarn), (target, tensor)
+                assert is_named(tensor, recwarn), (target, tensor)
                 assert target != "pyshard"
                 assert tensor not in found or not found[tensor].any()
 
 
+@allow(HEAD_ALONE, NO_PLACE, SCHEDULE)
 def test_shards_of_many_chunks_cross_layouts_exactly(tmp_path):
     source = write_arcface_torch(tmp_path / "run", 70_001, 131, 3)
     files = [torch.load(source / f"checkpoint_gpu_{rank}.pt") for rank in range(3)]
@@ -82,6 +134,7 @@ def test_shards_of_many_chunks_cross_layouts_exactly(tmp_path):
         assert_equal(open_checkpoint(previous).read("weight", 999, 60_000), weight[999:60_000])
 
 
+@allow(GUESSED_SETTINGS, HEAD_ALONE)
 @pytest.mark.parametrize("name", ["mxnet_partial_fc", "paddle2_dynamic_fp16", "paddle2_static"])
 def test_momentum_of_another_convention_needs_a_scale(cases, tmp_path, name):
     case = cases[name]
@@ -105,6 +158,7 @@ def test_plsc_23_with_a_loss_scaler_has_scaled_momentum(copy_of, tmp_path):
     assert "momentum" not in tensors(tmp_path / "new")
 
 
+@allow(HEAD_ALONE, KEPT_WIDE, RANKS_DIFFER)
 def test_dtype_rounds_as_torch_and_prefers_master_weights(cases, tmp_path):
     case = cases["torch_v2_adamw"]
     convert(case.path, tmp_path / "half", format="pyshard", dtype=torch.float16)
@@ -144,6 +198,7 @@ def test_without_a_template_the_warning_says_what_is_lacking(cases, tmp_path):
     assert "lacks a backbone" in said(record)
 
 
+@allow(HEAD_ALONE, RANKS_DIFFER)
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
@@ -184,6 +239,7 @@ def test_merging_bfloat16_into_npz_widens_it(cases, tmp_path):
     assert_equal(dict(np.load(tmp_path / "head.npz")), cases["dcp_bf16_empty_shard"].expected)
 
 
+@allow(SCHEDULE)
 def test_any_safetensors_reader_opens_our_shards(cases, tmp_path):
     case = cases["plsc1_softmax_bias"]
     convert(case.path, tmp_path, format="pyshard", world_size=3)
@@ -196,6 +252,7 @@ def test_any_safetensors_reader_opens_our_shards(cases, tmp_path):
     assert "$tree" in safetensors.numpy.load_file(tmp_path / manifest["state"]["file"])
 
 
+@allow(DIVIDED_GRADIENT, SCHEDULE)
 @pytest.mark.parametrize(
     "name", ["torch_v2_adamw", "tface_two_heads", "plsc_paddle3_bf16", "paddle2_static_master"]
 )
@@ -206,6 +263,8 @@ def test_version_1_still_opens_whole(cases, tmp_path, name):
     assert_equal(dict(case.open(frozen).model_state), dict(case.open().model_state))
     convert(frozen, tmp_path, format=case.format, world_size=case.info["world_size"])
     assert snapshot(tmp_path).keys() == snapshot(case.path).keys()
+    for checkpoint in (frozen, tmp_path):
+        assert all_but_the_classes(case.open(checkpoint)) == all_but_the_classes(case.open())
 
 
 def test_a_newer_version_is_refused_by_name(tmp_path):
@@ -214,6 +273,7 @@ def test_a_newer_version_is_refused_by_name(tmp_path):
         open_checkpoint(tmp_path)
 
 
+@allow(RANKS_DIFFER, SCHEDULE)
 def test_progress_reaches_its_total(cases, tmp_path):
     calls = []
     convert(cases["torch_v2_sgd"].path, tmp_path, world_size=2, progress=lambda *x: calls.append(x))
@@ -221,6 +281,7 @@ def test_progress_reaches_its_total(cases, tmp_path):
     assert calls[-1][0] == calls[-1][1] > 2 * 103 * 8 * 4
 
 
+@allow(TEMPLATE)
 def test_events_hold_no_paths_and_a_failing_sink_fails_nothing(cases, tmp_path, caplog):
     class Broken(logging.Handler):
         def emit(self, record):
@@ -242,6 +303,7 @@ def test_events_hold_no_paths_and_a_failing_sink_fails_nothing(cases, tmp_path, 
     assert "/" not in json.dumps(seen)
 
 
+@allow(HEAD_ALONE)
 def test_our_plsc_files_show_their_layout_even_with_square_shards(tmp_path):
     previous = source = write_arcface_torch(tmp_path / "run", 16, 8, 2)
     for number, format in enumerate(["plsc", "plsc-2.3", "plsc"]):

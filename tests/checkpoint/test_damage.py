@@ -14,6 +14,7 @@ import torch
 from benchmarks.runs import write_arcface_torch
 from pyshard import PyshardError, convert, merge, open_checkpoint, remap, verify
 from tests.checkpoint.cases import flip, tensors
+from tests.notices import HEAD_ALONE, RANKS_DIFFER, SCHEDULE, STATE_OF_RANK_0, allow
 
 SHARDS = {
     "cvlface": "classifier_rank1.pt",
@@ -52,6 +53,7 @@ def test_a_harmed_shard_is_refused_by_name(cases, copy_of, name, harm):
     assert_refused(folder, SHARDS[name], harm, **cases[name].options)
 
 
+@allow(RANKS_DIFFER, SCHEDULE, STATE_OF_RANK_0)
 @pytest.mark.parametrize("name", ["torch_v2_sgd", "cvlface", "dcp_adamw"])
 def test_a_flipped_bit_never_gets_a_fresh_checksum(cases, copy_of, tmp_path, name):
     folder = copy_of(name)
@@ -142,6 +144,7 @@ def test_a_missing_last_rank_is_doubted_and_can_be_checked(copy_of):
         open_checkpoint(folder, num_classes=103)
 
 
+@allow(HEAD_ALONE)
 def test_verify_finds_the_first_non_finite_and_the_first_different_class(tmp_path):
     whole = np.ones((9000, 256), np.float32)
     np.savez(tmp_path / "a.npz", weight=whole, momentum=whole)
@@ -168,6 +171,7 @@ class Command:
         return os.mkdir, (self.path,)
 
 
+@allow(RANKS_DIFFER)
 def test_a_checkpoint_runs_no_code_and_its_objects_are_carried_inert(copy_of, tmp_path):
     folder, proof = copy_of("torch_v2_sgd"), tmp_path / "ran"
     for file in folder.glob("checkpoint_gpu_*"):

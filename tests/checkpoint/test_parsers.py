@@ -21,6 +21,7 @@ from pyshard.checkpoint.inert.pickler import Pickler
 from pyshard.checkpoint.inert.unpickler import Unpickler
 from pyshard.checkpoint.opened import opened
 from pyshard.checkpoint.operations.summary import summarise
+from tests.notices import ANY, allow
 
 TARGETS = {
     "torch_v2_adamw": "checkpoint_gpu_0.pt",
@@ -78,6 +79,7 @@ def target(request, cases, tmp_path_factory):
     return file, file.read_bytes(), options
 
 
+@allow(ANY)
 @given(
     edits=EDITS,
     inside=st.booleans(),

@@ -15,10 +15,12 @@ import pyshard
 from benchmarks.runs import write_arcface_torch
 from pyshard import PyshardError, PyshardWarning, open_checkpoint
 from tests.checkpoint.cases import NAMES, tensors
+from tests.notices import OTHER_TENSORS, SAMPLED_STATE, STATE_OF_RANK_0, allow
 
 WHOLE = np.random.default_rng(0).standard_normal((47, 6)).astype(np.float32)
 
 
+@allow(SAMPLED_STATE, STATE_OF_RANK_0)
 @pytest.mark.parametrize("name", NAMES)
 def test_every_trainers_checkpoint_is_read_exactly(cases, name):
     case = cases[name]
@@ -97,6 +99,7 @@ def test_plain_shards_are_joined_in_numeric_order(tmp_path, suffix, axis):
         open_checkpoint(tmp_path)
 
 
+@allow(OTHER_TENSORS)
 def test_plain_shards_are_never_guessed(tmp_path):
     for rank, shard in enumerate(np.split(WHOLE[:40], 2), 1):
         torch.save({"a": torch.tensor(shard), "b": torch.zeros(2, 2)}, tmp_path / f"{rank}.pt")
@@ -159,6 +162,7 @@ def test_a_parent_folder_points_to_its_checkpoints(cases):
         open_checkpoint(cases["paddle3_dynamic"].root)
 
 
+@allow(SAMPLED_STATE, STATE_OF_RANK_0)
 @pytest.mark.parametrize("name", NAMES)
 def test_ordinary_untidiness_is_ignored(cases, tmp_path, name):
     case, folder = cases[name], tmp_path / "mon entraînement [2]"

@@ -5,12 +5,14 @@ from numpy.testing import assert_allclose, assert_equal
 from benchmarks.runs import write_arcface_torch
 from pyshard import PyshardError, convert, open_checkpoint, remap
 from tests.checkpoint.cases import tensors
+from tests.notices import HEAD_ALONE, ONLY_READ, SCHEDULE, allow
 
 
 def unit(rows):
     return rows / np.linalg.norm(rows, axis=-1, keepdims=True)
 
 
+@allow(HEAD_ALONE)
 @pytest.mark.parametrize("format", ["arcface-torch", "arcface-paddle", "pyshard"])
 def test_many_classes_match_a_plain_reference(tmp_path, format):
     convert(write_arcface_torch(tmp_path / "run", 30_000, 128, 3), tmp_path / "old", format=format)
@@ -35,6 +37,7 @@ def test_many_classes_match_a_plain_reference(tmp_path, format):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["new", "old", "run"]
 
 
+@allow(SCHEDULE)
 def test_random_centres_have_the_median_norm_and_depend_only_on_the_seed(cases, tmp_path):
     case = cases["plsc_paddle3_bf16"]
     for name, seed, world_size in (("a", 0, 2), ("b", 0, 7), ("c", 1, 2)):
@@ -62,6 +65,7 @@ def test_a_bias_is_averaged_and_starts_from_zero(cases, tmp_path):
     assert_allclose(tensors(tmp_path)["bias"], [bias[:2].mean(), *bias[2:], 0], rtol=1e-6)
 
 
+@allow(ONLY_READ)
 def test_other_heads_stay_and_a_format_that_is_only_read_becomes_ours(cases, tmp_path):
     case = cases["tface_two_heads"]
     remap(case.open(), tmp_path / "two", range(102, -1, -1))

@@ -18,8 +18,21 @@ from torch.testing import assert_close
 from pyshard import Partition, PyshardWarning, convert, remap
 from tests.checkpoint.arcface_trainer import backbone, optimizer_for, resume_and_step
 from tests.checkpoint.cases import said
+from tests.notices import (
+    BUFFERS,
+    DIVIDED_GRADIENT,
+    GUESSED_SETTINGS,
+    HEAD_ALONE,
+    LACKING,
+    RANKS_DIFFER,
+    SCHEDULE,
+    STATE_OF_RANK_0,
+    TEMPLATE,
+    allow,
+)
 
 
+@allow(RANKS_DIFFER, SCHEDULE)
 @pytest.mark.parametrize(
     "name", ["torch_v2_sgd", "torch_v2_adamw", "torch_v2_sgd_cuda_tags", "torch1_v1_adamw"]
 )
@@ -56,6 +69,7 @@ def test_each_new_rank_takes_an_old_ranks_statistics_and_is_told_so(cases, tmp_p
     assert (tmp_path / "model.pt").read_bytes() == (old / "model.pt").read_bytes()
 
 
+@allow(BUFFERS, GUESSED_SETTINGS, LACKING, RANKS_DIFFER, SCHEDULE, STATE_OF_RANK_0)
 @pytest.mark.parametrize(
     "name", ["torch_2021", "torch_softmax_fc", "unicom", "tface_partial", "cvlface"]
 )
@@ -64,12 +78,22 @@ def test_other_torch_trainers_checkpoints_resume_in_arcface_torch(cases, tmp_pat
     convert(case.open(), tmp_path / "new", format="arcface-torch", world_size=2)
     weight = torch.tensor(case.expected["weight"])
     stepped = resume_and_step(tmp_path / "new", torch.ones_like(weight))
-    assert not torch.equal(stepped, weight)
-    if "momentum" in case.expected:
-        assert_close(
-            stepped,
-            weight - 0.1 * (0.9 * torch.tensor(case.expected["momentum"]) + 5e-4 * weight + 1),
-        )
+    if name == "cvlface":
+        # AdamW's first step moves every value by the learning rate, whatever the gradient's size.
+        group = torch.load(case.path / "optimizer.pt")["param_groups"][-1]
+        expected = weight * (1 - group["lr"] * group["weight_decay"]) - group["lr"]
+    else:
+        # The settings are arcface_torch's own, unless the source has a backbone optimizer.
+        group = {"lr": 0.1, "momentum": 0.9, "weight_decay": 5e-4}
+        if name == "tface_partial":
+            (meta,) = case.path.glob("META_*")
+            group = torch.load(meta)["BACKBONE_OPT"]["param_groups"][0]
+        momentum = torch.tensor(case.expected.get("momentum", 0.0))
+        change = group["momentum"] * momentum + group["weight_decay"] * weight + 1
+        expected = weight - group["lr"] * change
+    assert_close(stepped, expected)
+    new = torch.load(tmp_path / "new" / "checkpoint_gpu_1.pt")["state_dict_backbone"]
+    assert_equal({key: value.numpy() for key, value in new.items()}, dict(case.open().model_state))
 
 
 def test_shards_that_stay_where_they_load_name_their_local_gpu(cases, tmp_path):
@@ -94,6 +118,7 @@ def paddle_step(folder, rank, gradient):
     return layer.weight.numpy()
 
 
+@allow(GUESSED_SETTINGS, HEAD_ALONE, RANKS_DIFFER, SCHEDULE)
 @pytest.mark.parametrize(
     "name", ["torch_v2_sgd", "paddle3_dynamic", "plsc_paddle2_momentum", "plsc1_arcface"]
 )
@@ -121,6 +146,7 @@ def test_the_next_step_is_the_same_in_torch_and_in_paddle(cases, tmp_path, name)
     assert_allclose(weight.detach(), expected, atol=1e-6)
 
 
+@allow(HEAD_ALONE, RANKS_DIFFER, SCHEDULE, TEMPLATE)
 def test_adams_next_step_survives_a_stay_in_plsc(cases, tmp_path):
     source = cases["torch_v2_adamw"].path
     convert(source, tmp_path / "plsc", format="plsc", world_size=2)
@@ -131,6 +157,7 @@ def test_adams_next_step_survives_a_stay_in_plsc(cases, tmp_path):
     assert_close(resume_and_step(tmp_path / "new", gradient), resume_and_step(source, gradient))
 
 
+@allow(DIVIDED_GRADIENT, SCHEDULE)
 @pytest.mark.parametrize("name", ["paddle2_static", "paddle2_static_fp16", "paddle2_dynamic_fp16"])
 def test_paddle_loads_each_form_with_its_own_dtype(cases, tmp_path, name):
     case = cases[name]
@@ -150,6 +177,7 @@ def test_paddle_loads_each_form_with_its_own_dtype(cases, tmp_path, name):
     assert after == before | {"pretrain_world_size": 3}
 
 
+@allow(SCHEDULE)
 def test_plsc_gets_its_objects_back_and_every_rank_number(cases, tmp_path, monkeypatch):
     for path, name in (
         ("plsc.scheduler.lr_scheduler", "Poly"),
@@ -174,6 +202,7 @@ def test_plsc_gets_its_objects_back_and_every_rank_number(cases, tmp_path, monke
     )
 
 
+@allow(RANKS_DIFFER, SCHEDULE)
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize("name", ["torch_v2_sgd", "torch_v2_adamw"])
 def test_dcp_loads_what_we_write_into_a_model_and_its_optimizer(cases, tmp_path, name):
@@ -194,6 +223,9 @@ def test_dcp_loads_what_we_write_into_a_model_and_its_optimizer(cases, tmp_path,
     assert_close(model.head.weight.detach(), resume_and_step(case.path, gradient))
     assert_close(model.backbone.state_dict(), torch.load(case.path / "model.pt"))
     assert state["epoch"] == 1
+    old = torch.load(case.path / "checkpoint_gpu_0.pt")["state_optimizer"]["state"]
+    for index, parameter in enumerate(model.backbone.parameters()):
+        assert_close(optimizer.state.get(parameter, {}), old.get(index, {}))
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -205,6 +237,7 @@ def test_dcp_loads_a_checkpoint_with_empty_shards(cases, tmp_path):
     assert_equal(state["model"]["head.weight"].float().numpy(), case.expected["weight"])
 
 
+@allow(RANKS_DIFFER, SCHEDULE, STATE_OF_RANK_0)
 def test_cvlface_gets_random_padding_and_its_new_class_count(cases, tmp_path):
     case = cases["cvlface"]
     remap(case.path, tmp_path, range(103), num_classes=107, world_size=5)

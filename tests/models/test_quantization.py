@@ -24,6 +24,7 @@ from pyshard.models import (
 from pyshard.models.extras import require
 from tests.models import nets
 from tests.models.nets import Branchy, Tiny, assert_reproduces, assert_same_state, outputs
+from tests.notices import ASYMMETRIC, allow
 
 IMAGES = nets.recorded("nncf3_qat", "input")
 BRANCHY = "nncf27_branchy"
@@ -34,6 +35,7 @@ def hook_names(model):
     return [name for entry in config["compression_state"] for name in entry["hook_names_in_model"]]
 
 
+@allow(ASYMMETRIC)
 @pytest.mark.parametrize("name", [*nets.QUANTIZED, BRANCHY])
 def test_a_restored_model_gives_the_recorded_outputs(name, tmp_path):
     make = Branchy if name == BRANCHY else Tiny

@@ -141,7 +141,7 @@ def test_a_quantized_load_path_gives_its_tuned_weights_and_says_so():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_torchscript_load_path_needs_trust(tmp_path):
     torch.jit.script(source := Tiny()).save(path := tmp_path / "script.pt")
-    with pytest.raises(PyshardError, match="trust"):
+    with pytest.raises(PyshardError, match="pass trust=True"):
         create_module(ModuleConfig(TINY, load_path=path))
     assert_same_state(create_module(ModuleConfig(TINY, load_path=path, trust=True)), source)
 

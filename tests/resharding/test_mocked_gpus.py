@@ -9,6 +9,7 @@ import pytest
 from pyshard import PyshardError, rearrange_weight, reshard, sliced_concat
 from pyshard.errors import PyshardWarning
 from tests import standin
+from tests.notices import PLAIN_OPERATORS, allow
 from tests.resharding.support import FLOAT_NAMES, assert_same_bits, hard_to_round, unfit_gpu
 from tests.standin import device_arrays, mock_cupy, mock_paddle
 
@@ -86,6 +87,7 @@ def test_the_librarys_operators_take_over_on_an_unfit_gpu(library, device):
     assert_same_bits(joined(library, results[1], 1), WHOLE.T.astype("float16"))
 
 
+@allow(PLAIN_OPERATORS)
 @each_library
 @pytest.mark.parametrize(("source", "target"), list(itertools.permutations(FLOAT_NAMES, 2)))
 def test_both_paths_round_alike(library, source, target):
@@ -141,6 +143,7 @@ def test_cupy_layouts_that_dlpack_or_a_gpu_cannot_take_are_refused():
         reshard([misaligned], 2)
 
 
+@allow(PLAIN_OPERATORS)
 def test_paddle_parameters_are_read_and_written_on_both_paths():
     source = mock_paddle.from_numpy(WHOLE, 0, stop_gradient=False)
     outs = [mock_paddle.from_numpy(0 * WHOLE, 0, stop_gradient=False) for _ in range(2)]

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
-import torch._dynamo  # It lists torch's functions when it is imported, and must see the real ones.
 
 from tests.standin import library
 

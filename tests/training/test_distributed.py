@@ -1,6 +1,7 @@
 """Sharded against unsharded, in real processes, with uneven shards and batches."""
 
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from pyshard import (
     PartialFC,
     Partition,
     PyshardError,
+    PyshardWarning,
     exclude_from_ddp,
     optim,
     redistribute,
@@ -130,7 +132,10 @@ def overflow(kind, where):
         scaler.scale(loss * (math.inf if is_odd and where == "loss" else 1)).backward()
         if is_odd:
             head.weight.grad[0, 0] = math.inf
-        scaler.step(optimizer)
+        # GradScaler skips in silence, and then the optimizer is not even asked.
+        is_told = (step, where) == (1, "unscaled")
+        with pytest.warns(PyshardWarning, match="step was skipped") if is_told else nullcontext():
+            scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
         moved.append(not torch.equal(head.weight, before))

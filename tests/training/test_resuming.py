@@ -29,8 +29,11 @@ from pyshard import (
 from pyshard.checkpoint.formats import native
 from tests.checkpoint.arcface_trainer import backbone, resume_and_step
 from tests.checkpoint.cases import DATA, NAMES, flip, said, tensors
+from tests.notices import BUFFERS, NO_PLACE, SCHEDULE, allow
 from tests.ranks import run_ranks
 from tests.training.reference import batch
+
+STATE_NAMES = {"momentum": "momentum_buffer", "exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq"}
 
 
 def make_state(kind):
@@ -83,6 +86,7 @@ def test_three_ranks_resume_on_two_as_if_unbroken(tmp_path, kind):
     assert len(os.listdir(tmp_path / "run")) == 4
 
 
+@allow(SCHEDULE)
 def test_a_run_saved_in_version_1_still_resumes(tmp_path):
     pyshard.convert(DATA / "pyshard-v1" / "training", tmp_path / "run", world_size=5)
     expected, _ = train(tmp_path / "unbroken", optim.AdamW, 10)
@@ -231,7 +235,7 @@ def test_every_other_format_loads(cases, name, recwarn):
     assert_equal(
         head.weight.detach().numpy(), case.expected.get("master_weight", case.expected["weight"])
     )
-    for ours, torchs in {"momentum": "momentum_buffer", "exp_avg": "exp_avg"}.items():
+    for ours, torchs in STATE_NAMES.items():
         if ours in case.expected and "momentum_scale" not in said(recwarn):
             assert_equal(optimizer.state[head.weight][torchs].numpy(), case.expected[ours])
     assert ("momentum_scale" in said(recwarn)) == name.startswith(
@@ -242,6 +246,7 @@ def test_every_other_format_loads(cases, name, recwarn):
     optimizer.step()
 
 
+@allow(BUFFERS, NO_PLACE, SCHEDULE)
 @pytest.mark.parametrize("name", ["torch_v2_sgd", "torch_v2_adamw", "torch1_v1_adamw"])
 def test_a_run_moves_from_arcface_torch_to_us_and_back(cases, tmp_path, name):
     source, model, head = cases[name].path, backbone(), PartialFC(8, 103)
@@ -280,7 +285,7 @@ def test_what_does_not_fit_changes_nothing(cases, copy_of):
     with pytest.raises(FileExistsError, match="arcface-torch"):
         save_training_state(folder, {"head": head})
     (folder / "checkpoint_gpu_1.pt").unlink()
-    with pytest.raises(PyshardError, match="missing"):
+    with pytest.raises(PyshardError, match=r"checkpoint_gpu_1\.pt is missing"):
         load_training_state(folder, {"head": head}, missing_ok=True)
 
 
@@ -369,3 +374,26 @@ def test_optimizers_of_other_kinds_are_refused_or_start_afresh(cases, tmp_path):
     optimizer.state[head.weight]["row_var"] = torch.ones(103, 1)
     with pytest.raises(PyshardError, match="row_var"):
         save_training_state(tmp_path, {"head": head, "optimizer": optimizer})
+
+
+@pytest.mark.parametrize("compiled", ["at save", "at load"])
+def test_a_compiled_submodule_makes_no_difference(tmp_path, compiled):
+    def build(is_compiled):
+        layer = nn.Linear(4, 4)
+        layer = torch.compile(layer, backend="eager") if is_compiled else layer
+        return {"model": nn.Sequential(layer, nn.BatchNorm1d(4)), "head": PartialFC(4, 9)}
+
+    saved, loaded = build(compiled == "at save"), build(compiled == "at load")
+    save_training_state(tmp_path, saved)
+    load_training_state(tmp_path, loaded)
+    assert_close(*(list(state["model"].state_dict().values()) for state in (loaded, saved)))
+
+
+def test_a_corrupt_backbone_is_noticed_before_the_model_changes(tmp_path):
+    saved, model = nn.Linear(8, 8), nn.Linear(8, 8)
+    before = model.weight.detach().clone()
+    save_training_state(tmp_path, {"model": saved, "head": PartialFC(8, 9)})
+    flip(next(tmp_path.glob("state-*")), saved.bias.detach().numpy())
+    with pytest.raises(PyshardError, match="is corrupt"):
+        load_training_state(tmp_path, {"model": model, "head": PartialFC(8, 9)})
+    assert torch.equal(model.weight, before)

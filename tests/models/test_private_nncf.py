@@ -1,0 +1,35 @@
+"""What we rely on in NNCF, though it does not promise it."""
+
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from pyshard import private_api
+from pyshard.models import quantize
+from pyshard.models.extras import require
+from tests.models.nets import Tiny
+
+
+def test_nncf_names_its_hooks_and_its_tracing_can_be_switched():
+    class Watching(Tiny):
+        def forward(self, x):
+            self.seen = [private_api.is_nncf_tracing()]
+            with private_api.nncf_tracing(enabled=False):
+                self.seen.append(private_api.is_nncf_tracing())
+            return super().forward(x)
+
+    images = torch.randn(2, 3, 8, 8)
+    model = quantize(Watching(), [images])
+    model(images)
+    assert model.seen == [True, False]
+    assert private_api.NNCF_HOOKS in dict(model.named_children())
+
+
+def test_nncf_reports_each_call_with_its_name_and_modules():
+    require("nncf.torch", "This test")
+    model = nn.ModuleDict({"layer": nn.Linear(2, 2)})
+    model.forward = lambda x: model["layer"](x).relu()
+    calls = private_api.record_nncf_calls(model, (torch.ones(1, 2),))
+    assert [call.name for call in calls] == ["layer/linear/0", "/relu/0"]
+    assert calls[0].modules == [model, model["layer"]]
+    assert_close(calls[1].function(torch.tensor(-1.0)), torch.tensor(0.0))

@@ -1,0 +1,106 @@
+"""What every store must do, on each that there is."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import closing
+
+import fsspec
+import numpy as np
+import pytest
+
+import pyshard
+from pyshard import PyshardError
+from pyshard.storage.paths import locate
+from pyshard.storage.text import Undecodable, decode, write_text
+
+DATA = bytes(range(100))
+
+
+@pytest.fixture(params=["local", "memory"])
+def folder(request, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / "b.bin").write_bytes(DATA)
+    (tmp_path / "run" / "a é.txt").write_text("a")
+    source = tmp_path / "run"
+    if request.param == "memory":
+        source = f"memory://{tmp_path.name}"
+        fsspec.filesystem("memory").put(str(tmp_path / "run"), source, recursive=True)
+    location = locate(source, "source")
+    with closing(location.store):
+        yield location
+
+
+def test_a_folder_is_listed_and_its_files_are_read_by_ranges(folder):
+    assert folder.is_folder()
+    assert folder.files() == ["a é.txt", "b.bin"]
+    status = (folder / "b.bin").status()
+    assert (status.kind, status.size) == ("file", 100)
+    buffer = np.zeros(4, np.uint8)
+    with (folder / "b.bin").open() as file:
+        assert file.status() == status
+        assert file.read(7, 3) == DATA[7:10]
+        assert file.read_into(np.array([50, 2]), buffer)
+        assert not file.read_into(np.array([98]), buffer.copy())
+    assert buffer.tolist() == [50, 51, 2, 3]
+
+
+def test_a_missing_file_is_named_as_the_user_knows_it(folder):
+    assert not (folder / "c.bin").exists()
+    with pytest.raises(FileNotFoundError, match=f"Cannot read {folder}/c.bin"):
+        (folder / "c.bin").read_bytes()
+
+
+def test_downloads_go_when_the_store_is_closed(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    fsspec.filesystem("memory").pipe("/weights.bin", DATA)
+    location = locate("memory://weights.bin", "source")
+    assert location.read_bytes() == DATA
+    assert os.listdir(tmp_path)
+    with pytest.raises(PyshardError, match="URLs are only read"):
+        location.stage_file(overwrite=True)
+    location.store.close()
+    assert not os.listdir(tmp_path)
+
+
+def test_a_url_is_never_taken_for_a_local_folder(cases, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    url = "s3://key:secret@bucket/run"
+    for call in (
+        lambda: pyshard.convert(cases["torch_v2_sgd"].path, url),
+        lambda: pyshard.save_training_state(url, {"head": pyshard.PartialFC(2, 3)}),
+        lambda: pyshard.load_training_state(url, {"a": pyshard.PartialFC(2, 3)}, missing_ok=True),
+    ):
+        with pytest.raises(PyshardError, match=r"local path, not the URL s3://bucket/run\.$"):
+            call()
+    assert not os.listdir(tmp_path)
+
+
+def test_a_draft_that_is_not_committed_leaves_nothing(tmp_path):
+    location = locate(tmp_path / "notes.txt", "path")
+    write_text(location.stage_file(overwrite=False), "old")
+    staging = location.stage_file(overwrite=True)
+    with staging as draft, draft.create(staging.name) as file:
+        file.write(0, b"new")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_text_is_the_same_however_it_was_saved(encoding):
+    assert decode("Zoë\n李\n".encode(encoding)) == "Zoë\n李\n"
+
+
+def test_text_in_another_encoding_is_refused_by_line():
+    with pytest.raises(Undecodable, match="line 2"):
+        decode("Ann\nZoë\n".encode("latin-1"))
+
+
+def test_writing_a_configuration_does_not_import_the_converter(tmp_path):
+    script = (
+        "import sys, pyshard\n"
+        "pyshard.models.dump_config({'a': 1}, 'run.yaml')\n"
+        "assert 'pyshard.checkpoint' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    assert (tmp_path / "run.yaml").read_text() == "a: 1\n"

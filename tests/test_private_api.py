@@ -1,0 +1,173 @@
+"""What we rely on in torch and Paddle, though they do not promise it."""
+
+import ast
+from collections import OrderedDict
+from pathlib import Path
+
+import paddle
+import pytest
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data import DataLoader
+
+from pyshard import private_api
+from tests.ranks import run_ranks
+
+
+def test_everything_in_the_module_has_a_test():
+    module = ast.parse(Path(private_api.__file__).read_text())
+    functions = [node.name for node in module.body if isinstance(node, ast.FunctionDef)]
+    files = Path(__file__), Path(__file__).parent / "models" / "test_private_nncf.py"
+    tests = "".join(file.read_text() for file in files)
+    untested = [name for name in functions if f"private_api.{name}(" not in tests]
+    assert [name for name in untested if not name.startswith("_")] == []
+
+
+def test_norms_and_scaling_of_many_tensors():
+    tensors = [torch.tensor([3.0, -4.0]), torch.ones(2, 2)]
+    assert [float(norm) for norm in private_api.norms(tensors, 2)] == [5, 2]
+    private_api.scale_all(tensors, torch.tensor(2.0))
+    assert [float(norm) for norm in private_api.norms(tensors, 1)] == [14, 8]
+
+
+def test_an_uncoalesced_tensor_gives_its_own_values():
+    sparse = torch.sparse_coo_tensor([[0, 0]], [1.0, 2.0], [3], check_invariants=True)
+    private_api.sparse_values(sparse).mul_(2)
+    assert sparse.to_dense().tolist() == [6, 0, 0]
+
+
+def test_a_subclass_without_storage_dispatches_and_is_not_forced_on_results():
+    class Sevens(torch.Tensor):
+        __torch_function__ = private_api.no_torch_function()
+
+        @classmethod
+        def __torch_dispatch__(cls, operator, types, args=(), kwargs=None):
+            plain = private_api.map_instances(cls, lambda x: torch.full(x.shape, 7.0), args)
+            return operator(*plain, **kwargs or {})
+
+    sevens = private_api.tensor_without_storage(Sevens, (2,), like=torch.empty(0))
+    joined = torch.cat([sevens, torch.ones(1)])
+    assert (type(joined), joined.tolist()) == (torch.Tensor, [7, 7, 1])
+
+
+def test_operators_describe_their_arguments():
+    aten = torch.ops.aten
+    expected = [("self", True), ("other", False), ("alpha", False)]
+    assert private_api.arguments_of(aten.add_.Tensor) == expected
+    assert private_api.arguments_of(aten.t.default) == [("self", True)]
+    assert private_api.overload_of(aten.add.Tensor) == "Tensor"
+
+
+def test_torchs_own_tools_call_the_operators_that_we_handle():
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            seen.add(operator.overloadpacket)
+            return operator(*args, **kwargs or {})
+
+    seen = set()
+    weight = nn.Parameter(torch.ones(2))
+    optimizer = torch.optim.Adam([weight], foreach=True)
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(weight.sum()).backward()
+    with Recorder():
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_([weight], 1, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+        weight.double()
+    assert set(private_api.operators()) <= seen
+
+
+def test_a_compiled_module_keeps_the_original_under_a_known_name():
+    layer = nn.Linear(1, 1, bias=False)
+    compiled = torch.compile(layer, backend="eager")
+    assert private_api.compiled_module(compiled) is layer
+    assert private_api.compiled_module(layer) is None
+    assert list(compiled.state_dict()) == [f"{private_api.COMPILED_CHILD}.weight"]
+
+
+def test_every_norm_with_running_statistics_is_known():
+    layers = [nn.BatchNorm1d(1), nn.SyncBatchNorm(1), nn.InstanceNorm2d(1), nn.LayerNorm(1)]
+    assert [private_api.keeps_statistics(layer) for layer in layers] == [True, True, True, False]
+
+
+def test_hooks_are_listed_and_a_state_dict_hook_can_record_metadata():
+    def record(module, state, prefix, metadata):
+        metadata["note"] = "kept"
+
+    layer = nn.BatchNorm1d(1)
+    layer.register_forward_pre_hook(print)
+    assert private_api.forward_pre_hooks(layer) == [print]
+    private_api.add_state_dict_hook(layer, record)
+    assert private_api.state_metadata(layer.state_dict()) == {"": {"version": 2, "note": "kept"}}
+
+
+def test_metadata_reaches_the_module_that_loads_it():
+    seen = []
+    layer = nn.Identity()
+    layer.register_load_state_dict_pre_hook(lambda *arguments: seen.append(arguments[3]))
+    state = OrderedDict()
+    private_api.set_state_metadata(state, {"": {"version": 7}})
+    layer.load_state_dict(state)
+    assert seen == [{"version": 7}]
+
+
+def test_a_step_can_leave_out_the_hooks():
+    calls = []
+    weight = nn.Parameter(torch.ones(1))
+    weight.grad = torch.ones(1)
+    optimizer = torch.optim.SGD([weight], lr=0.25)
+    optimizer.register_step_pre_hook(lambda *_: calls.append("hook"))
+    with torch.no_grad():
+        private_api.step_without_hooks(torch.optim.SGD, optimizer)
+    assert (weight.item(), calls) == (0.75, [])
+
+
+class Pair(nn.Module):
+    def __init__(self, value):
+        super().__init__()
+        self.shared = nn.Parameter(torch.full([1], value))
+        self.own = nn.Parameter(torch.full([1], value))
+
+    def forward(self):
+        self.is_averaged = [each is self.shared for each in private_api.parameters_of_running_ddp()]
+        return self.shared + self.own
+
+
+def wrap_a_pair():
+    pair = Pair(float(torch.distributed.get_rank()))
+    private_api.hide_from_ddp(pair, ["own"])
+    DistributedDataParallel(pair)()
+    after = private_api.parameters_of_running_ddp()
+    return pair.shared.item(), pair.own.item(), pair.is_averaged, after
+
+
+def test_ddp_leaves_hidden_parameters_alone_and_shows_the_others_while_it_runs():
+    assert run_ranks(2, wrap_a_pair) == [(0, 0, [True], []), (0, 1, [True], [])]
+
+
+def test_a_sampler_can_see_how_many_batches_its_loader_has_delivered():
+    class Batches:
+        def __iter__(self):
+            self.loader = private_api.calling_loader()
+            yield from ([index] for index in range(5))
+
+    batches = Batches()
+    delivered = [batches.loader.delivered for _ in DataLoader(range(5), batch_sampler=batches)]
+    assert delivered == [1, 2, 3, 4, 5]
+    assert private_api.calling_loader() is None
+
+
+def test_paddle_notices_a_tensor_that_was_marked_as_written():
+    tensor = paddle.ones([2])
+    private_api.mark_paddle_tensor_written(tensor)
+    assert tensor.inplace_version == 1
+
+
+def test_paddle_operators_run_on_the_guarded_place():
+    with private_api.paddle_place_guard(paddle, paddle.CPUPlace()):
+        assert paddle.empty([1]).place.is_cpu_place()
+    with pytest.raises(ValueError, match="Place Type"), private_api.paddle_place_guard(paddle, 0):
+        paddle.empty([1])
