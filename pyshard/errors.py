@@ -60,6 +60,10 @@ def ambiguous(problem: str, option: str, meaning: str = "to choose") -> Ambiguou
     return error
 
 
+class ChangedError(CheckpointError):
+    """A checkpoint was saved again while it was being read. It may well be whole."""
+
+
 class WeightsError(CheckpointError, RuntimeError):
     """A file holds no weights, or not the model's. torch raises RuntimeError for that."""
 
@@ -78,6 +82,10 @@ class StorageError(PyshardError, OSError):
 
 class NotFoundError(StorageError, FileNotFoundError):
     """A path does not exist."""
+
+
+class ReplacedError(ChangedError, NotFoundError):
+    """A file of an opened checkpoint is no longer there."""
 
 
 class ExistsError(StorageError, FileExistsError):

@@ -1,7 +1,7 @@
 """How a store takes output: it appears whole or not at all, and replaces only what it may."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -38,7 +38,7 @@ class Draft(ABC):
 
     @abstractmethod
     def sync_file(self, name: str) -> None:
-        """Wait until the file would survive a crash."""
+        """Wait until the file would survive a crash. That makes it part of the commit."""
 
     @abstractmethod
     def sync_listing(self) -> None:
@@ -86,7 +86,11 @@ class Staging(ABC):
         """Discards whatever was not committed."""
 
     @abstractmethod
-    def commit(self) -> None: ...
+    def commit(self, others: Mapping[str, int] | None = None) -> None:
+        """The files synced through our draft, and `others`, which were by those who joined it.
+
+        Each is first seen to have its size. No listing is trusted, since one can be stale.
+        """
 
     @abstractmethod
     def invite(self, token: str) -> None:

@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks.runs import write_arcface_torch
 from pyshard import PyshardError, convert, merge, open_checkpoint, verify
-from pyshard.storage.local import staging
+from pyshard.storage.local import folders
 from tests.checkpoint.cases import snapshot
 from tests.notices import GUESSED_SETTINGS, HEAD_ALONE, LACKING, RANKS_DIFFER, SCHEDULE, allow
 
@@ -171,7 +171,7 @@ def test_a_full_disk_leaves_the_destination(cases, tmp_path, format):
 @pytest.mark.parametrize("can_link", [True, False])
 def test_overwrite_replaces_one_checkpoint_and_nothing_else(cases, copy_of, monkeypatch, can_link):
     if not can_link:
-        monkeypatch.setattr(staging, "_link", lambda source, target: None)
+        monkeypatch.setattr(folders, "link", lambda source, target: None)
     folder = copy_of("torch_v2_sgd_cuda_tags")
     add_foreign_files(folder)
     (folder / "checkpoint_gpu_7.pt").rename(folder / "checkpoint_gpu_7.pt.bak")

@@ -13,7 +13,7 @@ import torch
 
 from benchmarks.runs import write_arcface_torch
 from pyshard import PyshardError, convert, merge, open_checkpoint, remap, verify
-from tests.checkpoint.cases import flip, tensors
+from tests.checkpoint.cases import DATA, flip, tensors
 from tests.notices import HEAD_ALONE, RANKS_DIFFER, SCHEDULE, STATE_OF_RANK_0, allow
 
 SHARDS = {
@@ -184,8 +184,9 @@ def test_a_checkpoint_runs_no_code_and_its_objects_are_carried_inert(copy_of, tm
     assert proof.exists()
 
 
-def test_a_manifest_cannot_name_a_file_outside_its_folder(cases, tmp_path):
-    convert(cases["unicom"].path, folder := tmp_path / "ours", format="pyshard")
+def test_a_manifest_cannot_name_a_file_outside_its_folder(tmp_path):
+    # One with no checksum, which would fail first.
+    folder = shutil.copytree(DATA / "pyshard-v1" / "training", tmp_path / "ours")
     manifest = json.loads((folder / "manifest.json").read_text())
     name = manifest["state"]["file"]
     (folder / name).rename(tmp_path / name)

@@ -4,6 +4,7 @@ Paddle wraps a dynamic tensor in a call of `tuple`, and a static one in a call o
 keeps these as inert calls; `unwrap` looks inside them.
 """
 
+import math
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from pyshard.checkpoint.inert.pickler import LATIN_1, Pickler, bytes_opcode
-from pyshard.checkpoint.inert.tree import Global, Instance, rewrite
-from pyshard.checkpoint.inert.unpickler import Unpickler
+from pyshard.checkpoint.inert.tree import Global, Instance, rewrite, walk
+from pyshard.checkpoint.inert.unpickler import TOO_LONG, LongText, Unpickler
 from pyshard.checkpoint.streaming.lazy import Columns, InMemory, LazyArray, Writable
 from pyshard.checkpoint.streaming.sink import OutputFile
-from pyshard.checkpoint.streaming.source import Payload, SourceFile
+from pyshard.checkpoint.streaming.source import MAX_HEADER_BYTES, Payload, SourceFile
 from pyshard.checkpoint.streaming.stored import StoredArray
 from pyshard.resharding.dtypes import numpy_dtype
 
@@ -85,9 +86,23 @@ def _as_array(node: Any) -> Any:
         data = data.args[0]
     elif _calls(data, Global("builtins", "bytes")):
         data = b""
+    if isinstance(data, LongText):
+        if data.payload.size > 2 * math.prod(shape) * dtype.itemsize:
+            raise ValueError("an array has more bytes than its shape allows")
+        data = data.load()
     if isinstance(data, str):
         data = data.encode("latin-1")
     return InMemory(np.frombuffer(data, dtype).reshape(shape, order="F" if fortran else "C"))
+
+
+def _with_texts(tree: Any) -> Any:
+    """The long strings that are not arrays count towards the pickle's limit."""
+    sizes = [node.payload.size for node in walk(tree) if isinstance(node, LongText)]
+    if not sizes:
+        return tree
+    if sum(sizes) > MAX_HEADER_BYTES:
+        raise ValueError(TOO_LONG)
+    return rewrite(tree, lambda node: node.load() if isinstance(node, LongText) else node)
 
 
 def recognises(file: SourceFile, start: bytes) -> bool:
@@ -97,6 +112,7 @@ def recognises(file: SourceFile, start: bytes) -> bool:
 def load(file: SourceFile) -> Any:
     with file.parsing("a Paddle file"), file.stream() as stream:
         tree = rewrite(Unpickler(stream, file.size, file).load(), _as_array)
+        tree = _with_texts(tree)
         if isinstance(tree, dict):  # Protocols 2 and 3 cut arrays of 1 GiB or more into slices.
             for key, split in tree.pop(_SPLIT_TABLE, {}).items():
                 slices = [tree.pop(name).load() for name in split["slices"]]

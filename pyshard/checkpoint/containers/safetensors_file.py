@@ -4,6 +4,7 @@ import json
 import struct
 from collections.abc import Mapping
 
+from pyshard.checkpoint.inert import json_tree
 from pyshard.checkpoint.inert.tree import checked
 from pyshard.checkpoint.streaming.lazy import LazyArray, Writable
 from pyshard.checkpoint.streaming.sink import OutputFile
@@ -33,7 +34,7 @@ def load(file: SourceFile) -> dict[str, LazyArray]:
     with file.parsing("a safetensors file"):
         (length,) = file.unpack("<Q", 0)
         arrays = {}
-        for name, entry in json.loads(file.read(8, length)).items():
+        for name, entry in json_tree.parse(file.read(8, length)).items():
             if name != "__metadata__":
                 begin, end = (checked(offset, int) for offset in entry["data_offsets"])
                 if begin < 0:

@@ -15,7 +15,7 @@ from pyshard.checkpoint.inert.unpickler import Unpickler
 from pyshard.checkpoint.streaming.lazy import Columns, LazyArray, Writable
 from pyshard.checkpoint.streaming.reader import checksum
 from pyshard.checkpoint.streaming.sink import OutputFile
-from pyshard.checkpoint.streaming.source import Payload, SourceFile
+from pyshard.checkpoint.streaming.source import MAX_HEADER_BYTES, Payload, SourceFile
 from pyshard.checkpoint.streaming.stored import StoredArray, compact_strides
 from pyshard.resharding.dtypes import numpy_dtype
 
@@ -86,6 +86,8 @@ class _TorchUnpickler(Unpickler):
             strides = [operator.index(stride) * dtype.itemsize for stride in strides]
             offset = operator.index(offset) * dtype.itemsize
             tensor = Tensor(storage.array.payload, dtype, shape, strides, offset)
+            if tensor.nbytes > max(storage.array.nbytes, MAX_HEADER_BYTES):
+                raise ValueError(f"a tensor repeats its values up to {tensor.nbytes} bytes")
             tensor.device = storage.device
         else:
             return call

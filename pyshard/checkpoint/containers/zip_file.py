@@ -17,6 +17,9 @@ from pyshard.checkpoint.streaming.sink import OutputFile
 from pyshard.checkpoint.streaming.source import Payload
 
 MAGIC = b"PK\x03\x04"
+_ENTRY_MAGIC = b"PK\x01\x02"
+# More than a pickle within its own limit can refer to.
+_MAX_MEMBERS = 250_000
 _LOCAL = struct.Struct("<4sHHHHHIIIHH")
 _CENTRAL = struct.Struct("<4sHHHHHHIIIHHHHHII")
 _ZIP64_END = struct.Struct("<4sQHHIIQQQQ")
@@ -54,7 +57,11 @@ class _Window(io.RawIOBase):
             return b""
         self._stream.seek(self._payload.offset + self._position)
         self._position += size
-        return self._stream.read(size)
+        data = self._stream.read(size)
+        # zipfile reads the directory at once, and then makes a large object of every entry.
+        if data.count(_ENTRY_MAGIC) > _MAX_MEMBERS:
+            raise self._payload.file.error(f"has more members than the limit of {_MAX_MEMBERS}.")
+        return data
 
 
 def directory(archive: Payload) -> list[zipfile.ZipInfo]:
@@ -128,7 +135,7 @@ def _directory_entry(name: bytes, size: int, offset: int, crc: int) -> bytes:
     size, offset = min(size, _OVERFLOW), min(offset, _OVERFLOW)
     unused = 0, 0, 0, 0  # The comment's length, the disk, and two kinds of attribute.
     fields = _VERSION, *_COMMON, crc, size, size, len(name), len(extra), *unused, offset
-    return _CENTRAL.pack(b"PK\x01\x02", *fields) + name + extra
+    return _CENTRAL.pack(_ENTRY_MAGIC, *fields) + name + extra
 
 
 def _end_records(count: int, size: int, start: int) -> bytes:

@@ -14,7 +14,7 @@ import numpy as np
 import pyshard
 from pyshard.checkpoint.containers import safetensors_file
 from pyshard.checkpoint.contents import FACTORS, Contents, Convention, Head, Reading
-from pyshard.checkpoint.formats.common import shards
+from pyshard.checkpoint.formats.common import seal, shards
 from pyshard.checkpoint.formats.common.folder import Folder
 from pyshard.checkpoint.formats.common.format import ReadOptions, WritableFormat, WriteOptions
 from pyshard.checkpoint.formats.common.shards import Shard
@@ -24,9 +24,9 @@ from pyshard.checkpoint.leftovers import Leftovers, UndecodedRecord
 from pyshard.checkpoint.streaming.lazy import InMemory, LazyArray
 from pyshard.checkpoint.streaming.reader import checksum
 from pyshard.checkpoint.streaming.sink import OutputFile, Sink
-from pyshard.checkpoint.streaming.source import MAX_SHARDS
+from pyshard.checkpoint.streaming.source import MAX_HEADER_BYTES, MAX_NODES, MAX_SHARDS, SourceFile
 from pyshard.checkpoint.streaming.stored import StoredArray
-from pyshard.errors import PyshardError
+from pyshard.errors import ArgumentError, PyshardError
 from pyshard.partition import Partition
 
 VERSION = 1
@@ -89,9 +89,16 @@ def _write_state(contents: Contents, token: str, sink: Sink) -> FileEntry:
         "heads": heads,
         "native": record.to_tree() if record else None,
         "companions": contents.companions,
+        seal.IS_SEALED: True,
     }
     document, arrays = json_tree.encode(parts)
-    arrays[_TREE] = InMemory(np.frombuffer(json.dumps(document).encode(), np.uint8))
+    text = json.dumps(document).encode()
+    if len(text) > MAX_HEADER_BYTES:
+        raise ArgumentError(
+            f"The state's strings, bytes and lists take {len(text)} bytes, and could not be read "
+            f"back: the limit is {MAX_HEADER_BYTES}. Store large values as arrays or tensors."
+        )
+    arrays[_TREE] = InMemory(np.frombuffer(text, np.uint8))
     (entry,) = write_files({f"state-{token}.safetensors": arrays}, sink)
     return entry
 
@@ -122,7 +129,18 @@ def write_manifest(
         "heads": heads,
         "state": _write_state(contents, token, sink),
     }
-    sink.write(MANIFEST, json.dumps(manifest, indent=1).encode() + b"\n")
+    sink.write(MANIFEST, json.dumps(seal.sealed(manifest), indent=1).encode() + b"\n")
+
+
+def _read_manifest(file: SourceFile) -> Any:
+    with file.parsing("a pyshard manifest"):
+        return json_tree.parse(file.read(0, file.size))
+
+
+def has_unchecked_manifest(reading: Reading) -> bool:
+    """As 0.1.0 wrote them."""
+    manifests = [file for file in reading.files if file.name == MANIFEST]
+    return reading.format == PYSHARD.name and not seal.is_sealed(_read_manifest(manifests[0]))
 
 
 def _read_file(folder: Folder, entry: FileEntry) -> dict[str, LazyArray]:
@@ -153,9 +171,20 @@ def _read_state(folder: Folder, entry: FileEntry) -> dict[str, Any]:
     arrays = _read_file(folder, entry)
     document = arrays.pop(_TREE)
     folder.file(MANIFEST).require_header_size(document.nbytes)
-    parts: dict[str, Any] = json_tree.decode(json.loads(document.load().tobytes()), arrays)
+    # A tag makes up to three values of one node.
+    tagged = json_tree.parse(document.load().tobytes(), limit=3 * MAX_NODES)
+    parts: dict[str, Any] = json_tree.decode(tagged, arrays)
     require_shallow(parts)
     return parts
+
+
+def _require_order(entries: Sequence[FileEntry], index: int, state_file: str) -> None:
+    """Each shard's name says whose it is."""
+    token = state_file.removeprefix("state-").removesuffix(".safetensors")
+    for rank, entry in enumerate(entries):
+        expected = shard_name(index, rank, len(entries), token)
+        if entry["file"] != expected:
+            raise ValueError(f"it lists {entry['file']} in the place of {expected}")
 
 
 def _read_head(folder: Folder, entry: Mapping[str, Any], extras: Mapping[str, Any]) -> Head:
@@ -170,22 +199,22 @@ def _read_head(folder: Folder, entry: Mapping[str, Any], extras: Mapping[str, An
     head = replace(
         shards.join({name: found[name] for name in entry["tensors"]}),
         convention=frozenset(entry["momentum_convention"]),
-        step=extras["step"],
-        settings=extras["settings"],
-        buffers=extras["buffers"],
-        parameter=extras["parameter"],
+        step=None if extras["step"] is None else checked(extras["step"], int),
+        settings=checked(extras["settings"], dict),
+        buffers=checked(extras["buffers"], dict),
+        parameter=None if extras["parameter"] is None else checked(extras["parameter"], int),
     )
     is_as_stated = all(entry[key] == value for key, value in _describe(head).items())
     if not is_as_stated or found.keys() != head.tensors.keys() or head.convention - set(FACTORS):
         raise ValueError("it describes a head otherwise than the shards do")
-    if len({shard["file"] for shard in entry["shards"]}) != len(ranks):
-        raise ValueError("it lists a shard twice")
     return head
 
 
 def _read_leftovers(origin: str, parts: Mapping[str, Any]) -> Leftovers | None:
     record = None if parts["native"] is None else UndecodedRecord(parts["native"])
-    companions = dict(parts["companions"])
+    companions = {}
+    for name, data in parts["companions"].items():
+        companions[checked(name, str)] = checked(data, LazyArray)
     if not origin and record is None and not companions:
         return None
     return Leftovers(origin=origin, record=record, companions=companions)
@@ -210,14 +239,14 @@ class Pyshard(WritableFormat):
         if MANIFEST not in folder:
             return {"": members} if members and not folder.is_mid_commit else {}
         with suppress(PyshardError):
-            manifest = folder.json(MANIFEST)
+            manifest = _read_manifest(folder.file(MANIFEST))
             if isinstance(manifest, dict) and manifest.get("format") == self.name:
                 named = set(re.findall(_MEMBER, json.dumps(manifest)))
                 return {"": [MANIFEST, *(name for name in members if name in named)]}
         return {"": [MANIFEST, *members]} if members else {}
 
     def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Reading:
-        manifest = folder.json(MANIFEST)
+        manifest = _read_manifest(folder.file(MANIFEST))
         file = folder.file(MANIFEST)
         with file.parsing("a pyshard manifest"):
             if (version := manifest["version"]) != VERSION:
@@ -225,14 +254,21 @@ class Pyshard(WritableFormat):
                     f"is in version {version!r} of the pyshard format, but pyshard "
                     f"{pyshard.__version__} reads up to version {VERSION}. Upgrade pyshard."
                 )
+            if not seal.is_intact(manifest):
+                raise file.error(
+                    "is corrupt or has been edited: it fails its CRC-32 checksum. Copy it again."
+                )
             parts = _read_state(folder, manifest["state"])
+            seal.require_agreement(manifest, parts)
             heads = {}
-            for name, entry in manifest["heads"].items():
-                heads[name] = _read_head(folder, entry, parts["heads"][name])
+            for index, (name, extras) in enumerate(parts["heads"].items()):
+                entry = manifest["heads"][name]
+                _require_order(entry["shards"], index, manifest["state"]["file"])
+                heads[name] = _read_head(folder, entry, extras)
             contents = Contents(
                 heads=heads,
                 framework=checked(manifest["framework"], str),
-                state=dict(parts["state"]),
+                state=dict(checked(parts["state"], dict)),
                 roles={role: checked(key, str) for role, key in manifest["roles"].items()},
                 leftovers=_read_leftovers(checked(manifest["origin"], str), parts),
             )

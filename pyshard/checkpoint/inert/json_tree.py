@@ -1,17 +1,26 @@
 """An inert tree as JSON, with its arrays set aside. docs/file-format.md specifies the tags."""
 
 import base64
+import json
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from pyshard.checkpoint.inert.tree import Global, Instance, StateDict, Storage
+from pyshard.checkpoint.inert.tree import Global, Instance, StateDict, Storage, as_global, checked
 from pyshard.checkpoint.streaming.lazy import LazyArray
 from pyshard.checkpoint.streaming.source import MAX_NESTING, MAX_NODES, Payload
 from pyshard.checkpoint.streaming.stored import bytes_of
 from pyshard.errors import ArgumentTypeError
 
 _COLLECTIONS = {"$tuple": tuple, "$set": set, "$frozenset": frozenset}
+
+
+def parse(data: bytes, limit: int = MAX_NODES) -> Any:
+    """`json.loads`, unless that would take too much memory. Raises ValueError."""
+    # Every value but the first follows one of these.
+    if sum(data.count(mark) for mark in (b",", b"[", b"{")) > limit:
+        raise ValueError(f"it is beyond the limit of {limit} values")
+    return json.loads(data)
 
 
 def encode(tree: Any) -> tuple[Any, dict[str, LazyArray]]:
@@ -90,6 +99,14 @@ def _join(path: str, key: Any) -> str:
     return f"{path}.{name}" if path else name
 
 
+def _instance(
+    callable: Any, args: Any, opcode: Any, state: Any, appended: Any, assigned: Any
+) -> Any:
+    if opcode not in ("reduce", "new", "new_ex") or (opcode == "new_ex" and len(args) != 2):
+        raise ValueError("an object's description is malformed")
+    return Instance(callable, args, opcode, state, checked(appended, list), checked(assigned, dict))
+
+
 def decode(document: Any, arrays: Mapping[str, LazyArray]) -> Any:
     """A malformed document raises ValueError, TypeError or LookupError."""
 
@@ -116,11 +133,14 @@ def decode(document: Any, arrays: Mapping[str, LazyArray]) -> Any:
             case "$bytes":
                 return base64.b64decode(body, validate=True)
             case "$global":
-                return Global(*body)
+                return as_global(*body)
             case "$object":
-                return Instance(*body)
+                return _instance(*body)
             case "$storage":
-                return Storage(*body)
+                kind, array, device = body
+                return Storage(
+                    checked(kind, Global), checked(array, LazyArray), checked(device, str)
+                )
             case "$tensor":
                 return arrays[body]
         return _COLLECTIONS[tag](body)

@@ -17,6 +17,13 @@ class Global(NamedTuple):
     name: str
 
 
+def as_global(module: Any, name: Any) -> Global:
+    """From a file. Raises ValueError for a name that could not be pickled again."""
+    if type(module) is not str or type(name) is not str or not f"{module}{name}".isprintable():
+        raise ValueError("a global's name is malformed")
+    return Global(module, name)
+
+
 @dataclass(eq=False, slots=True)
 class Instance:
     """A call that a pickle asks for. It is never made, only written back as it was."""

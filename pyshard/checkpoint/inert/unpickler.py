@@ -7,6 +7,7 @@ whole, and a few bytes can make it allocate gigabytes or overflow the C stack.
 import pickle
 import struct
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from pyshard.checkpoint.inert.tree import (
@@ -14,26 +15,50 @@ from pyshard.checkpoint.inert.tree import (
     Instance,
     Persistent,
     StateDict,
+    as_global,
     require_shallow,
 )
-from pyshard.checkpoint.streaming.source import MAX_NODES, Payload, SourceFile
+from pyshard.checkpoint.streaming.source import (
+    MAX_COLLECTIONS,
+    MAX_HEADER_BYTES,
+    MAX_INTEGER_BYTES,
+    MAX_NODES,
+    Payload,
+    SourceFile,
+)
+from pyshard.checkpoint.streaming.stored import bytes_of
 
 ORDERED_DICT = Global("collections", "OrderedDict")
 _PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 _MAX_KEY_PARTS = 64
+_LONG_TEXT_BYTES = 1024
+TOO_LONG = f"its pickle is beyond the limit of {MAX_HEADER_BYTES >> 20} MiB"
+
+
+@dataclass(frozen=True, eq=False)
+class LongText:
+    """A string that is still in its file. In protocol 2 it may be an array, of any size."""
+
+    payload: Payload
+    encoding: str
+
+    def load(self) -> str:
+        return str(bytes_of(self.payload).load().data, self.encoding, "surrogatepass")
 
 
 class Unpickler:
     """Subclasses recognise what their container defines in `reduce` and `persistent`.
 
     The other methods are the machine that the tables of opcodes drive.
-    With `file`, which `stream` must then read, long byte strings stay in it as Payloads.
+    With `file`, which `stream` must then read, long strings stay in it, as Payload or LongText.
     """
 
     def __init__(self, stream: BinaryIO, size: int, file: SourceFile | None = None) -> None:
         self._stream = stream
         self._size = size
         self._file = file
+        self._bytes_read = 0
+        self._collections = 0
         self.stack: list[Any] = []
         self._marks: list[list[Any]] = []
         self.memo: dict[int, Any] = {}
@@ -79,18 +104,40 @@ class Unpickler:
     def read_bytes(self, length: int) -> bytes:
         if length > self._size:
             raise ValueError("it ends early")
+        self._bytes_read += length
+        if self._bytes_read > MAX_HEADER_BYTES:
+            raise ValueError(TOO_LONG)
         return self._stream.read(length)
+
+    def read_integer(self, width: int) -> int:
+        length = self.read_number(width)
+        if length > MAX_INTEGER_BYTES:
+            raise ValueError(f"an integer is beyond the limit of {MAX_INTEGER_BYTES} bytes")
+        return int.from_bytes(self.read_bytes(length), "little", signed=True)
+
+    def counted(self, collection: Any) -> Any:
+        """One byte makes an empty one, which takes up to 216 in memory."""
+        self._collections += 1
+        if self._collections > MAX_COLLECTIONS:
+            raise ValueError(f"it is beyond the limit of {MAX_COLLECTIONS} lists, dicts and sets")
+        return collection
 
     def read_blob(self, width: int) -> bytes | Payload:
         length = self.read_number(width)
         if self._file is None:
             return self.read_bytes(length)
-        payload = Payload(self._file, self._stream.tell(), length)
+        return self._skip(self._file, length)
+
+    def _skip(self, file: SourceFile, length: int) -> Payload:
+        payload = Payload(file, self._stream.tell(), length)
         self._stream.seek(length, 1)
         return payload
 
-    def read_text(self, width: int) -> str:
-        return self.read_sized(width).decode("utf-8", "surrogatepass")
+    def read_text(self, width: int, encoding: str = "utf-8") -> str | LongText:
+        length = self.read_number(width)
+        if length > _LONG_TEXT_BYTES and self._file is not None:
+            return LongText(self._skip(self._file, length), encoding)
+        return self.read_bytes(length).decode(encoding, "surrogatepass")
 
     def read_line(self) -> str:
         return self._stream.readline(1024).decode().removesuffix("\n")
@@ -163,9 +210,8 @@ def _keys(keys: Any) -> Any:
 
 
 def _global(module: Any, name: Any) -> Global:
-    if type(module) is not str or type(name) is not str or "\n" in module + name:
-        raise ValueError("a global's name is malformed")
-    return Global(_PYTHON_2_MODULES.get(module, module), name)
+    found = as_global(module, name)
+    return Global(_PYTHON_2_MODULES.get(module, module), found.name)
 
 
 # Protocols 2 to 5, without out-of-band buffers and the extension registry.
@@ -192,14 +238,14 @@ _VALUES: dict[bytes, Callable[[Unpickler], object]] = {
     pickle.NEWFALSE: lambda u: False,
     pickle.BININT2: lambda u: u.read_number(2),
     pickle.BININT: lambda u: u.read_number(4, signed=True),
-    pickle.LONG1: lambda u: u.read_number(u.read_number(1), signed=True),
-    pickle.LONG4: lambda u: int.from_bytes(u.read_sized(4), "little", signed=True),
+    pickle.LONG1: lambda u: u.read_integer(1),
+    pickle.LONG4: lambda u: u.read_integer(4),
     pickle.BINFLOAT: lambda u: struct.unpack(">d", u.read_bytes(8))[0],
     pickle.SHORT_BINUNICODE: lambda u: u.read_text(1),
     pickle.BINUNICODE: lambda u: u.read_text(4),
     pickle.BINUNICODE8: lambda u: u.read_text(8),
-    pickle.SHORT_BINSTRING: lambda u: u.read_sized(1).decode("latin-1"),
-    pickle.BINSTRING: lambda u: u.read_sized(4).decode("latin-1"),
+    pickle.SHORT_BINSTRING: lambda u: u.read_text(1, "latin-1"),
+    pickle.BINSTRING: lambda u: u.read_text(4, "latin-1"),
     pickle.SHORT_BINBYTES: lambda u: u.read_sized(1),
     pickle.BINBYTES: lambda u: u.read_blob(4),
     pickle.BINBYTES8: lambda u: u.read_blob(8),
@@ -209,10 +255,10 @@ _VALUES: dict[bytes, Callable[[Unpickler], object]] = {
     pickle.TUPLE2: lambda u: u.pop(2),
     pickle.TUPLE3: lambda u: u.pop(3),
     pickle.TUPLE: lambda u: tuple(u.since_mark()),
-    pickle.EMPTY_LIST: lambda u: [],
-    pickle.EMPTY_DICT: lambda u: {},
-    pickle.EMPTY_SET: lambda u: set(),
-    pickle.FROZENSET: lambda u: frozenset(_keys(u.since_mark())),
+    pickle.EMPTY_LIST: lambda u: u.counted([]),
+    pickle.EMPTY_DICT: lambda u: u.counted({}),
+    pickle.EMPTY_SET: lambda u: u.counted(set()),
+    pickle.FROZENSET: lambda u: u.counted(frozenset(_keys(u.since_mark()))),
     pickle.GLOBAL: lambda u: _global(u.read_line(), u.read_line()),
     pickle.STACK_GLOBAL: lambda u: _global(*u.pop(2)),
     pickle.REDUCE: Unpickler.call,

@@ -1,5 +1,6 @@
 """Writing a checkpoint again, in another format or for another number of ranks."""
 
+from functools import partial
 from typing import Any
 
 from pyshard import events
@@ -8,6 +9,7 @@ from pyshard.checkpoint.contents import Reading
 from pyshard.checkpoint.formats.common.format import WriteOptions
 from pyshard.checkpoint.opened import Source, opened
 from pyshard.checkpoint.operations.adapt import Adaptation, float_dtype
+from pyshard.checkpoint.operations.one_save import Hold, on_one_save
 from pyshard.checkpoint.operations.publish import (
     publish,
     rank_count,
@@ -49,19 +51,14 @@ def convert(
     dtype = float_dtype(dtype)
     world_size = rank_count(world_size, "world_size")
     gpus_per_node = rank_count(gpus_per_node, "gpus_per_node")
-    with events.job(
-        "convert",
-        format=format,
-        world_size=world_size,
-        dtype=None if dtype is None else dtype.name,
-        momentum_scale=momentum_scale,
-        template=template is not None,
-        gpus_per_node=gpus_per_node,
-        overwrite=overwrite,
-    ) as job:
+
+    def attempt(job: events.Job, hold: Hold) -> None:
         source = opened(src)
+        hold(source.reading.files)
         # What supplies all but the head.
         base = source if template is None else opened(template)
+        if template is not None:
+            hold(base.reading.files)
         _emit_source(job, source.reading)
         target = formats.writable(format or base.reading.format)
         require_apart(destination, [source.reading, base.reading], is_folder=True)
@@ -87,6 +84,18 @@ def convert(
             gpus_per_node=gpus_per_node,
         )
         publish(contents, target, staging, options=options, progress=progress)
+
+    with events.job(
+        "convert",
+        format=format,
+        world_size=world_size,
+        dtype=None if dtype is None else dtype.name,
+        momentum_scale=momentum_scale,
+        template=template is not None,
+        gpus_per_node=gpus_per_node,
+        overwrite=overwrite,
+    ) as job:
+        on_one_save([src, template], partial(attempt, job))
 
 
 def _emit_source(job: events.Job, source: Reading) -> None:

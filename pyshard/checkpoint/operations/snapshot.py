@@ -14,6 +14,7 @@ from pyshard.checkpoint.formats import native
 from pyshard.checkpoint.formats.common.folder import Folder
 from pyshard.checkpoint.formats.common.format import WriteOptions
 from pyshard.checkpoint.formats.native import PYSHARD
+from pyshard.checkpoint.inert.tree import checked
 from pyshard.checkpoint.leftovers import Record
 from pyshard.checkpoint.operations.publish import stage_checkpoint
 from pyshard.checkpoint.streaming.lazy import LazyArray, zeros
@@ -53,13 +54,28 @@ class ResumeRecord(Record):
     seeds: dict[str, int]
     # For each optimizer's key, the index in it of each head that it trains.
     head_indices: dict[str, dict[str, int]]
+    # Each head's sample rate and margin, as plain values. 0.1.0 did not record them.
+    head_settings: dict[str, dict[str, Any]]
 
     def to_tree(self) -> Any:
-        return {"values": self.plain_keys, "seeds": self.seeds, "optimizers": self.head_indices}
+        return {
+            "values": self.plain_keys,
+            "seeds": self.seeds,
+            "optimizers": self.head_indices,
+            "settings": self.head_settings,
+        }
 
     @classmethod
     def from_tree(cls, tree: Any) -> Self:
-        return cls(plain_keys=tree["values"], seeds=tree["seeds"], head_indices=tree["optimizers"])
+        indices = {}
+        for key, heads in tree["optimizers"].items():
+            indices[key] = {name: checked(index, int) for name, index in heads.items()}
+        return cls(
+            plain_keys=[checked(key, str) for key in tree["values"]],
+            seeds={name: checked(seed, int) for name, seed in tree["seeds"].items()},
+            head_indices=indices,
+            head_settings={k: checked(v, dict) for k, v in tree.get("settings", {}).items()},
+        )
 
 
 class OwnShard(NamedTuple):
@@ -119,21 +135,26 @@ def write(snapshot: Snapshot, destination: Location, team: Team) -> Iterator[Wri
     """A collective call. Unless it is committed inside the block, what it wrote is discarded."""
     staging = stage_checkpoint(destination, PYSHARD, overwrite=True, is_shared=True)
     with ExitStack() as stack:
+        # Not sent to the others: each rank reaches the draft by its own path.
+        drafts: list[Draft] = []
 
         def begin() -> tuple[str, str]:
             token = native.new_token()
             if team.rank == 0:
                 _require_ours(destination.resolved())
-                stack.enter_context(staging)
+                drafts.append(stack.enter_context(staging))
                 staging.invite(token)
             return token, snapshot.layout()
 
         beginnings = team.together(begin)
         _require_alike([layout for _, layout in beginnings])
         token, _ = beginnings[0]
-        # Not sent: each rank reaches the draft by its own path.
-        drafts: list[Draft] = []
-        team.together(lambda: drafts.append(_join(staging, token)))
+
+        def join() -> None:
+            if team.rank != 0:
+                drafts.append(_join(staging, token))
+
+        team.together(join)
         receipts = team.together(lambda: _write_shards(snapshot, drafts[0], token, team))
         yield Written(
             staging=staging, draft=drafts[0], token=token, receipts=receipts, release=stack.close
@@ -146,7 +167,8 @@ def commit(snapshot: Snapshot, written: Written, team: Team) -> None:
     def commit_on_first_rank() -> None:
         if snapshot.shared is not None:
             _write_manifest(snapshot.shared, written)
-            written.staging.commit()
+            entries = [entry for each in written.receipts for entry in each.files.values()]
+            written.staging.commit({entry["file"]: entry["size"] for entry in entries})
             written.release()
 
     team.together(commit_on_first_rank)

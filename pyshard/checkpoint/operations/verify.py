@@ -9,12 +9,14 @@ from numpy.typing import NDArray
 
 from pyshard.checkpoint.containers import torch_file, zip_file
 from pyshard.checkpoint.contents import Head, Reading, describe
+from pyshard.checkpoint.formats import native
 from pyshard.checkpoint.inert import tree
 from pyshard.checkpoint.opened import Opened, Source, opened, opened_expecting
+from pyshard.checkpoint.operations.one_save import Hold, on_one_save
 from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.checkpoint.streaming.sink import Meter, Progress
 from pyshard.checkpoint.streaming.source import Payload
-from pyshard.errors import AmbiguousError, CheckpointError, ambiguous, listed
+from pyshard.errors import AmbiguousError, ChangedError, CheckpointError, ambiguous, listed
 from pyshard.storage.store import Location
 
 
@@ -155,6 +157,11 @@ class _Verification:
                 with_checksums.add(payload.file.location)
         self._reader.finish()
         self._report.notes.extend(reading.lost)
+        if native.has_unchecked_manifest(reading):
+            self._report.notes.append(
+                f"The manifest in {reading.location} is from before manifests had a checksum. It "
+                "agrees with the other files."
+            )
         tensors = [head.tensors for head in reading.contents.heads.values()]
         with_heads = {payload.file.location for payload in tree.payloads(tensors)}
         if unchecked := sorted(location.name for location in with_heads - with_checksums):
@@ -179,11 +186,15 @@ def _pair_heads(checkpoints: list[Opened]) -> dict[str, list[_Side]]:
     return pairs
 
 
-def _verify(src: Source, other: Source | None, report: Report, progress: Progress | None) -> None:
+def _verify(
+    src: Source, other: Source | None, report: Report, progress: Progress | None, hold: Hold
+) -> None:
     source = opened(src)
+    hold(source.reading.files)
     checkpoints = [source]
     if other is not None:
         checkpoints.append(opened_expecting(other, lambda: source.head.num_classes))
+        hold(checkpoints[-1].reading.files)
     pairs = _pair_heads(checkpoints)
     total = 0
     for sides in pairs.values():
@@ -206,9 +217,15 @@ def verify(src: Source, other: Source | None = None, *, progress: Progress | Non
     Damage is reported. A missing path, or a checkpoint that needs an option, raises.
     """
     report = Report()
+
+    def attempt(hold: Hold) -> None:
+        nonlocal report
+        report = Report()
+        _verify(src, other, report, progress, hold)
+
     try:
-        _verify(src, other, report, progress)
-    except AmbiguousError:
+        on_one_save([src, other], attempt)
+    except (AmbiguousError, ChangedError):
         raise
     except CheckpointError as error:
         report.problems.insert(0, str(error))

@@ -1,21 +1,33 @@
 """Files that are read, and ranges of them."""
 
+import io
 import struct
+import weakref
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from pyshard.errors import CheckpointError, PyshardError
+from pyshard.errors import (
+    ChangedError,
+    CheckpointError,
+    NotFoundError,
+    PyshardError,
+    ReplacedError,
+    storage_errors,
+)
 from pyshard.storage.store import Location, OpenFile
 
 # The limits on what a file may ask of us. docs/converting.md lists them.
 MAX_HEADER_BYTES = 128 << 20
 MAX_NESTING = 100
 MAX_NODES = 4_000_000
+MAX_COLLECTIONS = 1_000_000
+MAX_INTEGER_BYTES = 1024
 MAX_SHARDS = 65_536
 
+_SAVED_AGAIN = "The checkpoint has been saved again since it was opened. Open it again."
 _MALFORMED = (
     ArithmeticError,
     AttributeError,
@@ -29,13 +41,48 @@ _MALFORMED = (
 )
 
 
-class SourceFile:
-    """A file as it was when first seen. It is not kept open: there may be thousands."""
+class _Held:
+    """An open file, which is closed once no thread is using it any more."""
 
-    __slots__ = ("_status", "location", "size")
+    def __init__(self, file: OpenFile, stack: ExitStack) -> None:
+        self.file = file
+        weakref.finalize(self, stack.close)
+
+
+class _Cursor(io.RawIOBase):
+    """A position of its own in a file that threads share."""
+
+    def __init__(self, file: OpenFile, size: int) -> None:
+        self._file = file
+        self._size = size
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}
+        self._position = origins[whence] + offset
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._file.read(self._position, len(buffer))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+class SourceFile:
+    """A file as it was when first seen. There may be thousands, so it is open only if `held`."""
+
+    __slots__ = ("_held", "_status", "location", "size")
 
     def __init__(self, location: Location) -> None:
         self.location = location
+        self._held: _Held | None = None
         self._status = location.status()
         self.size = self._status.size
         if self._status.kind != "file":
@@ -63,17 +110,42 @@ class SourceFile:
             )
 
     @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep it open in the block, and so readable even if it is deleted."""
+        with ExitStack() as stack:
+            file = self._open_in(stack)
+            self._require_unchanged(file)
+            self._held = _Held(file, stack.pop_all())
+        try:
+            yield
+        finally:
+            self._held = None
+
+    def _open_in(self, stack: ExitStack) -> OpenFile:
+        try:
+            return stack.enter_context(self.location.open())
+        except NotFoundError as error:
+            raise ReplacedError(f"{self.location} is gone. {_SAVED_AGAIN}") from error
+
+    def _require_unchanged(self, file: OpenFile) -> None:
+        if file.status() != self._status:
+            raise ChangedError(f"{self.location} has changed. {_SAVED_AGAIN}")
+
+    @contextmanager
     def open(self) -> Iterator[OpenFile]:
         """Refuses a file that has changed, as when a running trainer saves over it."""
-        with self.location.open() as file:
-            yield file
-            if file.status() != self._status:
-                raise self.error("changed after the checkpoint was opened.")
+        held = self._held
+        with storage_errors("read", self.location), ExitStack() as stack:
+            file = self._open_in(stack) if held is None else held.file
+            try:
+                yield file
+            finally:
+                self._require_unchanged(file)  # That would explain any other error too.
 
     @contextmanager
     def stream(self) -> Iterator[BinaryIO]:
         with self.open() as file:
-            yield file.stream()
+            yield io.BufferedReader(_Cursor(file, self.size))
 
     def read(self, offset: int, length: int) -> bytes:
         """Bytes that describe data. The data itself goes through a Reader."""

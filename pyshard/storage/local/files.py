@@ -26,14 +26,24 @@ def as_status(result: os.stat_result) -> Status:
     return Status("other", 0, None)
 
 
-def sync(path: Path) -> None:
-    """Wait until a file, or a folder's list of names, is on the disk."""
+def sync(path: Path) -> int:
+    """Wait until a file, or a folder's list of names, is on the disk. Returns its size."""
     with storage_errors("write", path):
         fd = os.open(path, os.O_RDONLY)
         try:
             os.fsync(fd)
+            return os.fstat(fd).st_size
         finally:
             os.close(fd)
+
+
+def size_of(path: Path) -> int | None:
+    """None if it is not there. It is opened, which makes NFS ask the server."""
+    try:
+        with path.open("rb", buffering=0) as file:
+            return os.fstat(file.fileno()).st_size
+    except FileNotFoundError:
+        return None
 
 
 class LocalOpenFile(OpenFile):
@@ -71,6 +81,8 @@ class LocalDraft(Draft):
 
     def __init__(self, folder: Path, destination: Location) -> None:
         self.folder = folder
+        # The size of each file that is ready for the commit.
+        self.synced: dict[str, int] = {}
         self._destination = destination
 
     @contextmanager
@@ -84,7 +96,7 @@ class LocalDraft(Draft):
                 os.close(fd)
 
     def sync_file(self, name: str) -> None:
-        sync(self.folder / name)
+        self.synced[name] = sync(self.folder / name)
 
     def sync_listing(self) -> None:
         sync(self.folder)

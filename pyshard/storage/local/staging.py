@@ -6,11 +6,13 @@ import shutil
 import time
 import zlib
 from abc import abstractmethod
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from pyshard.errors import ExistsError, StorageError, listed, storage_errors
-from pyshard.storage.local.files import LocalDraft, sync
+from pyshard.storage.local import folders
+from pyshard.storage.local.files import LocalDraft, size_of, sync
 from pyshard.storage.local.workspace import WORKSPACE, Workspace
 from pyshard.storage.output import Draft, Replacement, Staging
 from pyshard.storage.store import Location
@@ -21,6 +23,7 @@ _RENAME_EXCHANGE = 2
 _MAX_NAME_BYTES = 200
 # A network file system may take a moment to show another machine's new file.
 _PATIENCE_SECONDS = 3
+_POLL_SECONDS = 0.05
 
 
 def _exchange(first: Path, second: Path) -> bool:
@@ -32,23 +35,19 @@ def _exchange(first: Path, second: Path) -> bool:
     return result == 0
 
 
-def _link(source: Path, target: Path) -> None:
-    """So that it is in place at the moment of the commit. If not, it is salvaged just after."""
-    with suppress(OSError):
-        if source.is_dir() and not source.is_symlink():
-            target.mkdir()
-            for entry in source.iterdir():
-                _link(entry, target / entry.name)
-            shutil.copystat(source, target)
-        else:
-            os.link(source, target, follow_symlinks=False)
-
-
 def _workspace_beside(target: Path) -> Path:
     name = target.name
     if len(os.fsencode(name)) >= _MAX_NAME_BYTES:
         name = f"{zlib.crc32(os.fsencode(name)):x}"
     return target.parent / f".{name}{WORKSPACE}"
+
+
+def _shows(place: Path, name: str) -> bool:
+    # Listing a folder makes NFS forget that a name was not in it. The listing itself may be stale.
+    for folder in (place.parent, place):
+        with suppress(OSError):
+            os.listdir(folder)
+    return os.path.exists(place / name)
 
 
 class _LocalStaging(Staging):
@@ -92,20 +91,35 @@ class _LocalStaging(Staging):
             except BaseException:
                 self._workspace.release()
                 raise
-        return LocalDraft(self._workspace.new, self.destination)
+        self._draft = LocalDraft(self._workspace.new, self.destination)
+        return self._draft
 
     def __exit__(self, *_: object) -> None:
         with storage_errors("write", self.destination):
             self._workspace.release()
 
-    def commit(self) -> None:
+    def commit(self, others: Mapping[str, int] | None = None) -> None:
+        sizes = {**self._draft.synced, **(others or {})}
         with storage_errors("write", self.destination):
+            for name, size in sizes.items():
+                self._require_whole(name, size)
             if self._survey() != self._obsolete:
                 raise ExistsError(
                     f"{self.destination} changed while its replacement was being written."
                 )
-            self._move_into_place(os.listdir(self._workspace.new))
+            self._move_into_place(list(sizes))
             sync(self.target.parent)
+
+    def _require_whole(self, name: str, size: int) -> None:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while (found := size_of(self._workspace.new / name)) != size:
+            if time.monotonic() > deadline:
+                seen = "is not there" if found is None else f"has {found}"
+                raise StorageError(
+                    f"Cannot write {self.destination}: {name} was written with {size} bytes, but "
+                    f"{seen} as this machine sees it. What was saved there before is untouched."
+                )
+            time.sleep(_POLL_SECONDS)
 
     def invite(self, token: str) -> None:
         with storage_errors("write", self.destination):
@@ -115,10 +129,9 @@ class _LocalStaging(Staging):
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while time.monotonic() < deadline:
             for place in self._places:
-                with suppress(OSError):
-                    if place.name in os.listdir(place.parent) and token in os.listdir(place):
-                        return LocalDraft(Workspace(place, self.target).new, self.destination)
-            time.sleep(0.05)
+                if _shows(place, token):
+                    return LocalDraft(Workspace(place, self.target).new, self.destination)
+            time.sleep(_POLL_SECONDS)
         return None
 
     def _require_overwrite(self) -> None:
@@ -161,10 +174,23 @@ class FolderStaging(_LocalStaging):
             return []
         if not self.target.is_dir():
             raise ExistsError(f"{self.destination} exists, and is not a folder.")
+        if not os.access(self.target, os.W_OK):
+            raise StorageError(
+                f"Cannot write {self.destination}: it is read-only. Make it writable, or choose "
+                "another destination."
+            )
         if set(os.listdir(self.target)) <= {WORKSPACE}:
             return []
         self._require_overwrite()
         return self._replacement.find_obsolete(Location(self.destination.store, self.target))
+
+    def _require_movable(self) -> None:
+        for entry in self.target.iterdir():
+            if closed := folders.find_immovable(entry):
+                raise StorageError(
+                    f"Cannot replace {self.destination}: {closed} is another user's and read-only, "
+                    "so it could not be kept. Choose another destination."
+                )
 
     def _choose_place(self) -> Path:
         manifest = self._replacement.manifest
@@ -180,6 +206,8 @@ class FolderStaging(_LocalStaging):
                 f"{self.destination} is a mount point, which cannot be renamed. Name a folder in "
                 "it."
             )
+        if self.target.exists():
+            self._require_movable()
         return self._beside
 
     def _move_into_place(self, names: list[str]) -> None:
@@ -210,7 +238,7 @@ class FolderStaging(_LocalStaging):
     def _commit_by_swap(self, others: set[str]) -> None:
         new = self._workspace.new
         for name in others:
-            _link(self.target / name, new / name)
+            folders.link(self.target / name, new / name)
         shutil.copymode(self.target, new)
         self._workspace.begin_swap(self._obsolete)
         if not _exchange(new, self.target):

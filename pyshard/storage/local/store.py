@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePath
 
 from pyshard.errors import storage_errors
@@ -49,6 +49,14 @@ class LocalStore(Store):
 
     def resolve(self, path: PurePath) -> PurePath:
         return Path(os.path.realpath(path))
+
+    def versions(self, path: PurePath) -> dict[str, Status]:
+        folder = path if os.path.isdir(path) else path.parent
+        versions = {}
+        for name in self.files(folder):
+            with suppress(OSError):  # It has just gone, or is a link to nothing.
+                versions[name] = as_status(os.stat(os.path.join(folder, name)))
+        return versions
 
     def is_mid_commit(self, folder: PurePath) -> bool:
         return os.path.exists(folder / WORKSPACE / JOURNAL)

@@ -7,13 +7,12 @@ import errno
 import fcntl
 import json
 import os
-import shutil
-from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pyshard.errors import ExistsError
+from pyshard.storage.local import folders
 from pyshard.storage.local.files import sync
 
 WORKSPACE = ".pyshard-tmp"
@@ -83,7 +82,7 @@ class Workspace:
             self._journal.unlink()
         for entry in self.root.iterdir():
             if entry.is_dir():
-                shutil.rmtree(entry)
+                folders.remove(entry)
             elif entry.name != _LOCK:
                 entry.unlink()
 
@@ -98,10 +97,10 @@ class Workspace:
         if is_between_renames and self.new.exists():
             self.new.rename(self._destination)
         if self.old.exists():
-            _salvage(self.old, self._destination, journal["obsolete"])
+            folders.salvage(self.old, self._destination, journal["obsolete"])
         # After an exchange, the old folder has the new one's name.
         if self.new.exists() and self.new.stat().st_ino == journal["inode"]:
-            _salvage(self.new, self._destination, journal["obsolete"])
+            folders.salvage(self.new, self._destination, journal["obsolete"])
 
     def release(self) -> None:
         try:
@@ -111,18 +110,3 @@ class Workspace:
             os.close(self._lock)
         with suppress(OSError):  # The next job may already be in it.
             self.root.rmdir()
-
-
-def _salvage(retired: Path, destination: Path, obsolete: Collection[str] = ()) -> None:
-    """Move across whatever is not part of the old checkpoint, unless a link to it is there."""
-    destination.mkdir(exist_ok=True)
-    for entry in retired.iterdir():
-        if entry.name in obsolete:
-            continue
-        twin = destination / entry.name
-        if not os.path.lexists(twin):
-            entry.rename(twin)
-        elif entry.is_dir() and not entry.is_symlink() and twin.is_dir():
-            _salvage(entry, twin)
-        elif not os.path.samestat(entry.lstat(), twin.lstat()):
-            entry.rename(twin.with_name(f"{twin.name}.{entry.lstat().st_ino}"))

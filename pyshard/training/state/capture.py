@@ -14,6 +14,7 @@ from pyshard.checkpoint.streaming.tensors import lazy
 from pyshard.errors import ArgumentError, listed
 from pyshard.training.head import PartialFC, own_shard, resumable_state
 from pyshard.training.rng import capture_streams
+from pyshard.training.state.heads import settings_of
 from pyshard.training.state.inventory import Inventory, state_without_heads
 from pyshard.training.state.trees import inert
 
@@ -76,6 +77,7 @@ def _shared(inventory: Inventory, shards: dict[str, OwnShard]) -> Contents:
         plain_keys=list(inventory.values),
         seeds={name: own_shard(head).seed for name, head in inventory.heads.items()},
         head_indices=head_indices,
+        head_settings={name: settings_of(head) for name, head in inventory.heads.items()},
     )
     return Contents(
         heads=heads,

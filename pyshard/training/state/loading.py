@@ -11,19 +11,21 @@ from pyshard.checkpoint.backbones import finding
 from pyshard.checkpoint.backbones.matching import Match
 from pyshard.checkpoint.contents import Head
 from pyshard.checkpoint.formats.native import PYSHARD
+from pyshard.checkpoint.inert import tree
 from pyshard.checkpoint.opened import Checkpoint, Opened, Source, opened_expecting
 from pyshard.checkpoint.operations.adapt import rescaled
+from pyshard.checkpoint.operations.one_save import Hold, identity, on_one_save
 from pyshard.checkpoint.operations.snapshot import RNG, ResumeRecord
 from pyshard.checkpoint.optimizer_state import OptimizerState
 from pyshard.checkpoint.streaming.lazy import Slice
 from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.checkpoint.streaming.tensors import read_into
-from pyshard.errors import CheckpointError, listed, warn
+from pyshard.errors import ChangedError, CheckpointError, PyshardError, listed, warn
 from pyshard.head import keys
 from pyshard.storage.paths import locate_path
-from pyshard.training.head import PartialFC, reseed, resumable_state
+from pyshard.training.head import PartialFC, reseed
 from pyshard.training.rng import restore_streams, seed_all
-from pyshard.training.state import modules, optimizer_state
+from pyshard.training.state import heads, modules, optimizer_state
 from pyshard.training.state.inventory import Inventory, state_without_heads
 from pyshard.training.state.trees import materialise
 
@@ -38,6 +40,7 @@ class _Restoration:
     """Making one checks that the checkpoint fits, and changes nothing."""
 
     def __init__(self, source: Opened, inventory: Inventory, momentum_scale: float | None) -> None:
+        self.identity = identity(source)
         self._source = source
         self._contents = source.contents
         self._inventory = inventory
@@ -53,13 +56,41 @@ class _Restoration:
         for key in inventory.objects:
             if (stored_key := self._stored_key(key)) is not None:
                 self._keys[key] = stored_key
-        if absent := [key for key in inventory.objects if key not in self._keys]:
-            warn(
-                f"{source.location} has nothing that torch can load for {listed(absent)}, except "
-                "for the head."
-            )
+        self._warn_of_absent_objects()
+        self._warn_of_dropped_values()
         self._matches = {k: self._match_module(k) for k in inventory.modules if k in self._keys}
         self._loaded_optimizers: list[Optimizer] = []
+
+    def _warn_of_absent_objects(self) -> None:
+        absent = [repr(key) for key in self._inventory.objects if key not in self._keys]
+        if not absent:
+            return
+        location, framework = self._source.location, self._contents.framework
+        if framework in ("torch", ""):
+            reason = f"{location} holds no state for {listed(absent)}"
+        else:
+            reason = f"{location} is from {framework}, so its head alone is loaded, and not "
+            reason += listed(absent)
+        outcome = "That starts" if len(absent) == 1 else "Those start"
+        warn(f"{reason}. {outcome} afresh.")
+
+    def _warn_of_dropped_values(self) -> None:
+        """Of another trainer's plain values, only the counters are returned."""
+        if self._resume:
+            return
+        contents = self._contents
+        roles = ["model", "optimizer", "scheduler", *contents.counters()]
+        used = {RNG, *self._keys.values(), *map(contents.key_of, roles)}
+        dropped = []
+        for key, value in contents.state.items():
+            is_state_dict = isinstance(value, dict) and any(tree.payloads(value))
+            if key not in used and not is_state_dict:
+                dropped.append(repr(key))
+        if dropped:
+            warn(
+                f"{self._source.location} also holds {listed(dropped)}. From another trainer's "
+                "checkpoint, only the integers epoch and global_step are returned."
+            )
 
     def _pair_head(self, name: str, momentum_scale: float | None) -> _HeadPair:
         source, live = self._source, self._inventory.heads[name]
@@ -78,6 +109,8 @@ class _Restoration:
                 f"{live.embedding_size}. `pyshard remap` adds, drops and reorders classes; nothing "
                 "can change their size."
             )
+        if self._resume:
+            heads.warn_of_other_settings(name, live, self._resume.head_settings.get(name, {}))
         if "bias" in head.tensors:
             warn("The checkpoint's bias is left out: a cosine head has none.")
         tensors = {k: array for k, array in head.tensors.items() if not k.startswith("bias")}
@@ -117,6 +150,13 @@ class _Restoration:
 
     def apply(self) -> dict[str, Any]:
         """Returns the plain values."""
+        try:
+            return self._apply()
+        except PyshardError as error:
+            error.args = (f"{error} The objects in state are now loaded in part.",)
+            raise
+
+    def _apply(self) -> dict[str, Any]:
         for key in self._keys:
             self._load_object(key)
         with Reader() as reader:
@@ -152,8 +192,8 @@ class _Restoration:
             indices = self._resume.head_indices[stored_key]
         else:
             indices = {name: head.parameter for name, head in self._contents.heads.items()}
-        heads = {pair.live.weight: indices.get(pair.stored_name) for pair in self._heads}
-        if optimizer_state.load_shared(live, stored, heads, set(indices.values())):
+        places = {pair.live.weight: indices.get(pair.stored_name) for pair in self._heads}
+        if optimizer_state.load_shared(live, stored, places, set(indices.values())):
             self._loaded_optimizers.append(live)
 
     def _load_head(self, pair: _HeadPair, reader: Reader) -> None:
@@ -163,7 +203,7 @@ class _Restoration:
         if live.weight.itemsize > centres.dtype.itemsize:
             centres = stored.tensors.get("master_weight", centres)
         read_into(Slice(centres, rows), live.weight, reader)
-        _load_buffers(live, stored)
+        heads.load_buffers(live, stored.buffers)
         if self._resume:  # So that the samples go on as they would have.
             reseed(live, self._resume.seeds[stored_name])
         if (key := self._inventory.optimizer_of(live)) is not None:
@@ -183,21 +223,6 @@ class _Restoration:
         seed_all(keys.key(old["torch"].tolist(), python_words.tolist(), ranks.size, ranks.rank))
 
 
-def _load_buffers(live: PartialFC, stored: Head) -> None:
-    own = resumable_state(live)
-    state, unused = {}, []
-    for name, value in materialise(dict(stored.buffers)).items():
-        # Other trainers keep a margin's statistics in the head itself.
-        key = name if name in own else f"margin.{name}"
-        if key in own:
-            state[key] = value
-        else:
-            unused.append(key)
-    if unused:
-        warn(f"The head has no place for the checkpoint's {listed(unused)}, which is left out.")
-    live.load_state_dict(state, strict=False)
-
-
 def _is_same_kind(live: Any, stored: Any) -> bool:
     """For a scheduler, say, from another trainer."""
     names = {name for name in live if not name.startswith("_")} - {"verbose"}
@@ -213,14 +238,27 @@ def _is_absent(source: Source) -> bool:
 
 
 def _prepare(
-    path: Source, inventory: Inventory, missing_ok: bool, momentum_scale: float | None
+    path: Source, inventory: Inventory, missing_ok: bool, momentum_scale: float | None, hold: Hold
 ) -> _Restoration | None:
     inventory.check()
     if missing_ok and _is_absent(path):
         return None
     first = next(iter(inventory.heads.values()))
     source = opened_expecting(path, lambda: first.num_classes)
+    hold(source.reading.files)
     return _Restoration(source, inventory, momentum_scale)
+
+
+def _require_one_save(identities: list[str | None]) -> None:
+    for rank, found in enumerate(identities):
+        if found == identities[0]:
+            continue
+        if None in (found, identities[0]):
+            has, lacks = (0, rank) if found is None else (rank, 0)
+            problem = f"Rank {has} finds a checkpoint, but rank {lacks} does not."
+        else:
+            problem = f"Ranks 0 and {rank} find different saves."
+        raise ChangedError(f"{problem} They must share the folder, or have copies of one save.")
 
 
 def load_training_state(
@@ -243,11 +281,14 @@ def load_training_state(
     """
     inventory = Inventory(state, group)
     ranks = inventory.ranks
-    restoration = ranks.each(lambda: _prepare(path, inventory, missing_ok, momentum_scale))
-    found = ranks.gather_objects(restoration is not None)
-    if any(found) and not all(found):
-        raise CheckpointError(
-            f"Rank {found.index(True)} finds a checkpoint, but rank {found.index(False)} does "
-            "not. They must share the folder."
-        )
-    return None if restoration is None else ranks.each(restoration.apply)
+
+    def attempt(hold: Hold) -> dict[str, Any] | None:
+        nonlocal missing_ok
+        plan = ranks.each(lambda: _prepare(path, inventory, missing_ok, momentum_scale, hold))
+        _require_one_save(ranks.gather_objects(None if plan is None else plan.identity))
+        if plan is None:
+            return None
+        missing_ok = False  # If this fails part of the way, the run cannot start afresh.
+        return ranks.each(plan.apply)
+
+    return on_one_save([path], attempt, lambda flag: any(ranks.gather_objects(flag)))

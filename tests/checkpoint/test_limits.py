@@ -1,0 +1,109 @@
+"""Input past a stated limit is refused by name, with little memory to do it in."""
+
+import os
+import pickle
+import resource
+import struct
+import subprocess
+import sys
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_equal
+
+import pyshard
+from pyshard import PyshardError, open_checkpoint
+from pyshard.checkpoint.formats import native
+
+MEBIBYTE = 1 << 20
+
+
+def long_string(protocol):
+    def write(file):
+        file.write(b"\x80" + bytes([protocol]) + b"X" + struct.pack("<I", 1500 * MEBIBYTE))
+        file.seek(1500 * MEBIBYTE, os.SEEK_CUR)
+        file.write(b".")
+
+    return write
+
+
+def many_members(file):
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("a/data.pkl", b"")
+        archive.filelist *= 300_000
+
+
+def empty_lists(count):
+    return b"[" + b"[]," * count + b"[]]"
+
+
+INPUTS = {
+    "a long string": ("w.pdparams", long_string(4), "limit of 128 MiB"),
+    "a long string of protocol 2": ("w.pdparams", long_string(2), "limit of 128 MiB"),
+    "many sets": (
+        "w.pdparams",
+        lambda file: file.write(b"\x80\x04](" + b"\x8f" * 3_900_000 + b"e."),
+        "limit of 1000000 lists, dicts and sets",
+    ),
+    "a long integer": (
+        "w.pdparams",
+        lambda file: pickle.dump({"epoch": 10**5000}, file),
+        "limit of 1024 bytes",
+    ),
+    "many members": ("w.pt", many_members, "limit of 250000"),
+    "one value, repeated": (
+        "w.pt",
+        lambda file: torch.save({"weight": torch.ones(1).expand(1 << 30, 512)}, file),
+        "repeats its values",
+    ),
+    "a header of many values": (
+        "w.safetensors",
+        lambda file: file.write(
+            struct.pack("<Q", 90_000_010) + b'{"a":%s }' % empty_lists(30_000_000)
+        ),
+        "limit of 4000000 values",
+    ),
+    "a manifest of many values": (
+        "manifest.json",
+        lambda file: file.write(empty_lists(30_000_000)),
+        "limit of 4000000 values",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", INPUTS)
+def test_it_is_refused_within_one_gibibyte(tmp_path, name):
+    file_name, write, cause = INPUTS[name]
+    (tmp_path / f"state-{'0' * 16}.safetensors").touch()
+    with (tmp_path / file_name).open("wb") as file:
+        write(file)
+    result = subprocess.run(
+        [sys.executable, "-m", "pyshard", "inspect", tmp_path / file_name],
+        capture_output=True,
+        text=True,
+        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, [1 << 30] * 2),
+    )
+    (tmp_path / file_name).unlink()
+    assert result.returncode == 1
+    assert cause in result.stderr
+
+
+def test_arrays_of_protocol_2_and_long_strings_within_the_limit_are_read(tmp_path, monkeypatch):
+    weight = np.random.default_rng(0).random((300, 8), np.float32)
+    # The array alone would be beyond it.
+    monkeypatch.setattr("pyshard.checkpoint.containers.paddle_file.MAX_HEADER_BYTES", 5000)
+    (tmp_path / "w.pdparams").write_bytes(pickle.dumps({"é" * 2000: weight}, 2))
+    checkpoint = open_checkpoint(tmp_path / "w.pdparams", key="é" * 2000, class_axis=0)
+    assert_equal(checkpoint.read("weight"), weight)
+
+
+def test_what_could_not_be_read_back_is_not_saved(tmp_path, monkeypatch):
+    monkeypatch.setattr(native, "MAX_HEADER_BYTES", 50_000)
+    head = pyshard.PartialFC(2, 3)
+    pyshard.save_training_state(tmp_path, {"head": head, "log": "short"})
+    with pytest.raises(PyshardError, match="could not be read back"):
+        pyshard.save_training_state(tmp_path, {"head": head, "log": "x" * 50_000})
+    assert pyshard.load_training_state(tmp_path, {"head": head}) == {"log": "short"}
