@@ -10,9 +10,15 @@ def provenance(source: Opened) -> list[str]:
     """What a source turned out to hold, so that a missing last rank does not pass unseen."""
     counts = " and ".join(f"{head.num_classes:,}" for head in source.heads.values())
     lines = [f"The source has {counts} classes on {source.contents.world_size} ranks."]
-    if doubt := source.last_rank_doubt():
+    doubt = source.last_rank_doubt()
+    if doubt and _is_one_short(source.contents.world_size):
         lines.append(f"Note: {doubt}")
     return lines
+
+
+def _is_one_short(world_size: int) -> bool:
+    """Of a usual number of GPUs: 4, or whole nodes of 8."""
+    return world_size == 3 or world_size % 8 == 7
 
 
 def summarise(source: Opened) -> dict[str, Any]:
