@@ -58,7 +58,7 @@ def export(
         Path, Argument(metavar="OUT", help="An .xml (OpenVINO) or .onnx file.", readable=False)
     ],
     input_size: Annotated[
-        str | None, Option(metavar="C,H,W", help="In place of the config's.")
+        str | None, Option(metavar="C,H,W", help="The size of one image, in place of CONFIG's.")
     ] = None,
     images: Annotated[
         Path | None, input_file("A .npy of normalised images, to check and calibrate on.")
@@ -73,16 +73,24 @@ def export(
     mean: Annotated[
         str | None, Option(metavar="X[,X,X]", help="Have the model subtract this from its input.")
     ] = None,
-    scale: Annotated[str | None, Option(metavar="X[,X,X]", help="And then divide by this.")] = None,
+    scale: Annotated[
+        str | None, Option(metavar="X[,X,X]", help="Have the model then divide by this.")
+    ] = None,
     tolerance: Annotated[
         float | None, Option(min=0, metavar="X", help="The largest relative error against torch.")
     ] = None,
     trust: Annotated[
         bool, Option("--trust", help="Read TorchScript and pickled modules, which can run code.")
     ] = False,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace OUT.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace OUT if it exists.")] = False,
     quiet: Quiet = False,
     events: Events = None,
+    key: Annotated[
+        str | None,
+        Option(
+            metavar="NAME", help="The part of CHECKPOINT, such as state_dict.ema, if several fit."
+        ),
+    ] = None,
 ) -> None:
     """Write a backbone as OpenVINO IR or ONNX, checked against torch.
 
@@ -113,7 +121,7 @@ def export(
             scale=scales,
             tolerance=tolerance,
             overwrite=overwrite,
-        ).run(lambda: recipe.build(checkpoint, precision, trust), validate=None)
+        ).run(lambda: recipe.build(checkpoint, precision, key=key, trust=trust), validate=None)
     if not quiet:
         display.show(
             f"Wrote {' and '.join(map(str, report.files))}: {report.precision}, "

@@ -36,11 +36,15 @@ def _misfits(found: Match) -> str:
     return " ".join(f"{kind}: {listed(items)}." for kind, items in problems.items() if items)
 
 
-def fill(model: nn.Module, state: dict[str, Any], name: str, strict: bool) -> None:
+def fill(model: nn.Module, state: dict[str, Any], stored: Stored, strict: bool) -> None:
     """Like `load_state_dict`, from lazy arrays. Names and shapes are checked before any change."""
     own = model.state_dict()
     found = match(own, state)
-    misfits = _misfits(found)
+    name, misfits = stored.name, _misfits(found)
+    if misfits and stored.better:
+        misfits += (
+            f" Pass key (--key) for a part that fits better: {listed(map(repr, stored.better))}."
+        )
     if not found.has_weights:
         raise WeightsError(f"Nothing in {name} fits the model. Is it another model's? {misfits}")
     if misfits and strict:
@@ -85,7 +89,9 @@ def _placement(map_location: Any) -> Callable[[torch.Tensor, str], torch.Tensor]
         try:
             torch.empty(0, device=map_location)
         except (RuntimeError, TypeError, AssertionError) as error:
-            raise ArgumentError(f"map_location {map_location!r} is not a device here.") from error
+            raise ArgumentError(
+                f"map_location {map_location!r} is not a device on this machine."
+            ) from error
     return place
 
 
@@ -97,7 +103,7 @@ def _chosen(model: nn.Module, stored: Stored, weights: str) -> dict[str, Any]:
     if is_quantized(model):
         return stored.state
     if not stored.is_compressed and any(map(is_nncf_key, stored.state)):
-        warn(f"{stored.name} has quantizers that it does not describe. They are left out.")
+        warn(f"{stored.name} does not say where its quantizers go, so they are left out.")
     return float_part(stored.state)
 
 
@@ -109,17 +115,20 @@ def load_checkpoint(
     *,
     weights: Literal["base", "tuned"] = "base",
     trust: bool = False,
+    key: str | None = None,
 ) -> tuple[Any, dict[str, Any] | None]:
     """Load a backbone's float weights, with no code run and no NNCF needed.
 
     Args:
-        filename: A file, a trainer's checkpoint folder, an fsspec URL, or an opened Checkpoint.
+        filename: A file, a checkpoint's folder, an fsspec URL, or an opened Checkpoint.
         map_location: Where the returned tensors go, as for `torch.load`. By default the CPU. The
             model stays where it is.
         strict: Missing, unexpected and mis-shaped keys are an error, not a warning.
         weights: From an OTX file, the weights from before compression ("base"), or from after
             quantization-aware training ("tuned"). Other files hold only one set.
         trust: Also read TorchScript and pickled modules, which can run any code.
+        key: The part of the checkpoint to load, such as "state_dict.ema". It is needed only if
+            several parts fit the model.
 
     Returns:
         For a compressed checkpoint, NNCF's compression state and the state dict with the
@@ -134,13 +143,13 @@ def load_checkpoint(
             "centres. Load the backbone alone, and the head with load_training_state."
         )
     place = _placement(map_location)
-    with reading(filename, trust) as stored:
-        fill(model, _chosen(model, stored, weights), stored.name, strict)
+    with reading(filename, model, key=key, strict=strict, trust=trust) as stored:
+        fill(model, _chosen(model, stored, weights), stored, strict)
         if not stored.is_compressed:
             return None, None
         state: dict[str, Any] = OrderedDict()
         with Reader() as reader:
-            for key, value in stored.state.items():
+            for name, value in stored.state.items():
                 if isinstance(value, LazyArray):
-                    state[key] = place(read_tensor(value, reader), getattr(value, "device", "cpu"))
+                    state[name] = place(read_tensor(value, reader), getattr(value, "device", "cpu"))
         return plain_compression(stored.compression), state

@@ -64,6 +64,6 @@ def as_module_config(config: Any) -> ModuleConfig:
     for key in config:
         if key not in known:
             hint = suggestion(key, known) or " Its arguments go under 'params'."
-            raise ConfigError(f"A module has no setting {key!r}, only {listed(known)}.{hint}")
+            raise ConfigError(f"A module has no setting {key!r}. It has: {listed(known)}.{hint}")
     settings: dict[str, Any] = {"name": None, **config}
     return ModuleConfig(**settings)

@@ -141,7 +141,7 @@ def upgrade(
         )
     if any(entry["module_config"]["mode"] == "asymmetric" for entry in entries.values()):
         warn(
-            f"{name} has asymmetric quantizers, whose zero points NNCF has come to round "
-            "differently. Outputs may differ slightly from the original's: check the accuracy."
+            f"{name} has asymmetric quantizers, whose zero points NNCF 3 rounds differently from "
+            "NNCF 2. Outputs may differ slightly from the original's: check the accuracy."
         )
     return {"compression_state": list(entries.values())}, upgraded

@@ -98,7 +98,7 @@ def _check(model: nn.Module, options: dict[str, Any]) -> None:
     for name in options:
         if name not in known:
             raise ArgumentError(
-                f"nncf.quantize has no option {name!r}, only {listed(known, 12)}."
+                f"nncf.quantize has no option {name!r}. It has: {listed(known, 12)}."
                 + suggestion(name, known)
             )
 
@@ -193,7 +193,8 @@ def restore(model: Model, stored: Stored, example_input: Any) -> Model:
     require("nncf.torch", _PURPOSE)
     if stored.compression is None:
         raise WeightsError(
-            f"{stored.name} describes no quantizers. Load it with load_checkpoint, and quantize."
+            f"{stored.name} describes no quantizers. Load it with load_checkpoint, then call "
+            "quantize."
         )
     # A refusal must leave the caller's model as it was, so a copy goes first.
     trial = copy.deepcopy(model).eval()
@@ -215,22 +216,22 @@ def restore(model: Model, stored: Stored, example_input: Any) -> Model:
         raise CheckpointError(
             f"{stored.name} has a malformed description of its quantizers: {summary(error)}"
         ) from error
-    fill(trial, state, stored.name, strict=True)
+    fill(trial, state, stored, strict=True)
     _require_firing(trial, inputs, stored.name)
     _insert(model, config)
-    fill(model, state, stored.name, strict=True)
+    fill(model, state, stored, strict=True)
     return model
 
 
 def restore_quantized(
-    model: Model, filename: Any, example_input: Any, *, trust: bool = False
+    model: Model, filename: Any, example_input: Any, *, trust: bool = False, key: str | None = None
 ) -> Model:
     """Put a checkpoint's quantizers and tuned weights into the float `model` itself.
 
-    `filename` is as for `load_checkpoint`: from NNCF 3, OTX 1.x or `save_training_state`. The
-    model is run once on `example_input`, a batch or a tuple of `forward`'s arguments. Unless
-    every quantizer fires, it is refused and left as it was.
+    `filename` and `key` are as for `load_checkpoint`. The checkpoint is from NNCF 3, OTX 1.x or
+    `save_training_state`. The model is run once on `example_input`, a batch or a tuple of
+    `forward`'s arguments. Unless every quantizer fires, it is refused and left as it was.
     """
     _require_quantizable(model)
-    with reading(filename, trust) as stored:
+    with reading(filename, model, key=key, strict=True, trust=trust) as stored:
         return restore(model, stored, example_input)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from pyshard.checkpoint.backbones.choosing import SeveralFitError
 from pyshard.errors import ArgumentTypeError, ConfigError, UnknownNameError, listed, warn
 from pyshard.models.loading import load_checkpoint
 from pyshard.models.mobilefacenet import MobileFaceNet
@@ -120,8 +121,9 @@ class ModuleRegistry:
         known = _SHARED_FACTORIES | self._factories
         if name not in known and "." not in name:
             raise UnknownNameError(
-                f"No module is registered as {name!r}, only {listed(sorted(known))}. Register it, "
-                f"or give its dotted path.{suggestion(name, known)}"
+                f"No module is registered as {name!r}. The registered names are "
+                f"{listed(sorted(known))}. Register it, or give its dotted path."
+                f"{suggestion(name, known)}"
             )
         factory: Factory = known[name] if name in known else get_class(name)
         return factory
@@ -135,7 +137,9 @@ def _add_factory(factories: dict[str, Factory], name: str, factory: Factory) -> 
     known = factories.get(name, factory)
     # Running a notebook's cell again defines the same class anew.
     if _origin(known) != _origin(factory):
-        raise ConfigError(f"{name!r} is already {_origin(known)}. Choose another name.")
+        raise ConfigError(
+            f"{name!r} is already registered, for {_origin(known)}. Choose another name."
+        )
     factories[name] = factory
 
 
@@ -217,9 +221,15 @@ def _prepare(module: Any, config: ModuleConfig) -> None:
             load_training_state(location, {"head": module})
         restore_streams(streams, device)
     elif config.load_path is not None:
-        _, state = load_checkpoint(
-            module, config.load_path, strict=True, weights="tuned", trust=config.trust
-        )
+        try:
+            _, state = load_checkpoint(
+                module, config.load_path, strict=True, weights="tuned", trust=config.trust
+            )
+        except SeveralFitError as error:
+            raise SeveralFitError(
+                f"{error.problem} A load_path cannot choose: leave it out, and call "
+                "load_checkpoint with one of them as key."
+            ) from None
         if state is not None and not is_quantized(module):
             warn(
                 f"{shown(config.load_path)} is quantized, and only its float weights were "

@@ -1,35 +1,42 @@
 """A model's stored weights, with what NNCF needs, from a file, a run or a URL."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from pyshard.checkpoint import containers
-from pyshard.checkpoint.backbones import finding
-from pyshard.checkpoint.backbones.finding import Weights
+from pyshard.checkpoint.backbones import choosing, finding, parts
+from pyshard.checkpoint.backbones.choosing import Choice, SeveralFitError
+from pyshard.checkpoint.backbones.names import is_nncf_key
+from pyshard.checkpoint.backbones.parts import Part
 from pyshard.checkpoint.containers import torch_file
 from pyshard.checkpoint.inert import tree
-from pyshard.checkpoint.opened import Checkpoint, Opened, opened
+from pyshard.checkpoint.opened import Checkpoint, opened
+from pyshard.checkpoint.streaming.lazy import LazyArray
 from pyshard.checkpoint.streaming.source import SourceFile
 from pyshard.checkpoint.streaming.tensors import lazy
 from pyshard.errors import CheckpointError, WeightsError, listed
+from pyshard.models import folders
+from pyshard.models.folders import Chooser
 from pyshard.models.modules import summary
 from pyshard.private_api import COMPILED_CHILD
 from pyshard.storage.paths import locate, shown
+from pyshard.training.state.modules import shapes
 
 # The entry of a state dict's metadata in which our quantized models describe their quantizers.
 RECORDED_CONFIG = "nncf_config"
 
 _TRUST = "If you trust its author, pass trust=True (--trust)."
+_OBJECTS = f"It holds pickled objects, and reading those can run code. {_TRUST}"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Stored:
-    """Tensors are lazy, and their names are as in the file."""
+    """Tensors are lazy, and their names are as in the file, less the prefix of their part."""
 
     name: str
     state: dict[str, Any]
@@ -39,6 +46,8 @@ class Stored:
     # NNCF 3's config or NNCF 2's compression state, as an inert tree.
     compression: Any = None
     framework: str = "torch"
+    # The keys of other parts that have more of the model's tensors.
+    better: Sequence[str] = ()
 
     @property
     def is_compressed(self) -> bool:
@@ -64,41 +73,37 @@ def _compression_beside(envelope: dict[str, Any]) -> Any:
     return {"compression_state": state} if isinstance(state, list) else state
 
 
-def _from_otx(weights: Weights, name: str) -> Stored | None:
-    for envelope in weights.envelopes:
+def _from_otx(part: Part, stored: Stored) -> Stored | None:
+    for envelope in part.envelopes:
         meta = envelope.get("meta")
         if not isinstance(meta, dict) or meta.get("nncf_meta") is None:
             continue
         fields = getattr(meta["nncf_meta"], "state", meta["nncf_meta"])
         if not isinstance(fields, dict):
-            raise CheckpointError(f"{name} has a meta.nncf_meta that is not OTX 1.x's.")
-        base = fields.get("state_to_build")
-        return Stored(
-            name=name,
-            state=weights.state,
-            base=base if finding.is_state_dict(base) else None,
+            raise CheckpointError(f"The meta.nncf_meta of {stored.name} is not in OTX 1.x's form.")
+        base: Any = fields.get("state_to_build")
+        return replace(
+            stored,
+            base=part.same_part_of(base) if finding.is_state_dict(base) else None,
             is_otx=True,
             compression=fields.get("compression_ctrl"),
         )
     return None
 
 
-def _described(weights: Weights, name: str, framework: str = "torch") -> Stored:
-    if stored := _from_otx(weights, name):
+def _described(choice: Choice, name: str, framework: str = "torch") -> Stored:
+    part = choice.part
+    if not choice.is_usual and part.key:
+        name = f"{part.key!r} in {name}"
+    stored = Stored(name=name, state=part.state, framework=framework, better=choice.better)
+    # A description of quantizers that lies beside a float part is some other part's.
+    if not choice.is_usual and not any(map(is_nncf_key, part.state)):
         return stored
-    configs = [_recorded_config(weights.state, name), *map(_compression_beside, weights.envelopes)]
+    if otx := _from_otx(part, stored):
+        return otx
+    configs = [_recorded_config(part.state, name), *map(_compression_beside, part.envelopes)]
     config = next((config for config in configs if config is not None), None)
-    return Stored(name=name, state=weights.state, compression=config, framework=framework)
-
-
-def _from_run(run: Opened, name: str) -> Stored:
-    weights = finding.in_contents(run.contents, run.contents.key_of("model"))
-    if weights is None:
-        raise WeightsError(
-            f"No state dict was found in {name}: this {run.reading.format} checkpoint has no "
-            "backbone. Name the backbone's own file."
-        )
-    return _described(weights, name, run.contents.framework)
+    return replace(stored, compression=config)
 
 
 def _as_lazy(node: Any) -> Any:
@@ -119,36 +124,69 @@ def _run_code(file: SourceFile, is_script: bool) -> Any:
             raise file.error(f"cannot be loaded by torch: {summary(error)}") from error
 
 
-def _from_file(file: SourceFile, name: str, trust: bool) -> Stored:
-    if not torch_file.is_torchscript(file):
-        content = containers.load(file)
-    elif trust:
-        content = _run_code(file, is_script=True)
-    else:
-        raise WeightsError(f"{name} is TorchScript, which is code. {_TRUST}")
-    if weights := finding.in_tree(content):
-        return _described(weights, name)
+def _has_objects_with_tensors(content: Any) -> bool:
+    objects = [node for node in tree.walk(content) if isinstance(node, tree.Instance)]
+    return any(isinstance(node, LazyArray) for node in tree.walk(objects))
 
+
+def _in_tree(content: Any, name: str, choose: Chooser) -> Choice:
+    if choice := choose(content):
+        return choice
     message = f"No state dict was found in {name}."
     if isinstance(content, dict) and content:
-        message += f" Its keys are: {listed(content)}."
-    if any(isinstance(node, tree.Instance) for node in tree.walk(content)):
-        if not trust:
-            message += f" It holds pickled objects, which can run code. {_TRUST}"
-        elif weights := finding.in_tree(_run_code(file, is_script=False)):
-            return _described(weights, name)
+        message += f" Its keys are: {listed(key for key, _ in parts.entries(content))}."
+    elif isinstance(content, LazyArray):
+        message += " It holds one tensor, which has no name."
+    elif isinstance(content, list) and any(isinstance(each, LazyArray) for each in content):
+        message += " Its tensors have no names. Save them again as a dict, by name."
     raise WeightsError(message)
 
 
+def _in_file(file: SourceFile, name: str, choose: Chooser, key: str | None, trust: bool) -> Choice:
+    if torch_file.is_torchscript(file):
+        if not trust:
+            raise WeightsError(f"{name} is TorchScript, which is code. {_TRUST}")
+        return _in_tree(_run_code(file, is_script=True), name, choose)
+    content = containers.load(file)
+    if finding.in_tree(content) is None and _has_objects_with_tensors(content):
+        if trust:
+            return _in_tree(_run_code(file, is_script=False), name, choose)
+        # A state dict beside the model, such as an average, must not be taken in its place.
+        if key is None and finding.has_object_as_model(content):
+            raise WeightsError(f"No state dict was found in {name}. {_OBJECTS}")
+    try:
+        return _in_tree(content, name, choose)
+    except WeightsError as error:
+        if isinstance(error, SeveralFitError) or not _has_objects_with_tensors(content):
+            raise
+        if not trust:
+            raise WeightsError(f"{error} {_OBJECTS}") from None
+    return _in_tree(_run_code(file, is_script=False), name, choose)
+
+
 @contextmanager
-def reading(source: Any, trust: bool) -> Iterator[Stored]:
-    """The tensors can be read until the block ends."""
+def reading(
+    source: Any, model: torch.nn.Module, *, key: str | None, strict: bool, trust: bool
+) -> Iterator[Stored]:
+    """The part of `source` that fits `model`. Its tensors can be read until the block ends."""
+    wanted = shapes(model.state_dict())
+
+    def chooser(name: str) -> Chooser:
+        return lambda content: choosing.choose(wanted, content, name, key=key, strict=strict)
+
     if isinstance(source, Checkpoint):
-        yield _from_run(opened(source), str(source.path))
+        name = str(source.path)
+        choice, framework = folders.in_run(opened(source), name, chooser(name))
+        yield _described(choice, name, framework)
         return
     location = locate(source, "filename")
+    name = shown(source)
     with closing(location.store):
         if location.is_folder():
-            yield _from_run(opened(location), shown(source))
+            choice, framework = folders.in_folder(location, name, chooser(name))
+        elif folders.is_dcp_member(location):
+            choice, framework = folders.in_folder(location.parent, name, chooser(name))
         else:
-            yield _from_file(SourceFile(location), shown(source), trust)
+            choice = _in_file(SourceFile(location), name, chooser(name), key, trust)
+            framework = "torch"
+        yield _described(choice, name, framework)

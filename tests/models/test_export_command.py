@@ -70,6 +70,17 @@ def test_the_precision_is_the_checkpoints_unless_chosen(command, arguments, prec
     assert (found - expected).norm() < (0.1 if precision == "int8" else 1e-5) * expected.norm()
 
 
+def test_key_chooses_between_parts_that_fit(command):
+    both = torch.nn.ModuleDict({"raw": nets.Tiny(), "ema": nets.Tiny()})
+    torch.save({"state_dict": both.state_dict()}, "last.ckpt")
+    for option in ("", "--key best"):
+        status, _, errors = command(f"run.yaml last.ckpt net.xml {option}")
+        assert status == 1
+        assert all(word in errors for word in ("'state_dict.raw'", "'state_dict.ema'", "--key"))
+    assert command("run.yaml last.ckpt net.xml --key state_dict.ema")[0] == 0
+    torch.testing.assert_close(run(Path("net.xml"), IMAGES), nets.outputs(both["ema"]))
+
+
 def test_a_quantized_training_state_is_exported_in_int8(command):
     model = quantize(nets.Tiny(), [IMAGES])
     pyshard.save_training_state("run", {"head": pyshard.PartialFC(16, 5), "backbone": model})

@@ -162,9 +162,9 @@ def test_what_does_not_fit_is_reported_with_its_shapes(saved):
 
 
 def test_loading_nothing_is_an_error_even_when_not_strict(saved):
-    state = {f"backbone.{k}": v for k, v in Tiny().state_dict().items()}
+    state = {f"old_{k}": v for k, v in Tiny().state_dict().items()}
     path = saved(state | {"bn1.num_batches_tracked": torch.tensor(3)})
-    with pytest.raises(RuntimeError, match=r"Nothing in .*weights.pth fits.*backbone.conv1"):
+    with pytest.raises(RuntimeError, match=r"Nothing in .*weights.pth fits.*old_conv1"):
         load_checkpoint(Tiny(), path)
 
 

@@ -1,18 +1,14 @@
-"""Finds a model's state dict in the many shapes that checkpoints have."""
+"""The usual place of a model's state dict, which the names of the keys alone decide."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
+from pyshard.checkpoint.backbones.parts import Part
 from pyshard.checkpoint.contents import Contents
+from pyshard.checkpoint.inert.tree import Instance
 from pyshard.checkpoint.streaming.lazy import LazyArray
+from pyshard.checkpoint.streaming.source import MAX_NESTING
 
 _ENVELOPES = ("state_dict", "model", "state_dict_backbone", "model_state_dict", "model_state")
-
-
-class Weights(NamedTuple):
-    # Tensors are lazy, and their names are as in the file.
-    state: dict[str, Any]
-    # The dicts that it lies in, the innermost first.
-    envelopes: list[dict[str, Any]]
 
 
 def is_state_dict(node: Any) -> bool:
@@ -23,21 +19,31 @@ def is_state_dict(node: Any) -> bool:
     )
 
 
-def in_tree(node: Any) -> Weights | None:
-    envelopes: list[dict[str, Any]] = []
-    # A pickled dict can contain itself.
-    while isinstance(node, dict) and not any(node is seen for seen in envelopes):
-        inner = next((node[key] for key in _ENVELOPES if isinstance(node.get(key), dict)), None)
-        if inner is None:
+def usual_place(part: Part) -> Part:
+    """What lies inside all the envelopes, whether or not that is a state dict."""
+    while isinstance(node := part.state, dict) and len(part.path) <= MAX_NESTING:
+        key = next((key for key in _ENVELOPES if isinstance(node.get(key), dict)), None)
+        # A pickled dict can contain itself.
+        if key is None or any(node is outer for outer in part.envelopes):
             break
-        envelopes.insert(0, node)
-        node = inner
-    return Weights(node, envelopes) if is_state_dict(node) else None
+        part = part.child(key, node[key])
+    return part
 
 
-def in_contents(contents: Contents, key: str) -> Weights | None:
+def has_object_as_model(tree: Any) -> bool:
+    """Whether the usual place holds a pickled object, such as a whole module."""
+    node = usual_place(Part(tree)).state
+    if isinstance(node, dict) and not is_state_dict(node):
+        return any(isinstance(node.get(key), Instance) for key in _ENVELOPES)
+    return isinstance(node, Instance)
+
+
+def in_tree(tree: Any) -> Part | None:
+    part = usual_place(Part(tree))
+    return part if is_state_dict(part.state) else None
+
+
+def in_contents(contents: Contents, key: str) -> Part | None:
     """Under that key of a run's state."""
-    found = in_tree(contents.state.get(key))
-    if found is None:
-        return None
-    return Weights(found.state, [*found.envelopes, contents.state])
+    part = usual_place(Part(contents.state).child(key, contents.state.get(key)))
+    return part if is_state_dict(part.state) else None

@@ -1,10 +1,10 @@
 """Which stored value goes to which of a model's entries, and exactly what does not fit."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from pyshard.checkpoint.backbones.names import plain_names
+from pyshard.checkpoint.backbones.names import plain_names, without_wrappers
 from pyshard.checkpoint.inert.tree import module_metadata
 from pyshard.checkpoint.streaming.lazy import LazyArray
 
@@ -30,10 +30,10 @@ class Match:
 
     @property
     def has_weights(self) -> bool:
-        return not all(map(_is_batch_counter, self.values))
+        return not all(map(is_batch_counter, self.values))
 
 
-def _is_batch_counter(name: str) -> bool:
+def is_batch_counter(name: str) -> bool:
     """Other frameworks, and torch before 0.4.1, have none."""
     return name.endswith("num_batches_tracked")
 
@@ -42,9 +42,28 @@ def _shape(value: Any) -> Shape:
     return value.shape if isinstance(value, LazyArray) else None
 
 
-def _fits(stored: Shape, wanted: Shape) -> bool:
+def fits(stored: Shape, wanted: Shape) -> bool:
     is_old_scalar = stored == (1,) and wanted == ()  # torch before 0.4 had no scalars.
     return wanted is None or stored == wanted or is_old_scalar
+
+
+def _by_unwrapped_name(names: Iterable[str]) -> dict[str, list[str]]:
+    """Without the wrappers of submodules."""
+    grouped: dict[str, list[str]] = {}
+    for name in names:
+        child, dot, rest = name.partition(".")
+        grouped.setdefault(child + dot + without_wrappers(rest), []).append(name)
+    return grouped
+
+
+def _with_own_names(stored: dict[str, Any], own: Mapping[str, str]) -> dict[str, Any]:
+    """Pairs the names that are left over, where only a submodule's wrapper tells them apart."""
+    missing = _by_unwrapped_name(name for name in own if name not in stored)
+    renamed = {}
+    for plain, names in _by_unwrapped_name(name for name in stored if name not in own).items():
+        if len(names) == len(missing.get(plain, ())) == 1:
+            renamed[names[0]] = missing[plain][0]
+    return {renamed.get(name, name): value for name, value in stored.items()}
 
 
 def match(wanted: Mapping[str, Shape], state: Mapping[str, Any]) -> Match:
@@ -56,16 +75,17 @@ def match(wanted: Mapping[str, Shape], state: Mapping[str, Any]) -> Match:
         if isinstance(value, LazyArray) or key in wanted or key.endswith("_extra_state"):
             stored_keys.append(key)
     stored = {name: state[key] for key, name in plain_names(stored_keys).items()}
+    stored = _with_own_names(stored, own_keys)
 
     result = Match(metadata=module_metadata(state))
     for name, value in stored.items():
         if name not in own_keys:
             result.unexpected.append(Misfit(name, _shape(value), None))
-        elif _fits(_shape(value), wanted[own_keys[name]]):
+        elif fits(_shape(value), wanted[own_keys[name]]):
             result.values[own_keys[name]] = value
         else:
             result.misshapen.append(Misfit(name, _shape(value), wanted[own_keys[name]]))
     for name, key in own_keys.items():
-        if name not in stored and not _is_batch_counter(name):
+        if name not in stored and not is_batch_counter(name):
             result.missing.append(Misfit(name, None, wanted[key]))
     return result

@@ -5,7 +5,9 @@ from collections.abc import Iterable
 from pyshard.private_api import COMPILED_CHILD, NNCF_HOOKS
 
 # Of DDP, and of NNCF before 2.5.
-_WRAPPERS = ("module.", "nncf_module.")
+_OUTER_WRAPPERS = ("module.", "nncf_module.")
+# What a wrapper, on a model or on any submodule, calls the module inside it.
+WRAPPERS = ("module", "nncf_module", COMPILED_CHILD)
 _MXNET_KINDS = ("arg:", "aux:")
 
 
@@ -30,9 +32,15 @@ def plain_names(keys: Iterable[str]) -> dict[str, str]:
     return names
 
 
+def without_wrappers(name: str) -> str:
+    """At any depth. A module may really be called "module", so two names can become one."""
+    *modules, leaf = name.split(".")
+    return ".".join([*(module for module in modules if module not in WRAPPERS), leaf])
+
+
 def _common_wrapper(names: Iterable[str]) -> str | None:
     own = [name for name in names if not is_nncf_key(name)]
-    for wrapper in _WRAPPERS:
+    for wrapper in _OUTER_WRAPPERS:
         if own and all(name.startswith(wrapper) for name in own):
             return wrapper
     return None

@@ -29,7 +29,7 @@ class Recipe:
         config = load_config(path)
         if "backbone" not in config:
             raise ConfigError(
-                f"{path} has no 'backbone', such as backbone: {{name: mobilefacenet}}."
+                f"{path} has no 'backbone'. Add one, such as `backbone: {{name: mobilefacenet}}`."
                 + suggestion("backbone", config).replace("Did you mean", "Is it misspelt as")
             )
         try:
@@ -41,9 +41,10 @@ class Recipe:
         size = input_size or config.get("input_size")
         is_left_to_images = size is None and images is not None
         if not is_left_to_images and not _is_shape(size):
+            found = "none" if size is None else repr(size)
             raise ConfigError(
-                f"{path} needs an input_size such as [3, 112, 112], got {size!r}. Or pass "
-                "--input-size."
+                f"{path} needs an input_size such as [3, 112, 112], but has {found}. Set it "
+                "there, or pass --input-size."
             )
         self._images = None if images is None else _read_images(images, size)
         if self._images is None:
@@ -52,18 +53,20 @@ class Recipe:
         else:
             self.example = self._images[:_BATCH]
 
-    def build(self, checkpoint: str, precision: str | None, trust: bool) -> tuple[nn.Module, str]:
+    def build(
+        self, checkpoint: str, precision: str | None, *, key: str | None, trust: bool
+    ) -> tuple[nn.Module, str]:
         """`precision` is "float", "int8", or None for the checkpoint's own."""
-        with reading(checkpoint, trust) as stored:
+        model = ModuleRegistry().create(self._backbone)
+        with reading(checkpoint, model, key=key, strict=True, trust=trust) as stored:
             is_quantized = stored.is_compressed or any(map(is_nncf_key, stored.state))
             if precision == "int8" and not is_quantized and self._images is None:
                 raise ArgumentError(
-                    f"{stored.name} is float, so --int8 needs --images to calibrate on."
+                    f"{stored.name} is not quantized, so --int8 needs --images to calibrate on."
                 )
-            model = ModuleRegistry().create(self._backbone)
             if is_quantized and precision != "float":
                 return quantization.restore(model, stored, self.example), stored.framework
-            fill(model, float_part(stored.state), stored.name, strict=True)
+            fill(model, float_part(stored.state), stored, strict=True)
         if precision == "int8" and self._images is not None:
             quantization.quantize(model, self._images.split(_BATCH))
         return model, stored.framework

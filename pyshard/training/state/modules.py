@@ -23,11 +23,16 @@ _THREADED_FROM_BYTES = 256 << 10
 _PLAIN_TYPES = (type(None), bool, int, float, str, bytes, tuple, list, dict)
 
 
-def match(own: Mapping[str, Any], stored: Mapping[str, Any]) -> Match:
-    """`own` is the module's state dict, or the part of it to fill. Nothing is read or changed."""
+def shapes(own: Mapping[str, Any]) -> dict[str, Shape]:
+    """`own` is the module's state dict, or the part of it to fill."""
     if any(isinstance(value, Tensor) and value.is_meta for value in own.values()):
         raise ArgumentError("The model is on the meta device. Call to_empty(device=...) first.")
-    return matching.match({key: _shape(value) for key, value in own.items()}, stored)
+    return {key: _shape(value) for key, value in own.items()}
+
+
+def match(own: Mapping[str, Any], stored: Mapping[str, Any]) -> Match:
+    """Nothing is read or changed."""
+    return matching.match(shapes(own), stored)
 
 
 def _shape(value: Any) -> Shape:

@@ -1,0 +1,151 @@
+"""The parts of a checkpoint: each dict in it, and the entries of one that share a prefix."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pyshard.checkpoint.backbones.names import WRAPPERS, is_nncf_key, plain_names, without_wrappers
+from pyshard.checkpoint.inert.tree import StateDict, module_metadata
+from pyshard.checkpoint.streaming.source import MAX_NESTING
+
+# A longer key is no module's, and would only cost time.
+_MAX_KEY_LENGTH = 1024
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Part:
+    # For weights, a state dict of lazy tensors.
+    state: Any
+    # The keys that lead to it, and last its prefix, if it has one.
+    path: tuple[str, ...] = ()
+    # The dicts that it lies in, the innermost first.
+    envelopes: tuple[dict[Any, Any], ...] = ()
+    # What was taken off the stored names, and what was put in its place. Each ends in a dot.
+    prefix: str = ""
+    model_prefix: str = ""
+
+    @property
+    def key(self) -> str:
+        """What a user passes to choose it."""
+        return ".".join(self.path)
+
+    def is_within(self, other: "Part") -> bool:
+        return self.path[: len(other.path)] == other.path
+
+    def child(self, name: str, value: Any) -> "Part":
+        envelopes = self.envelopes
+        if isinstance(self.state, dict):
+            envelopes = (self.state, *envelopes)
+        return Part(value, (*self.path, name), envelopes)
+
+    def under(self, prefix: str) -> "Part":
+        """The entries whose names begin with `prefix`, without it."""
+        if not prefix:
+            return self
+        names = {}
+        for name, _ in entries(self.state):
+            if name.startswith(prefix) and name in self.state:
+                names[name] = name.removeprefix(prefix)
+        metadata = {}
+        for module, entry in module_metadata(self.state).items():
+            if f"{module}.".startswith(prefix):
+                metadata[module[len(prefix) :]] = entry
+        return replace(
+            self,
+            state=_renamed(self.state, names, metadata),
+            path=(*self.path, prefix.removesuffix(".")),
+            prefix=self.prefix + prefix,
+        )
+
+    def as_child(self, model_prefix: str) -> "Part":
+        """With the names that it has in a model that holds it as a submodule."""
+        if not model_prefix:
+            return self
+        names = {key: model_prefix + name for key, name in plain_names(self.state).items()}
+        metadata = {}
+        for module, entry in module_metadata(self.state).items():
+            metadata[(model_prefix + module).removesuffix(".")] = entry
+        return replace(self, state=_renamed(self.state, names, metadata), model_prefix=model_prefix)
+
+    def same_part_of(self, other: dict[str, Any]) -> dict[str, Any]:
+        """Of another state dict of the same model, whose wrappers may differ."""
+        prefix = _stored_prefix(other, self.prefix.removesuffix(".")) if self.prefix else None
+        state: dict[str, Any] = Part(other).under(prefix or "").as_child(self.model_prefix).state
+        return state
+
+
+def _renamed(state: Any, names: Mapping[str, str], metadata: dict[str, Any]) -> StateDict:
+    renamed = StateDict((new, state[old]) for old, new in names.items())
+    renamed.attributes = {"_metadata": metadata}
+    return renamed
+
+
+def entries(node: Any) -> Iterator[tuple[str, Any]]:
+    """What a dict, list or tuple holds, as far as a dotted key can name it."""
+    if isinstance(node, list | tuple):
+        for index, value in enumerate(node):
+            yield str(index), value
+    elif isinstance(node, dict):
+        for key, value in node.items():
+            is_name = type(key) is str and len(key) <= _MAX_KEY_LENGTH
+            if is_name or (type(key) is int and key.bit_length() < 64):
+                yield str(key), value
+
+
+def walk(*roots: Part) -> Iterator[Part]:
+    """Every dict, list and tuple once, however often it is shared, and if it contains itself."""
+    seen: set[int] = set()
+
+    def visit(part: Part) -> Iterator[Part]:
+        seen.add(id(part.state))
+        yield part
+        if len(part.path) < MAX_NESTING:
+            for name, value in entries(part.state):
+                if isinstance(value, dict | list | tuple) and value and id(value) not in seen:
+                    yield from visit(part.child(name, value))
+
+    for root in roots:
+        if id(root.state) not in seen:
+            yield from visit(root)
+
+
+def at_key(root: Part, key: str) -> Part | None:
+    """A dotted key names dicts for as long as it can, and the rest of it is a prefix."""
+    part, rest = root, f"{key}."
+    while rest and len(part.path) <= MAX_NESTING:
+        # A dict's own key may have dots in it, as "ema_0.999" does.
+        steps = {name: value for name, value in entries(part.state) if rest.startswith(f"{name}.")}
+        if not steps:
+            prefix = _stored_prefix(part.state, rest.removesuffix("."))
+            return None if prefix is None else part.under(prefix)
+        name = max(steps, key=len)
+        part, rest = part.child(name, steps[name]), rest.removeprefix(f"{name}.")
+    return None if rest else part
+
+
+def _stored_prefix(state: Any, key: str) -> str | None:
+    """The prefix as the names have it, which may be with wrappers that `key` leaves out."""
+    names = [name for name, _ in entries(state)] if isinstance(state, dict) else []
+    if any(name.startswith(f"{key}.") for name in names):
+        return f"{key}."
+    plain = without_wrappers(f"{key}.")
+    for name in names:
+        if plain and without_wrappers(name).startswith(plain):
+            prefix = ""
+            for word in name.split("."):
+                prefix += f"{word}."
+                if without_wrappers(prefix) == plain:
+                    return prefix
+    return None
+
+
+def shortest_prefix(state: dict[str, Any], prefix: str) -> str:
+    """Without the wrappers at its end that have nothing beside them but NNCF's quantizers."""
+    words = prefix.split(".")[:-1]
+    while words and words.pop() in WRAPPERS:
+        outer = "".join(f"{word}." for word in words)
+        beside = (name for name in state if name.startswith(outer) and not name.startswith(prefix))
+        if not all(is_nncf_key(name.removeprefix(outer)) for name in beside):
+            break
+        prefix = outer
+    return prefix
