@@ -3,6 +3,7 @@
 from typing import Any
 
 from pyshard.checkpoint.containers import (
+    foreign,
     mxnet_file,
     numpy_file,
     paddle_binary,
@@ -11,6 +12,7 @@ from pyshard.checkpoint.containers import (
     torch_file,
 )
 from pyshard.checkpoint.streaming.source import SourceFile
+from pyshard.errors import CheckpointError
 
 # In the order in which their first bytes tell them apart.
 _CONTAINERS = (safetensors_file, numpy_file, torch_file, mxnet_file, paddle_binary, paddle_file)
@@ -21,5 +23,18 @@ def load(file: SourceFile) -> Any:
     start = file.start(64)
     for container in _CONTAINERS:
         if container.recognises(file, start):
-            return container.load(file)
-    raise file.error("is damaged, or not a torch, Paddle, MXNet, NumPy or safetensors file.")
+            return _load_torch(file) if container is torch_file else container.load(file)
+    raise foreign.explain(file)
+
+
+def _load_torch(file: SourceFile) -> Any:
+    """Every zip archive begins as torch's do."""
+    try:
+        return torch_file.load(file)
+    except CheckpointError:
+        names = foreign.zip_names(file)
+        if names and all(name.endswith(".npy") for name in names):
+            return numpy_file.load(file)
+        if error := foreign.explain_zip(file, names):
+            raise error from None
+        raise
