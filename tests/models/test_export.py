@@ -1,7 +1,9 @@
 import copy
+import gc
 import json
 import logging
 import os
+import weakref
 
 import numpy as np
 import pytest
@@ -168,6 +170,64 @@ def test_validate_sees_a_draft_and_can_keep_the_old_files(tmp_path):
         export(new, path, IMAGES, validate=lambda _: 1 / 0, overwrite=True)
     assert sorted(os.listdir(tmp_path)) == ["net.bin", "net.xml"]
     torch.testing.assert_close(run(path, IMAGES), outputs(old))
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """Weak references to all that the runtimes compile. Only counting references frees them."""
+    openvino, runtime = require("openvino", "This test"), require("onnxruntime", "This test")
+    references = []
+
+    def watch(kind):
+        original = kind.__init__
+
+        def initialise(self, *args, **kwargs):
+            original(self, *args, **kwargs)
+            references.append(weakref.ref(self))
+
+        monkeypatch.setattr(kind, "__init__", initialise)
+
+    watch(openvino.CompiledModel)
+    watch(runtime.InferenceSession)
+    monkeypatch.setattr(Traced, "onnx_by_dynamo", Traced.onnx_by_torchscript)  # It is quicker.
+    gc.disable()
+    yield references
+    gc.enable()
+
+
+@FORMATS
+@pytest.mark.parametrize("ending", ["success", "disagreement", "validate", "interrupt"])
+def test_nothing_compiled_outlives_an_export(tmp_path, name, ending, compiled, monkeypatch):
+    def interrupt(model, *_):
+        raise KeyboardInterrupt
+
+    def validate(draft):
+        try:
+            run(draft, IMAGES[:, :1])
+        except Exception as error:
+            raise ValueError("It takes no grey images.") from error
+
+    if ending == "interrupt":
+        monkeypatch.setattr(require("openvino", "This test").CompiledModel, "__call__", interrupt)
+        monkeypatch.setattr(require("onnxruntime", "This test").InferenceSession, "run", interrupt)
+    model = Doubles() if ending == "disagreement" else Tiny()
+    try:
+        kept = export(
+            model, tmp_path / name, IMAGES, validate=validate if ending == "validate" else None
+        )
+    except BaseException as error:
+        kept = error
+    assert (
+        type(kept).__name__
+        == {
+            "success": "ExportReport",
+            "disagreement": "ModelError",
+            "validate": "ValueError",
+            "interrupt": "KeyboardInterrupt",
+        }[ending]
+    )
+    assert compiled
+    assert [reference() for reference in compiled] == [None] * len(compiled)
 
 
 def test_a_failing_event_sink_does_not_fail_the_export(tmp_path, events, monkeypatch):

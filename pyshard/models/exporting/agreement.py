@@ -27,13 +27,14 @@ def measure(run: Runner, probes: Sequence[Probe], tolerance: float) -> Agreement
         found, expected = ([x.shape for x in each] for each in (outputs, probe.outputs))
         if found != expected:
             raise ModelError(
-                f"On a batch of {len(probe.input)} it gives shapes {found}, and torch {expected}."
+                f"On a batch of {len(probe.input)} it gives shapes {found}, but torch gives "
+                f"{expected}."
             )
         for pair in zip(outputs, probe.outputs, strict=True):
             ours, theirs = (np.atleast_1d(x).astype(np.float64) for x in pair)
             ours, theirs = ours.reshape(len(ours), -1), theirs.reshape(len(ours), -1)
             if not np.isfinite(ours).all():
-                raise ModelError("It gives NaN or infinity, and torch does not.")
+                raise ModelError("It gives NaN or infinity where torch does not.")
             length, reference, distance = np.linalg.norm([ours, theirs, ours - theirs], axis=2)
             tiny = 1e-30
             cosine = (ours * theirs).sum(1) / np.maximum(length * reference, tiny**2)

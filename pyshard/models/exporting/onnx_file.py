@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,7 @@ class OnnxFile(Target):
         options.log_severity_level = _FATAL_ONLY
         session = self._runtime.InferenceSession(path, options, ["CPUExecutionProvider"])
         operators = Counter(node.op_type for node in self._onnx.load(path).graph.node)
-        return lambda x: session.run(None, {INPUT_NAME: x}), operators
+        return partial(_run, session), operators
 
     def _store_half_weights(self, graph: Any) -> None:
         """Only the storage is fp16, as in OpenVINO's files. Runtimes fold the casts away."""
@@ -84,6 +85,10 @@ class OnnxFile(Target):
         for weight in list(graph.initializer):
             if weight.name not in used and any(weight.name == node.input[0] for node in folded):
                 graph.initializer.remove(weight)
+
+
+def _run(session: Any, batch: Any) -> Any:
+    return session.run(None, {INPUT_NAME: batch})
 
 
 def _rounded(axis: int, values: NDArray[Any], scale: NDArray[Any], zero: NDArray[Any]) -> Any:

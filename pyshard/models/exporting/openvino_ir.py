@@ -3,6 +3,7 @@
 import io
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -50,4 +51,8 @@ class OpenVinoIr(Target):
         # Left to itself OpenVINO computes in bfloat16 where it can, which would hide real errors.
         compiled = core.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
         operators = Counter(node.get_type_name() for node in model.get_ops())
-        return lambda x: list(compiled(x).to_tuple()), operators
+        return partial(_run, compiled), operators
+
+
+def _run(compiled: Any, batch: Any) -> list[Any]:
+    return list(compiled(batch).to_tuple())

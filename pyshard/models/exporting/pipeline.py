@@ -5,6 +5,7 @@ import math
 import re
 import time
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +29,7 @@ from pyshard.models.exporting import agreement
 from pyshard.models.exporting.onnx_file import OnnxFile
 from pyshard.models.exporting.openvino_ir import OpenVinoIr
 from pyshard.models.exporting.target import Target
+from pyshard.models.exporting.tracebacks import dropping_variables
 from pyshard.models.exporting.traced import Traced
 from pyshard.storage.local.files import LocalDraft
 from pyshard.storage.local.staging import FileStaging
@@ -58,11 +60,13 @@ def _example(value: Any) -> torch.Tensor:
     if not isinstance(example, torch.Tensor) or not example.is_floating_point():
         found = getattr(value, "dtype", type(value).__name__)
         raise ArgumentTypeError(f"example_input must be a tensor of floats, got {found}.")
-    if example.ndim < 2 or not example.numel() or not example.isfinite().all():
+    if example.ndim < 2 or not example.numel():
         raise ArgumentError(
-            "example_input must be a batch of finite values, of a shape such as (2, 3, 112, 112), "
-            f"got one of shape {tuple(example.shape)}."
+            "example_input must be a batch, of a shape such as (2, 3, 112, 112), but its shape is "
+            f"{tuple(example.shape)}."
         )
+    if not example.isfinite().all():
+        raise ArgumentError("example_input holds NaN or infinity.")
     return example.detach().cpu().float().contiguous()
 
 
@@ -79,7 +83,9 @@ def _per_channel(value: Any, name: str, example: torch.Tensor) -> torch.Tensor |
     if len(numbers) not in (1, example.shape[1]) or not numbers.isfinite().all():
         raise ArgumentError(f"{problem}, got {value!r}.")
     if name == "scale" and not numbers.all():
-        raise ArgumentError(f"The input is divided by scale, which cannot be 0, got {value!r}.")
+        raise ArgumentError(
+            f"scale cannot be 0, since the input is divided by it, but got {value!r}."
+        )
     return numbers.reshape(1, -1, *[1] * (example.ndim - 2))
 
 
@@ -99,10 +105,10 @@ class Export:
     ) -> None:
         self._path = as_path(path, "path")
         if self._path.suffix not in _TARGETS:
-            raise ArgumentError(f"{self._path} must end in .xml, for OpenVINO, or in .onnx.")
+            raise ArgumentError(f"{self._path} must end in .xml for OpenVINO, or .onnx for ONNX.")
         is_number = isinstance(tolerance, int | float)
         if tolerance is not None and not (is_number and 0 <= tolerance < math.inf):
-            raise ArgumentError(f"tolerance must be a number from 0 up, got {tolerance!r}.")
+            raise ArgumentError(f"tolerance must be a finite number, 0 or more, got {tolerance!r}.")
         self._example = _example(example_input)
         self._mean = _per_channel(mean, "mean", self._example)
         self._scale = _per_channel(scale, "scale", self._example)
@@ -131,16 +137,20 @@ class Export:
         ) as job:
             staging = self._staging(self._path)
             if staging.target.suffix != self._path.suffix:
-                raise ArgumentError(f"{self._path} is a link to a file of another kind.")
+                raise ArgumentError(
+                    f"{self._path} is a link to a file that does not end in {self._path.suffix}. "
+                    "Name another path."
+                )
             with staging as draft:
                 self._require_room_beside(staging.target)
                 model, framework = build()
                 main = draft.folder / staging.name
                 report = self._convert(self._trace(model, framework, job), main, job)
-                verdict = validate(main) if validate else None
+                with dropping_variables():  # It is likely to compile the draft too.
+                    verdict = validate(main) if validate else None
                 if verdict is not None and not verdict:
                     raise ModelError(
-                        f"validate refused the export, so {self._path} is not written."
+                        f"validate refused the export, so {self._path} was not written."
                     )
                 self._finish(draft, main)
                 self._require_room_beside(staging.target)
@@ -170,7 +180,9 @@ class Export:
         model = modules.unwrapped(model)
         modules.require_no_head(model, "Export the backbone alone.")
         if self._fp16 and modules.is_quantized(model):
-            raise ArgumentError("fp16 is for float models, and this one is quantized to int8.")
+            raise ArgumentError(
+                "fp16 is for float models, and this one is quantized to int8. Leave fp16 out."
+            )
         traced = Traced(model, self._example, self._mean, self._scale)
         shapes = {"input": self._settings["input_shape"]}
         for name, array in zip(traced.output_names, traced.probes[0].outputs, strict=True):
@@ -199,11 +211,8 @@ class Export:
                     converted = convert()
                 self._save(converted, draft, precision=precision, route=route)
                 saved = time.perf_counter()
-                run, operators = self._target.load(draft)
-                # A model that lost its quantizers would agree all the better.
-                if traced.is_quantized and not any(operators[name] for name in _QUANTIZERS):
-                    raise ModelError("It has no quantizers.")
-                found = agreement.measure(run, traced.probes, tolerance)
+                with dropping_variables():
+                    found, operators = self._check(draft, traced, tolerance)
             except (StorageError, MemoryError):
                 raise
             except Exception as error:  # Converters raise anything.
@@ -229,7 +238,17 @@ class Export:
                 error=found.error,
                 operators=counts,
             )
-        raise ModelError(f"{self._path} is not written: every route failed. {_reasons(fallbacks)}")
+        raise ModelError(f"{self._path} was not written: every route failed. {_reasons(fallbacks)}")
+
+    def _check(
+        self, draft: Path, traced: Traced, tolerance: float
+    ) -> tuple[agreement.Agreement, Counter[str]]:
+        """The compiled model lives only as long as this call."""
+        run, operators = self._target.load(draft)
+        # A model that lost its quantizers would agree all the better.
+        if traced.is_quantized and not any(operators[name] for name in _QUANTIZERS):
+            raise ModelError("The converted model has lost its quantizers.")
+        return agreement.measure(run, traced.probes, tolerance), operators
 
     def _save(self, converted: Any, draft: Path, **settings: str) -> None:
         metadata = {"versions": events.versions(), "settings": settings | self._settings}

@@ -29,4 +29,8 @@ class Target(ABC):
 
     @abstractmethod
     def load(self, path: Path) -> tuple[Runner, Counter[str]]:
-        """A function that runs the file on the CPU, and the counts of its operators."""
+        """A function that runs the file on the CPU, and the counts of its operators.
+
+        The function must not be a closure. A traceback would hold that, and so the compiled
+        model, even after its variables were dropped.
+        """

@@ -98,8 +98,8 @@ def _arrays(output: Any) -> list[NDArray[Any]]:
     outputs = list(output) if isinstance(output, list | tuple) else [output]
     if not outputs or not all(isinstance(each, torch.Tensor) for each in outputs):
         raise ModelError(
-            f"To be exported, forward must return a tensor or a tuple of them, not this "
-            f"{type(output).__name__}. Wrap the model in one that does."
+            f"To be exported, forward must return a tensor or a tuple of tensors, not this "
+            f"{type(output).__name__}. Wrap the model in a module that returns those."
         )
     arrays = [each.detach().numpy() for each in outputs]
     if not all(np.isfinite(array).all() for array in arrays):
