@@ -10,6 +10,7 @@ from torch import nn
 from pyshard.checkpoint.backbones.matching import Match, Shape
 from pyshard.checkpoint.backbones.names import is_nncf_key
 from pyshard.checkpoint.inert import tree
+from pyshard.checkpoint.operations.one_save import Hold, on_one_save
 from pyshard.checkpoint.streaming.lazy import LazyArray
 from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.errors import ArgumentError, WeightsError, listed, warn
@@ -95,6 +96,15 @@ def _placement(map_location: Any) -> Callable[[torch.Tensor, str], torch.Tensor]
     return place
 
 
+def _placed_state(stored: Stored, place: Callable[..., torch.Tensor]) -> dict[str, Any]:
+    state: dict[str, Any] = OrderedDict()
+    with Reader() as reader:
+        for name, value in stored.state.items():
+            if isinstance(value, LazyArray):
+                state[name] = place(read_tensor(value, reader), getattr(value, "device", "cpu"))
+    return state
+
+
 def _chosen(model: nn.Module, stored: Stored, weights: str) -> dict[str, Any]:
     if stored.is_otx and weights == "base":
         if stored.base is not None:
@@ -143,13 +153,12 @@ def load_checkpoint(
             "centres. Load the backbone alone, and the head with load_training_state."
         )
     place = _placement(map_location)
-    with reading(filename, model, key=key, strict=strict, trust=trust) as stored:
-        fill(model, _chosen(model, stored, weights), stored, strict)
-        if not stored.is_compressed:
-            return None, None
-        state: dict[str, Any] = OrderedDict()
-        with Reader() as reader:
-            for name, value in stored.state.items():
-                if isinstance(value, LazyArray):
-                    state[name] = place(read_tensor(value, reader), getattr(value, "device", "cpu"))
-        return plain_compression(stored.compression), state
+
+    def attempt(_: Hold) -> tuple[Any, dict[str, Any] | None]:
+        with reading(filename, model, key=key, strict=strict, trust=trust) as stored:
+            fill(model, _chosen(model, stored, weights), stored, strict)
+            if not stored.is_compressed:
+                return None, None
+            return plain_compression(stored.compression), _placed_state(stored, place)
+
+    return on_one_save([filename], attempt)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from pyshard.checkpoint.backbones.parts import Part
 from pyshard.checkpoint.containers import torch_file
 from pyshard.checkpoint.inert import tree
 from pyshard.checkpoint.opened import Checkpoint, opened
+from pyshard.checkpoint.operations.one_save import hold_open
 from pyshard.checkpoint.streaming.lazy import LazyArray
 from pyshard.checkpoint.streaming.source import SourceFile
 from pyshard.checkpoint.streaming.tensors import lazy
@@ -165,6 +166,15 @@ def _in_file(file: SourceFile, name: str, choose: Chooser, key: str | None, trus
 
 
 @contextmanager
+def _held(choice: Choice) -> Iterator[None]:
+    """So that a trainer's next save does not take the files away."""
+    files = {payload.file for payload in tree.payloads(choice.part.state)}
+    with ExitStack() as stack:
+        hold_open(list(files), stack)
+        yield
+
+
+@contextmanager
 def reading(
     source: Any, model: torch.nn.Module, *, key: str | None, strict: bool, trust: bool
 ) -> Iterator[Stored]:
@@ -177,7 +187,8 @@ def reading(
     if isinstance(source, Checkpoint):
         name = str(source.path)
         choice, framework = folders.in_run(opened(source), name, chooser(name))
-        yield _described(choice, name, framework)
+        with _held(choice):
+            yield _described(choice, name, framework)
         return
     location = locate(source, "filename")
     name = shown(source)
@@ -189,4 +200,5 @@ def reading(
         else:
             choice = _in_file(SourceFile(location), name, chooser(name), key, trust)
             framework = "torch"
-        yield _described(choice, name, framework)
+        with _held(choice):
+            yield _described(choice, name, framework)

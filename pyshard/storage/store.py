@@ -70,9 +70,9 @@ class Store(ABC):
         """With links followed."""
         return path
 
-    def versions(self, path: PurePath) -> dict[str, Status] | None:
-        """Of the files in that folder, or beside that file. None if they cannot change."""
-        return None
+    def versions(self, path: PurePath) -> dict[str, Status | None]:
+        """Of the files in that folder, or beside that file, to tell later whether any changed."""
+        return {}
 
     def is_mid_commit(self, folder: PurePath) -> bool:
         """Whether the folder may hold files of a commit that has not been completed."""

@@ -15,7 +15,6 @@ from pyshard.checkpoint.opened import Checkpoint, Opened, Source, Unopened
 from pyshard.checkpoint.streaming.source import SourceFile
 from pyshard.errors import ChangedError, CheckpointError, PyshardError, StorageError
 from pyshard.storage.paths import locate_path
-from pyshard.storage.store import Status
 
 Result = TypeVar("Result")
 # Keeps these files readable until the work is over.
@@ -43,7 +42,7 @@ def on_one_save(
         before = [_survey(source) for source in sources]
         try:
             with ExitStack() as stack:
-                return work(lambda files: _hold(files, stack))
+                return work(lambda files: hold_open(files, stack))
         except (CheckpointError, StorageError) as error:
             is_changed = isinstance(error, ChangedError)
             # A folder also changes when only its log does, but then the error stays the same.
@@ -66,13 +65,13 @@ def on_one_save(
     raise AssertionError("The last attempt returns or raises.")
 
 
-def _hold(files: Sequence[SourceFile], stack: ExitStack) -> None:
+def hold_open(files: Sequence[SourceFile], stack: ExitStack) -> None:
     if len(files) <= _MAX_HELD_FILES:
         for file in files:
             stack.enter_context(file.held())
 
 
-def _survey(source: Source | None) -> dict[str, Status] | None:
+def _survey(source: Source | None) -> object:
     """The state of the files in a source's folder. None if it cannot be told."""
     if source is None or isinstance(source, Checkpoint | list | tuple):
         return None

@@ -12,6 +12,9 @@ from pyshard.storage.local.workspace import JOURNAL, WORKSPACE
 from pyshard.storage.output import Replacement, Staging
 from pyshard.storage.store import Location, OpenFile, Status, Store
 
+# In a larger folder, such as one of images, only the names are compared.
+_MAX_SURVEYED = 5000
+
 
 class LocalStore(Store):
     def __reduce__(self) -> str:
@@ -50,10 +53,10 @@ class LocalStore(Store):
     def resolve(self, path: PurePath) -> PurePath:
         return Path(os.path.realpath(path))
 
-    def versions(self, path: PurePath) -> dict[str, Status]:
+    def versions(self, path: PurePath) -> dict[str, Status | None]:
         folder = path if os.path.isdir(path) else path.parent
-        versions = {}
-        for name in self.files(folder):
+        versions: dict[str, Status | None] = dict.fromkeys(self.files(folder))
+        for name in versions if len(versions) <= _MAX_SURVEYED else ():
             with suppress(OSError):  # It has just gone, or is a link to nothing.
                 versions[name] = as_status(os.stat(os.path.join(folder, name)))
         return versions

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from torch.optim import Optimizer
 
 from pyshard.checkpoint import detection
-from pyshard.checkpoint.backbones import finding
 from pyshard.checkpoint.backbones.matching import Match
 from pyshard.checkpoint.contents import Head
 from pyshard.checkpoint.formats.native import PYSHARD
@@ -20,14 +19,19 @@ from pyshard.checkpoint.optimizer_state import OptimizerState
 from pyshard.checkpoint.streaming.lazy import Slice
 from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.checkpoint.streaming.tensors import read_into
-from pyshard.errors import ChangedError, CheckpointError, PyshardError, listed, warn
+from pyshard.errors import ArgumentError, ChangedError, CheckpointError, PyshardError, listed, warn
 from pyshard.head import keys
 from pyshard.storage.paths import locate_path
 from pyshard.training.head import PartialFC, reseed
 from pyshard.training.rng import restore_streams, seed_all
-from pyshard.training.state import heads, modules, optimizer_state
+from pyshard.training.state import heads, module_parts, modules, optimizer_state
 from pyshard.training.state.inventory import Inventory, state_without_heads
 from pyshard.training.state.trees import materialise
+
+
+class _Options(NamedTuple):
+    momentum_scale: float | None
+    key: str | None
 
 
 class _HeadPair(NamedTuple):
@@ -39,7 +43,7 @@ class _HeadPair(NamedTuple):
 class _Restoration:
     """Making one checks that the checkpoint fits, and changes nothing."""
 
-    def __init__(self, source: Opened, inventory: Inventory, momentum_scale: float | None) -> None:
+    def __init__(self, source: Opened, inventory: Inventory, options: _Options) -> None:
         self.identity = identity(source)
         self._source = source
         self._contents = source.contents
@@ -49,20 +53,24 @@ class _Restoration:
         if self._contents.origin == PYSHARD.origin:
             self._resume = self._contents.record(ResumeRecord)
         source.warn_of_losses()
-        self._heads = [self._pair_head(name, momentum_scale) for name in inventory.heads]
+        self._heads = [self._pair_head(name, options.momentum_scale) for name in inventory.heads]
 
         # The stored key for each live object that has one.
         self._keys: dict[str, str] = {}
         for key in inventory.objects:
             if (stored_key := self._stored_key(key)) is not None:
                 self._keys[key] = stored_key
+        self._matches: dict[str, Match] = {}
+        for key in inventory.modules:
+            if (found := self._match_module(key, options.key)) is not None:
+                self._matches[key] = found
         self._warn_of_absent_objects()
         self._warn_of_dropped_values()
-        self._matches = {k: self._match_module(k) for k in inventory.modules if k in self._keys}
         self._loaded_optimizers: list[Optimizer] = []
 
     def _warn_of_absent_objects(self) -> None:
-        absent = [repr(key) for key in self._inventory.objects if key not in self._keys]
+        loaded = self._keys.keys() | self._matches.keys()
+        absent = [repr(key) for key in self._inventory.objects if key not in loaded]
         if not absent:
             return
         location, framework = self._source.location, self._contents.framework
@@ -132,21 +140,20 @@ class _Restoration:
             warn(f"{self._source.location} has no {key!r}, so that is loaded from its {stored!r}.")
         return stored
 
-    def _match_module(self, key: str) -> Match:
-        weights = finding.in_contents(self._contents, self._keys[key])
-        # A module may have no tensors, and still have a state dict.
-        stored = weights.state if weights else self._contents.state[self._keys[key]]
-        own = state_without_heads(self._inventory.modules[key])
-        found = modules.match(own, stored if isinstance(stored, dict) else {})
-        problems = [f"{each.name} is missing" for each in found.missing]
-        problems += [f"{each.name} is unexpected" for each in found.unexpected]
-        for each in found.misshapen:
-            problems.append(f"{each.name} has shape {each.stored}, not {each.wanted}")
-        if problems:
-            raise CheckpointError(
-                f"{self._source.location} does not fit state[{key!r}]: {listed(problems, 4)}."
-            )
-        return found
+    def _match_module(self, name: str, backbone_key: str | None) -> Match | None:
+        own = state_without_heads(self._inventory.modules[name])
+        stored_key = self._keys.get(name)
+        is_backbone = name == self._inventory.roles["model"]
+        if is_backbone and backbone_key is not None:
+            return module_parts.chosen(own, self._source, backbone_key, name)
+        # What we saved under the module's own name is its state, whether or not it fits.
+        is_own_key = self._resume is not None and stored_key == name
+        if is_backbone and not is_own_key and self._contents.framework in ("torch", ""):
+            taken = [stored for key, stored in self._keys.items() if key != name]
+            return module_parts.anywhere(own, self._source, stored_key, name, taken)
+        if stored_key is None:
+            return None
+        return module_parts.under_key(own, self._source, stored_key, name)
 
     def apply(self) -> dict[str, Any]:
         """Returns the plain values."""
@@ -157,8 +164,11 @@ class _Restoration:
             raise
 
     def _apply(self) -> dict[str, Any]:
-        for key in self._keys:
-            self._load_object(key)
+        for key in self._inventory.objects:
+            if key in self._matches:
+                self._load_module(key)
+            elif key in self._keys:
+                self._load_object(key)
         with Reader() as reader:
             for pair in self._heads:
                 self._load_head(pair, reader)
@@ -167,13 +177,15 @@ class _Restoration:
         self._load_random_streams()
         return {key: materialise(self._contents.state[key]) for key in self._resume.plain_keys}
 
+    def _load_module(self, key: str) -> None:
+        live = self._inventory.modules[key]
+        name = f"{key} in {self._source.location}"
+        state = modules.read_state(live.state_dict(), self._matches[key], name, in_place=False)
+        live.load_state_dict(state, strict=False)  # Its keys were checked, heads apart.
+
     def _load_object(self, key: str) -> None:
         live, stored_key = self._inventory.objects[key], self._keys[key]
         name = f"{stored_key} in {self._source.location}"
-        if key in self._matches:
-            state = modules.read_state(live.state_dict(), self._matches[key], name, in_place=False)
-            live.load_state_dict(state, strict=False)  # Its keys were checked, heads apart.
-            return
         state = materialise(self._contents.state[stored_key], name)
         is_own_key = self._resume is not None and stored_key == key
         if isinstance(live, Optimizer):
@@ -238,15 +250,17 @@ def _is_absent(source: Source) -> bool:
 
 
 def _prepare(
-    path: Source, inventory: Inventory, missing_ok: bool, momentum_scale: float | None, hold: Hold
+    path: Source, inventory: Inventory, missing_ok: bool, options: _Options, hold: Hold
 ) -> _Restoration | None:
     inventory.check()
+    if options.key is not None and not inventory.modules:
+        raise ArgumentError("key chooses the backbone's weights, but state has no backbone.")
     if missing_ok and _is_absent(path):
         return None
     first = next(iter(inventory.heads.values()))
     source = opened_expecting(path, lambda: first.num_classes)
     hold(source.reading.files)
-    return _Restoration(source, inventory, momentum_scale)
+    return _Restoration(source, inventory, options)
 
 
 def _require_one_save(identities: list[str | None]) -> None:
@@ -268,6 +282,7 @@ def load_training_state(
     missing_ok: bool = False,
     momentum_scale: float | None = None,
     group: Any = None,
+    key: str | None = None,
 ) -> dict[str, Any] | None:
     """Restore the objects in `state` in place, and return the stored plain values.
 
@@ -278,13 +293,15 @@ def load_training_state(
         path: In any format that pyshard reads, or opened with `open_checkpoint`.
         missing_ok: Return None if there is no checkpoint yet. A damaged one still raises.
         momentum_scale: As in `convert`.
+        key: The part of the checkpoint for the backbone, as in `models.load_checkpoint`.
     """
     inventory = Inventory(state, group)
     ranks = inventory.ranks
+    options = _Options(momentum_scale, key)
 
     def attempt(hold: Hold) -> dict[str, Any] | None:
         nonlocal missing_ok
-        plan = ranks.each(lambda: _prepare(path, inventory, missing_ok, momentum_scale, hold))
+        plan = ranks.each(lambda: _prepare(path, inventory, missing_ok, options, hold))
         _require_one_save(ranks.gather_objects(None if plan is None else plan.identity))
         if plan is None:
             return None

@@ -1,0 +1,82 @@
+"""load_training_state follows the rules of load_checkpoint."""
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from pyshard import (
+    PartialFC,
+    PyshardError,
+    PyshardWarning,
+    load_training_state,
+    open_checkpoint,
+    save_training_state,
+)
+from tests.notices import OTHER_TENSORS, allow
+
+
+def network(seed, width=6):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(4, width), nn.BatchNorm1d(width), nn.Linear(width, 8))
+
+
+def load(source, **options):
+    model = network(99)
+    load_training_state(source, {"model": model, "head": PartialFC(8, 20)}, **options)
+    return model.state_dict()
+
+
+def test_a_backbone_inside_a_saved_module(tmp_path):
+    system = nn.ModuleDict({"encoder": network(1), "head": PartialFC(8, 20)})
+    save_training_state(tmp_path, {"model": system})
+    assert_close(load(tmp_path), network(1).state_dict())
+
+
+def test_several_that_fit_are_listed_and_a_key_chooses(tmp_path):
+    system = nn.ModuleDict({"raw": network(1), "ema": network(2)})
+    save_training_state(tmp_path, {"model": system, "head": PartialFC(8, 20)})
+    with pytest.raises(PyshardError, match=r"'model\.raw', 'model\.ema'\. Pass key"):
+        load(tmp_path)
+    assert_close(load(tmp_path, key="model.ema"), network(2).state_dict())
+    with pytest.raises(PyshardError, match="has no part 'best'"):
+        load(tmp_path, key="best")
+
+
+def test_what_was_saved_under_the_same_name_is_not_passed_over(tmp_path):
+    state = {"model": network(1, width=7), "ema": network(2), "head": PartialFC(8, 20)}
+    save_training_state(tmp_path, state)
+    with pytest.raises(PyshardError, match=r"does not fit state\['model'\]"):
+        load(tmp_path)
+    assert_close(load(tmp_path, key="ema"), network(2).state_dict())
+
+
+def test_a_second_module_never_gets_the_backbone(tmp_path):
+    save_training_state(
+        tmp_path, {"model": network(1), "ema": network(2), "head": PartialFC(8, 20)}
+    )
+    state = {"model": network(3), "teacher": network(4), "head": PartialFC(8, 20)}
+    with pytest.warns(PyshardWarning, match="no state for 'teacher'"):
+        load_training_state(tmp_path, state)
+    assert_close(state["teacher"].state_dict(), network(4).state_dict())
+
+
+@pytest.mark.parametrize("key", ["state_dict_backbone", "net_state_dict"])
+def test_a_forks_backbone_under_another_key_and_prefix(copy_of, key):
+    folder = copy_of("torch_v2_sgd")
+    for file in folder.glob("checkpoint_gpu_*"):
+        saved = torch.load(file)
+        del saved["state_dict_backbone"]
+        saved[key] = {f"features.module.{k}": v for k, v in network(1).state_dict().items()}
+        torch.save(saved, file)
+    model = network(2)
+    load_training_state(folder, {"model": model, "head": PartialFC(8, 103)})
+    assert_close(model.state_dict(), network(1).state_dict())
+
+
+@allow(OTHER_TENSORS)
+def test_a_lightning_file_gives_both_the_head_and_the_backbone(tmp_path):
+    state = {f"model.{name}": value for name, value in network(1).state_dict().items()}
+    torch.save({"state_dict": state | {"head.kernel": torch.ones(8, 20)}}, tmp_path / "last.ckpt")
+    checkpoint = open_checkpoint(tmp_path / "last.ckpt", key="state_dict.head.kernel", class_axis=1)
+    assert_close(load(checkpoint), network(1).state_dict())
