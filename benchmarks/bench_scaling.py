@@ -1,5 +1,6 @@
 """How time and memory grow with the classes and the ranks. One run each, with narrow centres."""
 
+import resource
 import shutil
 import sys
 import time
@@ -9,7 +10,7 @@ import pytest
 
 from benchmarks.memory import peak_bytes
 from benchmarks.runs import write_arcface_torch
-from pyshard import Partition, reshard
+from pyshard import Partition, convert, reshard
 
 NARROWING = 16
 
@@ -71,3 +72,32 @@ def test_ranks(report, sizes, tmp_path):
             times.append(time.perf_counter() - start)
         report("reshard in memory: seconds by ranks", "pyshard", ranks, float(np.median(times)))
     shutil.rmtree(source)
+
+
+def children_cpu_seconds():
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def test_permuting_remap(report, sizes, tmp_path):
+    """Every new shard takes rows from every old one."""
+    trained = write_arcface_torch(
+        tmp_path / "run", sizes.classes, sizes.width // NARROWING, sizes.old_ranks
+    )
+    source, new, mapping = tmp_path / "old", tmp_path / "new", tmp_path / "mapping.txt"
+    np.savetxt(mapping, np.random.default_rng(0).permutation(sizes.classes), "%d")
+    command = [sys.executable, "-m", "pyshard", "remap", source, new, "--mapping", mapping]
+    for ranks in (16, 256, 1024, 4096):
+        convert(trained, source, format="pyshard", world_size=ranks)
+        start, cpu_start = time.perf_counter(), children_cpu_seconds()
+        peak = peak_bytes(command)
+        figures = {
+            "seconds": time.perf_counter() - start,
+            "CPU seconds": children_cpu_seconds() - cpu_start,
+            "peak memory (GB)": peak / 1e9,
+        }
+        for name, value in figures.items():
+            report(f"permuting remap: {name} by ranks", "pyshard", ranks, value)
+        shutil.rmtree(source)
+        shutil.rmtree(new)
+    shutil.rmtree(trained)

@@ -1,9 +1,17 @@
+import tracemalloc
+from dataclasses import replace
+
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_equal
+from numpy.testing import assert_allclose, assert_array_equal, assert_equal
+from safetensors.numpy import load_file
 
 from benchmarks.runs import write_arcface_torch
-from pyshard import PyshardError, convert, open_checkpoint, remap
+from pyshard import Partition, PyshardError, convert, open_checkpoint, remap
+from pyshard.checkpoint.formats.native import PYSHARD
+from pyshard.checkpoint.streaming.lazy import InMemory, Joined
+from pyshard.checkpoint.streaming.sink import Sink
+from pyshard.checkpoint.streaming.source import SourceFile
 from tests.checkpoint.cases import tensors
 from tests.notices import HEAD_ALONE, ONLY_READ, SCHEDULE, allow
 
@@ -82,6 +90,9 @@ def test_other_heads_stay_and_a_format_that_is_only_read_becomes_ours(cases, tmp
         (np.zeros(103), {}, "integers"),
         ([-2, *range(102)], {}, r"mapping\[0\] is -2"),
         (range(103), {"num_classes": 50}, r"mapping\[50\] is 50"),
+        ([*range(102), 2**31], {}, r"mapping\[102\] is 2147483648, .* at most 50,000,000"),
+        (np.full(103, 2**64 - 1, np.uint64), {}, "at most 50,000,000"),
+        (range(103), {"num_classes": 50_000_104}, "would add 50,000,001 classes"),
         ([-1] * 103, {}, "leaves 0 classes"),
         (range(103), {"num_classes": 105, "new_centres": np.ones((3, 8))}, r"\(2, 8\)"),
         (range(103), {"num_classes": 104, "new_centres": np.full((1, 8), np.nan)}, "finite"),
@@ -91,3 +102,127 @@ def test_a_wrong_mapping_writes_nothing(cases, tmp_path, mapping, options, messa
     with pytest.raises(PyshardError, match=message):
         remap(cases["torch_v2_sgd"].path, tmp_path / "new", mapping, **options)
     assert not list(tmp_path.iterdir())
+
+
+def sharded(folder, centres, ranks):
+    np.save(folder / "centres.npy", centres)
+    source = open_checkpoint([folder / "centres.npy"], class_axis=0)
+    convert(source, folder / f"on{ranks}", format="pyshard", world_size=ranks)
+    return folder / f"on{ranks}"
+
+
+def count_calls(monkeypatch, owner, name):
+    calls, method = [], getattr(owner, name)
+
+    def counted(*arguments):
+        calls.append(None)
+        return method(*arguments)
+
+    monkeypatch.setattr(owner, name, counted)
+    return calls
+
+
+CENTRES = np.random.default_rng(0).standard_normal((16_384, 4), np.float32)
+SHUFFLE = np.random.default_rng(1).permutation(16_384)
+ORDERS = {
+    "shuffled": SHUFFLE,
+    "interleaved": np.arange(16_384).reshape(-1, 2).T.ravel(),
+    "reversed": np.arange(16_384)[::-1],
+}
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_the_work_for_each_rank_does_not_grow_with_the_ranks(tmp_path, monkeypatch, order):
+    opens = count_calls(monkeypatch, SourceFile, "open")
+    lookups = count_calls(monkeypatch, Partition, "range")
+    work = {}
+    for ranks in (32, 128):
+        source = sharded(tmp_path, CENTRES, ranks)
+        opens.clear()
+        lookups.clear()
+        remap(source, tmp_path / f"new{ranks}", ORDERS[order])
+        work[ranks] = np.array([len(opens), len(lookups)]) / ranks
+        assert_equal(tensors(tmp_path / f"new{ranks}")["weight"][ORDERS[order]], CENTRES)
+    assert (work[128] <= 1.2 * work[32]).all()
+
+
+def test_only_a_shuffle_of_many_ranks_is_copied_first_and_the_result_is_the_same(
+    tmp_path, monkeypatch
+):
+    spools = count_calls(monkeypatch, Sink, "spool")
+    few, many = sharded(tmp_path, CENTRES, 8), sharded(tmp_path, CENTRES, 64)
+    mapping = np.where(SHUFFLE % 7 == 0, -1, SHUFFLE % 15_000)  # It drops, joins and adds.
+    remap(few, tmp_path / "a", mapping, seed=3)
+    remap(many, tmp_path / "in order", np.sort(mapping))
+    assert not spools
+    remap(many, tmp_path / "b", mapping, seed=3)
+    assert len(spools) == 1
+    assert (
+        tensors(tmp_path / "a")["weight"].tobytes() == tensors(tmp_path / "b")["weight"].tobytes()
+    )
+    assert not list(tmp_path.rglob("spool*"))
+
+
+def test_a_shuffle_of_many_ranks_checks_the_shards(tmp_path):
+    source = sharded(tmp_path, CENTRES, 64)
+    row = CENTRES[9000].tobytes()
+    (shard,) = (file for file in source.iterdir() if row in file.read_bytes())
+    shard.write_bytes(shard.read_bytes().replace(row, row[::-1]))
+    with pytest.raises(PyshardError, match=f"{shard.name} is corrupt"):
+        remap(source, tmp_path / "new", SHUFFLE)
+    assert not (tmp_path / "new").exists()
+
+
+def test_added_classes_take_no_memory(tmp_path, monkeypatch):
+    source, peaks = sharded(tmp_path, CENTRES[:4], 2), []
+
+    def write_the_end(contents, sink, options):
+        last = contents.head.tensors["weight"].chunk(
+            range(49_999_990, 50_000_000), sink.reader, "x"
+        )
+        assert_allclose(
+            np.linalg.norm(last, axis=1), np.median(np.linalg.norm(CENTRES[:4], axis=1)), 1e-5
+        )
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        raise InterruptedError
+
+    monkeypatch.setattr(PYSHARD, "write", write_the_end)
+    tracemalloc.start()
+    try:
+        with pytest.raises(InterruptedError):
+            remap(source, tmp_path / "new", range(4), num_classes=50_000_000)
+    finally:
+        tracemalloc.stop()
+    assert peaks[0] < 10 << 20
+
+
+@pytest.mark.parametrize("ranks", [2, 64])
+def test_buffers_of_any_dtype_and_shape_move_exactly(tmp_path, monkeypatch, ranks):
+    buffers = {
+        "seen": 2**62 + np.arange(16_384),  # Too large for a float to hold.
+        "is_clean": SHUFFLE % 3 == 0,
+        "history": np.arange(16_384 * 6).reshape(-1, 2, 3).astype(np.int16),
+        "votes": SHUFFLE.astype(np.uint8).reshape(-1, 1),
+        "margin": CENTRES[:, 0].astype(np.float16),
+    }
+    source, read = sharded(tmp_path, CENTRES, ranks), PYSHARD.read
+
+    def read_with_buffers(*arguments):
+        reading = read(*arguments)
+        head = reading.contents.head
+        extra = {}
+        for name, array in buffers.items():
+            extra[name] = Joined([InMemory(part) for part in np.split(array, ranks)])
+        heads = {"head": replace(head, tensors=head.tensors | extra)}
+        return replace(reading, contents=replace(reading.contents, heads=heads))
+
+    monkeypatch.setattr(PYSHARD, "read", read_with_buffers)
+    mapping = np.where(SHUFFLE % 7 == 0, -1, SHUFFLE % 15_000)
+    remap(source, tmp_path / "new", mapping, num_classes=15_010)
+
+    alone = (mapping >= 0) & (np.bincount(mapping[mapping >= 0])[mapping] == 1)
+    shards = [load_file(file) for file in sorted(tmp_path.glob("new/head0-*"))]
+    for name, array in buffers.items():
+        expected = np.zeros((15_010, *array.shape[1:]), array.dtype)
+        expected[mapping[alone]] = array[alone]
+        assert_array_equal(np.concatenate([shard[name] for shard in shards]), expected, strict=True)

@@ -1,5 +1,6 @@
 """Keep, drop, reorder, join and append classes."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -33,6 +34,14 @@ Index = NDArray[np.int64]
 Centres = Callable[[Index], NDArray[Any]]
 _RANDOM_BLOCK = 256
 
+# More than any face dataset has. A stray number in a mapping would otherwise fill the disk.
+MAX_ADDED = 50_000_000
+_MAX_CLASSES = 2**32 - 1
+# Opening a shard to take some rows costs about as much as copying this many bytes.
+_VISIT_BYTES = 64 << 10
+# Up to this many visits for each shard and each piece of output are linear work anyway.
+_FREE_VISITS = 8
+
 
 def _as_targets(mapping: Any, old_count: int) -> NDArray[Any]:
     if isinstance(mapping, dict):
@@ -52,30 +61,63 @@ def _as_targets(mapping: Any, old_count: int) -> NDArray[Any]:
 
 
 class _ClassMap:
+    """It holds nothing for an added class, so its size follows the old count alone."""
+
     def __init__(self, mapping: Any, old_count: int, new_count: int | None) -> None:
         targets = _as_targets(mapping, old_count)
         if new_count is None:
             self.size = int(targets.max()) + 1
+            cause = f"mapping[{targets.argmax()}] is {targets.max()}, which"
         else:
             self.size = integer(new_count, "num_classes", 1)
+            cause = "num_classes (--append)"
+        if self.size > _MAX_CLASSES:
+            raise _too_many(cause, f"more than {_MAX_CLASSES - old_count:,}")
         wrong = np.flatnonzero((targets < -1) | (targets >= max(self.size, 0)))
         if len(wrong):
             raise OutOfRangeError(
                 f"mapping[{wrong[0]}] is {targets[wrong[0]]}, but must be -1 or a class below "
                 f"{self.size}."
             )
-        if not 0 < self.size < 2**32:
-            raise ArgumentError(f"The mapping leaves {self.size} classes.")
+        if self.size == 0:
+            raise ArgumentError("The mapping leaves 0 classes.")
         self.targets = targets.astype(np.int64)
-        # The old classes in the order of their new ones, and where each new one's begin.
+        # The old classes in the order of their new ones, and those new ones.
         self._order = np.argsort(self.targets, kind="stable")
-        self._starts = np.cumsum(np.bincount(self.targets + 1, minlength=self.size + 1))
-        self.new_classes = np.flatnonzero(np.diff(self._starts) == 0)
+        self._sorted = self.targets[self._order]
+        # The new classes that have an old one, ascending.
+        self._used = self._sorted[np.diff(self._sorted, prepend=-1) > 0]
+        self.added = self.size - len(self._used)
+        if self.added > MAX_ADDED:
+            raise _too_many(cause, f"{self.added:,}")
 
     def sources(self, start: int, stop: int) -> tuple[Index, Index]:
         """The old classes of these new ones, ascending, and how many each new one has."""
-        edges = self._starts[start : stop + 1]
-        return np.sort(self._order[edges[0] : edges[-1]]), np.diff(edges)
+        low, high = np.searchsorted(self._sorted, [start, stop])
+        counts = np.bincount(self._sorted[low:high] - start, minlength=stop - start)
+        return np.sort(self._order[low:high]), counts
+
+    def among_added(self, classes: Index) -> Index:
+        """The positions of these added classes among all that are added."""
+        return classes - np.searchsorted(self._used, classes)
+
+    def visits(self, old: Partition, piece_rows: int) -> int:
+        """How many times an old shard is opened, if the output is made in pieces of this size."""
+        total = 0
+        for rank in range(old.world_size):
+            classes = old.range(rank)
+            targets = self.targets[classes.start : classes.stop]
+            # Dropped classes stay -1, and so are not counted.
+            pieces = np.sort(targets // piece_rows)
+            total += int(np.count_nonzero(np.diff(pieces, prepend=-1)))
+        return total
+
+
+def _too_many(cause: str, added: str) -> ArgumentError:
+    return ArgumentError(
+        f"{cause} would add {added} classes, but one remap adds at most {MAX_ADDED:,}. Correct the "
+        "number, or add them in several steps."
+    )
 
 
 class _Remapped(LazyArray):
@@ -111,10 +153,11 @@ class _Remapped(LazyArray):
             if self._blend:
                 blended = self._blend(rows[~alone].astype(np.float64))
                 np.add.at(sums, np.searchsorted(joined, new[~alone]), blended)
-        values[joined] = (sums.T / counts[joined]).T
+        if self._blend:
+            values[joined] = (sums.T / counts[joined]).T
         added = np.flatnonzero(counts == 0)
         if self._fresh and len(added):
-            values[added] = self._fresh(np.searchsorted(self._classes.new_classes, added + start))
+            values[added] = self._fresh(self._classes.among_added(added + start))
         mover.copy(values, out)
 
 
@@ -171,11 +214,10 @@ def _remapped_tensors(
     head: Head, classes: _ClassMap, new_centres: Any, seed: int
 ) -> dict[str, _Remapped]:
     weight = head.tensors["weight"]
-    added = len(classes.new_classes)
     fresh = None
     if new_centres is not None:
-        fresh = _given_centres(new_centres, (added, head.embedding_size), weight.dtype)
-    elif added:
+        fresh = _given_centres(new_centres, (classes.added, head.embedding_size), weight.dtype)
+    elif classes.added:
         fresh = _random_centres(weight, seed)
     tensors = {}
     for name, array in head.tensors.items():
@@ -186,6 +228,23 @@ def _remapped_tensors(
         else:
             tensors[name] = _Remapped(array, classes)
     return tensors
+
+
+def _needs_spool(array: LazyArray, classes: _ClassMap, old: Partition, world_size: int) -> bool:
+    """Whether to copy the shards into one file first, and take the rows from there.
+
+    After a shuffle every piece of output has rows of every old shard, which is ranks squared.
+    """
+    if array.nbytes == 0:
+        return False
+    if not array.row_major:
+        return True
+    piece_rows = min(array.block_rows, math.ceil(classes.size / world_size))
+    pieces = math.ceil(classes.size / piece_rows)
+    affordable = max(_FREE_VISITS * (old.world_size + pieces), array.nbytes // _VISIT_BYTES)
+    if old.world_size * pieces <= affordable:
+        return False
+    return classes.visits(old, piece_rows) > affordable
 
 
 def _default_format(source_format: str) -> str:
@@ -208,13 +267,13 @@ def remap(
     overwrite: bool = False,
     progress: Progress | None = None,
 ) -> None:
-    """Write a checkpoint with other classes. Optimizer rows follow their class.
+    """Write a checkpoint with other classes. Optimizer rows and buffers follow their class.
 
     Args:
         mapping: For each old class its new one, or -1 to drop it. Classes that share a new one are
-            joined: the centre is the mean of their unit vectors, and optimizer rows are zero.
+            joined: the centre is the mean of their unit vectors, and those other rows are zero.
         num_classes: The new count, by default the highest new class plus one. A class that nothing
-            maps to is new.
+            maps to is new. One call adds at most 50 million.
         new_centres: A row for each new class, in order. By default they are drawn from `seed`, at
             the median norm of the old ones.
         format: By default the source's, or "pyshard" if that is only read.
@@ -241,7 +300,7 @@ def remap(
 
     def spool(sink: Sink) -> None:
         for tensor in tensors.values():
-            if not tensor.source.row_major:
+            if _needs_spool(tensor.source, classes, source.head.partition, world_size):
                 tensor.source = sink.spool(tensor.source)
 
     options = WriteOptions(source=reading.format, provenance=reading.provenance)

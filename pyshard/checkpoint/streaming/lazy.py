@@ -121,11 +121,13 @@ class Joined(LazyArray):
             self.parts[run.source].fill(run.start, target, reader)
 
     def take(self, index: NDArray[np.int64], out: NDArray[Any], reader: Reader) -> None:
-        for rank in range(self.partition.owner(index[0]), self.partition.owner(index[-1]) + 1):
+        low = 0
+        while low < len(index):
+            rank = self.partition.owner(index[low])
             classes = self.partition.range(rank)
-            low, high = np.searchsorted(index, [classes.start, classes.stop])
-            if high > low:
-                self.parts[rank].take(index[low:high] - classes.start, out[low:high], reader)
+            high = int(np.searchsorted(index, classes.stop))
+            self.parts[rank].take(index[low:high] - classes.start, out[low:high], reader)
+            low = high
 
     def payloads(self) -> Iterator[Payload]:
         return (payload for part in self.parts for payload in part.payloads())

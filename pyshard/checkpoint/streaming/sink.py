@@ -86,7 +86,7 @@ class Sink:
         return results
 
     def spool(self, array: LazyArray) -> LazyArray:
-        """A row-major copy that is not part of the output, for reading rows in any order."""
+        """A row-major copy in one file, not part of the output, for reading rows in any order."""
         scratch = self._draft.scratch()
         name = f"spool-{id(array)}"
         self._meter.total += array.nbytes
