@@ -3,12 +3,19 @@
 import json
 import re
 from collections.abc import Hashable
+from itertools import islice
 from typing import Any
 
 import yaml
 
 MAX_DEPTH = 64
 MAX_VALUES = 1_000_000
+# Python refuses to print a much larger one.
+_MAX_INTEGER_BITS = 14_000
+# PyYAML's own parser explains errors better, but needs about a second for this many characters.
+_LONG_TEXT = 50_000
+# libyaml, which PyYAML's wheels include.
+_QuickLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 _TAG = "tag:yaml.org,2002:"
 # PyYAML follows YAML 1.1, where 1e-4 is a string, 010 is 8 and 1:30 is 90. These follow 1.2.
@@ -18,6 +25,9 @@ _FLOAT = re.compile(
     r"|[-+]?\.(?:inf|Inf|INF)|\.(?:nan|NaN|NAN))\Z"
 )
 _JSON_TOKEN = re.compile(r'("(?:[^"\\]|\\.)*+")(\s*:)?|[{}\[\]]')
+# A string need not be closed, or each quote in one that is not would start a scan to the end.
+_JSON_VALUE = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[{\[]|[^\s"{}\[\],:]++')
+_TOO_MANY = f"it expands beyond the limit of {MAX_VALUES:,} values"
 _TOO_DEEP = f"the nesting is beyond the limit of {MAX_DEPTH} levels"
 
 
@@ -28,7 +38,9 @@ class Malformed(Exception):
 
 
 def _duplicate(key: object, line: int, first_line: int) -> Malformed:
-    return Malformed(line, f"the key {key!r} is already on line {first_line}. Remove one of them")
+    return Malformed(
+        line, f"the key {key!r:.200} is already on line {first_line}. Remove one of them"
+    )
 
 
 class _Loader(yaml.SafeLoader):
@@ -60,7 +72,7 @@ class _Loader(yaml.SafeLoader):
         if self._depth + levels > MAX_DEPTH:
             raise Malformed(line, _TOO_DEEP)
         if values > MAX_VALUES:
-            raise Malformed(line, f"it expands beyond the limit of {MAX_VALUES:,} values")
+            raise Malformed(line, _TOO_MANY)
         return node
 
     def _extent(self, node: yaml.Node) -> tuple[int, int]:
@@ -88,13 +100,33 @@ class _Loader(yaml.SafeLoader):
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         try:
             return super().construct_object(node, deep)
-        except (ValueError, LookupError, AttributeError) as error:
+        except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
             problem = f"{node.value!r:.60} is not a valid {node.tag.removeprefix(_TAG)}"
             raise Malformed(node.start_mark.line + 1, problem) from error
 
     def construct_integer(self, node: yaml.ScalarNode) -> int:
         text = str(self.construct_scalar(node)).replace("_", "")
-        return int(text, 10 if text.lstrip("+-").isdigit() else 0)
+        value = int(text, 10 if text.lstrip("+-").isdigit() else 0)
+        if value.bit_length() > _MAX_INTEGER_BITS:
+            raise Malformed(node.start_mark.line + 1, "a number has too many digits")
+        return value
+
+
+class _LongLoader(_Loader):
+    """The same rules, over libyaml's events."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__("")
+        self._parser = _QuickLoader(text)
+
+    def check_event(self, *choices: Any) -> Any:
+        return self._parser.check_event(*choices)
+
+    def peek_event(self) -> Any:
+        return self._parser.peek_event()
+
+    def get_event(self) -> Any:
+        return self._parser.get_event()
 
 
 class _Dumper(yaml.SafeDumper):
@@ -107,9 +139,44 @@ for _kind in (_Loader, _Dumper):
 _Loader.add_constructor(_TAG + "int", _Loader.construct_integer)
 
 
+def _count_yaml(text: str) -> None:
+    """Refuses too many values in a fraction of the time and memory that building them takes."""
+    count = 0
+    sizes: dict[str | None, int] = {}
+    # The anchor of each list or mapping that is open, and the count before it.
+    scopes: list[tuple[str | None, int]] = []
+    for event in yaml.parse(text, _QuickLoader):
+        if isinstance(event, yaml.ScalarEvent):
+            count += 1
+        elif isinstance(event, yaml.AliasEvent):
+            count += sizes.get(event.anchor, 1)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            scopes.append((event.anchor, count))
+            count += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = scopes.pop()
+            sizes[anchor] = count - before
+        if count > MAX_VALUES or len(scopes) > MAX_DEPTH:
+            problem = _TOO_MANY if count > MAX_VALUES else _TOO_DEEP
+            raise Malformed(event.start_mark.line + 1 if event.start_mark else 1, problem)
+
+
+def _load_yaml(text: str) -> Any:
+    if len(text) > _LONG_TEXT:
+        # libyaml would give the position of a forbidden character in bytes.
+        yaml.reader.Reader(text)
+        _count_yaml(text)
+        return _LongLoader(text).get_single_data()
+    loader = _Loader(text)
+    try:
+        return loader.get_single_data()
+    except (ValueError, OverflowError) as error:  # The scanner lets these out, as for "\UFFFFFFFF".
+        raise Malformed(loader.line + 1, "an escape or a number is out of range") from error
+
+
 def parse_yaml(text: str) -> Any:
     try:
-        return yaml.load(text, _Loader)
+        return _load_yaml(text)
     except yaml.MarkedYAMLError as error:
         mark, begun = error.problem_mark, error.context_mark
         context = f", {error.context} from line {begun.line + 1}" if begun and error.context else ""
@@ -120,6 +187,8 @@ def parse_yaml(text: str) -> Any:
 
 
 def parse_json(text: str) -> Any:
+    if excess := next(islice(_JSON_VALUE.finditer(text), MAX_VALUES, None), None):
+        raise Malformed(text.count("\n", 0, excess.start()) + 1, _TOO_MANY)
     try:
         document = json.loads(text)
     except json.JSONDecodeError as error:

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from pyshard import PyshardError, PyshardWarning
 from pyshard.models import (
     ModuleConfig,
+    config_syntax,
     create_module,
     dump_config,
     get_class,
@@ -95,6 +96,9 @@ CHAIN = "a0: &a0 []\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in range
         pytest.param("yaml", CHAIN, "line 64: the nesting", id="chain"),
         pytest.param("yaml", "a:\n " + "[" * 5000, "line 2: the nesting", id="deep"),
         pytest.param("json", "\n" + "[" * 5000, "line 2: the nesting", id="deep"),
+        ("yaml", 'a: 1\nb: "\\UFFFFFFFF"', "line 2: .*escape"),
+        pytest.param("yaml", "a: !!float " + "1:" * 400 + "1", "line 1: .* valid float", id="base"),
+        pytest.param("yaml", "a: 0x" + "f" * 5000, "line 1: .* too many digits", id="digits"),
         ("json", "", "line 1"),
         ("json", '{"a": 1,\n}', "line [12]"),
         ("json", '{"a": {"a": "}"},\n"\\u0061": 2}', "line 2: the key 'a' is already on line 1"),
@@ -103,6 +107,45 @@ CHAIN = "a0: &a0 []\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in range
 def test_an_error_names_the_file_and_the_line(load, suffix, text, message):
     with pytest.raises(PyshardError, match=f"run.{suffix}, {message}"):
         load(text, suffix)
+
+
+LONG = "# é" + "-" * 60_000 + "\n"
+
+
+def test_a_long_file_follows_the_same_rules(load):
+    text = "a: &a {x: 1e-4, y: 010, z: 1:30}\nb: {<<: *a, y: no, é: '7', d: 2024-01-02}"
+    assert repr(load(LONG + text)) == repr(load(text))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a: 1\na: 2", "line 3: the key 'a' is already on line 2"),
+        ("a: [1\nb: 2", "line 3: .* from line 2"),
+        ("a: \0\n\n", "line 2: the character U.0000"),
+        ("a: !!python/name:os.getcwd", "line 2: .*constructor"),
+        pytest.param(LAUGHS, "line 19: it expands beyond", id="laughs"),
+        pytest.param("[" * 500_000, "line 2: .*nesting", id="deep"),
+    ],
+)
+def test_an_error_in_a_long_file_names_the_line(load, text, message):
+    with pytest.raises(PyshardError, match=message):
+        load(LONG + text)
+
+
+@pytest.mark.parametrize("suffix", ["yaml", "json"])
+def test_too_many_values_are_refused_before_any_is_built(load, monkeypatch, suffix):
+    def text(count):  # The mapping, its key and the list are values too.
+        return (
+            '{"a":\n[' + ", ".join(['"x, [1]"', "-1.5", "[]", "null"] * 5000 + ["1"] * count) + "]}"
+        )
+
+    monkeypatch.setattr(config_syntax, "MAX_VALUES", 20_004)
+    assert len(load(text(1), suffix)["a"]) == 20_001
+    monkeypatch.delattr(json, "loads")
+    monkeypatch.delattr(yaml.composer.Composer, "compose_document")
+    with pytest.raises(PyshardError, match="line 2: it expands beyond the limit"):
+        load(text(2), suffix)
 
 
 def test_a_missing_file_and_an_unknown_suffix_are_refused(tmp_path):
