@@ -1,12 +1,11 @@
-"""The lists that people type to remap classes, or save from a spreadsheet."""
+"""The files of the remap command that hold numbers: classes, centres and the label map."""
 
-import csv
-import io
-import unicodedata
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from decimal import Decimal
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,119 +13,104 @@ from numpy.typing import NDArray
 from pyshard.checkpoint import containers
 from pyshard.checkpoint.opened import Opened
 from pyshard.checkpoint.operations.publish import require_apart
+from pyshard.checkpoint.operations.remap import MAX_ADDED
 from pyshard.checkpoint.streaming.lazy import LazyArray
 from pyshard.checkpoint.streaming.source import SourceFile
-from pyshard.errors import ArgumentError
+from pyshard.cli.lists import titles
+from pyshard.cli.lists.entries import Entries, read_entries, shown, unquoted
+from pyshard.errors import ArgumentError, warn
 from pyshard.storage.paths import locate_path
-from pyshard.storage.text import Undecodable, decode, write_text
+from pyshard.storage.text import write_text
+
+# Not 1.000, which may be a thousand.
+_WHOLE = re.compile(r"([-+]?\d{1,19})(?:\.(?!000$)0*)?")
+_SCIENTIFIC = re.compile(r"-?\d(?:[.,](\d{1,30}))?[eE]\+?(\d{1,2})")
+_GROUPED = re.compile(r"\d{1,3}(?:[.,'\s]\d{3})+")
 
 
-class Row(NamedTuple):
-    line: int
-    cells: list[str]
+def _integer(text: str) -> int | None:
+    """As people, spreadsheets and `numpy.savetxt` write one, unless digits may have been lost."""
+    if text.isdecimal() and len(text) < 20:
+        return int(text)
+    text = unquoted(text).replace("\N{MINUS SIGN}", "-")
+    if whole := _WHOLE.fullmatch(text):
+        return int(whole[1])
+    if (parts := _SCIENTIFIC.fullmatch(text)) and len(parts[1] or "") >= int(parts[2]):
+        value = Decimal(text.replace(",", "."))
+        return int(value) if value == int(value) else None
+    return None
 
 
-def _text(path: Path) -> str:
-    try:
-        text = decode(locate_path(path, "A list").read_bytes())
-    except Undecodable as error:
-        raise ArgumentError(f"{path}, line {error.line}, is not UTF-8. Save it as UTF-8.") from None
-    # macOS spells accents in file names with separate marks, and lists are often made from those.
-    return unicodedata.normalize("NFC", text)
+def _remedy(text: str, is_first: bool) -> str:
+    """For a line that is not an integer."""
+    if _SCIENTIFIC.fullmatch(text):
+        return "A spreadsheet has rounded it. Save the column as text, with all its digits."
+    if _GROUPED.fullmatch(text):
+        return "Write one number on each line, with no separator between thousands."
+    if is_first and not re.search(r"^\d|\d$", text):
+        return "If it is a title, remove it. Names go in --old-names and --new-names."
+    if re.search(r"[\s,;|]", text):
+        return "Write one number on each line, with no other column."
+    return "Write one class number on each line."
 
 
-def _cells(line: str, columns: int) -> list[str]:
-    if columns > 1:
-        delimiter = next((mark for mark in "\t,;" if mark in line), " ")
-        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-    # A name may hold commas. A spreadsheet quotes it then, and pads short rows.
-    line = line.rstrip(",;\t ")
-    is_quoted = len(line) > 1 and line[0] == line[-1] == '"'
-    return [line[1:-1].replace('""', '"') if is_quoted else line]
+def _read_integers(path: Path, num_classes: int) -> tuple[Entries, list[int | None]]:
+    entries = read_entries(path, num_classes)
+    top = entries.texts[: titles.MAX_LINES + 1]
+    above = next((i for i, text in enumerate(top) if _integer(text) is not None), len(top))
+    if not titles.are_titles(top, above):
+        above = titles.header_length(top[:above])
+    entries = entries.after(above)
+    return entries, list(map(_integer, entries.texts))
 
 
-def _rows(path: Path, columns: int) -> list[Row]:
-    """Each line that is not blank, with no stray spaces or quotes in its cells."""
-    rows = []
-    for number, line in enumerate(io.StringIO(_text(path), newline=None), 1):
-        line = line.replace("\ufeff", "").strip()  # Files that were joined have several.
-        cells = [cell.strip() for cell in _cells(line, columns) if cell.strip()]
-        if not cells:
+def _within(entries: Entries, values: list[int | None], low: int, high: int) -> NDArray[np.int64]:
+    for position, value in enumerate(values):
+        if value is not None and low <= value < high:
             continue
-        if len(cells) != columns:
-            raise ArgumentError(f"{path}, line {number}, has {len(cells)} columns, not {columns}.")
-        rows.append(Row(number, cells))
-    return rows
-
-
-def _unique(rows: list[Row], path: Path) -> dict[str, int]:
-    """The position of each row by its first cell."""
-    positions: dict[str, int] = {}
-    for position, (number, (name, *_)) in enumerate(rows):
-        if positions.setdefault(name, position) != position:
-            first = rows[positions[name]].line
-            raise ArgumentError(f"{path}, line {number}, repeats {name!r} from line {first}.")
-    return positions
-
-
-def _require_count(found: int, path: Path, num_classes: int) -> None:
-    if found != num_classes:
+        text = unquoted(entries.texts[position])
+        if value is None:
+            remedy = _remedy(text, is_first=position == 0)
+        elif value < low:
+            remedy = "Classes count from 0."
+        elif low < 0:
+            remedy = f"One remap adds at most {MAX_ADDED:,} classes, so correct the number."
+        else:
+            remedy = f"The checkpoint has {high} classes, which count from 0."
         raise ArgumentError(
-            f"{path} has {found} entries, but the checkpoint has {num_classes} classes."
+            f"{entries.place(position)}: {shown(text)} is not an integer from {low} to "
+            f"{high - 1}. {remedy}"
         )
-
-
-def _integer(row: Row, path: Path, low: int, high: int) -> int:
-    number, (text,) = row
-    if not (text.removeprefix("-").isdecimal() and len(text) < 20 and low <= int(text) < high):
-        raise ArgumentError(
-            f"{path}, line {number}: {text!r} is not an integer from {low} to {high - 1}."
-        )
-    return int(text)
+    return np.array(values, np.int64)
 
 
 def read_mapping(path: Path, num_classes: int) -> NDArray[np.int64]:
     """A line for each old class, with its new class or -1."""
-    rows = _rows(path, 1)
-    _require_count(len(rows), path, num_classes)
-    return np.array([_integer(row, path, -1, 2**32) for row in rows], np.int64)
+    entries, values = _read_integers(path, num_classes)
+    mapping = _within(entries, values, -1, num_classes + MAX_ADDED)
+    entries.require_count(num_classes)
+    if mapping.max() < 0:
+        raise ArgumentError(f"{path} has -1 on every line, so nothing would be kept.")
+    return mapping
 
 
 def read_selection(path: Path, num_classes: int, keep: bool) -> NDArray[np.int64]:
     """The mapping from a list of the classes to keep, in their new order, or of those to drop."""
-    rows = [Row(row.line, [str(_integer(row, path, 0, num_classes))]) for row in _rows(path, 1)]
-    listed = np.array([int(name) for name in _unique(rows, path)], np.int64)
-    kept = listed if keep else np.setdiff1d(np.arange(num_classes), listed)
+    entries, values = _read_integers(path, num_classes)
+    listed = _within(entries, values, 0, num_classes)
+    is_listed = np.zeros(num_classes, bool)
+    is_listed[listed] = True
+    if is_listed.sum() < len(listed):
+        entries.positions([str(value) for value in values])  # Raises, and names the lines.
+    kept = listed if keep else np.flatnonzero(~is_listed)
+    if len(kept) == 0:
+        found = "no class" if keep else "every class"
+        raise ArgumentError(f"{path} lists {found}, so nothing would be kept.")
+    if len(listed) == 0:
+        warn(f"{path} lists no class, so none is dropped.")
     mapping = np.full(num_classes, -1, np.int64)
     mapping[kept] = np.arange(len(kept))
     return mapping
-
-
-def match_names(
-    old: Path, new: Path, joins: Path | None, num_classes: int
-) -> tuple[NDArray[np.int64], int]:
-    """The mapping between two lists of identities, and the new count. `joins` has old, new rows."""
-    before = _unique(_rows(old, 1), old)
-    after = _unique(_rows(new, 1), new)
-    _require_count(len(before), old, num_classes)
-    mapping = np.array([after.get(name, -1) for name in before], np.int64)
-    if joins:
-        rows = _rows(joins, 2)
-        _unique(rows, joins)
-        joined_to = {duplicate: name for _, (duplicate, name) in rows}
-        for number, (duplicate, name) in rows:
-            if duplicate not in before:
-                raise ArgumentError(f"{joins}, line {number}: {duplicate!r} is not in {old}.")
-            if name not in after:
-                raise ArgumentError(f"{joins}, line {number}: {name!r} is not in {new}.")
-            if joined_to.get(name, name) != name:
-                raise ArgumentError(
-                    f"{joins}, line {number}: {name!r} is itself joined to another. Name that one."
-                )
-            mapping[before[duplicate]] = after[name]
-    if mapping.max() < 0:
-        raise ArgumentError(f"No name in {new} is in {old}, so nothing would be kept.")
-    return mapping, len(after)
 
 
 def read_centres(path: Path) -> NDArray[Any]:

@@ -65,6 +65,7 @@ def remap(
     import numpy as np
 
     from pyshard.cli import class_lists
+    from pyshard.cli.lists.names import match_names
 
     ways = [way for way in (old_names, keep, drop, mapping) if way]
     has_one_way = len(ways) == 1 or (not ways and append > 0)
@@ -76,7 +77,7 @@ def remap(
         )
     old_count = source.opened.head.num_classes
     if old_names and new_names:
-        targets, count = class_lists.match_names(old_names, new_names, join, old_count)
+        targets, count = match_names(old_names, new_names, join, old_count)
     else:
         if mapping:
             targets = class_lists.read_mapping(mapping, old_count)
@@ -109,9 +110,9 @@ def remap(
 def _outcome(targets: Any, new_count: int) -> str:
     import numpy as np
 
-    uses = np.bincount(targets[targets >= 0], minlength=new_count)
+    _, uses = np.unique(targets[targets >= 0], return_counts=True)
     return (
-        f"{len(targets):,} classes became {len(uses):,}: {(uses == 1).sum():,} kept, "
+        f"{len(targets):,} classes became {new_count:,}: {(uses == 1).sum():,} kept, "
         f"{(targets < 0).sum():,} dropped, {uses[uses > 1].sum():,} joined into "
-        f"{(uses > 1).sum():,}, {(uses == 0).sum():,} added."
+        f"{(uses > 1).sum():,}, {new_count - len(uses):,} added."
     )

@@ -1,0 +1,1 @@
+"""The lists that people type to remap classes, or save from a spreadsheet."""
