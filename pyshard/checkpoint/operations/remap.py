@@ -1,8 +1,9 @@
 """Keep, drop, reorder, join and append classes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from pyshard.checkpoint.formats.common.format import WritableFormat, WriteOption
 from pyshard.checkpoint.formats.native import PYSHARD
 from pyshard.checkpoint.opened import Source, opened
 from pyshard.checkpoint.operations.adapt import Adaptation
+from pyshard.checkpoint.operations.one_save import Hold, on_one_save
 from pyshard.checkpoint.operations.publish import (
     publish,
     rank_count,
@@ -247,6 +249,14 @@ def _needs_spool(array: LazyArray, classes: _ClassMap, old: Partition, world_siz
     return classes.visits(old, piece_rows) > affordable
 
 
+def _spool(
+    tensors: Iterable[_Remapped], classes: _ClassMap, old: Partition, world_size: int, sink: Sink
+) -> None:
+    for tensor in tensors:
+        if _needs_spool(tensor.source, classes, old, world_size):
+            tensor.source = sink.spool(tensor.source)
+
+
 def _default_format(source_format: str) -> str:
     if isinstance(formats.named(source_format), WritableFormat):
         return source_format
@@ -280,28 +290,31 @@ def remap(
     """
     destination = locate_path(dst, "dst")
     seed = integer(seed, "seed", 0)
-    source = opened(src)
-    reading = source.reading
-    classes = _ClassMap(mapping, source.head.num_classes, num_classes)
-    target = formats.writable(format or _default_format(reading.format))
-    old_world_size = source.contents.world_size
-    world_size = rank_count(world_size, "world_size") or old_world_size
-    require_apart(destination, [reading], is_folder=True)
-    staging = stage_checkpoint(destination, target, overwrite=overwrite)
-    staging.check()
-    source.warn_of_losses()
 
-    tensors = _remapped_tensors(source.head, classes, new_centres, seed)
-    partition = Partition.balanced(classes.size, old_world_size)
-    chosen = {source.head_name: replace(source.head, tensors=dict(tensors), partition=partition)}
-    remapped = replace(source.contents, heads=source.contents.heads | chosen)
-    adaptation = Adaptation(target=target, world_size=world_size)
-    contents = adaptation.of(replace(reading, contents=remapped), chosen)
+    def attempt(hold: Hold) -> None:
+        source = opened(src)
+        reading = source.reading
+        hold(reading.files)
+        classes = _ClassMap(mapping, source.head.num_classes, num_classes)
+        target = formats.writable(format or _default_format(reading.format))
+        old_world_size = source.contents.world_size
+        ranks = rank_count(world_size, "world_size") or old_world_size
+        require_apart(destination, [reading], is_folder=True)
+        staging = stage_checkpoint(destination, target, overwrite=overwrite)
+        staging.check()
+        source.warn_of_losses()
 
-    def spool(sink: Sink) -> None:
-        for tensor in tensors.values():
-            if _needs_spool(tensor.source, classes, source.head.partition, world_size):
-                tensor.source = sink.spool(tensor.source)
+        tensors = _remapped_tensors(source.head, classes, new_centres, seed)
+        partition = Partition.balanced(classes.size, old_world_size)
+        chosen = {
+            source.head_name: replace(source.head, tensors=dict(tensors), partition=partition)
+        }
+        remapped = replace(source.contents, heads=source.contents.heads | chosen)
+        adaptation = Adaptation(target=target, world_size=ranks)
+        contents = adaptation.of(replace(reading, contents=remapped), chosen)
 
-    options = WriteOptions(source=reading.format, provenance=reading.provenance)
-    publish(contents, target, staging, options=options, progress=progress, prepare=spool)
+        spool = partial(_spool, tensors.values(), classes, source.head.partition, ranks)
+        options = WriteOptions(source=reading.format, provenance=reading.provenance)
+        publish(contents, target, staging, options=options, progress=progress, prepare=spool)
+
+    on_one_save([src], attempt)
