@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from pyshard.errors import warn
+from pyshard.training import ownership
+from pyshard.training.batch import holds_every_label
 from pyshard.training.head import PartialFC
 from pyshard.training.margins import CombinedMargin, Margin
 
@@ -27,6 +29,15 @@ class CombinedMarginLoss(CombinedMargin):
         super().__init__(
             s, m1, m2, m3, filter_threshold=interclass_filtering_threshold, straight_through=True
         )
+
+
+def _as_integers(labels: Tensor, num_classes: int) -> Tensor:
+    """Floats that may not be the true labels stay floats, which the head refuses on every rank."""
+    integers = labels.long()
+    if not labels.is_floating_point():
+        return integers
+    is_exact = holds_every_label(labels.dtype, num_classes) and bool((integers == labels).all())
+    return integers if is_exact else labels
 
 
 class PartialFC_V2(PartialFC):
@@ -54,7 +65,7 @@ class PartialFC_V2(PartialFC):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, local_embeddings: Tensor, local_labels: Tensor) -> Tensor:
         if isinstance(local_labels, Tensor):
-            local_labels = local_labels.reshape(-1).long()
+            local_labels = _as_integers(local_labels.reshape(-1), self.num_classes)
         is_half = self.fp16 and self.weight.is_cuda
         with torch.autocast(self.weight.device.type, torch.float16, enabled=is_half):
             loss: Tensor = super().forward(local_embeddings, local_labels)
@@ -63,3 +74,4 @@ class PartialFC_V2(PartialFC):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         del destination[f"{prefix}draw"]
+        destination.pop(prefix + ownership.RECORD, None)

@@ -7,6 +7,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -50,6 +51,23 @@ def no_torch_function() -> Any:
     import torch
 
     return torch._C._disabled_torch_function_impl
+
+
+def subclasses_as_plain() -> Any:
+    """A context manager in which no subclass's `__torch_function__` is called."""
+    import torch
+
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def keep_out_of_pickles(tensor: "Tensor", names: Sequence[str]) -> None:
+    """torch pickles a tensor's attributes, and asks the instance, not its class, which they are."""
+    attributes = vars(tensor)
+    attributes["__getstate__"] = partial(_without, attributes, (*names, "__getstate__"))
+
+
+def _without(attributes: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if name not in names}
 
 
 def map_instances(kind: type, change: Callable[[Any], Any], tree: Any) -> Any:
@@ -137,7 +155,66 @@ def step_without_hooks(kind: Any, optimizer: Any) -> None:
     inspect.unwrap(kind.step)(optimizer)
 
 
-# torch: DistributedDataParallel and DataLoader
+# torch: activation checkpointing
+
+
+def running_backward() -> int | None:
+    """A number for the backward pass that this thread is working on, if there is one."""
+    import torch
+
+    number = torch._C._current_graph_task_id()
+    return None if number < 0 else number
+
+
+class CheckpointCalls(NamedTuple):
+    """Each call of `checkpoint` is an object that lives as long as its part of the graph."""
+
+    # Those that are running their function for the first time, inside `repeated` if there is one.
+    running: list[Any]
+    # The innermost one that is running its function again.
+    repeated: Any
+
+
+def checkpoint_calls() -> CheckpointCalls:
+    """The calls of `torch.utils.checkpoint.checkpoint` that the caller is inside."""
+    running = []
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+            function, variables = frame.f_code.co_name, frame.f_locals
+            # With `use_reentrant`.
+            if function == "forward" and "ctx" in variables:
+                running.append(variables["ctx"])
+            elif function == "backward":
+                return CheckpointCalls(running, variables.get("ctx"))
+            # Without it.
+            elif "gen" in variables and "new_frame" in variables["gen"].gi_frame.f_locals:
+                running.append(variables["gen"].gi_frame.f_locals["new_frame"])
+            elif function == "unpack_hook":
+                return CheckpointCalls(running, variables.get("frame"))
+        frame = frame.f_back
+    return CheckpointCalls(running, None)
+
+
+# torch: DCP, FSDP, DistributedDataParallel and DataLoader
+
+# If a tensor has this attribute, DCP calls it to plan a save.
+DCP_SAVE_HOOK = "__create_write_items__"
+_DCP_MODULES = {f"torch.distributed.checkpoint.{name}" for name in ("planner_helpers", "staging")}
+
+
+def is_called_by_dcp() -> bool:
+    """Whether DCP is planning a save or a load, or copying the state for `async_save`."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__") not in _DCP_MODULES:
+        frame = frame.f_back
+    return frame is not None
+
+
+def is_sharded_by_torch(tensor: Any) -> bool:
+    """Whether it is a DTensor, or a view of the flat parameter of FSDP's first version."""
+    base = getattr(tensor, "_base", None)
+    return hasattr(tensor, "_local_tensor") or hasattr(base, "_is_flat_param")
 
 
 def hide_from_ddp(root: "nn.Module", names: Iterable[str]) -> None:

@@ -1,15 +1,19 @@
 """What we rely on in torch and Paddle, though they do not promise it."""
 
 import ast
+import pickle
 from collections import OrderedDict
 from pathlib import Path
 
 import paddle
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from pyshard import private_api
@@ -123,6 +127,76 @@ def test_a_step_can_leave_out_the_hooks():
     with torch.no_grad():
         private_api.step_without_hooks(torch.optim.SGD, optimizer)
     assert (weight.item(), calls) == (0.75, [])
+
+
+def test_a_subclass_can_be_treated_as_a_plain_tensor():
+    class Special(torch.Tensor):
+        pass
+
+    special = torch.ones(1).as_subclass(Special)
+    with private_api.subclasses_as_plain():
+        assert type(special.detach()) is torch.Tensor
+    assert type(special.detach()) is Special
+
+
+def test_attributes_can_be_kept_out_of_a_pickle():
+    weight = nn.Parameter(torch.ones(1))
+    private_api.keep_out_of_pickles(weight, ["ours"])
+    weight.ours, weight.theirs = 1, 2
+    assert vars(pickle.loads(pickle.dumps(weight))) == {"theirs": 2}
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_function_can_see_which_call_of_checkpoint_runs_it(reentrant):
+    seen = []
+
+    def function(x):
+        seen.append((private_api.checkpoint_calls(), private_api.running_backward()))
+        return x.sin()
+
+    x = torch.ones(1, requires_grad=True)
+    for _ in range(2):
+        x = checkpoint(function, x, use_reentrant=reentrant)
+    function(x).backward()
+    calls, backwards = zip(*seen, strict=True)
+    (first,), (second,) = calls[0].running, calls[1].running
+    assert first is not second
+    assert calls[2:] == (([], None), ([], second), ([], first))
+    assert [number is None for number in backwards] == [True, True, True, False, False]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_tensor_can_tell_that_dcp_is_using_it(tmp_path):
+    seen = []
+
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            seen.append(private_api.is_called_by_dcp())
+            with private_api.subclasses_as_plain():
+                return func(*args, **kwargs or {})
+
+    state = {"x": torch.ones(1).as_subclass(Watched)}
+    state["x"].sum()
+    assert seen == [False]
+    for call in (dcp.save, dcp.load):
+        seen.clear()
+        call(state, checkpoint_id=tmp_path)
+        assert any(seen)
+    seen.clear()
+    dcp.FileSystemWriter(tmp_path).stage(state)
+    assert any(seen)
+
+
+def shard_two_layers():
+    layers = [nn.Linear(2, 2) for _ in range(3)]
+    fully_shard(layers[0], mesh=torch.distributed.init_device_mesh("cpu", (2,)))
+    FullyShardedDataParallel(layers[1], device_id=torch.device("cpu"))
+    return [private_api.is_sharded_by_torch(layer.weight) for layer in layers]
+
+
+def test_the_weights_of_both_versions_of_fsdp_are_recognised():
+    assert run_ranks(2, shard_two_layers) == [[True, True, False]] * 2
 
 
 class Pair(nn.Module):

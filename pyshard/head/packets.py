@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pyshard.errors import OutOfRangeError
+from pyshard.errors import OutOfRangeError, warn
 
 # The size in the header of a rank whose batch was refused.
 REFUSED = -1
@@ -23,6 +23,8 @@ class Header(NamedTuple):
     size: int
     needs_gradient: int
     fingerprint: int  # A hash of the settings that all ranks must share.
+    # A hash of the centres if they were just loaded from a state dict, or else 0.
+    unverified: int
 
 
 HEADER_LENGTH = len(Header._fields)
@@ -32,6 +34,19 @@ def next_capacity(capacity: int, sizes: Sequence[int]) -> int:
     """The rows to send from now on. All ranks come to the same number."""
     largest = max(sizes)
     return capacity if largest <= capacity <= 2 * largest else largest
+
+
+def warn_of_equal_shards(headers: Sequence[Header]) -> None:
+    first_with: dict[int, int] = {}
+    for rank, header in enumerate(headers):
+        if header.unverified and first_with.setdefault(header.unverified, rank) != rank:
+            warn(
+                f"Ranks {first_with[header.unverified]} and {rank} have loaded the same centres, "
+                "though they hold different classes. If one rank's state dict was loaded on all, "
+                "the other ranks' centres are lost. Save and load a state dict for each rank, or "
+                "use pyshard.save_training_state and load_training_state."
+            )
+            return
 
 
 def require_valid_labels(labels: NDArray[np.int64], sizes: Sequence[int], num_classes: int) -> None:

@@ -46,7 +46,12 @@ class GlobalBatch:
         return self.ranks.scatter_sum(padded)[: sizes[self.ranks.rank]]
 
 
-def _check(embeddings: Any, labels: Any, weight: Tensor) -> None:
+def holds_every_label(dtype: torch.dtype, num_classes: int) -> bool:
+    """For a dtype of floats, which skips whole numbers beyond some size."""
+    return num_classes - 1 <= 2 / torch.finfo(dtype).eps
+
+
+def _check(embeddings: Any, labels: Any, weight: Tensor, num_classes: int) -> None:
     for name, tensor in (("embeddings", embeddings), ("labels", labels)):
         if not isinstance(tensor, Tensor):
             raise ArgumentTypeError(f"{name} must be a tensor, got {type(tensor).__name__}.")
@@ -64,7 +69,13 @@ def _check(embeddings: Any, labels: Any, weight: Tensor) -> None:
     if labels.numel() and (
         labels.is_floating_point() or labels.is_complex() or labels.dtype == torch.bool
     ):
-        raise ArgumentTypeError(f"labels must be integers, got {labels.dtype}.")
+        problem = f"labels must be integers, got {labels.dtype}"
+        if labels.is_floating_point() and not holds_every_label(labels.dtype, num_classes):
+            raise ArgumentTypeError(
+                f"{problem}, which cannot tell {num_classes} classes apart. They may have been "
+                "rounded already, so keep them as torch.int64 from the dataset on."
+            )
+        raise ArgumentTypeError(f"{problem}.")
     if labels.shape not in ((len(embeddings),), (len(embeddings), 1)):
         raise ArgumentError(
             f"labels must have shape ({len(embeddings)},), one for each embedding, got "
@@ -150,6 +161,8 @@ class Gatherer:
         shard: Shard[Ranks],
         draw: sampling.Draw | None,
         backend: TorchBackend,
+        *,
+        unverified: int,
     ) -> GlobalBatch:
         """A collective call. One rank's wrong batch raises the same error on all."""
         ranks, num_classes = shard.ranks.on(weight.device), shard.partition.num_classes
@@ -157,13 +170,13 @@ class Gatherer:
         settings = f"{num_classes} x {weight.shape[1]} {use} {weight.dtype} centres"
         fingerprint = key(settings) >> 1
         try:
-            _check(embeddings, labels, weight)
-            header = Header(len(labels), int(embeddings.requires_grad), fingerprint)
+            _check(embeddings, labels, weight, num_classes)
+            header = Header(len(labels), int(embeddings.requires_grad), fingerprint, unverified)
             own_embeddings, own_labels = embeddings, labels
         except PyshardError:
             if ranks.size == 1:
                 raise
-            header = Header(packets.REFUSED, 0, fingerprint)
+            header = Header(packets.REFUSED, 0, fingerprint, unverified)
             own_embeddings, own_labels = weight[:0], weight.new_empty(0)
         own_embeddings = own_embeddings.detach().to(arithmetic_dtype(weight.dtype))
         own_labels = own_labels.to(weight.device, torch.int64, non_blocking=weight.is_cuda)
@@ -180,12 +193,13 @@ class Gatherer:
                 kinds = " and ".join(dict.fromkeys(ranks.gather_objects(settings)))
                 raise ArgumentError(f"Every rank's head must be the same, but they have {kinds}.")
             if packets.REFUSED in sizes:
-                ranks.together(lambda: _check(embeddings, labels, weight))
+                ranks.together(lambda: _check(embeddings, labels, weight, num_classes))
             self._capacity = packets.next_capacity(self._capacity, sizes)
             if max(sizes) <= exchanged.labels.shape[1]:
                 break
 
         packets.require_valid_labels(report.labels, sizes, num_classes)
+        packets.warn_of_equal_shards(report.headers)
         return GlobalBatch(
             ranks=ranks,
             samples=Partition(sizes),

@@ -16,7 +16,8 @@ from pyshard import private_api
 from pyshard.checkpoint.optimizer_state import our_name
 from pyshard.errors import ArgumentError, UnavailableError
 from pyshard.training.head import PartialFC, resumable_state
-from pyshard.training.optimizers import complete_state, group_of
+from pyshard.training.optimizers import complete_state, group_of, guard_state_dict
+from pyshard.training.ownership import as_plain
 
 # Enough for `async_save`, which copies the state to the host first.
 _OPERATORS = (
@@ -92,7 +93,8 @@ def dcp_state_dict(head: PartialFC, optimizer: Optimizer | None = None) -> dict[
             raise ArgumentError("The optimizer does not hold this head's centres.")
         entry = optimizer.state[head.weight]
         complete_state(entry, head.weight, group)
-        state |= {our_name(name): value for name, value in entry.items()}
+        guard_state_dict(optimizer)
+        state |= {our_name(name): as_plain(value) for name, value in entry.items()}
     first = head.partition.range(head.rank).start
     for name, value in state.items():
         is_margins = "." in name

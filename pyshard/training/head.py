@@ -14,12 +14,15 @@ from pyshard.head.softmax import Step
 from pyshard.partition import Partition
 from pyshard.private_api import nncf_tracing
 from pyshard.resharding.dtypes import dtype_name
+from pyshard.training import ownership, replay
 from pyshard.training.backend import TorchBackend, arithmetic_dtype, empty, written_natively
 from pyshard.training.batch import Gatherer
 from pyshard.training.collectives import Ranks
 from pyshard.training.ddp import require_excluded
 from pyshard.training.margins import ArcFace, Margin
+from pyshard.training.placement import require_same_processes, require_unsharded
 from pyshard.training.recycler import Recycler
+from pyshard.training.shard import mark
 from pyshard.training.softmax import CosineSoftmax
 from pyshard.training.stock_optimizers import guard_stock_optimizers
 
@@ -51,6 +54,9 @@ class PartialFC(nn.Module):
         dtype: Of the centres. With bfloat16 the arithmetic is still float32, outside autocast.
         logit_budget: Bytes of logits to keep for the backward pass. The rest are computed again.
     """
+
+    # See `packets.Header`. Heads that were pickled by older releases lack it.
+    _unverified = 0
 
     def __init__(
         self,
@@ -110,14 +116,23 @@ class PartialFC(nn.Module):
 
     def _mark(self) -> None:
         """Copying a module, or loading into it, can give it a new Parameter."""
-        self._shard.mark(self.weight)
+        mark(self.weight, self._shard)
         guard_stock_optimizers()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # FSDP is stopped here, before it has mixed anything.
+        if name == "weight" and self._shard.ranks.size > 1:
+            require_unsharded(value)
+        super().__setattr__(name, value)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
         weight, device = self.weight, self.weight.device.type
         _require_supported(weight.dtype)
+        require_same_processes(self._shard.ranks, "head")
         require_excluded(weight)
+        if self._shard.ranks.size > 1:
+            require_unsharded(weight)
         self._mark()
         dtype = arithmetic_dtype(weight.dtype)
         if torch.is_autocast_enabled(device) and dtype != torch.float64:
@@ -129,10 +144,19 @@ class PartialFC(nn.Module):
         weight, margin = self.weight.contiguous(), self.margin
         backend = TorchBackend(weight.device)
         is_sampled = self.training and self.sample_rate < 1
-        draw = sampling.Draw(self.draw, self.sample_rate) if is_sampled else None
-        batch = self._gather(embeddings, labels, weight, self._shard, draw, backend)
+        repeated = None
         if self.training:
-            self._draw += 1
+            repeated = replay.begin_pass(self, margin, self.draw, is_sampled=is_sampled)
+        draw = None
+        if is_sampled:
+            draw = sampling.Draw(repeated.draw if repeated else self.draw, self.sample_rate)
+        batch = self._gather(
+            embeddings, labels, weight, self._shard, draw, backend, unverified=self._unverified
+        )
+        if self._unverified:
+            self._unverified = 0
+        if self.training and not repeated:
+            self._draw.add_(1)
         if batch.needs_gradient and not embeddings.requires_grad:
             embeddings = embeddings.detach().requires_grad_()  # The others wait for our share.
 
@@ -150,7 +174,11 @@ class PartialFC(nn.Module):
             allocate_rows=partial(row_memory.empty, device=weight.device),
         )
         others, cosines, norms = CosineSoftmax.apply(embeddings, weight, batch, step)  # type: ignore[no-untyped-call]
-        targets = margin(cosines, norms)
+        if repeated:
+            buffers = replay.copies(repeated.margin_buffers)
+            targets = torch.func.functional_call(margin, buffers, (cosines, norms))
+        else:
+            targets = margin(cosines, norms)
         if margin.straight_through:
             targets = cosines + (targets - cosines).detach()
         excess = torch.add(others, targets, alpha=-margin.scale)
@@ -160,13 +188,22 @@ class PartialFC(nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination[f"{prefix}draw"] = self._draw
+        ownership.record(destination, prefix, self._shard)
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *arguments: Any) -> None:
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
+        name, entry = f"{prefix}weight", state.pop(prefix + ownership.RECORD, None)
+        if isinstance(weight := state.get(name), Tensor):
+            # torch's own list of errors would be raised only after the copy.
+            if (found := ownership.recorded(weight, entry, metadata)) is not None:
+                ownership.require_own(found, self._shard, name)
+            state[name] = ownership.as_plain(weight)
         # Other trainers' heads have none.
         if (draw := state.pop(f"{prefix}draw", None)) is not None:
             self._draw.copy_(draw)
-        super()._load_from_state_dict(state, prefix, *arguments)
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
         self._mark()
+        if isinstance(weight, Tensor) and self._shard.ranks.size > 1:
+            self._unverified = ownership.digest(self.weight)
 
     def __setstate__(self, state: Any) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -185,12 +222,14 @@ def own_shard(head: PartialFC) -> Shard[Ranks]:
 
 
 def resumable_state(head: PartialFC) -> dict[str, Any]:
-    """Its state dict, with the count of draws even if a subclass leaves that out."""
-    return {**head.state_dict(), "draw": head._draw}  # noqa: SLF001
+    """Its state dict for any world size, with the count of draws even if a subclass omits that."""
+    state = {name: ownership.as_plain(value) for name, value in head.state_dict().items()}
+    state.pop(ownership.RECORD, None)
+    return state | {"draw": head._draw}  # noqa: SLF001
 
 
 def reseed(head: PartialFC, seed: int) -> None:
     """Take samples as a head with that seed does."""
     shard = replace(own_shard(head), seed=seed)
     head._shard = shard  # noqa: SLF001
-    shard.mark(head.weight)
+    mark(head.weight, shard)

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from pyshard.head.keys import key
 from pyshard.head.shard import Shard
 from pyshard.training.backend import TorchBackend, arithmetic_dtype, empty_like, written_natively
 from pyshard.training.collectives import Ranks
+from pyshard.training.ownership import Holding, as_shard
 from pyshard.training.row_gradient import RowGradient, stored
 from pyshard.training.rows import Rows
 from pyshard.training.shard import shard_of
@@ -36,6 +38,34 @@ def group_of(optimizer: Optimizer, weight: Tensor) -> Group | None:
         if any(parameter is weight for parameter in group["params"]):
             return group
     return None
+
+
+_guarded: WeakSet[Optimizer] = WeakSet()
+
+
+def guard_state_dict(optimizer: Optimizer) -> None:
+    """From now on, DCP is refused the per-class tensors of its state dict, as it is the centres."""
+    if optimizer not in _guarded:
+        _guarded.add(optimizer)
+        optimizer.register_state_dict_post_hook(_mark_shards, prepend=True)
+
+
+def _mark_shards(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+        for weight, index in zip(group["params"], saved_group["params"], strict=True):
+            shard = shard_of(weight)
+            if shard is None or shard.ranks.size == 1 or index not in saved["state"]:
+                continue
+            # The dict that is there is the optimizer's own.
+            entry = saved["state"][index] = dict(saved["state"][index])
+            for name, value in entry.items():
+                if isinstance(value, Tensor) and value.shape == weight.shape:
+                    entry[name] = as_shard(value, Holding.of(shard))
+
+
+def _require_known(unsampled: Any) -> None:
+    if unsampled not in ("decay", "frozen"):
+        raise ArgumentError(f'unsampled must be "decay" or "frozen", got {unsampled!r}.')
 
 
 def state_names(group: Group) -> list[str]:
@@ -77,12 +107,16 @@ class ShardedOptimizer(Optimizer, ABC):
     def _formula(self, group: Group, step: int, is_first: bool) -> updates.Formula: ...
 
     def _set_default(self, unsampled: Unsampled) -> None:
+        _require_known(unsampled)
         self.defaults["unsampled"] = unsampled
         for group in self.param_groups:
-            if group.setdefault("unsampled", unsampled) not in ("decay", "frozen"):
-                raise ArgumentError(
-                    f'unsampled must be "decay" or "frozen", got {group["unsampled"]!r}.'
-                )
+            group.setdefault("unsampled", unsampled)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        # torch's constructor calls this before there is a default.
+        if isinstance(param_group, dict):
+            _require_known((self.defaults | param_group).get("unsampled", "decay"))
+        super().add_param_group(param_group)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As torch's, but `unsampled` stays as this optimizer was made."""
@@ -90,10 +124,14 @@ class ShardedOptimizer(Optimizer, ABC):
         super().load_state_dict(state_dict)
         for group, mode in zip(self.param_groups, modes, strict=True):
             group["unsampled"] = mode
+        guard_state_dict(self)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """A collective call. If any rank has a non-finite gradient, all of them skip it."""
+        for group in self.param_groups:  # They are plain dicts, which anyone can change.
+            _require_known(group["unsampled"])
+        guard_state_dict(self)
         with torch.enable_grad():
             loss = closure() if closure else None
         heads = list(heads_with_gradient(self))

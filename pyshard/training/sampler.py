@@ -11,6 +11,7 @@ from pyshard.errors import ArgumentError, integer
 from pyshard.head.keys import key
 from pyshard.partition import Partition
 from pyshard.training.collectives import Ranks
+from pyshard.training.placement import require_same_processes
 
 
 class ElasticBatchSampler(Sampler[list[int]]):
@@ -93,7 +94,15 @@ class ElasticBatchSampler(Sampler[list[int]]):
         """The batches in a whole epoch."""
         return len(self._offsets(0))
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has no DataLoader, and starts at the first batch that this one's has not given."""
+        state = vars(self) | {"_loader": None}
+        if self._loader is not None:
+            state["_yielded"] = min(self._yielded, self._loader.delivered)
+        return state
+
     def __iter__(self) -> Iterator[list[int]]:
+        require_same_processes(self._ranks, "sampler")
         self._move_to(self._epoch, self._offset)  # A reused loader is about to reset its count.
         return self._batches()
 

@@ -1,0 +1,147 @@
+"""Keeps one rank's shard from being taken for another's, or for the whole head.
+
+A state dict says which classes it holds in up to three places, since each gets lost somewhere:
+
+- The type of its weight lasts until that is saved.
+- An entry lasts through copies of the dict, new prefixes and safetensors. A whole head has none, so
+  that its keys stay those of older files, and `compat` has no room for one.
+- Its metadata lasts through `torch.save`.
+
+Where all are lost, the next forward pass compares a hash of what each rank has loaded.
+"""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+from pyshard import private_api
+from pyshard.errors import ArgumentError, WeightsError
+from pyshard.head.keys import key
+from pyshard.head.shard import Shard
+from pyshard.training.row_gradient import RowGradient
+
+# torch's `get_state_dict` wants every key to be the name of an attribute.
+RECORD = "_shard"
+
+
+class Holding(NamedTuple):
+    start: int
+    stop: int
+    num_classes: int
+
+    @staticmethod
+    def of(shard: Shard[Any]) -> "Holding":
+        return Holding(shard.classes.start, shard.classes.stop, shard.partition.num_classes)
+
+    def __str__(self) -> str:
+        if self.start == self.stop:
+            return f"none of {self.num_classes} classes"
+        return f"classes {self.start} to {self.stop - 1} of {self.num_classes}"
+
+
+def refuse_dcp(*_: Any) -> NoReturn:
+    raise ArgumentError(
+        "torch.distributed.checkpoint would take one rank's shard of a PartialFC head for the "
+        "whole head, and lose the other ranks'. Leave the head and its optimizer state out of what "
+        "you give it, and add pyshard.dcp_state_dict(head, optimizer) in their place. Or use "
+        "pyshard.save_training_state and load_training_state."
+    )
+
+
+# What gives the same rows again.
+_COPIES = {"to", "cpu", "cuda", "clone", "detach", "contiguous", "float", "half", "bfloat16"}
+
+
+class ShardTensor(Tensor):
+    """A rank's rows in a state dict. DCP is refused it, and it is pickled as a plain tensor."""
+
+    holding: Holding
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # DCP's own protocol for subclasses comes too late: `async_save` may first copy the rows
+        # into a plain tensor.
+        if private_api.is_called_by_dcp():
+            refuse_dcp()
+        with private_api.subclasses_as_plain():
+            result = func(*args, **kwargs or {})
+        is_copy = getattr(func, "__name__", "") in _COPIES and type(result) is Tensor
+        if is_copy and args and isinstance(args[0], ShardTensor):
+            return as_shard(result, args[0].holding)
+        return result
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return as_plain(self).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return as_shard(copy.deepcopy(as_plain(self), memo), self.holding)
+
+
+def as_shard(rows: Tensor, holding: Holding) -> Tensor:
+    """It shares their memory."""
+    tensor = as_plain(rows).as_subclass(ShardTensor)
+    tensor.holding = holding
+    return tensor
+
+
+def as_plain(value: Any) -> Any:
+    """It shares the memory."""
+    if isinstance(value, RowGradient):  # torch's SGD starts its momentum as a clone of one.
+        return value.expanded()
+    if not isinstance(value, ShardTensor):
+        return value
+    with private_api.subclasses_as_plain():
+        return value.detach()
+
+
+def record(state: dict[str, Any], prefix: str, shard: Shard[Any]) -> None:
+    """Add to a state dict, in which the head at `prefix` has just put its weight."""
+    holding, weight = Holding.of(shard), state.get(f"{prefix}weight")
+    if (metadata := private_api.state_metadata(state).get(prefix[:-1])) is not None:
+        metadata[RECORD] = list(holding)
+    if shard.ranks.size > 1:
+        state[prefix + RECORD] = torch.tensor(holding, device="cpu")
+        if type(weight) is Tensor:  # With `keep_vars`, it is the parameter itself.
+            state[f"{prefix}weight"] = as_shard(weight, holding)
+
+
+def recorded(weight: Tensor, entry: Any, metadata: Mapping[str, Any]) -> Holding | None:
+    """What a state dict says that its weight holds. Older ones and other trainers' say nothing."""
+    if isinstance(weight, ShardTensor):
+        return weight.holding
+    # A state dict that was averaged, or cast as a whole, has floats there, which may be rounded.
+    is_exact = isinstance(entry, Tensor) and entry.dtype == torch.int64 and not entry.is_meta
+    match entry.tolist() if is_exact else metadata.get(RECORD):
+        # With another count of rows, someone has resharded the weight and left the record behind.
+        case [int(start), int(stop), int(total)] if weight.shape[:1] == (stop - start,):
+            return Holding(start, stop, total)
+    return None
+
+
+def digest(weight: Tensor) -> int:
+    """Equal for ranks that have loaded one shard. 0 if there is nothing to tell shards apart by."""
+    values = (
+        [] if weight.is_meta else [*weight[:1].flatten().tolist(), *weight[-1:].flatten().tolist()]
+    )
+    return key(values) >> 1 if len(set(values)) > 1 else 0
+
+
+def require_own(found: Holding, shard: Shard[Any], name: str) -> None:
+    own = Holding.of(shard)
+    if found == own:
+        return
+    if found.num_classes != own.num_classes and found.stop - found.start == found.num_classes:
+        remedy = "If num_classes is right, pyshard.remap makes a checkpoint for other classes."
+    else:
+        remedy = (
+            "A head's state_dict() has only one rank's centres, so each rank must save and load "
+            "its own. pyshard.save_training_state and load_training_state do that, on any world "
+            "size."
+        )
+    raise WeightsError(
+        f"The state dict's {name!r} holds {found}, but the head on rank {shard.ranks.rank} holds "
+        f"{own}. {remedy} If you know that these rows are right, copy them into head.weight."
+    )

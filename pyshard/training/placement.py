@@ -1,0 +1,40 @@
+"""Refuses a head whose ranks or whose parameter are no longer those that it was built with."""
+
+from typing import Any
+
+import torch.distributed as dist
+
+from pyshard import private_api
+from pyshard.errors import ArgumentError
+from pyshard.training.collectives import Ranks
+
+
+def require_same_processes(ranks: Ranks, name: str) -> None:
+    """Without a group of its own, it must have been built for the default group as that is now."""
+    if ranks.group is not None or not (dist.is_available() and dist.is_initialized()):
+        return
+    now = dist.get_rank(), dist.get_world_size()
+    if now == (ranks.rank, ranks.size):
+        return
+    if ranks.size == 1:
+        raise ArgumentError(
+            f"The {name} was built for one process, but this is rank {now[0]} of {now[1]}, so each "
+            "rank would work alone. Build it after torch.distributed.init_process_group (in "
+            "Lightning, in setup). To keep it to one rank, pass it a group of that rank alone."
+        )
+    raise ArgumentError(
+        f"The {name} was built for rank {ranks.rank} of {ranks.size}, but this is rank {now[0]} of "
+        f"{now[1]}. Build a new one here. pyshard.save_training_state and load_training_state "
+        "carry its state to any world size."
+    )
+
+
+def require_unsharded(weight: Any) -> None:
+    """For a head that is split over several ranks."""
+    if private_api.is_sharded_by_torch(weight):
+        raise ArgumentError(
+            "The head is already split by class, and FSDP or DTensor would mix the ranks' centres "
+            "as if they were parts of one tensor. Shard the backbone alone, or leave the head out: "
+            "fully_shard(model, ignored_params=set(head.parameters())), or "
+            "FullyShardedDataParallel(model, ignored_states=[head])."
+        )
