@@ -82,7 +82,7 @@ class ShardTensor(Tensor):
 
 def as_shard(rows: Tensor, holding: Holding) -> Tensor:
     """It shares their memory."""
-    tensor = as_plain(rows).as_subclass(ShardTensor)
+    tensor: ShardTensor = as_plain(rows).as_subclass(ShardTensor)
     tensor.holding = holding
     return tensor
 
