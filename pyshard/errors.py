@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from pyshard import once
+
 
 class PyshardError(Exception):
     """Input that pyshard refuses, or an operation that the system would not let it finish."""
@@ -93,14 +95,22 @@ class ExistsError(StorageError, FileExistsError):
 
 
 def warn(message: str) -> None:
-    """Issue a PyshardWarning that points at the first caller outside this package."""
+    """Issue a PyshardWarning that points at the first caller outside this package.
+
+    Of the ranks that have the same one, only one gives it.
+    """
     package = os.path.dirname(__file__) + os.sep
     level = 1
     frame = inspect.currentframe()
     while frame and frame.f_back and frame.f_code.co_filename.startswith(package):
         level += 1
         frame = frame.f_back
-    warnings.warn(message, PyshardWarning, stacklevel=level)
+    if once.is_ours_to_give(message):
+        warnings.warn(message, PyshardWarning, stacklevel=level)
+        return
+    # It is not shown. But where a filter makes it an error, all ranks must raise.
+    with warnings.catch_warnings(record=True):
+        warnings.warn(message, PyshardWarning, stacklevel=level)
 
 
 def listed(items: Iterable[object], limit: int = 8) -> str:

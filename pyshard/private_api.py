@@ -217,6 +217,13 @@ def is_sharded_by_torch(tensor: Any) -> bool:
     return hasattr(tensor, "_local_tensor") or hasattr(base, "_is_flat_param")
 
 
+def default_store() -> Any:
+    """The key-value store that the default process group was set up through."""
+    from torch.distributed import distributed_c10d
+
+    return distributed_c10d._get_default_store()
+
+
 def hide_from_ddp(root: "nn.Module", names: Iterable[str]) -> None:
     """DDP heeds only the root module's list, of full names."""
     attribute = "_ddp_params_and_buffers_to_ignore"

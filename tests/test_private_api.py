@@ -222,6 +222,17 @@ def test_ddp_leaves_hidden_parameters_alone_and_shows_the_others_while_it_runs()
     assert run_ranks(2, wrap_a_pair) == [(0, 0, [True], []), (0, 1, [True], [])]
 
 
+def pass_a_note():
+    store = private_api.default_store()
+    if torch.distributed.get_rank() == 0:
+        store.set("note", "hello")
+    return store.get("note")
+
+
+def test_the_ranks_share_the_default_store():
+    assert run_ranks(2, pass_a_note) == [b"hello"] * 2
+
+
 def test_a_sampler_can_see_how_many_batches_its_loader_has_delivered():
     class Batches:
         def __iter__(self):

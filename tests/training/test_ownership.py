@@ -227,8 +227,8 @@ def test_a_head_or_sampler_built_for_other_processes_is_refused():
     assert losses == pytest.approx([head(*batch(4, 8, 100)).item()] * 2)
 
 
-def save_as_insightface(path):
-    head = insightfaces()
+def save_as_insightface(path, build=insightfaces):
+    head = build()
     state = {"state_dict_softmax_fc": head.state_dict()}
     torch.save(state, path / f"checkpoint_gpu_{dist.get_rank()}.pt")
 
@@ -242,3 +242,20 @@ def test_compats_files_are_read_and_converted(tmp_path):
     saved = torch.load(tmp_path / "one" / "checkpoint_gpu_0.pt")
     head.load_state_dict(saved["state_dict_softmax_fc"])
     assert torch.equal(head.weight, insightfaces().weight)
+
+
+def load_as_insightface(path, build):
+    head = build(seed=1)
+    saved = torch.load(path / f"checkpoint_gpu_{dist.get_rank()}.pt")
+    head.load_state_dict(saved["state_dict_softmax_fc"])
+    pyshard.load_training_state(path.with_name("source"), {"head": build(seed=1)})
+    return torch.equal(head.weight, build().weight)
+
+
+@allow(GUESSED_SETTINGS, LACKING)
+@pytest.mark.parametrize("build", [ours, insightfaces])
+def test_converting_does_not_give_rank_0s_record_to_every_rank(tmp_path, build):
+    (source := tmp_path / "source").mkdir()
+    run_ranks(2, save_as_insightface, source, build)
+    pyshard.convert(source, tmp_path / "out", world_size=2)
+    assert run_ranks(2, load_as_insightface, tmp_path / "out", build) == [True, True]

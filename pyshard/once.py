@@ -1,0 +1,40 @@
+"""Which rank of a job gives a warning that many of them have.
+
+It needs no collective call, so a warning that only some ranks have is still given. The ranks
+agree through the key-value store that their process group already uses.
+"""
+
+import hashlib
+import sys
+import time
+from typing import Any
+
+from pyshard import private_api
+
+# How long the others leave a warning to rank 0, whose output is the one that people read.
+_PATIENCE_SECONDS = 2
+_POLL_SECONDS = 0.01
+
+
+def is_ours_to_give(message: str) -> bool:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is None or not distributed.is_available() or not distributed.is_initialized():
+        return True
+    # A forked worker shares its parent's connection to the store, and must leave that alone.
+    if distributed.get_world_size() == 1 or sys.modules["torch"].utils.data.get_worker_info():
+        return True
+    key = f"pyshard/warning/{hashlib.sha256(ascii(message).encode()).hexdigest()}"
+    try:
+        return _claim(private_api.default_store(), key, distributed.get_rank())
+    except RuntimeError:  # The store has gone with the rank that ran it.
+        return True
+
+
+def _claim(store: Any, key: str, rank: int) -> bool:
+    if rank == 0:
+        store.set(key, "0")
+        return True
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while not store.check([key]) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+    return int(store.compare_set(key, "", str(rank))) == rank
