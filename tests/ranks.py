@@ -4,9 +4,11 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
+import re
 import tempfile
 import traceback
 import warnings
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 
@@ -73,6 +75,17 @@ def _wait(processes):
             process.join()
             if process.exitcode:
                 patience = GRACE_SECONDS
+
+
+@contextmanager
+def warns_once(match):
+    """For a warning that all ranks have: rank 0 gives it, and no other."""
+    import torch.distributed as dist
+
+    with warnings.catch_warnings(record=True, action="always") as record:
+        yield
+    given = [each for each in record if re.search(match, str(each.message))]
+    assert [each.category for each in given] == [PyshardWarning] * (dist.get_rank() == 0)
 
 
 def run_ranks(world_size, function, *args, backend="gloo"):

@@ -1,7 +1,6 @@
 """Sharded against unsharded, in real processes, with uneven shards and batches."""
 
 import math
-import warnings
 from contextlib import nullcontext
 
 import pytest
@@ -16,12 +15,11 @@ from pyshard import (
     PartialFC,
     Partition,
     PyshardError,
-    PyshardWarning,
     exclude_from_ddp,
     optim,
     redistribute,
 )
-from tests.ranks import run_ranks
+from tests.ranks import run_ranks, warns_once
 from tests.training.reference import batch
 
 SIZES = [(4, 4, 4), (5, 0, 2), (1, 20, 3), (0, 0, 0), (0, 0, 2), (3, 3, 2)]
@@ -135,10 +133,7 @@ def overflow(kind, where):
             head.weight.grad[0, 0] = math.inf
         # GradScaler skips in silence, and then the optimizer is not even asked.
         is_told = (step, where) == (1, "unscaled")
-        if is_told and dist.get_rank() == 1:  # It is left to rank 0.
-            warnings.simplefilter("ignore", PyshardWarning)
-            is_told = False
-        with pytest.warns(PyshardWarning, match="step was skipped") if is_told else nullcontext():
+        with warns_once("step was skipped") if is_told else nullcontext():
             scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()

@@ -15,10 +15,10 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.testing import assert_close
 
 import pyshard
-from pyshard import AdaFace, PartialFC, PyshardError, PyshardWarning, compat, dcp_state_dict, optim
+from pyshard import AdaFace, PartialFC, PyshardError, compat, dcp_state_dict, optim
 from pyshard.training.head import resumable_state
 from tests.notices import GUESSED_SETTINGS, LACKING, allow
-from tests.ranks import run_ranks
+from tests.ranks import run_ranks, warns_once
 from tests.training.reference import batch
 
 
@@ -97,7 +97,7 @@ def load_other_states():
 
     # Nothing says whose these are, but two ranks cannot both be right.
     head.load_state_dict(of_rank_0(released))
-    with pytest.warns(PyshardWarning, match="Ranks 0 and 1 have loaded the same centres"):
+    with warns_once("Ranks 0 and 1 have loaded the same centres"):
         head(*batch(4, 8, 100))
     head(*batch(4, 8, 100))
 
