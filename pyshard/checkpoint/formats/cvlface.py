@@ -1,6 +1,6 @@
 """CVLface: padded shards in `classifier_rank<r>.pt`, with the class count in `config.yaml`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -9,16 +9,16 @@ import yaml
 from pyshard.checkpoint import containers
 from pyshard.checkpoint.containers import torch_file
 from pyshard.checkpoint.contents import DEFAULT_HEAD, Contents, Head, Reading
-from pyshard.checkpoint.formats.common import shards, torch_state
+from pyshard.checkpoint.formats.common import layer, shards, torch_state
 from pyshard.checkpoint.formats.common.folder import Folder, Series
 from pyshard.checkpoint.formats.common.format import ReadOptions, WritableFormat, WriteOptions
 from pyshard.checkpoint.formats.common.shards import Shard
-from pyshard.checkpoint.inert.tree import StateDict
+from pyshard.checkpoint.inert.tree import checked
 from pyshard.checkpoint.leftovers import PerRank, RankState, Record
-from pyshard.checkpoint.optimizer_state import OptimizerState
-from pyshard.checkpoint.streaming.lazy import InMemory, Joined
+from pyshard.checkpoint.optimizer_state import OptimizerState, is_matrix, our_name, torch_name
+from pyshard.checkpoint.streaming.lazy import InMemory, Joined, LazyArray
 from pyshard.checkpoint.streaming.sink import Sink
-from pyshard.checkpoint.streaming.source import SourceFile
+from pyshard.errors import listed, warn
 from pyshard.partition import Partition
 from pyshard.storage.text import decode
 
@@ -30,7 +30,9 @@ _PIPELINE = "pipeline.pt"
 _CONFIG = "config.yaml"
 _OPTIMIZER = "optimizer.pt"
 _COMPANIONS = (_MODEL, _SCHEDULER, _PIPELINE, "model.yaml", _CONFIG)
-_LAYER = "partial_fc."
+_KEY = "partial_fc.weight"
+# That of the `fc` classifier, which is whole on every rank and saved by rank 0.
+_UNSHARDED_KEY = "classifier.weight"
 _MAX_CONFIG_BYTES = 1 << 20
 
 
@@ -47,11 +49,15 @@ class _Record(Record):
     count: _ClassCount | None
     # Rank 0's classifier_rank0.yaml, which every rank gets.
     settings: bytes | None
+    key: str = _KEY
+    places: layer.Places = field(default_factory=dict)
 
     def to_tree(self) -> Any:
         return {
             "count": None if self.count is None else tuple(self.count),
             "settings": [] if self.settings is None else [self.settings],
+            "key": self.key,
+            "places": layer.places_to_tree(self.places),
         }
 
     @classmethod
@@ -59,20 +65,27 @@ class _Record(Record):
         return cls(
             count=None if tree["count"] is None else _ClassCount(*tree["count"]),
             settings=tree["settings"][0] if tree["settings"] else None,
+            key=checked(tree.get("key", _KEY), str),
+            places=layer.places_from_tree(tree.get("places", {})),
         )
 
 
-class _Layer(NamedTuple):
-    weight: Shard
-    buffers: dict[str, Any]
+class _Ranks(NamedTuple):
+    key: str
+    weights: list[Shard]
+    others: list[layer.Entries]
 
 
-def _read_layer(file: SourceFile) -> _Layer:
-    tree = containers.load(file)
-    with file.parsing("a CVLface classifier"):
-        weight = tree.pop(f"{_LAYER}weight")
-        buffers = {key.removeprefix(_LAYER): value for key, value in tree.items()}
-    return _Layer(Shard(file, weight), buffers)
+def _read_ranks(folder: Folder, key: str | None) -> _Ranks:
+    weights, others = [], []
+    for file in folder.rank_files(_SHARDS):
+        tree = containers.load(file)
+        with file.parsing("a CVLface classifier"):
+            key = layer.centres_key(file, checked(tree, dict), _KEY, key)
+            weights.append(Shard(file, tree.pop(key)))
+            others.append(layer.flattened(tree))
+    assert key is not None
+    return _Ranks(key, weights, others)
 
 
 def _find_class_count(text: str) -> _ClassCount | None:
@@ -110,24 +123,93 @@ class _Optimizer(NamedTuple):
     lost: list[str]
 
 
-def _read_optimizer(folder: Folder, head: Head) -> _Optimizer:
+def _find_head(optimizer: OptimizerState, shape: tuple[int, ...], count: int) -> int | None:
+    """Its group has `count` parameters at most. The backbone or an aligner may be frozen or not."""
+    groups = [group["params"] for group in optimizer.groups if len(group["params"]) <= count]
+    without_state = None
+    for parameters in reversed(groups):
+        for parameter in parameters:
+            entry = optimizer.entries.get(parameter, {})
+            if any(is_matrix(value) and value.shape == shape for value in entry.values()):
+                return checked(parameter, int)
+            if len(parameters) == 1 and not entry and without_state is None:
+                without_state = checked(parameter, int)
+    return without_state
+
+
+def _read_optimizer(folder: Folder, head: Head, ranks: _Ranks) -> _Optimizer:
     if _OPTIMIZER not in folder:
         return _Optimizer(None, head, [])
     optimizer = OptimizerState(folder.load(_OPTIMIZER))
+    shape = ranks.weights[0].array.shape
     with folder.file(_OPTIMIZER).parsing("a torch optimizer"):
-        parameter = optimizer.alone_in_last_group()
-        if parameter is None or len(optimizer.groups) == 1:
+        parameter = _find_head(optimizer, shape, count=1 + len(ranks.others[0]))
+        if parameter is None:
             return _Optimizer(optimizer.tree, head, [])
         optimizer, state = optimizer.take_head(parameter)
-        optimizer = optimizer.without_entries([parameter])
+        per_class = []
+        for other in state.group["params"]:
+            entry = optimizer.entries.get(other)
+            if other != parameter and layer.has_length(entry, [shape[0], head.num_classes]):
+                per_class.append(other)
+        optimizer = optimizer.without_entries([parameter, *per_class])
+        tensors = {our_name(checked(name, str)): array for name, array in state.per_class.items()}
+
     lost = []
-    if state.per_class or state.others:
+    head = replace(head, parameter=parameter, settings=state.settings)
+    is_whole = len(ranks.weights) == 1 and all(each.shape == shape for each in tensors.values())
+    if tensors and is_whole:
+        file = folder.file(_OPTIMIZER)
+        found = {name: [Shard(file, array)] for name, array in tensors.items()}
+        joined = shards.join(found | {"weight": ranks.weights})
+        head = replace(head, tensors=joined.tensors | head.tensors, step=state.step)
+    elif tensors or state.others:
         lost.append(
             f"{_OPTIMIZER} has the head's optimizer state for rank 0 only. It is left out, and "
             "starts again from zero."
         )
-    head = replace(head, parameter=parameter, settings=state.settings)
+    if per_class:
+        lost.append(
+            f"The state of the head's other parameters in {_OPTIMIZER} ({listed(per_class)}) is "
+            "left out, and starts again from zero."
+        )
     return _Optimizer(optimizer.tree, head, lost)
+
+
+def _optimizer_tree(contents: Contents) -> Any:
+    """With the head's state only on one rank, since every rank loads the same file."""
+    head, tree = contents.head, contents.role("optimizer")
+    names = layer.optimizer_state(head)
+    if not names:
+        return tree
+    if contents.world_size > 1 or not tree:
+        warn(
+            f"On several ranks, CVLface has no place for the head's {listed(names)}. It is left "
+            "out, and starts again from zero."
+        )
+        return tree
+    entry: dict[str, LazyArray] = {torch_name(name): head.tensors[name] for name in names}
+    if "exp_avg" in names:
+        entry["step"] = InMemory(np.array(head.step or 0, np.float32))
+    return OptimizerState(tree).with_entry(head.parameter, entry).tree
+
+
+def _for_ranks(record: _Record, world_size: int) -> _Record:
+    """Shards of the `fc` classifier take the keys of the one that can load them."""
+    if world_size == 1 or record.key != _UNSHARDED_KEY:
+        return record
+    warn(
+        "CVLface's fc classifier is not sharded, and loads on any number of GPUs as it is. These "
+        "shards are for its partial_fc classifier: resume with classifiers=configs/partial_fc."
+    )
+    old, new = _UNSHARDED_KEY.removesuffix("weight"), _KEY.removesuffix("weight")
+    places = {}
+    for name, place in record.places.items():
+        first, *rest = place.path
+        if isinstance(first, str) and first.startswith(old):
+            first = new + first.removeprefix(old)
+        places[name] = place._replace(path=(first, *rest))
+    return replace(record, key=_KEY, places=places)
 
 
 class Cvlface(WritableFormat):
@@ -144,16 +226,22 @@ class Cvlface(WritableFormat):
         return {"": folder.members(_SHARDS, _SETTINGS) + folder.present(*_COMPANIONS, _OPTIMIZER)}
 
     def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Reading:
-        layers = [_read_layer(file) for file in folder.rank_files(_SHARDS)]
-        weights = [layer.weight for layer in layers]
+        ranks = _read_ranks(folder, options.key)
         record = _read_record(folder)
         num_classes = options.num_classes or (record.count.value if record.count else None)
-        head = replace(shards.join({"weight": weights}), buffers=layers[0].buffers)
-        head = shards.without_padding(head, weights, num_classes)
+        found = layer.sort_out(
+            shards.join({"weight": ranks.weights}),
+            ranks.others,
+            prefix=ranks.key[: ranks.key.rfind(".") + 1],
+            num_classes=num_classes,
+        )
+        head = shards.without_padding(found.head, ranks.weights, num_classes)
+        record = replace(record, key=ranks.key, places=found.places)
+        buffers = found.buffers_by_rank
 
         trees = {name: folder.companion(name) for name in _COMPANIONS}
         pipeline = trees[_PIPELINE] if isinstance(trees[_PIPELINE], dict) else {}
-        optimizer = _read_optimizer(folder, head)
+        optimizer = _read_optimizer(folder, head, ranks)
         state = {
             "model": trees[_MODEL],
             "scheduler": trees[_SCHEDULER],
@@ -162,8 +250,8 @@ class Cvlface(WritableFormat):
             "optimizer": optimizer.tree,
         }
         per_rank = PerRank(
-            read=lambda rank: RankState(buffers={DEFAULT_HEAD: layers[rank % len(layers)].buffers}),
-            differences="AdaFace's statistics" if head.buffers else "",
+            read=lambda rank: RankState(buffers={DEFAULT_HEAD: buffers[rank % len(buffers)]}),
+            differences="AdaFace's statistics" if head.buffers and len(buffers) > 1 else "",
         )
         return self.reading(
             folder,
@@ -171,18 +259,19 @@ class Cvlface(WritableFormat):
             state=state,
             record=record,
             per_rank=per_rank,
-            lost=optimizer.lost,
+            lost=found.lost + optimizer.lost,
         )
 
     def write(self, contents: Contents, sink: Sink, options: WriteOptions) -> None:
         record = contents.record(_Record) or _Record(count=None, settings=None)
-        self._write_layers(contents, sink)
+        optimizer = _optimizer_tree(contents)
+        self._write_layers(contents, _for_ranks(record, contents.world_size), sink)
         if record.settings is not None:
             for rank in range(contents.world_size):
                 sink.write(_SETTINGS.name(rank), record.settings)
         torch_state.write_foreign_backbone(contents, sink, _MODEL)
-        if contents.role("optimizer"):
-            sink.save(_OPTIMIZER, contents.role("optimizer"), torch_file.save)
+        if optimizer:
+            sink.save(_OPTIMIZER, optimizer, torch_file.save)
 
         num_classes = contents.head.num_classes
         if _CONFIG not in contents.companions:
@@ -193,7 +282,7 @@ class Cvlface(WritableFormat):
             _, start, stop = _find_class_count(text) or record.count
             sink.write(_CONFIG, f"{text[:start]}{num_classes}{text[stop:]}".encode())
 
-    def _write_layers(self, contents: Contents, sink: Sink) -> None:
+    def _write_layers(self, contents: Contents, record: _Record, sink: Sink) -> None:
         rows = contents.head.partition.sizes[0]
         random = np.random.default_rng(0)
         files = {}
@@ -202,9 +291,10 @@ class Cvlface(WritableFormat):
             weight = head.shard(rank)["weight"]
             # Padding rows are trained as negatives, so they start as the trainer's would.
             padding = random.normal(0, 0.01, (rows - weight.rows, head.embedding_size))
-            layer = {"weight": Joined([weight, InMemory(padding.astype(weight.dtype))])}
-            layer |= head.buffers
-            files[_SHARDS.name(rank)] = StateDict({_LAYER + k: v for k, v in layer.items()})
+            path = (record.key,)
+            entries = {path: Joined([weight, InMemory(padding.astype(weight.dtype))])}
+            others = layer.entries_of(head, rank, record.places, beside=path, padding=len(padding))
+            files[_SHARDS.name(rank)] = layer.nested({**entries, **others})
         sink.save_all(files, torch_file.save)
 
 

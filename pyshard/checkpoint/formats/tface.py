@@ -1,24 +1,28 @@
 """TFace: each rank's file maps a branch's name to its `[D, n]` head."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from pyshard.checkpoint import containers
 from pyshard.checkpoint.containers import torch_file
-from pyshard.checkpoint.contents import Contents, Reading
-from pyshard.checkpoint.formats.common import device_tags, shards, torch_state
+from pyshard.checkpoint.contents import Contents, Head, Reading
+from pyshard.checkpoint.formats.common import device_tags, layer, shards, torch_state
 from pyshard.checkpoint.formats.common.device_tags import DeviceTags, Tagged
 from pyshard.checkpoint.formats.common.folder import Folder, Series, require_same
 from pyshard.checkpoint.formats.common.format import ReadOptions, WritableFormat, WriteOptions
 from pyshard.checkpoint.formats.common.shards import Shard
-from pyshard.checkpoint.inert.tree import StateDict, checked
+from pyshard.checkpoint.inert.tree import checked, updated
 from pyshard.checkpoint.leftovers import PerRank, RankState, Record
-from pyshard.checkpoint.optimizer_state import step_count
+from pyshard.checkpoint.optimizer_state import OptimizerState, is_matrix, step_count
 from pyshard.checkpoint.streaming.lazy import Columns
 from pyshard.checkpoint.streaming.sink import Sink
 from pyshard.checkpoint.streaming.source import SourceFile
-from pyshard.errors import listed
+from pyshard.errors import ambiguous, listed
 from pyshard.partition import Partition
+
+_KEY = "kernel"
+# The centres' entry among a branch's places. No buffer has this name.
+_CENTRES = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,13 +31,30 @@ class _Record(Record):
     # The branches that are a tensor, and not a state dict.
     bare: list[str] = field(default_factory=list)
     tags: DeviceTags = field(default_factory=DeviceTags)
+    # For each branch, where its centres and all else stand in a rank's file.
+    places: dict[str, layer.Places] = field(default_factory=dict)
+    # The META file's tree, if something was taken out of it.
+    meta: Any = None
 
     def to_tree(self) -> Any:
-        return {"prefix": self.prefix, "bare": self.bare, **self.tags.to_tree()}
+        places = {name: layer.places_to_tree(each) for name, each in self.places.items()}
+        own = {"prefix": self.prefix, "bare": self.bare, "places": places, "meta": self.meta}
+        return own | self.tags.to_tree()
 
     @classmethod
     def from_tree(cls, tree: Any) -> Self:
-        return cls(prefix=tree["prefix"], bare=tree["bare"], tags=DeviceTags.from_tree(tree))
+        places = tree.get("places", {})
+        return cls(
+            prefix=tree["prefix"],
+            bare=tree["bare"],
+            tags=DeviceTags.from_tree(tree),
+            places={name: layer.places_from_tree(each) for name, each in places.items()},
+            meta=tree.get("meta"),
+        )
+
+    def centres(self, branch: str) -> layer.Place:
+        path = (branch,) if branch in self.bare else (branch, _KEY)
+        return self.places.get(branch, {}).get(_CENTRES, layer.Place(path, class_axis=1))
 
 
 def _series(prefix: str) -> Series:
@@ -48,27 +69,104 @@ def _meta_file(prefix: str) -> str:
     return f"META_{prefix}_checkpoint.pth"
 
 
-class _Branch(NamedTuple):
-    kernel: Shard
-    buffers: dict[str, Any]
-    is_bare: bool
+class _Rank(NamedTuple):
+    file: SourceFile
+    # Where each branch's centres are.
+    branches: dict[str, layer.Path]
+    entries: layer.Entries
 
 
-def _read_branches(file: SourceFile) -> dict[str, _Branch]:
+def _has_kernel(value: Any) -> bool:
+    return isinstance(value, dict) and any(type(k) is str and k.endswith(_KEY) for k in value)
+
+
+def _has_matrix(value: Any) -> bool:
+    return isinstance(value, dict) and any(map(is_matrix, value.values()))
+
+
+def _read_rank(file: SourceFile, key: str | None) -> _Rank:
     tree = containers.load(file)
-    branches = {}
+    branches: dict[str, layer.Path] = {}
     with file.parsing("a TFace head"):
-        for name, layer in checked(tree, dict).items():
-            if isinstance(layer, dict):
-                branch = _Branch(Shard(file, layer.pop("kernel")), layer, is_bare=False)
-            else:
-                branch = _Branch(Shard(file, layer), {}, is_bare=True)
-            branches[checked(name, str)] = branch
-    return branches
+        has_kernels = any(map(_has_kernel, checked(tree, dict).values()))
+        for name, value in tree.items():
+            if is_matrix(value):
+                branches[checked(name, str)] = (name,)
+            elif _has_kernel(value) if has_kernels else _has_matrix(value):
+                branches[checked(name, str)] = name, layer.centres_key(file, value, _KEY, key)
+        # Two branches may be one object, of which `flattened` would enter only the first.
+        copies = {name: dict(v) if isinstance(v, dict) else v for name, v in tree.items()}
+        return _Rank(file, branches, layer.flattened(copies))
 
 
-def _rank_state(branches: dict[str, _Branch]) -> RankState:
-    return RankState(buffers={name: branch.buffers for name, branch in branches.items()})
+def _class_axis(path: layer.Path, kernels: list[Shard], options: ReadOptions) -> int:
+    """A fork that has renamed the centres may have turned them too."""
+    if len(path) == 1 or layer.dotted(path).endswith(_KEY):
+        return 1
+    for axis in (shards.uneven_axis(kernels), options.class_axis):
+        if axis is not None:
+            return axis
+    file, array = kernels[0]
+    problem = f"{file.location} has {layer.dotted(path)} of shape {array.shape}."
+    raise ambiguous(problem, "class_axis", "as 0 if its rows are the classes, or 1 if its columns")
+
+
+class _Branch(NamedTuple):
+    head: Head
+    place: layer.Place
+    kernels: list[Shard]
+
+
+def _take_branch(ranks: list[_Rank], name: str, options: ReadOptions) -> _Branch:
+    """Removes the centres from the ranks' entries."""
+    path = ranks[0].branches[name]
+    kernels = [Shard(rank.file, rank.entries.pop(path, None)) for rank in ranks]
+    axis = _class_axis(path, kernels, options)
+    head = shards.join({"weight": kernels}, axis)
+    shards.require_rule(head, kernels, Partition.balanced, options.num_classes)
+    return _Branch(head, layer.Place(path, axis), kernels)
+
+
+def _sort_out(ranks: list[_Rank], branches: dict[str, _Branch]) -> dict[str, layer.Layer]:
+    """What stands outside the branches goes with the first whose length it has, if any."""
+    lengths = {name: layer.class_lengths(branch.head) for name, branch in branches.items()}
+    owners: dict[layer.Path, Any] = {}
+    entries: dict[str, list[layer.Entries]] = {name: [{} for _ in ranks] for name in branches}
+    for number, rank in enumerate(ranks):
+        for path, value in rank.entries.items():
+            if path[0] in branches:
+                owners[path] = path[0]
+            elif path not in owners:
+                fitting = [name for name in branches if layer.has_length(value, lengths[name])]
+                owners[path] = (fitting or list(branches))[0]
+            entries[owners[path]][number][path] = value
+    layers = {}
+    for name, (head, place, _) in branches.items():
+        prefix = layer.dotted(place.path).rpartition(".")[0] + "."
+        layers[name] = layer.sort_out(
+            head, entries[name], prefix=prefix, class_axis=place.class_axis
+        )
+    return layers
+
+
+def _without_heads(meta: dict[Any, Any], branches: list[_Branch]) -> dict[Any, Any]:
+    """The META file's optimizers that have rank 0's state for a head, without that state."""
+    shapes = [branch.kernels[0].array.shape for branch in branches]
+    changed = {}
+    for key, tree in meta.items():
+        if key == "BACKBONE_OPT" or not isinstance(tree, dict):
+            continue
+        if "param_groups" not in tree or not isinstance(tree.get("state"), dict):
+            continue
+        optimizer = OptimizerState(tree)
+        of_heads = []
+        for parameter, entry in optimizer.entries.items():
+            values = entry.values() if isinstance(entry, dict) else ()
+            if any(is_matrix(value) and value.shape in shapes for value in values):
+                of_heads.append(parameter)
+        if of_heads:
+            changed[key] = optimizer.without_entries(of_heads).tree
+    return changed
 
 
 class Tface(WritableFormat):
@@ -87,35 +185,49 @@ class Tface(WritableFormat):
 
     def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Reading:
         files = folder.rank_files(_series(prefix))
-        ranks = [_read_branches(file) for file in files]
-        require_same(zip(files, map(listed, ranks), strict=True), "the heads")
-        if not ranks[0]:
+        ranks = [_read_rank(file, options.key) for file in files]
+        require_same(((rank.file, listed(rank.branches)) for rank in ranks), "the heads")
+        if not ranks[0].branches:
             raise files[0].error("holds no head.")
-        heads = {}
-        for name, first in ranks[0].items():
-            kernels = [branches[name].kernel for branches in ranks]
-            head = shards.join({"weight": kernels}, class_axis=1)
-            shards.require_rule(head, kernels, Partition.balanced, options.num_classes)
-            heads[name] = replace(head, buffers=first.buffers)
+        branches = {name: _take_branch(ranks, name, options) for name in ranks[0].branches}
+        layers = _sort_out(ranks, branches)
+        heads = {name: found.head for name, found in layers.items()}
+        lost = [sentence for found in layers.values() for sentence in found.lost]
 
         model = folder.companion(_backbone_file(prefix))
         meta = folder.companion(_meta_file(prefix))
         if not isinstance(meta, dict):
             meta = {}
         state = {"model": model, "optimizer": meta.get("BACKBONE_OPT"), "epoch": meta.get("EPOCH")}
-        bare = [name for name, branch in ranks[0].items() if branch.is_bare]
-        has_buffers = any(head.buffers for head in heads.values())
-        per_rank = PerRank(
-            read=lambda rank: _rank_state(ranks[rank % len(ranks)]),
-            differences="the heads' buffers" if has_buffers else "",
+        if changed := _without_heads(meta, list(branches.values())):
+            del folder.companions[_meta_file(prefix)]
+            lost.append(
+                f"{_meta_file(prefix)} has rank 0's optimizer state for the heads, in "
+                f"{listed(changed)}. It is left out, and starts again from zero."
+            )
+        places = {name: {_CENTRES: branches[name].place} | layers[name].places for name in heads}
+        record = _Record(
+            prefix=prefix,
+            bare=[name for name, branch in branches.items() if len(branch.place.path) == 1],
+            tags=DeviceTags.of(next(iter(branches.values())).kernels),
+            places=places,
+            meta=updated(meta, changed) if changed else None,
         )
+
+        def rank_state(rank: int) -> RankState:
+            old = rank % len(files)
+            return RankState(buffers={name: layers[name].buffers_by_rank[old] for name in heads})
+
+        has_buffers = any(head.buffers for head in heads.values())
+        per_rank = PerRank(read=rank_state, differences="the heads' buffers" if has_buffers else "")
         return self.reading(
             folder,
             heads,
             state=state,
-            record=_Record(prefix=prefix, bare=bare, tags=DeviceTags.of(kernels)),
+            record=record,
             per_rank=per_rank,
             next_file=_series(prefix).name(len(files)),
+            lost=lost,
         )
 
     def write(self, contents: Contents, sink: Sink, options: WriteOptions) -> None:
@@ -124,14 +236,17 @@ class Tface(WritableFormat):
         devices = record.tags.devices(contents.world_size, options.gpus_per_node)
         files = {}
         for rank, device in enumerate(devices):
-            branches: dict[str, Any] = {}
+            entries: layer.Entries = {}
             for name, head in contents.for_rank(rank).heads.items():
-                kernel = Columns(head.shard(rank)["weight"])
-                is_bare = name in record.bare
-                branches[name] = kernel if is_bare else StateDict(kernel=kernel, **head.buffers)
-            files[_series(record.prefix).name(rank)] = Tagged(branches, device)
+                path, class_axis, _ = record.centres(name)
+                kernel = head.shard(rank)["weight"]
+                entries[path] = Columns(kernel) if class_axis == 1 else kernel
+                entries |= layer.entries_of(head, rank, record.places.get(name, {}), beside=path)
+            files[_series(record.prefix).name(rank)] = Tagged(dict(layer.nested(entries)), device)
         sink.save_all(files, device_tags.save)
 
+        if record.meta is not None:
+            sink.save(_meta_file(record.prefix), record.meta, torch_file.save)
         if contents.leftovers is None and contents.role("model"):
             meta: dict[str, Any] = {"EPOCH": epoch}
             if contents.role("optimizer"):
