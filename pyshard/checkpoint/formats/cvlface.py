@@ -292,9 +292,9 @@ class Cvlface(WritableFormat):
             # Padding rows are trained as negatives, so they start as the trainer's would.
             padding = random.normal(0, 0.01, (rows - weight.rows, head.embedding_size))
             path = (record.key,)
-            entries = {path: Joined([weight, InMemory(padding.astype(weight.dtype))])}
+            padded = Joined([weight, InMemory(padding.astype(weight.dtype))])
             others = layer.entries_of(head, rank, record.places, beside=path, padding=len(padding))
-            files[_SHARDS.name(rank)] = layer.nested({**entries, **others})
+            files[_SHARDS.name(rank)] = layer.nested({path: padded, **others})
         sink.save_all(files, torch_file.save)
 
 

@@ -198,7 +198,7 @@ def sort_out(
     tensors, places, lost = dict(head.tensors), {}, []
     buffers: list[dict[str, Any]] = [{} for _ in ranks]
     for path, name in _names(paths, prefix).items():
-        values = [rank.get(path) for rank in ranks]
+        values: list[Any] = [rank.get(path) for rank in ranks]
         place = _per_class_place(path, values, head, class_axis, num_classes)
         if place and not _fits_by_chance(values, place, head):
             parts: list[Any] = values[:1] if place.is_whole else values

@@ -73,6 +73,8 @@ class Rank:
     # The head's other entries, and the variables of those that have one.
     others: dict[str, Any] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)
+    # Whether the centres are the last entry of their file, as in all of PLSC's models.
+    is_last: bool = True
     group: Group = field(default_factory=dict)
     scalars: Entry = field(default_factory=dict)
     lost: list[str] = field(default_factory=list)
@@ -97,9 +99,10 @@ def _take_weight(file: SourceFile, params: dict[str, Any], key: str) -> tuple[Ra
     variable = checked(params.get(NAME_TABLE, {}).get(key, VARIABLE), str)
     rest = without_copies(params, key, variable)
     rest[NAME_TABLE].pop(key, None)
+    is_last = list(arrays(rest))[-1:] == [key]
     weight = Shard(file, unwrap(rest.pop(key)))
     require_matrices([weight])
-    return Rank(key, variable, {"weight": weight}), rest
+    return Rank(key, variable, {"weight": weight}, is_last=is_last), rest
 
 
 def _take_others(rank: Rank, params: dict[str, Any], keys: list[str]) -> None:
@@ -185,7 +188,8 @@ def _unfused(
 ) -> OptimizerState:
     """The head's state gets an entry of its own, or else no stale copy of it is left."""
     weight = rank.tensors["weight"].array
-    if taken := fused.take_head(optimizer, list(arrays(params).values()), weight):
+    backbone = list(arrays(params).values())
+    if rank.is_last and (taken := fused.take_head(optimizer, backbone, weight)):
         settings = optimizer.groups[0]
         rest, entry = taken
         return rest.with_group(settings, [rank.variable]).with_entry(rank.variable, entry)
