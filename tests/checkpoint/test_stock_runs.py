@@ -23,7 +23,15 @@ CLASSES = 103
 REVERSED = np.arange(CLASSES)[::-1]
 SHARDS = np.split(np.arange(CLASSES), [35, 69])
 PLSC = ["plsc_3", "plsc_1", "plsc_sampled_3", "plsc_adamw_3", "plsc_adamw_1", "plsc_two_buffers_1"]
-OTHERS = ["tface_3", "tface_curricular_3", "cvlface_3", "cvlface_1", "cvlface_fc"]
+OTHERS = [
+    "plsc23_3",
+    "plsc23_1",
+    "tface_3",
+    "tface_curricular_3",
+    "cvlface_3",
+    "cvlface_1",
+    "cvlface_fc",
+]
 
 
 @pytest.fixture(scope="module")
@@ -124,6 +132,20 @@ def test_plsc_gets_the_fused_buffers_that_it_has_on_that_many_gpus(
     assert table["head.weight"] == unpickled(one / "latest.pdparams")[NAME_TABLE]["head.weight"]
 
 
+def test_plsc_23_keeps_the_scheduler_file_that_it_resumes_from(run, tmp_path):
+    folder, expected = run("plsc23_1")
+    convert(folder, tmp_path / "new", world_size=2)
+    assert (tmp_path / "new" / "latest.pdlr").read_bytes() == (folder / "latest.pdlr").read_bytes()
+    assert_equal(tensors(tmp_path / "new"), expected)
+
+
+def test_plsc_23_is_told_that_its_momentum_cannot_be_fused(run, tmp_path):
+    folder, expected = run("plsc23_3")
+    with pytest.warns(PyshardWarning, match="the head's momentum starts again from zero"):
+        convert(folder, tmp_path / "new", world_size=1)
+    assert_equal(tensors(tmp_path / "new"), expected | {"momentum": np.zeros((CLASSES, 8))})
+
+
 @pytest.mark.parametrize("first", ["mask", "head.weight"])
 def test_fused_state_that_cannot_be_located_is_named_and_dropped(run, tmp_path, first):
     folder, expected = run("plsc_1")
@@ -185,6 +207,14 @@ def test_a_tface_forks_tensors_move_with_their_classes(run, tmp_path):
         assert torch.equal(layer["average"], 2 * layer["kernel"])
         assert torch.equal(layer["rows"], 3 * layer["kernel"].T)
         assert (rank["epoch"], rank["margin"]["batch_mean"]) == (7, 20 + number)
+
+
+def test_momentum_beside_a_bare_tface_head_is_no_second_head(run, tmp_path):
+    folder, expected = run("tface_3")
+    edit_torch(folder, "HEAD*", lambda saved, _: saved | {"weight_mom": 2 * sum(saved.values())})
+    remap(folder, tmp_path / "new", REVERSED, world_size=2)
+    momentum = torch.hstack([rank["weight_mom"] for rank in torch_ranks(tmp_path / "new", "HEAD*")])
+    assert_equal(momentum.numpy().T, 2 * expected["weight"][::-1])
 
 
 def test_a_tensor_for_all_classes_stays_whole_and_is_remapped(run, tmp_path):

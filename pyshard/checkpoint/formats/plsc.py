@@ -70,6 +70,8 @@ class _Record(Record):
     @classmethod
     def from_tree(cls, tree: Any) -> Self:
         key, variable = checked(tree["key"], str), checked(tree["variable"], str)
+        plsc_files.checked_optimizer(tree["optimizer"])
+        checked(tree["group"].get("params", []), list)
         return cls(
             prefix=tree["prefix"],
             key=key,
@@ -122,7 +124,7 @@ class Plsc(WritableFormat):
         for prefix in sorted(prefixes):
             names = Names(prefix)
             of_ranks = folder.members(names.rank_params, names.rank_optimizers)
-            found[prefix] = of_ranks + folder.present(*names.shared)
+            found[prefix] = of_ranks + folder.present(*names.shared, names.scheduler)
         return found
 
     def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Reading:
@@ -330,7 +332,7 @@ def _other_parameters(record: _Record, rank: int) -> list[str]:
 
 def _backbone_optimizer(record: _Record) -> OptimizerState:
     """Release 0.1.0 left a head's fused state in it, for the classes as they were then."""
-    optimizer = OptimizerState({"state": {}, "param_groups": []} | record.optimizer)
+    optimizer = plsc_files.checked_optimizer(record.optimizer)
     buffers = fused.buffers(optimizer)
     length = sum(fused.length(optimizer, buffer) for buffer in buffers)
     room = sum(map(fused.padded_length, arrays(record.params).values()))

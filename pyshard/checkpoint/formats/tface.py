@@ -1,5 +1,6 @@
 """TFace: each rank's file maps a branch's name to its `[D, n]` head."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -23,6 +24,8 @@ from pyshard.partition import Partition
 _KEY = "kernel"
 # The centres' entry among a branch's places. No buffer has this name.
 _CENTRES = ""
+# A fork may save a bare head's momentum beside it, where it looks like one more branch.
+_STATE = re.compile(r"(^|[._])(mom|momentum|velocity|exp_avg|ema)([._]|$)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +97,7 @@ def _read_rank(file: SourceFile, key: str | None) -> _Rank:
                 branches[checked(name, str)] = (name,)
             elif _has_kernel(value) if has_kernels else _has_matrix(value):
                 branches[checked(name, str)] = name, layer.centres_key(file, value, _KEY, key)
+        branches = {k: path for k, path in branches.items() if not _STATE.search(k)} or branches
         # Two branches may be one object, of which `flattened` would enter only the first.
         copies = {name: dict(v) if isinstance(v, dict) else v for name, v in tree.items()}
         return _Rank(file, branches, layer.flattened(copies))
@@ -195,16 +199,17 @@ class Tface(WritableFormat):
         lost = [sentence for found in layers.values() for sentence in found.lost]
 
         model = folder.companion(_backbone_file(prefix))
-        meta = folder.companion(_meta_file(prefix))
+        meta = folder.load(_meta_file(prefix)) if _meta_file(prefix) in folder else None
         if not isinstance(meta, dict):
             meta = {}
         state = {"model": model, "optimizer": meta.get("BACKBONE_OPT"), "epoch": meta.get("EPOCH")}
         if changed := _without_heads(meta, list(branches.values())):
-            del folder.companions[_meta_file(prefix)]
             lost.append(
                 f"{_meta_file(prefix)} has rank 0's optimizer state for the heads, in "
                 f"{listed(changed)}. It is left out, and starts again from zero."
             )
+        else:
+            folder.companion(_meta_file(prefix))
         places = {name: {_CENTRES: branches[name].place} | layers[name].places for name in heads}
         record = _Record(
             prefix=prefix,

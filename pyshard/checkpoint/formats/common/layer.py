@@ -147,7 +147,9 @@ def _names(paths: Sequence[Path], prefix: str) -> dict[Path, str]:
         if word in _STATISTICS and last_words[word] == 1:
             short[path] = word
     counts = Counter(short.values())
-    return {path: name if counts[name] == 1 else repr(path) for path, name in short.items()}
+    return {
+        path: name if name and counts[name] == 1 else repr(path) for path, name in short.items()
+    }
 
 
 def _axis(values: Sequence[Any], lengths: Sequence[int], usual: int) -> int | None:

@@ -36,6 +36,8 @@ class Names:
         self.optimizer = f"{prefix}.pdopt"
         self.counters = f"{prefix}.pdstates"
         self.shared = self.params, self.optimizer, self.counters
+        # Until December 2022 PLSC saved this too, and did not resume without it.
+        self.scheduler = f"{prefix}.pdlr"
         self.rank_params = Series(f"{prefix}_rank", ".pdparams")
         self.rank_optimizers = Series(f"{prefix}_rank", ".pdopt")
 
@@ -61,6 +63,17 @@ def without_copies(params: dict[str, Any], key: str, variable: str) -> dict[str,
     kept = {name: value for name, value in params.items() if name not in copies - {key}}
     kept[NAME_TABLE] = {name: other for name, other in table.items() if name not in copies - {key}}
     return kept
+
+
+def checked_optimizer(tree: Any) -> OptimizerState:
+    """A writer relies on its form. It is empty if the tree is."""
+    optimizer = OptimizerState({"state": {}, "param_groups": []} | checked(tree, dict))
+    for entry in checked(optimizer.entries, dict).values():
+        checked(entry, dict)
+    for group in checked(optimizer.groups, list):
+        for parameter in checked(checked(group, dict)["params"], list):
+            checked(parameter, str)
+    return optimizer
 
 
 @dataclass
@@ -231,7 +244,11 @@ def read(folder: Folder, names: Names, is_sharded: bool, key: str | None) -> Fil
                     state = _unfused(file, state, rank, params)
                 optimizer = _take_state(file, state, rank).tree
     counters = folder.companion(names.counters)
+    folder.companion(names.scheduler)
     for name, tree in zip(names.shared, (params, optimizer, counters), strict=True):
         if not isinstance(tree, dict | None):
             raise folder.file(name).error("is not what PLSC saves under that name.")
+    if optimizer:
+        with folder.file(names.optimizer).parsing("a PLSC optimizer"):
+            checked_optimizer(optimizer)
     return Files(ranks, params or {}, optimizer or {}, counters or {})
