@@ -17,6 +17,10 @@ AnyRecord = TypeVar("AnyRecord", bound=Record)
 DEFAULT_HEAD = "head"
 PARAMETERS = ("weight", "master_weight", "bias")
 STANDARD_TENSORS = (*PARAMETERS, "momentum", "exp_avg", "exp_avg_sq", "bias_momentum")
+# How the names of other per-class tensors begin: those in the head's state dict, and those from
+# anywhere else. They may have any dtype and any shape after the classes, and are never cast.
+BUFFER = "buffer."
+EXTRA = "extra."
 
 # What a trainer may fold into its optimizer's buffers, beyond what torch's would hold.
 FACTORS = {
@@ -25,6 +29,11 @@ FACTORS = {
     "inverse_world_size": "1 / world size",
 }
 Convention = frozenset[str]
+
+
+def is_extra(tensor: str) -> bool:
+    """Whether it is neither a parameter nor the centres' optimizer state."""
+    return tensor.startswith((BUFFER, EXTRA))
 
 
 def describe(convention: Convention) -> str:
@@ -57,7 +66,7 @@ class Head:
 
     @property
     def optimizer_state(self) -> list[str]:
-        return [name for name in self.tensors if name not in PARAMETERS]
+        return [name for name in self.tensors if name not in PARAMETERS and not is_extra(name)]
 
     def shard(self, rank: int) -> dict[str, LazyArray]:
         rows = self.partition.range(rank)
@@ -94,7 +103,7 @@ class Contents:
     def counters(self) -> dict[str, int]:
         """The epoch and the global step, where they are known."""
         values = {name: self.role(name) for name in ("epoch", "global_step")}
-        return {name: value for name, value in values.items() if type(value) is int}
+        return {name: n for name, n in values.items() if type(n) is int and abs(n) < 2**63}
 
     @property
     def origin(self) -> str:
@@ -163,3 +172,9 @@ class Reading:
     lost: Sequence[str] = ()
     # An entry for each time that pyshard has written it, if the format keeps them.
     provenance: Sequence[Any] = ()
+    # The heads in the files, which stay here when an operation puts others in `contents`.
+    stored_heads: dict[str, Head] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not self.stored_heads:
+            self.stored_heads.update(self.contents.heads)

@@ -8,9 +8,10 @@ from pyshard.checkpoint import formats
 from pyshard.checkpoint.contents import Reading
 from pyshard.checkpoint.formats.common.folder import Folder
 from pyshard.checkpoint.formats.common.format import Format, ReadOptions
+from pyshard.checkpoint.formats.common.numbered import NUMBER
 from pyshard.checkpoint.formats.plain import PLAIN
 from pyshard.checkpoint.streaming.source import SourceFile
-from pyshard.errors import ArgumentError, CheckpointError, PyshardError, ambiguous, listed
+from pyshard.errors import ArgumentError, CheckpointError, PyshardError, ambiguous, listed, warn
 from pyshard.storage.paths import PathLike, locate_path
 from pyshard.storage.store import Location
 
@@ -27,23 +28,56 @@ class Found(NamedTuple):
         return f"{self.prefix} ({self.format.name})" if self.prefix else self.format.name
 
 
-def survey(folder: Folder, only: Format | None = None) -> list[Found]:
-    """The checkpoints in a folder, whole or not."""
-    automatic = [format for format in formats.everything().values() if format.automatic]
+def _formats(only: Format | None) -> list[Format]:
+    return [only] if only else [each for each in formats.everything().values() if each.automatic]
+
+
+def _by_name(folder: Folder, only: Format | None = None) -> list[Found]:
     found = []
-    for format in [only] if only else automatic:
+    for format in _formats(only):
         for prefix, names in format.detect(folder).items():
             found.append(Found(format, prefix, names))
     return found
 
 
-def is_absent(location: Location) -> bool:
-    """A damaged checkpoint is not absent: starting afresh would soon overwrite it."""
+def _by_content(folder: Folder, only: Format | None = None, name: str | None = None) -> list[Found]:
+    """Those that `name` is part of. A lone file with no number is looked into only on request."""
+    if name is not None:
+        names = [name]
+    elif only is not None:
+        names = folder.names
+    else:
+        names = [each for each in folder.names if NUMBER.search(each) or each.startswith(".")]
+    found = []
+    for format in _formats(only):
+        for prefix, members in format.recognise(folder, names).items():
+            if name is None or name in members:
+                found.append(Found(format, prefix, members))
+    return found
+
+
+def survey(folder: Folder, only: Format | None = None) -> list[Found]:
+    """The checkpoints in a folder, whole or not, with the files that replacing one would delete."""
+    if found := _by_name(folder, only):
+        return found
+    recognised = _by_content(folder, only)
+    return [each for each in recognised if each.format.vouches_for(folder, each.prefix, each.names)]
+
+
+def is_absent(location: Location, shape: tuple[int, int] | None = None) -> bool:
+    """A damaged checkpoint is not absent: starting afresh would soon overwrite it.
+
+    `shape` is that of all the centres. It tells plain shards from other numbered matrices.
+    """
     if not location.is_folder():
         return not location.exists()
     folder = Folder(location)
-    has_plain_shards = any(len(found.names) > 1 for found in survey(folder, PLAIN))
-    return not survey(folder) and not has_plain_shards
+    if _by_name(folder) or _by_content(folder):
+        return False
+    families = PLAIN.detect(folder).items()
+    return not any(
+        PLAIN.may_be_a_head(folder, pattern, names, shape) for pattern, names in families
+    )
 
 
 def read(source: Location | PathLike | Sequence[PathLike], options: ReadOptions) -> Reading:
@@ -59,37 +93,57 @@ def read(source: Location | PathLike | Sequence[PathLike], options: ReadOptions)
 def _read_list(paths: Sequence[PathLike], options: ReadOptions) -> Reading:
     if not paths or options.format not in (None, PLAIN.name):
         raise ArgumentError("A list must name one or more files, and their format is plain.")
+    _warn_of_prefix(options, "the files are listed")
     return PLAIN.read_files([SourceFile(locate_path(path, "A shard")) for path in paths], options)
+
+
+def _may_be_a_fork(options: ReadOptions) -> bool:
+    """A key asks for plain shards, unless a format is named as well."""
+    return options.key is None or options.format is not None
 
 
 def _read_folder(location: Location, only: Format | None, options: ReadOptions) -> Reading:
     folder = Folder(location)
-    found = survey(folder, only)
+    found = _by_name(folder, only)
+    is_chosen = options.prefix is None or any(each.prefix == options.prefix for each in found)
+    if not (found and is_chosen) and _may_be_a_fork(options):
+        found += [each for each in _by_content(folder, only) if not _overlaps(each, found)]
     if not found and only is None:
-        found = survey(folder, PLAIN)
+        found = _by_name(folder, PLAIN)
     chosen = _choose(found, location, options)
     return chosen.format.read(folder, chosen.prefix, options)
+
+
+def _overlaps(candidate: Found, found: Sequence[Found]) -> bool:
+    return any(not set(candidate.names).isdisjoint(each.names) for each in found)
 
 
 def _read_from_member(location: Location, only: Format | None, options: ReadOptions) -> Reading:
     """The checkpoint that one file is part of."""
     folder = Folder(location.parent)
-    found = [each for each in survey(folder, only) if location.name in each.names]
-    if not found and only in (None, PLAIN):
-        for each in survey(folder, PLAIN):
-            if location.name in each.names and len(each.names) > 1:
-                found.append(each)
-        if not found:
-            return PLAIN.read_files([SourceFile(location)], options)
+    found = [each for each in _by_name(folder, only) if location.name in each.names]
+    if not found and _may_be_a_fork(options):
+        found = _by_content(folder, only, location.name)
+    if only is PLAIN or (not found and only is None):
+        if not location.name.startswith((options.prefix or "").partition("*")[0]):
+            _warn_of_prefix(options, f"the file {location.name} is named")
+        return PLAIN.read_member(folder, location.name, options)
     chosen = _choose(found, location, options)
     return chosen.format.read(folder, chosen.prefix, options)
+
+
+def _warn_of_prefix(options: ReadOptions, reason: str) -> None:
+    if options.prefix is not None:
+        warn(f"prefix (--prefix) is ignored, since {reason}.")
 
 
 def _choose(found: list[Found], location: Location, options: ReadOptions) -> Found:
     if not found:
         kind = f"{options.format} checkpoint" if options.format else "checkpoint that pyshard knows"
         raise CheckpointError(f"{location} holds no {kind}.{_hint(location)}")
-    if options.prefix is not None:
+    if len(found) == 1 and not found[0].prefix and options.prefix:
+        _warn_of_prefix(options, f"a folder holds only one {found[0]} checkpoint")
+    elif options.prefix is not None:
         found = _with_prefix(found, options.prefix, location)
     if len(found) > 1:
         option = "prefix" if len({each.format for each in found}) == 1 else "format"
@@ -100,8 +154,9 @@ def _choose(found: list[Found], location: Location, options: ReadOptions) -> Fou
 def _with_prefix(found: list[Found], prefix: str, location: Location) -> list[Found]:
     if exact := [each for each in found if each.prefix == prefix]:
         return exact
-    # The prefix of plain shards is a whole pattern, such as "fc_*.npy".
-    if begun := [each for each in found if each.format is PLAIN and each.prefix.startswith(prefix)]:
+    # The prefix of plain shards, or of a fork's, is a whole pattern, such as "fc_*.npy".
+    patterns = [each for each in found if each.format is PLAIN or "*" in each.prefix]
+    if begun := [each for each in patterns if each.prefix.startswith(prefix)]:
         return begun
     raise ambiguous(f"{location} has no checkpoint {prefix!r}. It has: {listed(found)}.", "prefix")
 
@@ -110,5 +165,5 @@ def _hint(location: Location) -> str:
     below = []
     with suppress(PyshardError):
         children = [location / name for name in location.folders()[:_MAX_HINTS]]
-        below = [child for child in children if survey(Folder(child))]
+        below = [child for child in children if _by_name(Folder(child))]
     return f" These folders in it do: {listed(below)}." if below else ""

@@ -64,5 +64,6 @@ class Leftovers:
     companions: dict[str, LazyArray] = field(default_factory=dict)
     # Checksummed ranges inside the companions.
     companion_payloads: Sequence[Payload] = ()
-    # Unlike the rest, this does not outlast a stay in our own format.
+    # Unlike the rest, these two do not outlast a stay in our own format.
+    companion_trees: dict[str, Any] = field(default_factory=dict)
     per_rank: PerRank | None = None

@@ -30,6 +30,12 @@ from pyshard.partition import Partition
 from pyshard.storage.paths import PathLike
 from pyshard.storage.store import Location
 
+# The other options apply to all, or are checked when the checkpoint is chosen.
+_FORMATS_THAT_USE = {
+    "key": ("plain", "dcp", "plsc", "plsc-2.3"),
+    "class_axis": ("plain", "plsc", "plsc-2.3"),
+}
+
 
 class Opened:
     """A reading, and what the user chose from it. Operations take this, and users a Checkpoint."""
@@ -215,7 +221,18 @@ def opened(source: Source, options: ReadOptions | None = None) -> Opened:
         integer(options.num_classes, "num_classes", 1)
     if options.class_axis is not None and integer(options.class_axis, "class_axis") not in (0, 1):
         raise ArgumentError(f"class_axis must be 0 or 1, got {options.class_axis}.")
-    return Opened(detection.read(source, options), options)
+    reading = detection.read(source, options)
+    _warn_of_idle_options(reading.format, options)
+    return Opened(reading, options)
+
+
+def _warn_of_idle_options(format: str, options: ReadOptions) -> None:
+    for option, users in _FORMATS_THAT_USE.items():
+        if getattr(options, option) is not None and format not in users:
+            warn(
+                f"{option} (--{option.replace('_', '-')}) is ignored: it does not apply to the "
+                f"{format} format, only to {listed(users)}."
+            )
 
 
 def opened_expecting(source: Source, num_classes: Callable[[], int]) -> Opened:

@@ -1,6 +1,6 @@
 """An optimizer's state dict in torch's form, and taking a head out of it or putting one back."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from pyshard.checkpoint.streaming.lazy import LazyArray
 Parameter = Any
 Group = dict[str, Any]
 Entry = dict[str, Any]
+Shape = tuple[int, ...]
 
 _SETTINGS = ("lr", "momentum", "dampening", "nesterov", "weight_decay", "betas", "eps")
 
@@ -27,11 +28,26 @@ def is_matrix(value: Any) -> bool:
     return isinstance(value, LazyArray) and len(value.shape) == 2
 
 
+def is_optimizer(tree: Any) -> bool:
+    """Whether it is in torch's form throughout."""
+    if not isinstance(tree, dict):
+        return False
+    entries, groups = tree.get("state"), tree.get("param_groups")
+    if not isinstance(entries, dict) or not isinstance(groups, list | tuple):
+        return False
+    if not all(isinstance(each, dict) for each in (*entries.values(), *groups)):
+        return False
+    lists = [group.get("params") for group in groups]
+    if not all(isinstance(each, list | tuple) for each in lists):
+        return False
+    return all(type(parameter) in (int, str) for each in lists for parameter in each)
+
+
 def step_count(value: Any) -> int | None:
     """`step` is an int in torch 1.11 and in PLSC, and a tensor in later torch."""
     if isinstance(value, LazyArray) and value.nbytes == value.dtype.itemsize:
         value = value.load().item()
-    return int(value) if type(value) in (int, float) else None
+    return int(value) if type(value) in (int, float) and abs(value) < 2**63 else None
 
 
 def plain_settings(group: Mapping[str, Any]) -> dict[str, Any]:
@@ -96,6 +112,44 @@ class OptimizerState:
         """Where most trainers put the head."""
         parameters = self.groups[-1]["params"]
         return parameters[0] if len(parameters) == 1 else None
+
+    def _shapes(self, parameter: Parameter) -> set[Shape]:
+        """Of its state, without the step count."""
+        values = self.entries.get(parameter, {}).values()
+        return {value.shape for value in values if isinstance(value, LazyArray) and value.shape}
+
+    def shaped(self, shape: Shape) -> list[Parameter]:
+        """The parameters that have state of this shape."""
+        return [parameter for parameter in self.parameters if shape in self._shapes(parameter)]
+
+    def find_head(self, shape: Shape, backbone: Sequence[Shape]) -> Parameter | None:
+        """The centres by their position, where the shape of their state does not single them out.
+
+        `backbone` has the shapes of the other parameters, in the model's order.
+        """
+        parameters = self.parameters
+        alone = [group["params"][0] for group in self.groups if len(group["params"]) == 1]
+        possible = []
+        for parameter in dict.fromkeys([*alone[::-1], *parameters[-1:], *parameters[:1]]):
+            # A sampled head's state has fewer rows, and a factored one has a single column.
+            if all(each[1:] in (shape[1:], (1,)) for each in self._shapes(parameter)):
+                possible.append(parameter)
+
+        def leaves_the_backbone(head: Parameter) -> bool:
+            others = [self._shapes(parameter) for parameter in parameters if parameter != head]
+            if len(others) != len(backbone):
+                return False
+            return all(not has or own in has for has, own in zip(others, backbone, strict=True))
+
+        fitting = [parameter for parameter in possible if leaves_the_backbone(parameter)]
+        if len(fitting) == 1:
+            return fitting[0]
+        if fitting:
+            return next((parameter for parameter in fitting if parameter in alone), None)
+        if leaves_the_backbone(None):
+            return None
+        last = self.alone_in_last_group() if self.groups else None
+        return last if last in possible else None
 
     def take_head(
         self, parameter: Parameter, is_per_class: Callable[[Any], bool] = is_matrix

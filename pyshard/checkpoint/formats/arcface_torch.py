@@ -1,29 +1,53 @@
-"""insightface's arcface_torch since May 2022: all of a rank's state in `checkpoint_gpu_<r>.pt`."""
+"""insightface's arcface_torch since May 2022: all of a rank's state in `checkpoint_gpu_<r>.pt`.
 
-from collections.abc import Callable
+Its forks rename the files, arrange the optimizer otherwise, and add tensors of their own.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from pyshard.checkpoint import containers
 from pyshard.checkpoint.containers import torch_file
-from pyshard.checkpoint.contents import DEFAULT_HEAD, Contents, Head, Reading
-from pyshard.checkpoint.formats.common import shards, torch_state
+from pyshard.checkpoint.contents import (
+    BUFFER,
+    DEFAULT_HEAD,
+    EXTRA,
+    Contents,
+    Head,
+    Reading,
+    is_extra,
+)
+from pyshard.checkpoint.formats.common import head_places, keys, numbered, shards, torch_state
 from pyshard.checkpoint.formats.common.folder import Folder, Series, require_same
 from pyshard.checkpoint.formats.common.format import ReadOptions, WritableFormat, WriteOptions
+from pyshard.checkpoint.formats.common.head_places import MAIN_OPTIMIZER, Place, RankFile
+from pyshard.checkpoint.formats.common.keys import KeyPath
 from pyshard.checkpoint.formats.common.shards import Shard
 from pyshard.checkpoint.inert.tree import StateDict, checked, module_metadata, updated
-from pyshard.checkpoint.leftovers import PerRank, RankState
-from pyshard.checkpoint.optimizer_state import HeadState, OptimizerState, our_name, torch_name
+from pyshard.checkpoint.leftovers import PerRank, RankState, Record
+from pyshard.checkpoint.optimizer_state import (
+    HeadState,
+    OptimizerState,
+    is_matrix,
+    is_optimizer,
+    our_name,
+    step_count,
+    torch_name,
+)
 from pyshard.checkpoint.streaming.lazy import LazyArray
 from pyshard.checkpoint.streaming.sink import OutputFile, Sink
 from pyshard.checkpoint.streaming.source import SourceFile
-from pyshard.errors import listed, warn
+from pyshard.errors import CheckpointError, PyshardError, listed, warn
 from pyshard.partition import Partition
 
 _FILES = Series("checkpoint_gpu_", ".pt")
+# Of files that are looked into, in case they are a fork's.
+_SUFFIXES = (".pt", ".pth", ".ckpt", ".tar", ".bin", ".pkl", *"0123456789")
 _MODEL = "model.pt"
 _HEAD = "state_dict_softmax_fc"
 _ROLES = {
@@ -37,37 +61,103 @@ _KEPT_RANKS = 16
 _COMPARED_WEIGHTS = 4
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Fork(Record):
+    """How the files differ from the stock trainer's."""
+
+    files: Series = _FILES
+    # Of the centres, if their optimizer is not the backbone's.
+    place: Place | None = None
+    # Where in the state the head's extra tensors belong.
+    extras: dict[str, KeyPath] = field(default_factory=dict)
+
+    def to_tree(self) -> Any:
+        place = None if self.place is None else list(self.place)
+        return {"files": list(self.files), "place": place, "extras": self.extras}
+
+    @classmethod
+    def from_tree(cls, tree: Any) -> Self:
+        before, after, digits = tree["files"]
+        files = Series(checked(before, str), checked(after, str), checked(digits, int))
+        if not 0 < digits < 256 or any(mark in before + after for mark in "/\0"):
+            raise ValueError("its pattern is no file's name")
+        place = None if tree["place"] is None else Place(*tree["place"])
+        return cls(files=files, place=place, extras=dict(tree["extras"]))
+
+
+def _load(file: SourceFile) -> RankFile:
+    tree = containers.load(file)
+    with file.parsing("an arcface_torch checkpoint"):
+        state = {_ROLES.get(key) or key: value for key, value in checked(tree, dict).items()}
+        layer = updated(state.pop(_HEAD), {})
+        weight = Shard(file, layer.pop("weight"))
+        shards.require_matrices([weight])
+        checked(state.get("model", {}), dict)
+        if state.get("optimizer") and not is_optimizer(state["optimizer"]):
+            # Several under the one key cannot play the role of the backbone's.
+            state["state_optimizer"] = state.pop("optimizer")
+            if not head_places.optimizers({"several": state["state_optimizer"]}):
+                raise ValueError("its optimizer's state is malformed")
+    return RankFile(weight, layer, state)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Layout:
+    """Where every rank has its per-class tensors."""
+
+    place: Place | None
+    buffers: Sequence[str]
+    extras: dict[str, KeyPath]
+
+    @staticmethod
+    def of(first: RankFile, last: RankFile) -> "_Layout":
+        layout = _Layout(
+            place=head_places.place_of_centres(first, last),
+            buffers=head_places.per_class_buffers([first, last]),
+            extras={},
+        )
+        rests = [each._replace(state=_Rank(each, layout).state) for each in (first, last)]
+        return replace(layout, extras=head_places.extras(*rests))
+
+
 class _Rank:
     """One file, taken apart into the head's tensors and the rest."""
 
-    def __init__(self, file: SourceFile) -> None:
-        self.parameter: int | None = None
+    def __init__(self, saved: RankFile, layout: _Layout) -> None:
+        file = saved.weight.file
+        saved = saved._replace(layer=updated(saved.layer, {}))
+        self.state: dict[str, Any] = saved.state
+        self.buffers = saved.layer
+        self.tensors = {"weight": saved.weight}
         self.head_state: HeadState | None = None
-        tree = containers.load(file)
-        with file.parsing("an arcface_torch checkpoint"):
-            self.state: dict[str, Any] = {}
-            for key, value in checked(tree, dict).items():
-                self.state[_ROLES.get(key) or key] = value
-            self.buffers = updated(self.state.pop(_HEAD), {})
-            self.tensors = {"weight": Shard(file, self.buffers.pop("weight"))}
-            shards.require_matrices([self.tensors["weight"]])
-            if self.state.get("optimizer"):
-                self._take_optimizer_state(file)
-            self.model = checked(self.state.get("model", {}), dict)
+        with file.parsing("laid out as the other ranks' files are"):
+            if layout.place is not None:
+                self._take_optimizer_state(saved, layout.place)
+            self.tensors |= head_places.take_buffers(saved, layout.buffers)
+            for name, path in layout.extras.items():
+                self.tensors[name] = Shard(file, keys.value_at(self.state, path))
+                self.state = keys.without_value(self.state, path)
+        self.model = self.state.get("model", {})
         self.checksums = {}
         for name, array in self.model.items():
             if isinstance(array, torch_file.Tensor):
                 self.checksums[name] = array.payload.crcs
 
-    def _take_optimizer_state(self, file: SourceFile) -> None:
-        optimizer = OptimizerState(self.state["optimizer"])
-        self.parameter = optimizer.alone_in_last_group()
-        if self.parameter is None:
-            raise file.error("has no optimizer group for the head alone, which must be the last.")
-        optimizer, self.head_state = optimizer.take_head(self.parameter)
-        self.state["optimizer"] = optimizer.tree
+    def _take_optimizer_state(self, saved: RankFile, place: Place) -> None:
+        rows, width = saved.shape
+
+        def is_per_class(value: Any) -> bool:
+            # Adafactor keeps a column, which is an extra tensor, and a row, which is not per class.
+            is_factor = is_matrix(value) and value.shape in ((rows, 1), (1, width))
+            return is_matrix(value) and (value.shape == saved.shape or not is_factor)
+
+        optimizer = OptimizerState(keys.value_at(self.state, place.optimizer))
+        optimizer, self.head_state = optimizer.take_head(place.parameter, is_per_class)
+        self.state = keys.with_value(self.state, place.optimizer, optimizer.tree)
         for name, array in self.head_state.per_class.items():
-            self.tensors[our_name(name)] = Shard(file, array)
+            if type(name) is not str:
+                raise saved.weight.file.error("is damaged: the head's optimizer state has no name.")
+            self.tensors[our_name(name)] = Shard(saved.weight.file, array)
 
     @property
     def is_first_generation(self) -> bool:
@@ -76,11 +166,10 @@ class _Rank:
 
     @property
     def counters(self) -> tuple[Any, ...]:
-        values = self.state.get("epoch"), self.state.get("global_step")
-        return tuple(value if type(value) in (int, float) else None for value in values)
+        return step_count(self.state.get("epoch")), step_count(self.state.get("global_step"))
 
     def described(self, head: Head) -> Head:
-        head = replace(head, buffers=self.buffers, parameter=self.parameter)
+        head = replace(head, buffers=self.buffers)
         if self.head_state is None:
             return head
         return replace(head, step=self.head_state.step, settings=self.head_state.settings)
@@ -141,6 +230,92 @@ def _has_sampled_state(tensors: dict[str, Shard]) -> bool:
     return any(shard.array.rows < tensors["weight"].array.rows for shard in tensors.values())
 
 
+def _peek(folder: Folder, name: str) -> RankFile | None:
+    """None if the file is something else, or is damaged."""
+    with suppress(PyshardError):
+        file = SourceFile(folder.location / name)
+        if torch_file.recognises(file, file.start(24)):
+            return _load(file)
+    return None
+
+
+def _moment(saved: RankFile) -> numbered.Save:
+    model = saved.state.get("model", {})
+    weights = {}
+    for name in torch_state.parameter_names(model):
+        array = model[name]
+        if name.endswith("weight") and isinstance(array, LazyArray) and len(array.shape) > 1:
+            weights[name] = array
+    return numbered.Save.of(saved.state, weights)
+
+
+def _are_ranks(pattern: str, names: Sequence[str], found: Sequence[RankFile]) -> bool:
+    """As opposed to the saves of a run on one GPU."""
+    if numbered.names_ranks(pattern) or len({saved.shape for saved in found}) > 1:
+        return True
+    if len(names) == 1:
+        return "*" in pattern and numbered.series_of(pattern, names).rank(names[0]) == 0
+    return not numbered.separate_saves([_moment(saved) for saved in found])
+
+
+def _series(folder: Folder, prefix: str) -> Series | None:
+    """None for a file that is a checkpoint by itself."""
+    if not prefix:
+        return _FILES
+    if prefix in folder:
+        return None
+    return numbered.series_of(prefix, numbered.families(folder.names)[prefix])
+
+
+def _holds_the_backbone(folder: Folder, rank: _Rank) -> bool:
+    with suppress(PyshardError):
+        tree = containers.load(SourceFile(folder.location / _MODEL))
+        return isinstance(tree, dict) and tree.keys() == rank.model.keys()
+    return False
+
+
+def _optimizer_to_write(contents: Contents, fork: _Fork) -> tuple[Any, Place | None]:
+    """The optimizer that every rank gets, and where the centres' state belongs."""
+    head, stored = contents.head, contents.role("optimizer")
+    if fork.place is not None:
+        return stored, fork.place
+    if contents.leftovers is not None and stored:
+        if head.parameter is not None:
+            return stored, Place(MAIN_OPTIMIZER, head.parameter)
+        if not head.optimizer_state:
+            return stored, None
+    optimizer = torch_state.optimizer_with_heads_last(contents)
+    backbone_groups = len(optimizer.groups) - 1
+    if contents.leftovers is None and backbone_groups != 1:
+        warn(
+            f"The backbone's optimizer has {backbone_groups} parameter groups. arcface_torch "
+            "builds one, so give it the same groups before it resumes."
+        )
+    return optimizer.tree, Place(MAIN_OPTIMIZER, optimizer.alone_in_last_group())
+
+
+def _with_rows(state: Any, head: Head, rank: int, place: Place | None, fork: _Fork) -> Any:
+    """`state` with this rank's per-class tensors back in their places."""
+    shard = head.shard(rank)
+    try:
+        if place is not None:
+            optimizer = OptimizerState(keys.value_at(state, place.optimizer))
+            if head.optimizer_state:
+                stored = optimizer.entries.get(place.parameter, {})
+                entry = torch_state.entry_with_step(stored, head)
+                entry |= {torch_name(name): shard[name] for name in head.optimizer_state}
+                optimizer = optimizer.with_entry(place.parameter, entry)
+            state = keys.with_value(state, place.optimizer, optimizer.tree)
+        for name in shard:
+            if name.startswith(EXTRA):
+                state = keys.with_value(state, fork.extras[name], shard[name])
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise CheckpointError(
+            f"The checkpoint's record of its arcface-torch files is damaged: {error!r:.200}."
+        ) from error
+    return state
+
+
 class ArcfaceTorch(WritableFormat):
     name = "arcface-torch"
     framework = "torch"
@@ -152,27 +327,61 @@ class ArcfaceTorch(WritableFormat):
         names = folder.members(_FILES)
         return {"": names + folder.present(_MODEL)} if names else {}
 
+    def recognise(self, folder: Folder, names: Sequence[str]) -> dict[str, list[str]]:
+        found = {}
+        for pattern, members in numbered.families(folder.names).items():
+            if set(members).isdisjoint(names) or not members[0].endswith(_SUFFIXES):
+                continue
+            # More than one is tried, so that a damaged rank is reported as that.
+            saves = [saved for name in numbered.sample(members) if (saved := _peek(folder, name))]
+            if saves and _are_ranks(pattern, members, saves):
+                found[pattern] = members
+            elif saves:
+                found |= {name: [name] for name in members}
+        return found
+
+    def vouches_for(self, folder: Folder, prefix: str, names: Sequence[str]) -> bool:
+        if not numbered.names_ranks(prefix):
+            return False
+        with suppress(PyshardError):
+            reading = self.read(Folder(folder.location), prefix, ReadOptions())
+            return {file.name for file in reading.files} >= set(names)
+        return False
+
     def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Reading:
-        files = folder.rank_files(_FILES)
-        parse = lru_cache(_KEPT_RANKS)(_Rank)
+        series = _series(folder, prefix)
+        files = folder.rank_files(series) if series else [folder.file(prefix)]
+        load = lru_cache(_KEPT_RANKS)(_load)
+        layout = _Layout.of(load(files[0]), load(files[-1]))
+
+        def parse(file: SourceFile) -> _Rank:
+            return _Rank(load(file), layout)
+
         first = parse(files[0])
         comparison = _compare(files, first, parse)
 
         tensors = comparison.tensors
         lost = []
         if first.is_first_generation and any(map(_has_sampled_state, tensors)):
-            names = listed(name for name in first.tensors if name != "weight")
+            kept = [name for name in first.tensors if name == "weight" or is_extra(name)]
+            names = listed(name for name in first.tensors if name not in kept)
             lost.append(
                 f"The head's optimizer state ({names}) covers only the last sampled rows, and the "
                 "files do not say which. It is left out; the trainer discards it too."
             )
-            tensors = [{"weight": each["weight"]} for each in tensors]
+            tensors = [{name: each[name] for name in kept} for each in tensors]
         found = shards.collect(tensors)
         head = first.described(shards.join(found))
         shards.require_rule(head, found["weight"], Partition.balanced, options.num_classes)
         _require_one_run(files, comparison.strangers)
 
-        folder.companion(_MODEL)
+        fork = _Fork(files=series or _FILES, place=layout.place, extras=layout.extras)
+        if layout.place is not None and layout.place.optimizer == MAIN_OPTIMIZER:
+            head = replace(head, parameter=layout.place.parameter)
+            fork = replace(fork, place=None)
+        # Beside a fork's files, one of this name may be anything.
+        if not prefix or _holds_the_backbone(folder, first):
+            folder.companion(_MODEL)
         differences = "the backbone's BatchNorm statistics" if comparison.statistics_differ else ""
         per_rank = PerRank(
             read=lambda rank: RankState(state=parse(files[rank % len(files)]).state),
@@ -182,46 +391,47 @@ class ArcfaceTorch(WritableFormat):
             folder,
             {DEFAULT_HEAD: head},
             state=first.state,
+            record=None if fork == _Fork() else fork,
             per_rank=per_rank,
-            next_file=_FILES.name(len(files)),
+            next_file=series.name(len(files)) if series else None,
             lost=lost,
         )
 
     def write(self, contents: Contents, sink: Sink, options: WriteOptions) -> None:
-        optimizer = torch_state.optimizer_with_heads_last(contents)
-        backbone_groups = len(optimizer.groups) - 1
-        if contents.leftovers is None and backbone_groups != 1:
-            warn(
-                f"The backbone's optimizer has {backbone_groups} parameter groups. arcface_torch "
-                "builds one, so give it the same groups before it resumes."
-            )
+        fork = contents.record(_Fork) or _Fork()
+        optimizer, place = _optimizer_to_write(contents, fork)
 
         def save(rank: int, file: OutputFile) -> None:
+            own = contents.for_rank(rank)
+            state = own.state if optimizer is None else own.state | {"optimizer": optimizer}
+            own = replace(own, state=_with_rows(state, own.head, rank, place, fork))
             # The trainer copies what it loads to its own device, so "cpu" is right on any machine.
-            torch_file.save(self._tree(contents.for_rank(rank), rank, optimizer), file)
+            torch_file.save(self._tree(own, rank), file)
 
-        sink.save_all({_FILES.name(rank): rank for rank in range(contents.world_size)}, save)
+        sink.save_all({fork.files.name(rank): rank for rank in range(contents.world_size)}, save)
         torch_state.write_foreign_backbone(contents, sink, _MODEL)
 
-    def _tree(self, contents: Contents, rank: int, optimizer: OptimizerState) -> dict[str, Any]:
+    def _tree(self, contents: Contents, rank: int) -> dict[str, Any]:
         head = contents.head
         shard = head.shard(rank)
-        layer = StateDict(weight=shard["weight"], **head.buffers)
+        layer = StateDict({"weight": shard["weight"], **head.buffers})
+        for name in shard:
+            if name.startswith(BUFFER):
+                layer[name.removeprefix(BUFFER)] = shard[name]
         layer.attributes = {"_metadata": StateDict({"": {"version": 2}})}
-        extras = {}
+        others = {}
         if contents.leftovers is not None:
             layer.attributes = getattr(head.buffers, "attributes", layer.attributes)
-            extras = {key: value for key, value in contents.state.items() if key not in self.roles}
-        per_class = {torch_name(name): shard[name] for name in head.optimizer_state}
-        return {
+            others = {key: value for key, value in contents.state.items() if key not in self.roles}
+        tree = {
             "epoch": contents.role("epoch", 0),
             "global_step": contents.role("global_step", 0),
             "state_dict_backbone": contents.role("model", StateDict()),
             _HEAD: layer,
-            "state_optimizer": optimizer.put_head(optimizer.alone_in_last_group(), per_class).tree,
-            "state_lr_scheduler": contents.role("scheduler", {}),
-            **extras,
         }
+        if contents.role("optimizer") is not None:
+            tree["state_optimizer"] = contents.role("optimizer")
+        return {**tree, "state_lr_scheduler": contents.role("scheduler", {}), **others}
 
 
 FORMATS = [ArcfaceTorch()]

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from pyshard.checkpoint.containers import torch_file
-from pyshard.checkpoint.contents import DEFAULT_HEAD, Contents, Reading
-from pyshard.checkpoint.formats.common import device_tags, shards, torch_state
+from pyshard.checkpoint.contents import BUFFER, DEFAULT_HEAD, Contents, Reading
+from pyshard.checkpoint.formats.common import device_tags, head_places, shards, torch_state
 from pyshard.checkpoint.formats.common.device_tags import DeviceTags, Tagged
 from pyshard.checkpoint.formats.common.folder import Folder, Series
 from pyshard.checkpoint.formats.common.format import ReadOptions, WritableFormat, WriteOptions
@@ -102,9 +102,7 @@ class ArcfaceTorch2022(WritableFormat):
 
     def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Reading:
         files = folder.rank_files(self._FILES)
-        weights = [shards.layer_weight(file, "an arcface_torch head") for file in files]
-        head = shards.join({"weight": weights})
-        shards.require_rule(head, weights, Partition.balanced, options.num_classes)
+        head = head_places.read_layers(files, "an arcface_torch head", options.num_classes)
         models = [folder.companion(name) for name in self._models(folder)]
         return self.reading(
             folder,
@@ -117,7 +115,9 @@ class ArcfaceTorch2022(WritableFormat):
         # This head adopts the loaded tensor, and the trainer then moves the module to its GPU.
         files = {}
         for rank in range(contents.world_size):
-            files[self._FILES.name(rank)] = StateDict(contents.head.shard(rank))
+            shard = contents.head.shard(rank)
+            layer = {name.removeprefix(BUFFER): array for name, array in shard.items()}
+            files[self._FILES.name(rank)] = StateDict(layer | contents.head.buffers)
         sink.save_all(files, torch_file.save)
         torch_state.write_foreign_backbone(contents, sink, self._MODEL)
 

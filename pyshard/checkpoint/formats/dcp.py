@@ -1,17 +1,19 @@
 """torch.distributed.checkpoint, with the head sharded along its first axis.
 
-Users choose the keys. We recognise, and write, those of torch's `get_state_dict`:
+Users choose the keys. We write those of torch's `get_state_dict`:
 `model.<name>`, `optimizer.state.<name>.<buffer>` and `optimizer.param_groups.<i>.<setting>`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from pyshard.checkpoint.containers import dcp_folder
 from pyshard.checkpoint.containers.dcp_folder import METADATA, Item, KeyPath, key_of
-from pyshard.checkpoint.contents import STANDARD_TENSORS, Contents, Head, Reading
-from pyshard.checkpoint.formats.common import shards, torch_state
+from pyshard.checkpoint.contents import BUFFER, Contents, Head, Reading
+from pyshard.checkpoint.formats.common import dcp_heads, keys, shards, torch_state
+from pyshard.checkpoint.formats.common.dcp_heads import OPTIMIZERS, HeadKeys, Owner
 from pyshard.checkpoint.formats.common.folder import Folder
 from pyshard.checkpoint.formats.common.format import ReadOptions, WritableFormat, WriteOptions
 from pyshard.checkpoint.formats.common.shards import Shard
@@ -19,19 +21,14 @@ from pyshard.checkpoint.inert.tree import StateDict
 from pyshard.checkpoint.leftovers import Record
 from pyshard.checkpoint.optimizer_state import (
     OptimizerState,
-    is_matrix,
-    our_name,
     plain_settings,
     step_count,
     torch_name,
 )
+from pyshard.checkpoint.streaming.lazy import Slice
 from pyshard.checkpoint.streaming.sink import Sink
-from pyshard.errors import ambiguous, listed, warn
+from pyshard.errors import PyshardError, warn
 from pyshard.partition import Partition
-
-# Per-class tensors that may lie beside the centres, under these names.
-_BESIDE = {*STANDARD_TENSORS, "max_exp_avg_sq"} - {"weight"}
-_OPTIMIZERS = ("optimizer", "optim", "opt")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,75 +46,37 @@ class _Record(Record):
         return cls(values=tree["values"], paths=tree["paths"])
 
 
-def _head_name(key: str) -> str:
-    return key.removeprefix("model.").removesuffix(".weight")
-
-
-def _is_optimizer_state(item: Item) -> bool:
-    return "state" in item.path[:-1] or item.path[0] in _OPTIMIZERS
-
-
-def _find_heads(items: Mapping[str, Item], options: ReadOptions, folder: Folder) -> list[str]:
-    """The keys of the centres."""
-    others = {key: item for key, item in items.items() if not _is_optimizer_state(item)}
-    matrices = [key for key, item in others.items() if is_matrix(item.chunks[0])]
-    weights = [key for key in matrices if key.rpartition(".")[2] not in _BESIDE]
-    sharded = [key for key, item in others.items() if len(item.chunks) > 1]
-    if options.key:
-        found = [key for key in matrices if key == options.key]
-    elif sharded:
-        # If anything else is sharded, as under FSDP, then being sharded does not mark a head.
-        are_heads = all(k in matrices or k.endswith(("bias", "bias_momentum")) for k in sharded)
-        found = [key for key in weights if key in sharded] if are_heads else []
-    elif len(weights) == 1 or any(".backbone." in key for key in items):
-        found = [key for key in weights if ".backbone." not in key]
-    else:
-        tops = ("model.", "optimizer.")
-        is_usual = all(key.startswith(tops) and key.count(".") >= 2 for key in weights)
-        found = [key for key in weights if key == "model.head.weight"] if is_usual else []
-    if not found and options.head:
-        found = [key for key in weights if _head_name(key) == options.head]
-    if not found:
-        problem = f"{folder.location} does not show which of its matrices is the head"
-        raise ambiguous(f"{problem}: {listed(matrices)}.", "key")
-    return found
-
-
-def _take_head(key: str, items: dict[str, Item]) -> tuple[Head, dict[str, KeyPath]]:
+def _take_head(found: HeadKeys, items: dict[str, Item]) -> tuple[Head, dict[str, KeyPath]]:
     """Removes the head's per-class tensors from `items`, and returns their paths too."""
-    path = items[key].path
-    stem = key.removesuffix("weight")
-    # An optimizer names the centres by some tail of their path.
-    names = {key_of(path[start:]) for start in range(len(path))}
-    keys = {"weight": key}
-    step = None
-    for other, item in items.items():
-        if "state" in item.path[:-2] and item.path[-2] in names:
-            if is_matrix(item.chunks[0]):
-                keys[our_name(str(item.path[-1]))] = other
-            elif item.path[-1] == "step":
-                step = step_count(item.whole())
-        elif other.startswith(stem) and other.removeprefix(stem) in _BESIDE:
-            keys[other.removeprefix(stem)] = other
-        elif other == f"{stem}step":
-            step = step_count(item.whole())
-    found, paths = {}, {}
-    for tensor, other in keys.items():
-        item = items.pop(other)
-        found[tensor] = list(map(Shard, item.files, item.chunks))
+    tensors, paths = {}, {}
+    weight = items[found.tensors["weight"]]
+    for tensor, key in found.tensors.items():
+        item = items.pop(key)
         paths[tensor] = item.path
-    return replace(shards.join(found), step=step), paths
+        tensors[tensor] = _split_like(weight, item)
+    step = None if found.step is None else step_count(items[found.step].whole())
+    return replace(shards.join(tensors), step=step, settings=plain_settings(found.settings)), paths
 
 
-def _take_buffers(name: str, state: dict[str, Any]) -> dict[str, Any]:
-    """Removes from `state` what a head holds besides its per-class tensors."""
+def _split_like(weight: Item, item: Item) -> list[Shard]:
+    """A tensor that was stored whole, or split otherwise, is cut where the centres are."""
+    partition = Partition(chunk.rows for chunk in weight.chunks)
+    sizes = tuple(chunk.rows for chunk in item.chunks)
+    if sizes == tuple(partition.sizes) or sum(sizes) != partition.num_classes:
+        return list(map(Shard, item.files, item.chunks))
+    whole, ranks = item.whole(), range(partition.world_size)
+    return [Shard(item.files[0], Slice(whole, partition.range(rank))) for rank in ranks]
+
+
+def _take_buffers(name: str, weight: KeyPath, values: dict[KeyPath, Any]) -> dict[str, Any]:
+    """Removes from `values` what a head holds besides its per-class tensors."""
+    stem = keys.stem_of(key_of(weight))
     buffers = {}
-    if isinstance(state.get(name), dict):  # As `dcp_state_dict` lays a head out.
-        buffers = {key: value for key, value in state.pop(name).items() if key != "step"}
-    model = state.get("model")
-    if isinstance(model, dict):
-        for key in [key for key in model if str(key).startswith(f"{name}.")]:
-            buffers[key.removeprefix(f"{name}.")] = model.pop(key)
+    for path in [path for path in values if key_of(path).startswith(stem)]:
+        key = key_of(path).removeprefix(stem)
+        if stem in (f"{name}.", f"model.{name}.") or key == "draw" or key.startswith("margin."):
+            buffers[key] = values.pop(path)
+    buffers.pop("step", None)
     return buffers
 
 
@@ -131,27 +90,26 @@ def _lone_child(model: dict[Any, Any]) -> dict[Any, Any]:
     return model
 
 
-def _take_optimizer(state: dict[str, Any]) -> OptimizerState | None:
-    """Removes it from `state`. Its parameters are called by strings, as the keys of DCP are."""
-    key = next((key for key in _OPTIMIZERS if isinstance(state.get(key), dict)), None)
+def _take_optimizer(state: dict[str, Any]) -> tuple[str, OptimizerState] | None:
+    """Removes it from `state`, and returns its key too."""
+    key = next((key for key in OPTIMIZERS if isinstance(state.get(key), dict)), None)
     if key is None:
         return None
     tree = state.pop(key)
-    if "param_groups" not in tree:
-        return None
-    optimizer = OptimizerState.of(tree.get("state", {}), [])
-    for group in tree["param_groups"]:
-        optimizer = optimizer.with_group(group, map(str, group["params"]))
-    return optimizer
+    if "param_groups" in tree:
+        return key, dcp_heads.by_strings(tree)
+    # A flattened one does not record the order of its parameters, so it cannot play the role.
+    if any("." in str(name) for name in tree):
+        state[f"flattened_{key}"] = tree
+    return None
 
 
-def _placed(head: Head, weight_path: KeyPath, optimizer: OptimizerState) -> Head:
+def _placed(head: Head, parameter: str, optimizer: OptimizerState) -> Head:
     """With its index and settings in the optimizer, if that has it."""
-    name = key_of(weight_path[1:])
-    if name not in optimizer.parameters:
+    if parameter not in optimizer.parameters:
         return head
-    settings = plain_settings(optimizer.group_of(name))
-    return replace(head, parameter=optimizer.parameters.index(name), settings=settings)
+    settings = plain_settings(optimizer.group_of(parameter))
+    return replace(head, parameter=optimizer.parameters.index(parameter), settings=settings)
 
 
 def _laid_out(contents: Contents) -> _Record:
@@ -173,7 +131,7 @@ def _laid_out(contents: Contents) -> _Record:
 def _usual_path(name: str, head: Head, tensor: str) -> KeyPath:
     if tensor in head.optimizer_state and tensor != "bias_momentum":
         return "optimizer", "state", f"{name}.weight", torch_name(tensor)
-    return "model", f"{name}.{tensor}"
+    return "model", f"{name}.{tensor.removeprefix(BUFFER)}"
 
 
 def _named_optimizer(contents: Contents) -> OptimizerState:
@@ -204,25 +162,41 @@ class Dcp(WritableFormat):
         names = [match[0] for match in folder.matching(r"__\d+_\d+\.distcp")]
         return {"": names + folder.present(METADATA)} if names else {}
 
+    def recognise(self, folder: Folder, names: Sequence[str]) -> dict[str, list[str]]:
+        """An index whose data is missing, or has other names."""
+        with suppress(PyshardError):
+            if METADATA in names and b"torch.distributed" in folder.file(METADATA).start(256):
+                return {"": [METADATA]}
+        return {}
+
     def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Reading:
         items = dcp_folder.load(folder.file)
-        heads, paths = {}, {}
+        heads, paths, owners = {}, {}, {}
         with folder.file(METADATA).parsing("a DCP index"):
-            for key in _find_heads(items, options, folder):
-                name = _head_name(key)
-                heads[name], paths[name] = _take_head(key, items)
+            centres = dcp_heads.find_heads(items, options, folder.location)
+            # All are found before any is taken, so that two of one shape are each other's twins.
+            found = {dcp_heads.head_name(key): dcp_heads.find_keys(key, items) for key in centres}
+            for name, each in found.items():
+                each.tensors = {tensor: k for tensor, k in each.tensors.items() if k in items}
+                heads[name], paths[name] = _take_head(each, items)
+                owners[name] = each.owner
             values = {item.path: item.whole() for item in items.values()}
 
             # The backbone and the optimizer take the form that other formats expect.
-            state = dcp_folder.nested(values)
+            others = dict(values)
             for name, head in heads.items():
-                heads[name] = replace(head, buffers=_take_buffers(name, state))
+                buffers = _take_buffers(name, paths[name]["weight"], others)
+                heads[name] = replace(head, buffers=buffers)
+            state = dcp_folder.nested(others)
             if isinstance(state.get("model"), dict):
                 state["model"] = _lone_child(state["model"])
-            if optimizer := _take_optimizer(state):
+            if taken := _take_optimizer(state):
+                key, optimizer = taken
                 state["optimizer"] = optimizer.renumbered().tree
                 for name, head in heads.items():
-                    heads[name] = _placed(head, paths[name]["weight"], optimizer)
+                    owner = owners[name] or Owner(f"{key}.", key_of(paths[name]["weight"][1:]))
+                    if owner.optimizer == f"{key}.":
+                        heads[name] = _placed(head, owner.parameter, optimizer)
         return self.reading(folder, heads, state=state, record=_Record(values=values, paths=paths))
 
     def write(self, contents: Contents, sink: Sink, options: WriteOptions) -> None:

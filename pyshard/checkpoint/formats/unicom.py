@@ -3,10 +3,9 @@
 import re
 
 from pyshard.checkpoint.contents import DEFAULT_HEAD, Reading
-from pyshard.checkpoint.formats.common import shards
+from pyshard.checkpoint.formats.common import head_places
 from pyshard.checkpoint.formats.common.folder import Folder, Series
 from pyshard.checkpoint.formats.common.format import Format, ReadOptions
-from pyshard.partition import Partition
 
 
 def _series(prefix: str) -> Series:
@@ -37,9 +36,7 @@ class Unicom(Format):
 
     def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Reading:
         files = folder.rank_files(_series(prefix))
-        weights = [shards.layer_weight(file, "a unicom head") for file in files]
-        head = shards.join({"weight": weights})
-        shards.require_rule(head, weights, Partition.balanced, options.num_classes)
+        head = head_places.read_layers(files, "a unicom head", options.num_classes)
         models = [folder.load(name) for name in _backbone_files(folder, prefix)]
         return self.reading(
             folder,

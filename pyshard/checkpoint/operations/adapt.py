@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from pyshard.checkpoint.contents import Contents, Convention, Head, Reading, describe
+from pyshard.checkpoint.contents import Contents, Convention, Head, Reading, describe, is_extra
 from pyshard.checkpoint.formats.common.format import WritableFormat
 from pyshard.checkpoint.inert.tree import updated
 from pyshard.checkpoint.opened import Opened
+from pyshard.checkpoint.operations.strays import warn_of_strays
 from pyshard.checkpoint.streaming.lazy import Converted, LazyArray, zeros
 from pyshard.errors import ArgumentError, ArgumentTypeError, ambiguous, listed, warn
 from pyshard.resharding.dtypes import CONVERTIBLE, dtype_name, numpy_dtype
@@ -34,7 +35,7 @@ def cast(tensors: Tensors, dtype: np.dtype[Any] | None) -> Tensors:
         return tensors
     result = dict(tensors)
     for name, array in tensors.items():
-        if name == "master_weight":
+        if name == "master_weight" or is_extra(name):
             continue
         if name.endswith("exp_avg_sq") and dtype == np.float16 and array.dtype != dtype:
             warn(f"{name} stays {array.dtype}: in float16 most of it would become zero.")
@@ -81,6 +82,11 @@ class Adaptation:
 
     def of(self, source: Reading, chosen: dict[str, Head]) -> Contents:
         """A checkpoint keeps all its heads in its own format. Elsewhere `chosen` are kept."""
+        stored = source.stored_heads
+        changed = {name: stored[name] for name in chosen if chosen[name] is not stored[name]}
+        if source.format != self.target.name or source.contents.world_size != self.world_size:
+            changed = stored
+        warn_of_strays(source.contents, changed)
         if source.format == self.target.name:
             base, heads = source.contents, source.contents.heads
         else:
@@ -113,6 +119,8 @@ class Adaptation:
             f"({template.location}), not the source's. The centres fit only the backbone that they "
             "were trained with: port that one's weights over the template's."
         )
+        warn_of_strays(source.contents, source.heads)
+        warn_of_strays(template.contents, template.contents.heads)
         usable = {name: value for name, value in head.buffers.items() if name in replaced.buffers}
         head = replace(
             head,
@@ -203,7 +211,7 @@ class Adaptation:
         loses_precision = "master_weight" in lost and tensors["weight"].dtype.itemsize == 2
         if loses_precision or any(name != "master_weight" for name in lost):
             user = "The template's trainer" if expected else f"The {self.target.name} format"
-            message = f"{user} has no place for {listed(lost)}, which is left out."
+            message = f"{user} has no place for {listed(lost, len(lost))}, which is left out."
             if loses_precision:
                 message += " With dtype float32 (--dtype) the centres are taken from master_weight."
             warn(message)
@@ -221,6 +229,8 @@ class Adaptation:
             return tensors
         result = dict(tensors)
         for name, array in tensors.items():
+            if is_extra(name):
+                continue
             if expected is not None and name in expected.tensors:
                 result[name] = Converted(array, expected.tensors[name].dtype)
             elif target.dtypes and array.dtype.name not in target.dtypes:

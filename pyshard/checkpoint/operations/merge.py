@@ -9,6 +9,7 @@ from pyshard.checkpoint.contents import describe
 from pyshard.checkpoint.opened import Source, opened
 from pyshard.checkpoint.operations.adapt import cast, float_dtype
 from pyshard.checkpoint.operations.publish import bytes_in, require_apart
+from pyshard.checkpoint.operations.strays import warn_of_strays
 from pyshard.checkpoint.streaming.lazy import Converted
 from pyshard.checkpoint.streaming.sink import Meter, Progress, Save, filling
 from pyshard.errors import ArgumentError, listed, warn
@@ -41,6 +42,7 @@ def merge(
     staging = destination.stage_file(overwrite=overwrite)
     staging.check()
     source.warn_of_losses()
+    warn_of_strays(source.contents, source.heads)
     if head.convention and head.optimizer_state:
         warn(
             f"The {listed(head.optimizer_state)} is written as stored: {describe(head.convention)}."

@@ -43,6 +43,7 @@ class Folder:
         self.names = [name for name in location.files() if not name.startswith("._")]
         self.companions: dict[str, LazyArray] = {}
         self.companion_payloads: list[Payload] = []
+        self.companion_trees: dict[str, Any] = {}
         self._present = set(self.names)
         self._files: dict[str, SourceFile] = {}
 
@@ -121,7 +122,7 @@ class Folder:
         self.companions[name] = bytes_of(self.file(name).whole())
         if name.endswith(_TEXT):
             return None
-        loaded = self.load(name)
+        loaded = self.companion_trees[name] = self.load(name)
         for payload in tree.payloads(loaded):
             if payload.crcs:
                 self.companion_payloads.append(payload)

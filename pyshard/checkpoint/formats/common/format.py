@@ -50,6 +50,14 @@ class Format(ABC):
         It must work on damaged ones too, since `overwrite` deletes what it names.
         """
 
+    def recognise(self, folder: Folder, names: Sequence[str]) -> dict[str, list[str]]:
+        """As `detect`, but by what the files among `names` hold, whatever they are called."""
+        return {}
+
+    def vouches_for(self, folder: Folder, prefix: str, names: Sequence[str]) -> bool:
+        """Whether each of these recognised files is so surely its own that it may be replaced."""
+        return False
+
     @abstractmethod
     def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Reading:
         """Headers only: no tensor data."""
@@ -71,6 +79,7 @@ class Format(ABC):
             record=record,
             companions=folder.companions,
             companion_payloads=folder.companion_payloads,
+            companion_trees=folder.companion_trees,
             per_rank=per_rank,
         )
         contents = Contents(

@@ -5,8 +5,7 @@ from dataclasses import replace
 from statistics import median_low
 from typing import Any, NamedTuple
 
-from pyshard.checkpoint import containers
-from pyshard.checkpoint.contents import Head
+from pyshard.checkpoint.contents import Head, is_extra
 from pyshard.checkpoint.formats.common.folder import require_same
 from pyshard.checkpoint.streaming.lazy import Joined, LazyArray
 from pyshard.checkpoint.streaming.source import SourceFile
@@ -21,12 +20,6 @@ Rule = Callable[[int, int], Partition]
 class Shard(NamedTuple):
     file: SourceFile
     array: Any
-
-
-def layer_weight(file: SourceFile, kind: str) -> Shard:
-    """From a file that is the head's state dict. Errors say that it is not `kind`."""
-    with file.parsing(kind):
-        return Shard(file, containers.load(file)["weight"])
 
 
 def require_matrices(shards: Sequence[Shard], name: str = "weight", dimensions: int = 2) -> None:
@@ -58,7 +51,8 @@ def join(shards: Mapping[str, Sequence[Shard]], class_axis: int = 0) -> Head:
             continue
         parts = _classes_first(shards[name], name, class_axis)
         for (file, array), (_, weight) in zip(parts, weights, strict=True):
-            if array.shape != weight.shape[: len(array.shape)]:
+            row = parts[0].array.shape[1:] if is_extra(name) else weight.shape[1 : len(array.shape)]
+            if array.shape != (weight.rows, *row):
                 raise file.error(
                     f"has {name} of shape {array.shape} for centres of shape {weight.shape}, "
                     "classes first. They are from different runs."
@@ -68,7 +62,12 @@ def join(shards: Mapping[str, Sequence[Shard]], class_axis: int = 0) -> Head:
 
 
 def _classes_first(shards: Sequence[Shard], name: str, class_axis: int) -> Sequence[Shard]:
-    require_matrices(shards, name, dimensions=1 if name.startswith("bias") else 2)
+    if is_extra(name):
+        for file, array in shards:
+            if not isinstance(array, LazyArray) or not array.shape or 0 in array.shape[1:]:
+                raise file.error(f"does not hold the head's {name} with a row for each class.")
+    else:
+        require_matrices(shards, name, dimensions=1 if name.startswith("bias") else 2)
     require_same(((file, array.dtype) for file, array in shards), f"{name} of dtype")
     if class_axis == 0:
         return shards

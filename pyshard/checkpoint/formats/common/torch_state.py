@@ -49,7 +49,9 @@ def optimizer_with_heads_last(contents: Contents) -> OptimizerState:
         index = len(optimizer.parameters)
         optimizer = optimizer.with_group(group, [index])
         if head.optimizer_state:
-            optimizer = optimizer.with_entry(index, _head_entry(stored, head))
+            optimizer = optimizer.with_entry(
+                index, entry_with_step(stored.entries.get(head.parameter, {}), head)
+            )
     return optimizer
 
 
@@ -58,8 +60,9 @@ def _stored_optimizer(contents: Contents) -> OptimizerState:
     return OptimizerState(tree) if tree else OptimizerState.of({}, [])
 
 
-def _head_entry(stored: OptimizerState, head: Head) -> Entry:
-    entry = dict(stored.entries.get(head.parameter, {}))
+def entry_with_step(stored: Entry, head: Head) -> Entry:
+    """The head's entry in an optimizer, with the count of updates that its state has had."""
+    entry = dict(stored)
     step = head.step or 0
     if "exp_avg" in head.tensors and step_count(entry.get("step")) != step:
         entry["step"] = InMemory(np.array(step, np.float32))

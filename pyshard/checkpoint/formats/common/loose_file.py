@@ -1,0 +1,182 @@
+"""A file from no trainer that we know: its centres, what belongs to them, and the rest."""
+
+import re
+from collections.abc import Sequence
+from enum import Enum, auto
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from pyshard.checkpoint import containers
+from pyshard.checkpoint.containers.paddle_file import unwrap
+from pyshard.checkpoint.contents import STANDARD_TENSORS, is_extra
+from pyshard.checkpoint.formats.common import keys, numbered
+from pyshard.checkpoint.optimizer_state import is_matrix, our_name
+from pyshard.checkpoint.streaming.lazy import LazyArray
+from pyshard.checkpoint.streaming.source import MAX_NODES, SourceFile
+from pyshard.errors import ambiguous, listed
+from pyshard.resharding.dtypes import CONVERTIBLE
+
+# What may lie beside the centres, by the end of its name.
+_BESIDE = {name: name for name in (*STANDARD_TENSORS, "max_exp_avg_sq") if name != "weight"}
+_BESIDE |= dict.fromkeys(("momentum_buffer", "mom", "weight_mom", "weight_momentum"), "momentum")
+_BESIDE |= {"weight_exp_avg": "exp_avg", "weight_exp_avg_sq": "exp_avg_sq"}
+_IN_OPTIMIZER = re.compile(r"((?:.*\.)?state\.\d+)\.(\w+)")
+
+
+def _arrays(file: SourceFile, tree: Any) -> dict[str, LazyArray]:
+    """By dotted path."""
+    arrays = {}
+    count = 0
+
+    def visit(node: Any, path: str) -> None:
+        nonlocal count
+        count += 1
+        if count > MAX_NODES:
+            raise ValueError("it has too many entries")
+        if (array := unwrap(node)) is not None:
+            arrays[path] = array
+        elif isinstance(node, dict | list):
+            children = node.items() if isinstance(node, dict) else enumerate(node)
+            for key, child in children:
+                visit(child, f"{path}.{key}" if path else str(key))
+
+    with file.parsing("a file of tensors"):
+        visit(tree, "")
+    return arrays
+
+
+class LooseFile:
+    def __init__(self, file: SourceFile) -> None:
+        self.file = file
+        self.tree = containers.load(file)
+        self.arrays = _arrays(file, self.tree)
+
+    def _obvious_key(self) -> str | None:
+        """That of the centres, if they need no option."""
+        if "weight" in self.arrays:
+            return "weight"
+        if len(self.arrays) == 1:
+            return next(iter(self.arrays))
+        weights = [name for name in self.arrays if name.endswith("weight")]
+        key = min(weights, key=len, default=None)
+        if key is None:
+            return None
+        own = {key, *(keys.stem_of(key) + ending for ending in _BESIDE)}
+        return key if all(name in own or not a.shape for name, a in self.arrays.items()) else None
+
+    def likeliest_key(self, key: str | None) -> str:
+        """For a first look, which must not fail for want of an option."""
+        for name in (key, self._obvious_key(), *keys.likeliest_first(self.arrays)):
+            if name is not None and name in self.arrays:
+                return name
+        return ""
+
+    def centres_key(self, key: str | None) -> str:
+        if key in self.arrays and key is not None:
+            return key
+        if (key is None or list(self.arrays) == [""]) and (
+            found := self._obvious_key()
+        ) is not None:
+            return found
+        lacking = f", but no {key}" if key else ""
+        names = listed(keys.likeliest_first(self.arrays)) or "no tensors"
+        raise ambiguous(
+            f"{self.file.location} holds {names}{lacking}.", "key", "to name the centres"
+        )
+
+    def per_class(self, key: str, class_axis: int) -> dict[str, str]:
+        """The paths of the centres and of what belongs to them, by their names in a Head."""
+        centres, stem = self.arrays[key], keys.stem_of(key)
+        paths = {"weight": key}
+        for ending, name in _BESIDE.items():
+            shape = (centres.shape[class_axis],) if name.startswith("bias") else centres.shape
+            for path in (stem + ending, f"{key}_{ending}"):
+                # Under our own names, a tensor that does not fit shows a damaged file.
+                is_ours = key == "weight" and path in STANDARD_TENSORS
+                if path not in self.arrays or path in paths.values():
+                    continue
+                if is_ours or self.arrays[path].shape == shape:
+                    paths.setdefault(name, path)
+        if key == "weight" and class_axis == 0:  # As `merge` writes them.
+            paths |= {name: name for name in self.arrays if is_extra(name) and self._is_long(name)}
+        for name, path in self._optimizer_state(paths).items():
+            paths.setdefault(name, path)
+        return paths
+
+    def _is_long(self, name: str) -> bool:
+        return self.arrays[name].shape[:1] == self.arrays["weight"].shape[:1]
+
+    def _optimizer_state(self, taken: dict[str, str]) -> dict[str, str]:
+        """In a torch optimizer, if nothing else in the file has the centres' shape."""
+        shape = self.arrays[taken["weight"]].shape
+        alike = [path for path, array in self.arrays.items() if array.shape == shape]
+        matches = [_IN_OPTIMIZER.fullmatch(path) for path in alike if path not in taken.values()]
+        if len({match and match[1] for match in matches}) != 1:
+            return {}
+        return {our_name(match[2]): match[0] for match in matches if match}
+
+    def step_beside(self, path: str) -> Any:
+        """The count of updates that belongs to this tensor of Adam's, or None."""
+        wanted = f"{path[: path.rfind('.') + 1]}step"
+        return next((n for path, n in keys.nodes(self.tree) if keys.dotted(path) == wanted), None)
+
+    def other_weights(self, key: str) -> tuple[dict[str, LazyArray], dict[str, LazyArray]]:
+        """Those that are surely a backbone's, and those that may as well differ between ranks."""
+        centres, stem = self.arrays[key], keys.stem_of(key)
+        sure: dict[str, LazyArray] = {}
+        doubtful: dict[str, LazyArray] = {}
+        for name, array in self.arrays.items():
+            is_the_heads = name.startswith(stem) and "." not in name.removeprefix(stem)
+            is_like_the_centres = array.shape == centres.shape or array.shape[1:] in ((), (1,))
+            if array.dtype.name not in CONVERTIBLE or _IN_OPTIMIZER.fullmatch(name) or name == key:
+                continue
+            if is_the_heads and (key.endswith("weight") or is_like_the_centres):
+                continue
+            is_layer = name.endswith(("weight", "bias"))
+            if len(array.shape) == 1 and is_layer and array.shape[0] not in centres.shape:
+                sure[name] = array
+            elif len(array.shape) > 1 and not keys.sounds_like_state(name):
+                is_another_head = is_matrix(array) and array.shape[1:] == centres.shape[1:]
+                (sure if is_layer and not is_another_head else doubtful)[name] = array
+        return sure, doubtful
+
+
+class Numbering(Enum):
+    """What the number in the files' names counts."""
+
+    RANKS = auto()
+    SAVES = auto()
+    UNCLEAR = auto()
+
+
+class Verdict(NamedTuple):
+    numbering: Numbering
+    # What shows it, to follow "they".
+    evidence: str = ""
+
+
+def judge(files: Sequence[LooseFile], key: str, *, is_named_by_rank: bool) -> Verdict:
+    """The ranks of one save differ in their centres, and agree in their counters and backbone."""
+    files = [each for each in files if key in each.arrays]
+    if len(files) < 2:
+        return Verdict(Numbering.RANKS)
+    shapes = [each.arrays[key].shape for each in files]
+    if len(set(shapes)) > 1 and shapes == sorted(shapes, reverse=True):
+        return Verdict(Numbering.RANKS)
+
+    weights = [each.other_weights(key) for each in files]
+    if not is_named_by_rank:
+        saves = [
+            numbered.Save.of(f.tree, sure) for f, (sure, _) in zip(files, weights, strict=True)
+        ]
+        if differing := numbered.separate_saves(saves):
+            return Verdict(Numbering.SAVES, f"differ in {listed(differing, 3)}")
+        doubts = [numbered.Save({}, doubtful) for _, doubtful in weights]
+        for first, second in (*pairwise(saves), *pairwise(doubts)):
+            if differing := first.differences(second):
+                return Verdict(Numbering.UNCLEAR, f"differ in {listed(differing, 3)}")
+    centres = [numbered.Save({}, {key: each.arrays[key]}) for each in files]
+    has_backbone = any(weights[0])
+    if has_backbone and not any(first.differences(second) for first, second in pairwise(centres)):
+        return Verdict(Numbering.UNCLEAR, "begin with the same centres")
+    return Verdict(Numbering.RANKS)

@@ -1,0 +1,225 @@
+"""Every tensor that is as long as the classes or a shard moves with its classes, or is named."""
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from numpy.testing import assert_equal
+from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
+
+from pyshard import PyshardError, PyshardWarning, convert, merge, open_checkpoint, optim, remap
+from pyshard.training import PartialFC, dcp_state_dict
+from tests.checkpoint.cases import tensors
+from tests.checkpoint.forks import GROUPS, centres, load_ranks, network, stepped, write_fork
+from tests.notices import ANY, LACKING, allow
+from tests.ranks import run_ranks
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is:UserWarning")
+
+
+def add_buffers(saved, backbone, weight, rows):
+    saved["state_dict_softmax_fc"] |= {
+        "times_seen": rows + 2**40,
+        "is_noisy": rows % 3 == 0,
+        "queue": rows.float()[:, None, None].expand(-1, 2, 3).clone(),
+        "batch_mean": torch.ones(1),
+    }
+
+
+def reversal(classes):
+    return list(range(classes))[::-1]
+
+
+@pytest.mark.parametrize("classes", [100, 103])
+@pytest.mark.parametrize("through", ["arcface-torch", "pyshard", "dcp"])
+@allow("head's buffers are left out")
+def test_a_heads_buffers_are_resharded(tmp_path, classes, through):
+    old = write_fork(tmp_path / "old", classes, change=add_buffers)
+    convert(old, tmp_path / "between", format=through, world_size=3, dtype="float16")
+    between = open_checkpoint(tmp_path / "between")
+    assert_equal(between.read("buffer.times_seen"), torch.arange(classes).numpy() + 2**40)
+    if through == "dcp":
+        return
+    convert(between, tmp_path / "new", format="arcface-torch", world_size=2)
+    start = 0
+    for saved in load_ranks(tmp_path / "new"):
+        layer = saved["state_dict_softmax_fc"]
+        rows = torch.arange(start, start := start + len(layer.pop("weight")))
+        expected = {"state_dict_softmax_fc": {}}
+        add_buffers(expected, None, None, rows)
+        torch.testing.assert_close(dict(layer), expected["state_dict_softmax_fc"], rtol=0, atol=0)
+
+
+@allow(ANY)
+def test_a_buffer_is_merged_or_named_where_it_has_no_place(tmp_path):
+    old = write_fork(tmp_path / "old", change=add_buffers)
+    merge(old, tmp_path / "head.npz")
+    assert_equal(tensors(tmp_path / "head.npz"), tensors(old))
+    with pytest.warns(PyshardWarning, match=r"no place for .*buffer\.times_seen"):
+        convert(old, tmp_path / "new", format="plsc")
+
+
+def test_the_buffers_in_a_heads_own_file_are_resharded(tmp_path):
+    (tmp_path / "old").mkdir()
+    for rank, rows in enumerate(torch.arange(30).split(10)):
+        layer = {"weight": centres(30)[rows], "seen": rows, "scale": torch.tensor(64.0)}
+        torch.save(layer, tmp_path / "old" / f"softmax_fc_gpu_{rank}.pt")
+    convert(tmp_path / "old", tmp_path / "new", world_size=2)
+    last = torch.load(tmp_path / "new" / "softmax_fc_gpu_1.pt")
+    assert (last["seen"].tolist(), last["scale"]) == (list(range(15, 30)), 64)
+
+
+@pytest.mark.parametrize("hidden", [12, 25])
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_the_centres_own_optimizer_is_remapped(tmp_path, hidden, is_listed):
+    def change(saved, backbone, weight, rows):
+        both = [stepped([group]).state_dict() for group in ([*backbone.parameters()], [weight])]
+        saved["state_optimizer"] = both
+        if not is_listed:
+            saved["state_optimizer"], saved["centre_optimizer"] = both
+
+    old = write_fork(tmp_path / "old", hidden=hidden, change=change)
+    assert_equal(tensors(old)["momentum"], 2 * centres(100).numpy())
+    remap(old, tmp_path / "ours", reversal(100), format="pyshard")
+    convert(tmp_path / "ours", tmp_path / "new", format="arcface-torch", world_size=2)
+    for saved, rows in zip(
+        load_ranks(tmp_path / "new"), centres(100).flip(0).split(50), strict=True
+    ):
+        assert saved.keys() == load_ranks(old)[0].keys()
+        own = saved["state_optimizer"][1] if is_listed else saved["centre_optimizer"]
+        assert torch.equal(own["state"][0]["momentum_buffer"], 2 * rows)
+
+
+def test_a_second_optimizer_and_an_average_of_the_centres_follow_them(tmp_path):
+    def change(saved, backbone, weight, rows):
+        saved["second"] = stepped([[weight]], torch.optim.Adam).state_dict()
+        saved["ema"] = {"backbone": backbone.state_dict(), "centres": 3 * weight.detach()}
+
+    remap(
+        write_fork(tmp_path / "old", change=change), tmp_path / "new", reversal(100), world_size=1
+    )
+    (saved,), expected = load_ranks(tmp_path / "new"), centres(100).flip(0)
+    assert torch.equal(saved["ema"]["centres"], 3 * expected)
+    torch.testing.assert_close(saved["second"]["state"][0]["exp_avg"], 0.2 * expected)
+
+
+STRAYS = {
+    "counts": lambda saved: saved.update(counts=torch.ones(25)),
+    "stats.prior": lambda saved: saved.update(stats={"prior": torch.ones(100).numpy()}),
+    "head.margins": lambda saved: saved["state_dict_softmax_fc"].update(margins=torch.ones(100)),
+    "model.aux.weight": lambda saved: saved["state_dict_backbone"].update(
+        {"aux.weight": torch.ones(100, 8)}
+    ),
+}
+OPERATIONS = {
+    "reshard": lambda old, new: convert(old, new, world_size=2),
+    "convert": lambda old, new: convert(old, new, format="pyshard"),
+    "remap": lambda old, new: remap(old, new, reversal(100)),
+    "merge": lambda old, new: merge(old, new.with_suffix(".pt")),
+}
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize("stray", STRAYS)
+def test_what_is_not_moved_is_named(tmp_path, stray, operation):
+    old = write_fork(tmp_path / "old", hidden=25, change=lambda saved, *_: STRAYS[stray](saved))
+    with pytest.warns(PyshardWarning, match=rf"with the centres: {stray} \[[\d, ]+\]\. If"):
+        OPERATIONS[operation](old, tmp_path / "new")
+    convert(old, tmp_path / "copy")  # Nothing changes, so nothing is said.
+
+
+def test_a_stray_in_a_file_that_is_copied_is_named(tmp_path):
+    old = write_fork(tmp_path / "old")
+    torch.save({**network().state_dict(), "prior": torch.ones(100)}, old / "model.pt")
+    with pytest.warns(PyshardWarning, match=r"model\.pt\.prior \[100\]"):
+        convert(old, tmp_path / "new", world_size=2)
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize("hidden", [25, 100])
+def test_a_backbone_as_wide_as_a_shard_raises_no_alarm(tmp_path, operation, hidden):
+    def change(saved, backbone, weight, rows):
+        saved["ema"] = network(hidden, seed=1).state_dict()
+        saved["rng"] = torch.zeros(25)
+
+    old = write_fork(tmp_path / "old", hidden=hidden, change=change)
+    torch.save(network(hidden).state_dict(), old / "model.pt")
+    OPERATIONS[operation](old, tmp_path / "new")
+
+
+def dcp_state(model, optimizer, style):
+    if style == "by index":
+        return {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    options = StateDictOptions(flatten_optimizer_state_dict=style == "flattened")
+    parts = get_state_dict(model, optimizer, options=options)
+    return dict(zip(("model", "optimizer"), parts, strict=True))
+
+
+@pytest.mark.parametrize("style", ["by name", "flattened", "by index"])
+@pytest.mark.parametrize("groups", ["head last", "head first", "one group"])
+@pytest.mark.parametrize("hidden", [12, 30])
+def test_dcp_momentum_follows_its_classes(tmp_path, style, groups, hidden):
+    head = nn.Linear(8, 30, bias=hidden == 12)
+    head.register_buffer("seen", torch.arange(30.0))
+    model = nn.ModuleDict({"backbone": network(hidden), "head": head})
+    parameters = GROUPS[groups]([*model.backbone.parameters()], [*head.parameters()])
+    optimizer = stepped(parameters)
+    dcp.save(dcp_state(model, optimizer, style), checkpoint_id=tmp_path / "old")
+    expected = {name: value.clone() for name, value in model.state_dict().items()}
+    expected |= {name: value.flip(0) for name, value in expected.items() if "head" in name}
+
+    remap(tmp_path / "old", tmp_path / "new", reversal(30), world_size=3)
+    assert open_checkpoint(tmp_path / "new").tensors == open_checkpoint(tmp_path / "old").tensors
+    dcp.load(dcp_state(model, optimizer, style), checkpoint_id=tmp_path / "new")
+    torch.testing.assert_close(dict(model.state_dict()), expected, rtol=0, atol=0)
+    for parameter in model.parameters():
+        assert torch.equal(optimizer.state[parameter]["momentum_buffer"], 2 * parameter)
+
+
+@allow(LACKING, "no place for these")
+@pytest.mark.parametrize("style", ["flattened", "by index"])
+def test_the_step_and_settings_come_with_dcp_state(tmp_path, style):
+    model = nn.ModuleDict({"backbone": network(), "head": nn.Linear(8, 30, bias=False)})
+    optimizer = stepped([[*model.backbone.parameters()], [model.head.weight]], torch.optim.AdamW)
+    optimizer.param_groups[1]["lr"] = 0.25
+    dcp.save(dcp_state(model, optimizer, style), checkpoint_id=tmp_path / "old")
+    convert(tmp_path / "old", tmp_path / "new", format="arcface-torch")
+    saved = load_ranks(tmp_path / "new")[0]["state_optimizer"]
+    group = saved["param_groups"][1]
+    assert group["lr"] == 0.25
+    expected = optimizer.state[model.head.weight]
+    torch.testing.assert_close(saved["state"][group["params"][0]], expected, rtol=0, atol=0)
+
+
+LAYOUTS = {
+    "alone": lambda head, backbone: head,
+    "beside": lambda head, backbone: {"pfc": head, "backbone": backbone},
+    "nested": lambda head, backbone: {"state": {"fc": head, "net": backbone}},
+    "as the model": lambda head, backbone: {"model": head, "trunk": backbone},
+}
+
+
+def save_our_head(folder):
+    head = PartialFC(8, 31)
+    optimizer = optim.SGD([head.weight], lr=0.1, momentum=0.9)
+    head(torch.ones(2, 8), torch.tensor([0, 30])).backward()
+    optimizer.step()
+    for name, lay_out in LAYOUTS.items():
+        state = lay_out(dcp_state_dict(head, optimizer), network().state_dict())
+        dcp.save(state, checkpoint_id=folder / name)
+    return head.weight.detach().clone(), optimizer.state[head.weight]["momentum_buffer"].clone()
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_our_own_dcp_folder_needs_no_key(tmp_path, ranks):
+    weights, momenta = zip(*run_ranks(ranks, save_our_head, tmp_path), strict=True)
+    expected = {"weight": torch.cat(weights).numpy(), "momentum": torch.cat(momenta).numpy()}
+    for name in LAYOUTS:
+        assert_equal(tensors(tmp_path / name), expected)
+
+
+def test_a_dcp_error_lists_the_likeliest_key_first(tmp_path):
+    state = {f"layer{n}.weight": torch.zeros(8, 8) for n in range(12)} | {"out.w": centres(30)}
+    dcp.save(state, checkpoint_id=tmp_path)
+    with pytest.raises(PyshardError, match=r"is the head: out\.w, layer0"):
+        open_checkpoint(tmp_path)
