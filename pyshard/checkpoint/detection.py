@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from pyshard.checkpoint import formats
+from pyshard.checkpoint.containers.dcp_folder import METADATA
 from pyshard.checkpoint.contents import Reading
 from pyshard.checkpoint.formats.common.folder import Folder
 from pyshard.checkpoint.formats.common.format import Format, ReadOptions
@@ -47,7 +48,7 @@ def _by_content(folder: Folder, only: Format | None = None, name: str | None = N
     elif only is not None:
         names = folder.names
     else:
-        names = [each for each in folder.names if NUMBER.search(each) or each.startswith(".")]
+        names = [each for each in folder.names if NUMBER.search(each) or each == METADATA]
     found = []
     for format in _formats(only):
         for prefix, members in format.recognise(folder, names).items():
@@ -106,10 +107,14 @@ def _read_folder(location: Location, only: Format | None, options: ReadOptions) 
     folder = Folder(location)
     found = _by_name(folder, only)
     is_chosen = options.prefix is None or any(each.prefix == options.prefix for each in found)
-    if not (found and is_chosen) and _may_be_a_fork(options):
+    is_unnamed = not found
+    if (is_unnamed or not is_chosen) and _may_be_a_fork(options):
         found += [each for each in _by_content(folder, only) if not _overlaps(each, found)]
-    if not found and only is None:
-        found = _by_name(folder, PLAIN)
+    if is_unnamed and only is None:
+        plain = [each for each in _by_name(folder, PLAIN) if not _overlaps(each, found)]
+        if found and options.prefix is None:
+            plain = [each for each in plain if PLAIN.may_be_a_head(folder, each.prefix, each.names)]
+        found += plain
     chosen = _choose(found, location, options)
     return chosen.format.read(folder, chosen.prefix, options)
 
@@ -165,5 +170,5 @@ def _hint(location: Location) -> str:
     below = []
     with suppress(PyshardError):
         children = [location / name for name in location.folders()[:_MAX_HINTS]]
-        below = [child for child in children if _by_name(Folder(child))]
+        below = [child for child in children if survey(Folder(child))]
     return f" These folders in it do: {listed(below)}." if below else ""

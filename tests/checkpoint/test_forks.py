@@ -170,7 +170,7 @@ def test_the_class_count_decides_where_the_files_do_not(tmp_path):
 def test_a_list_of_whole_models_is_questioned(tmp_path):
     for epoch in range(2):
         torch.save(whole_model(epoch), tmp_path / f"model_{epoch}.pt")
-    with pytest.warns(PyshardWarning, match="name just one"):
+    with pytest.warns(PyshardWarning, match="list of just one"):
         open_checkpoint(list(tmp_path.iterdir()), key="fc.weight", class_axis=0)
 
 
@@ -209,6 +209,22 @@ def test_damaged_plain_shards_are_not_absent(tmp_path, name):
     (tmp_path / name.format(0)).write_bytes(b"\x93NUMPY")
     (tmp_path / name.format(2)).unlink()
     assert not is_absent(locate(tmp_path, "path"), (100, 8))
+
+
+def test_shards_beside_a_backbone_are_not_absent(tmp_path):
+    for rank, rows in enumerate(centres(10).split(5)):
+        torch.save(whole_model(0) | {"fc": {"weight": rows}}, tmp_path / f"model_{rank}.pt")
+    assert not is_absent(locate(tmp_path, "path"))
+
+
+def test_a_fork_and_plain_shards_in_one_folder_need_a_choice(tmp_path):
+    write_fork(tmp_path, name="ckpt_{}.pt")
+    for rank, rows in enumerate(centres(9).split(5)):
+        np.save(tmp_path / f"fc_{rank}.npy", rows.numpy())
+    with pytest.raises(PyshardError, match="several checkpoints"):
+        open_checkpoint(tmp_path)
+    assert open_checkpoint(tmp_path, prefix="fc_").num_classes == 9
+    assert open_checkpoint(tmp_path, prefix="ckpt_").num_classes == 100
 
 
 def test_a_damaged_fork_or_dcp_folder_is_not_absent(tmp_path):

@@ -7,8 +7,17 @@ from numpy.testing import assert_equal
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 
-from pyshard import PyshardError, PyshardWarning, convert, merge, open_checkpoint, optim, remap
-from pyshard.training import PartialFC, dcp_state_dict
+from pyshard import (
+    PartialFC,
+    PyshardError,
+    PyshardWarning,
+    convert,
+    dcp_state_dict,
+    merge,
+    open_checkpoint,
+    optim,
+    remap,
+)
 from tests.checkpoint.cases import tensors
 from tests.checkpoint.forks import GROUPS, centres, load_ranks, network, stepped, write_fork
 from tests.notices import ANY, LACKING, allow
@@ -189,6 +198,19 @@ def test_the_step_and_settings_come_with_dcp_state(tmp_path, style):
     assert group["lr"] == 0.25
     expected = optimizer.state[model.head.weight]
     torch.testing.assert_close(saved["state"][group["params"][0]], expected, rtol=0, atol=0)
+
+
+def test_dcp_state_that_may_be_a_second_heads_is_named_and_left(tmp_path):
+    heads = {name: nn.Linear(8, 30, bias=False) for name in ("first", "second")}
+    model = nn.ModuleDict({"backbone": network(), **heads})
+    groups = [[model.second.weight], [*model.backbone.parameters()], [model.first.weight]]
+    dcp.save(dcp_state(model, stepped(groups), "by index"), checkpoint_id=tmp_path / "old")
+    source = open_checkpoint(tmp_path / "old", head="first")
+    assert list(source.tensors) == ["weight"]
+    with pytest.warns(
+        PyshardWarning, match=r"state\.0\.momentum_buffer.*state\.9\.momentum_buffer"
+    ):
+        remap(source, tmp_path / "new", reversal(30))
 
 
 LAYOUTS = {

@@ -22,21 +22,17 @@ from pyshard.checkpoint.contents import (
     Reading,
     is_extra,
 )
-from pyshard.checkpoint.formats.common import head_places, keys, numbered, shards, torch_state
+from pyshard.checkpoint.formats.common import arcface_file, keys, numbered, shards, torch_state
+from pyshard.checkpoint.formats.common.arcface_file import HEAD, Layout, Rank
 from pyshard.checkpoint.formats.common.folder import Folder, Series, require_same
 from pyshard.checkpoint.formats.common.format import ReadOptions, WritableFormat, WriteOptions
-from pyshard.checkpoint.formats.common.head_places import MAIN_OPTIMIZER, Place, RankFile
+from pyshard.checkpoint.formats.common.head_places import MAIN_OPTIMIZER, Place
 from pyshard.checkpoint.formats.common.keys import KeyPath
 from pyshard.checkpoint.formats.common.shards import Shard
-from pyshard.checkpoint.inert.tree import StateDict, checked, module_metadata, updated
+from pyshard.checkpoint.inert.tree import StateDict, checked
 from pyshard.checkpoint.leftovers import PerRank, RankState, Record
 from pyshard.checkpoint.optimizer_state import (
-    HeadState,
     OptimizerState,
-    is_matrix,
-    is_optimizer,
-    our_name,
-    step_count,
     torch_name,
 )
 from pyshard.checkpoint.streaming.lazy import LazyArray
@@ -49,12 +45,6 @@ _FILES = Series("checkpoint_gpu_", ".pt")
 # Of files that are looked into, in case they are a fork's.
 _SUFFIXES = (".pt", ".pth", ".ckpt", ".tar", ".bin", ".pkl", *"0123456789")
 _MODEL = "model.pt"
-_HEAD = "state_dict_softmax_fc"
-_ROLES = {
-    "state_dict_backbone": "model",
-    "state_optimizer": "optimizer",
-    "state_lr_scheduler": "scheduler",
-}
 # A parsed rank takes a few MB, and a tenth of a second to parse again.
 _KEPT_RANKS = 16
 # How many differing weights are read, to tell rounding from another run.
@@ -85,96 +75,6 @@ class _Fork(Record):
         return cls(files=files, place=place, extras=dict(tree["extras"]))
 
 
-def _load(file: SourceFile) -> RankFile:
-    tree = containers.load(file)
-    with file.parsing("an arcface_torch checkpoint"):
-        state = {_ROLES.get(key) or key: value for key, value in checked(tree, dict).items()}
-        layer = updated(state.pop(_HEAD), {})
-        weight = Shard(file, layer.pop("weight"))
-        shards.require_matrices([weight])
-        checked(state.get("model", {}), dict)
-        if state.get("optimizer") and not is_optimizer(state["optimizer"]):
-            # Several under the one key cannot play the role of the backbone's.
-            state["state_optimizer"] = state.pop("optimizer")
-            if not head_places.optimizers({"several": state["state_optimizer"]}):
-                raise ValueError("its optimizer's state is malformed")
-    return RankFile(weight, layer, state)
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Layout:
-    """Where every rank has its per-class tensors."""
-
-    place: Place | None
-    buffers: Sequence[str]
-    extras: dict[str, KeyPath]
-
-    @staticmethod
-    def of(first: RankFile, last: RankFile) -> "_Layout":
-        layout = _Layout(
-            place=head_places.place_of_centres(first, last),
-            buffers=head_places.per_class_buffers([first, last]),
-            extras={},
-        )
-        rests = [each._replace(state=_Rank(each, layout).state) for each in (first, last)]
-        return replace(layout, extras=head_places.extras(*rests))
-
-
-class _Rank:
-    """One file, taken apart into the head's tensors and the rest."""
-
-    def __init__(self, saved: RankFile, layout: _Layout) -> None:
-        file = saved.weight.file
-        saved = saved._replace(layer=updated(saved.layer, {}))
-        self.state: dict[str, Any] = saved.state
-        self.buffers = saved.layer
-        self.tensors = {"weight": saved.weight}
-        self.head_state: HeadState | None = None
-        with file.parsing("laid out as the other ranks' files are"):
-            if layout.place is not None:
-                self._take_optimizer_state(saved, layout.place)
-            self.tensors |= head_places.take_buffers(saved, layout.buffers)
-            for name, path in layout.extras.items():
-                self.tensors[name] = Shard(file, keys.value_at(self.state, path))
-                self.state = keys.without_value(self.state, path)
-        self.model = self.state.get("model", {})
-        self.checksums = {}
-        for name, array in self.model.items():
-            if isinstance(array, torch_file.Tensor):
-                self.checksums[name] = array.payload.crcs
-
-    def _take_optimizer_state(self, saved: RankFile, place: Place) -> None:
-        rows, width = saved.shape
-
-        def is_per_class(value: Any) -> bool:
-            # Adafactor keeps a column, which is an extra tensor, and a row, which is not per class.
-            is_factor = is_matrix(value) and value.shape in ((rows, 1), (1, width))
-            return is_matrix(value) and (value.shape == saved.shape or not is_factor)
-
-        optimizer = OptimizerState(keys.value_at(self.state, place.optimizer))
-        optimizer, self.head_state = optimizer.take_head(place.parameter, is_per_class)
-        self.state = keys.with_value(self.state, place.optimizer, optimizer.tree)
-        for name, array in self.head_state.per_class.items():
-            if type(name) is not str:
-                raise saved.weight.file.error("is damaged: the head's optimizer state has no name.")
-            self.tensors[our_name(name)] = Shard(saved.weight.file, array)
-
-    @property
-    def is_first_generation(self) -> bool:
-        """Those heads override state_dict, which leaves out torch's entry for the module."""
-        return "" not in module_metadata(self.buffers)
-
-    @property
-    def counters(self) -> tuple[Any, ...]:
-        return step_count(self.state.get("epoch")), step_count(self.state.get("global_step"))
-
-    def described(self, head: Head) -> Head:
-        head = replace(head, buffers=self.buffers)
-        if self.head_state is None:
-            return head
-        return replace(head, step=self.head_state.step, settings=self.head_state.settings)
-
-
 @dataclass
 class _Comparison:
     """What one pass over all the ranks finds."""
@@ -185,7 +85,7 @@ class _Comparison:
     statistics_differ: bool = False
 
 
-def _compare(files: list[SourceFile], first: _Rank, parse: Callable[..., _Rank]) -> _Comparison:
+def _compare(files: list[SourceFile], first: Rank, parse: Callable[..., Rank]) -> _Comparison:
     parameters = set(torch_state.parameter_names(first.model))
     comparison = _Comparison()
     counters = []
@@ -202,7 +102,7 @@ def _compare(files: list[SourceFile], first: _Rank, parse: Callable[..., _Rank])
     return comparison
 
 
-def _is_same_backbone(first: _Rank, other: _Rank, suspects: list[str]) -> bool:
+def _is_same_backbone(first: Rank, other: Rank, suspects: list[str]) -> bool:
     """Ranks of one run can differ by rounding, and in buffers that we take for parameters."""
     weights = [name for name in suspects if name.endswith("weight")]
     matrices = [name for name in weights if len(first.model[name].shape) > 1]
@@ -230,34 +130,6 @@ def _has_sampled_state(tensors: dict[str, Shard]) -> bool:
     return any(shard.array.rows < tensors["weight"].array.rows for shard in tensors.values())
 
 
-def _peek(folder: Folder, name: str) -> RankFile | None:
-    """None if the file is something else, or is damaged."""
-    with suppress(PyshardError):
-        file = SourceFile(folder.location / name)
-        if torch_file.recognises(file, file.start(24)):
-            return _load(file)
-    return None
-
-
-def _moment(saved: RankFile) -> numbered.Save:
-    model = saved.state.get("model", {})
-    weights = {}
-    for name in torch_state.parameter_names(model):
-        array = model[name]
-        if name.endswith("weight") and isinstance(array, LazyArray) and len(array.shape) > 1:
-            weights[name] = array
-    return numbered.Save.of(saved.state, weights)
-
-
-def _are_ranks(pattern: str, names: Sequence[str], found: Sequence[RankFile]) -> bool:
-    """As opposed to the saves of a run on one GPU."""
-    if numbered.names_ranks(pattern) or len({saved.shape for saved in found}) > 1:
-        return True
-    if len(names) == 1:
-        return "*" in pattern and numbered.series_of(pattern, names).rank(names[0]) == 0
-    return not numbered.separate_saves([_moment(saved) for saved in found])
-
-
 def _series(folder: Folder, prefix: str) -> Series | None:
     """None for a file that is a checkpoint by itself."""
     if not prefix:
@@ -267,7 +139,7 @@ def _series(folder: Folder, prefix: str) -> Series | None:
     return numbered.series_of(prefix, numbered.families(folder.names)[prefix])
 
 
-def _holds_the_backbone(folder: Folder, rank: _Rank) -> bool:
+def _holds_the_backbone(folder: Folder, rank: Rank) -> bool:
     with suppress(PyshardError):
         tree = containers.load(SourceFile(folder.location / _MODEL))
         return isinstance(tree, dict) and tree.keys() == rank.model.keys()
@@ -333,8 +205,12 @@ class ArcfaceTorch(WritableFormat):
             if set(members).isdisjoint(names) or not members[0].endswith(_SUFFIXES):
                 continue
             # More than one is tried, so that a damaged rank is reported as that.
-            saves = [saved for name in numbered.sample(members) if (saved := _peek(folder, name))]
-            if saves and _are_ranks(pattern, members, saves):
+            saves = [
+                saved
+                for name in numbered.sample(members)
+                if (saved := arcface_file.peek(folder, name))
+            ]
+            if saves and arcface_file.are_ranks(pattern, members, saves):
                 found[pattern] = members
             elif saves:
                 found |= {name: [name] for name in members}
@@ -351,11 +227,11 @@ class ArcfaceTorch(WritableFormat):
     def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Reading:
         series = _series(folder, prefix)
         files = folder.rank_files(series) if series else [folder.file(prefix)]
-        load = lru_cache(_KEPT_RANKS)(_load)
-        layout = _Layout.of(load(files[0]), load(files[-1]))
+        load = lru_cache(_KEPT_RANKS)(arcface_file.load)
+        layout = Layout.of(load(files[0]), load(files[-1]))
 
-        def parse(file: SourceFile) -> _Rank:
-            return _Rank(load(file), layout)
+        def parse(file: SourceFile) -> Rank:
+            return Rank(load(file), layout)
 
         first = parse(files[0])
         comparison = _compare(files, first, parse)
@@ -427,7 +303,7 @@ class ArcfaceTorch(WritableFormat):
             "epoch": contents.role("epoch", 0),
             "global_step": contents.role("global_step", 0),
             "state_dict_backbone": contents.role("model", StateDict()),
-            _HEAD: layer,
+            HEAD: layer,
         }
         if contents.role("optimizer") is not None:
             tree["state_optimizer"] = contents.role("optimizer")

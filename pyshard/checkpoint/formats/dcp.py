@@ -177,7 +177,9 @@ class Dcp(WritableFormat):
             # All are found before any is taken, so that two of one shape are each other's twins.
             found = {dcp_heads.head_name(key): dcp_heads.find_keys(key, items) for key in centres}
             for name, each in found.items():
-                each.tensors = {tensor: k for tensor, k in each.tensors.items() if k in items}
+                # A neighbour may be another head, or have gone with one.
+                free = (items.keys() - set(centres)) | {each.tensors["weight"]}
+                each.tensors = {tensor: k for tensor, k in each.tensors.items() if k in free}
                 heads[name], paths[name] = _take_head(each, items)
                 owners[name] = each.owner
             values = {item.path: item.whole() for item in items.values()}

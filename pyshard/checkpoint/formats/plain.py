@@ -111,24 +111,28 @@ def _verdict(folder: Folder, pattern: str, names: Sequence[str], options: ReadOp
     return verdict._replace(numbering=Numbering.SAVES if is_whole else Numbering.RANKS)
 
 
-def _doubts(files: Sequence[LooseFile], key: str, is_listed: bool) -> list[str]:
-    """For files that are joined as the user or their names ask, against the evidence."""
+def _doubts(files: Sequence[LooseFile], key: str) -> list[str]:
+    """For files that are joined because a list or their names say so, against the evidence."""
     saves = [numbered.Save.of(each.tree, {}) for each in files]
-    for index, (first, second) in enumerate(pairwise(saves)):
-        if differing := first.differences(second):
-            return [
-                f"{files[index].file.name} and {files[index + 1].file.name} are joined as shards "
-                f"of one head, but they differ in {listed(differing, 3)}. They may be from "
-                "different saves."
-            ]
-    if is_listed and not numbered.names_ranks(next(iter(numbered.families([files[0].file.name])))):
-        verdict = judge(files[:4], key, is_named_by_rank=False)
-        if verdict.numbering is Numbering.SAVES:
-            return [
-                f"The listed files are joined as shards of one head, but they {verdict.evidence}. "
-                "If each holds a whole model, name just one."
-            ]
-    return []
+    differences = [first.differences(second) for first, second in pairwise(saves)]
+    differing = next(filter(None, differences), [])
+    if not differing and len(files) > 1:
+        first, last = (numbered.Save({}, files[i].other_weights(key)[0]) for i in (0, -1))
+        differing = first.differences(last)
+    if not differing:
+        return []
+    return [
+        f"The files are joined as the shards of one head, but they differ in "
+        f"{listed(differing, 3)}, as different saves would. If each holds a whole model, pass a "
+        "list of just one."
+    ]
+
+
+def _what_differs(first: LooseFile, second: LooseFile) -> str | None:
+    """The likeliest of the matrices that differ, if others are the same, as a backbone is."""
+    shared = {name: a for name, a in first.arrays.items() if is_matrix(a) and name in second.arrays}
+    differing = {k: a for k, a in shared.items() if not numbered.are_alike(a, second.arrays[k])}
+    return keys.likeliest_first(differing)[0] if 0 < len(differing) < len(shared) else None
 
 
 def _is_split(rows: Sequence[int], ranks: int, classes: int) -> bool:
@@ -152,7 +156,11 @@ class Plain(Format):
         return numbered.families(filter(NUMBER.search, names))
 
     def may_be_a_head(
-        self, folder: Folder, pattern: str, names: Sequence[str], shape: tuple[int, int] | None
+        self,
+        folder: Folder,
+        pattern: str,
+        names: Sequence[str],
+        shape: tuple[int, int] | None = None,
     ) -> bool:
         """Whether a family is a head's shards, perhaps damaged, and not a run's other output.
 
@@ -165,7 +173,11 @@ class Plain(Format):
         files = _readable(folder, numbered.sample(names))
         if not files:
             return is_named_a_head or is_named_by_rank
-        key = files[0].likeliest_key(None)
+        try:
+            beside_a_backbone = _what_differs(files[0], files[-1])
+        except PyshardError:
+            beside_a_backbone = None
+        key = beside_a_backbone or files[0].likeliest_key(None)
         centres = [each.arrays.get(key) for each in files]
         matrices = [a for a in centres if a and is_matrix(a) and a.dtype.name in CONVERTIBLE]
         if not matrices:
@@ -174,7 +186,7 @@ class Plain(Format):
             verdict = judge(files, key, is_named_by_rank=is_named_by_rank)
             if verdict.numbering is not Numbering.RANKS and not is_named_a_head:
                 return False
-        if is_named_a_head or keys.sounds_like_a_head(key):
+        if is_named_a_head or beside_a_backbone or keys.sounds_like_a_head(key):
             return True
         if _OF_OUTPUTS.search(pattern) or _OF_OUTPUTS.search(key):
             return False
@@ -219,12 +231,10 @@ class Plain(Format):
                 "num_classes",
                 "to check, or pass a list of the files",
             )
-        reading = self.read_files(files, options, is_listed=False)
+        reading = self.read_files(files, options)
         return replace(reading, next_file=f"a file after {files[-1].name}")
 
-    def read_files(
-        self, files: Sequence[SourceFile], options: ReadOptions, *, is_listed: bool = True
-    ) -> Reading:
+    def read_files(self, files: Sequence[SourceFile], options: ReadOptions) -> Reading:
         if len(files) > MAX_SHARDS:
             raise CheckpointError(f"There are {len(files)} shards; the limit is {MAX_SHARDS}.")
         files, _ = _in_order(files)
@@ -248,12 +258,13 @@ class Plain(Format):
 
         taken = [paths[0][name] for name in head.tensors]
         lost = _left_out(ranks[0], taken, {head.num_classes, head.partition.sizes[0]})
+        lost += _doubts(ranks, centres[0])
         return Reading(
             contents=Contents(heads={DEFAULT_HEAD: head}),
             format=self.name,
             location=files[0].location.parent,
             files=files,
-            lost=lost + _doubts(ranks, centres[0], is_listed),
+            lost=[" ".join(lost)] if lost else [],
         )
 
 

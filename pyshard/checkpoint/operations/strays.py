@@ -63,6 +63,10 @@ def _widths(shapes: Iterable[Shape]) -> set[int]:
     return widths | ({rows for rows, _ in matrices} & {columns for _, columns in matrices})
 
 
+def _is_network(tensors: list[_Tensor]) -> bool:
+    return sum(tensor.kind.endswith("weight") for tensor in tensors) > 1
+
+
 class _Search:
     """For the tensors that may belong to one head's classes."""
 
@@ -79,7 +83,7 @@ class _Search:
         """A classifier of its own, or a vector that belongs to no layer."""
         shapes = {tensor.shape for tensor in tensors}
         lengths = self._lengths - _widths(shapes) - {self._width}
-        suspects = set()
+        suspects: set[Shape] = set()
         if self._classes in lengths:
             classifier = self._classes, self._width
             suspects.add(classifier[::-1] if is_transposed else classifier)
@@ -130,6 +134,10 @@ def find(contents: Contents, heads: Mapping[str, Head]) -> list[str]:
     backbone = _tensors(model, contents.role("model"), seen)
     state = {key: _tensors(key, tree, seen) for key, tree in contents.state.items()}
     leftovers = [_tensors(name, tree, seen) for name, tree in _leftovers(contents)]
+
+    if not backbone:  # The user may have chosen any key for it.
+        networks = [key for key, tensors in state.items() if _is_network(tensors)]
+        backbone = state.pop(networks[0]) if networks else []
 
     found = []
     for name, head in heads.items():

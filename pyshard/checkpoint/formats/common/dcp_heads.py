@@ -65,7 +65,7 @@ def find_heads(items: Mapping[str, Item], options: ReadOptions, location: Locati
     weights = [key for key in matrices if not _belongs_to_another(key, items)]
     sharded = [key for key in others if len(items[key].chunks) > 1]
     if options.key:
-        found = [key for key in matrices if key == options.key]
+        found = [key for key in items if key == options.key and len(_shape(items[key])) == 2]
     elif ours:
         found = ours
     elif sharded:
@@ -125,7 +125,7 @@ class _Search:
                 self._neighbours.append(other)
             elif match and _is_optimizer_state(other, item):
                 self._entries[Owner(match["optimizer"], match["parameter"])][match["name"]] = other
-            elif shape := _shape(item):
+            elif (shape := _shape(item)) and not keys.sounds_like_state(other):
                 self._network[other] = shape
 
     def _is_neighbour(self, key: str) -> bool:
@@ -144,10 +144,11 @@ class _Search:
         tail = f".{owner.parameter}"
         if not f".{key}".endswith(tail):
             return False
-        rivals = [other for other in self._network if f".{other}".endswith(tail)]
-        # "0.weight" is rather the backbone's first layer than "head.0.weight".
-        is_rival = any(len(other) < len(key) for other in rivals)
-        return not is_rival or "." not in owner.parameter or key.endswith(f"model{tail}")
+        shape = _shape(self._items[key])
+        alike = [other for other, own in self._network.items() if own == shape]
+        rivals = [other for other in alike if f".{other}".endswith(tail)]
+        is_nearest = all(other.count(".") > key.count(".") for other in rivals)
+        return is_nearest or key == f"model{tail}"
 
     def _has_state_like_the_centres(self, owner: Owner) -> bool:
         return any(_shape(self._items[key]) == self._shape for key in self._entries[owner].values())
@@ -165,6 +166,10 @@ class _Search:
                     sharded_alike.append(owner)
             return sharded_alike
 
+        # Position can tell the centres from a layer that feeds another, but not from a second head.
+        inputs = {shape[1] for shape in self._network.values() if len(shape) > 1}
+        if self._shape[0] not in inputs:
+            return []
         prefix = owners[0].optimizer
         values = {i.path: i.whole() for k, i in self._items.items() if k.startswith(prefix)}
         trees = [node for _, node in keys.nodes(dcp_folder.nested(values)) if is_optimizer(node)]
@@ -196,7 +201,10 @@ class _Search:
             name = key.removeprefix(self._stem)
             if key == self._key:
                 continue
-            if name in _BESIDE and _shape(self._items[key]):
+            shape = _shape(self._items[key])
+            # Beside a "weight", one that does not fit shows damage. Elsewhere it is another's.
+            fits = self._key.endswith("weight") or shape in (self._shape, self._shape[:1])
+            if name in _BESIDE and shape and fits:
                 found.tensors[name] = key
             elif name == "step":
                 found.step = key

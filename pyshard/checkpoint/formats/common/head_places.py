@@ -140,7 +140,7 @@ def extras(first: RankFile, last: RankFile) -> dict[str, KeyPath]:
     in_last = keys.arrays(last.state)
     backbone = {array.shape for array in keys.arrays(first.state.get("model")).values()}
     entries = {(*path, "state") for path in optimizers(first.state)}
-    found = {}
+    found: dict[str, KeyPath] = {}
     for path, array in keys.arrays(first.state).items():
         if path[0] == "model" or not _follows([array, in_last.get(path)], ranks):
             continue

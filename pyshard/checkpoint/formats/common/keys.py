@@ -22,6 +22,8 @@ def dotted(path: KeyPath) -> str:
 
 def _spelt(key: Any) -> str:
     """A pickle's key can be any tree, or a number that is too long to print."""
+    if type(key) is tuple and not any(type(part) is tuple for part in key):
+        return dotted(key)
     return str(key) if type(key) is str or (type(key) is int and abs(key) < 2**63) else "_"
 
 

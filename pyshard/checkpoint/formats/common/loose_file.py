@@ -175,8 +175,8 @@ def judge(files: Sequence[LooseFile], key: str, *, is_named_by_rank: bool) -> Ve
         for first, second in (*pairwise(saves), *pairwise(doubts)):
             if differing := first.differences(second):
                 return Verdict(Numbering.UNCLEAR, f"differ in {listed(differing, 3)}")
-    centres = [numbered.Save({}, {key: each.arrays[key]}) for each in files]
+    centres = [each.arrays[key] for each in files]
     has_backbone = any(weights[0])
-    if has_backbone and not any(first.differences(second) for first, second in pairwise(centres)):
-        return Verdict(Numbering.UNCLEAR, "begin with the same centres")
+    if has_backbone and all(numbered.are_alike(*pair) for pair in pairwise(centres)):
+        return Verdict(Numbering.UNCLEAR, "have the same centres")
     return Verdict(Numbering.RANKS)

@@ -12,6 +12,7 @@ from pyshard.checkpoint.formats.common import keys
 from pyshard.checkpoint.formats.common.folder import Series
 from pyshard.checkpoint.optimizer_state import step_count
 from pyshard.checkpoint.streaming.lazy import LazyArray, Slice
+from pyshard.checkpoint.streaming.reader import CHUNK_BYTES
 
 NUMBER = re.compile(r"[0-9]+")
 # The word just before a number.
@@ -83,12 +84,17 @@ class Save(NamedTuple):
     @staticmethod
     def of(tree: Any, weights: dict[str, LazyArray]) -> "Save":
         counters = {}
+        loaded = set()
         for path, node in keys.nodes(tree):
-            if not path or not _COUNTER.search(keys.dotted(path[-1:])):
+            name = keys.dotted(path[-1:])
+            if (match := _COUNTER.search(name)) is None:
                 continue
-            # One for each name: there can be hundreds, and each is a read.
-            if path[-1] not in counters and (count := step_count(node)) is not None:
-                counters[path[-1]] = count
+            if isinstance(node, LazyArray):  # Each layer may have one, and each is a read.
+                if match[2] in loaded:
+                    continue
+                loaded.add(match[2])
+            if (count := step_count(node)) is not None:
+                counters.setdefault(name, count)
         return Save(counters, weights)
 
     def differences(self, other: "Save") -> list[str]:
@@ -102,9 +108,22 @@ class Save(NamedTuple):
         return [name for name in last if _differ(self.weights[name], other.weights[name])]
 
 
+def _checksums(array: LazyArray) -> list[int]:
+    return [crc for payload in array.payloads() for crc in payload.crcs]
+
+
+def are_alike(first: LazyArray, second: LazyArray) -> bool:
+    """By their checksums if they have any, since checking a few rows would read them all."""
+    if _checksums(first) and _checksums(second) and _checksums(first) != _checksums(second):
+        return False
+    return not _differ(first, second)
+
+
 def _differ(first: LazyArray, second: LazyArray) -> bool:
     if first.shape != second.shape:
         return True
+    if max(first.row_bytes, second.row_bytes) > CHUNK_BYTES:
+        return False
     rows = range(min(first.rows, first.block_rows, _COMPARED_ROWS))
     ours, theirs = (Slice(array, rows).load().astype(np.float64) for array in (first, second))
     with np.errstate(all="ignore"):
