@@ -32,8 +32,8 @@ from pyshard.storage.store import Location
 
 # The other options apply to all, or are checked when the checkpoint is chosen.
 _FORMATS_THAT_USE = {
-    "key": ("plain", "dcp", "plsc", "plsc-2.3"),
-    "class_axis": ("plain", "plsc", "plsc-2.3"),
+    "key": ("plain", "dcp", "plsc", "plsc-2.3", "cvlface", "tface"),
+    "class_axis": ("plain", "plsc", "plsc-2.3", "tface"),
 }
 
 
