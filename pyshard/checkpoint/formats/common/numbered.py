@@ -83,7 +83,7 @@ class Save(NamedTuple):
 
     @staticmethod
     def of(tree: Any, weights: dict[str, LazyArray]) -> "Save":
-        counters = {}
+        counters: dict[str, int] = {}
         loaded = set()
         for path, node in keys.nodes(tree):
             name = keys.dotted(path[-1:])
