@@ -5,7 +5,7 @@ import math
 import operator
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
 from typing import Any
 
@@ -118,6 +118,10 @@ def listed(items: Iterable[object], limit: int = 8) -> str:
     names = [str(item) for item in items]
     more = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + more
+
+
+def is_or_are(items: Sized) -> str:
+    return "is" if len(items) == 1 else "are"
 
 
 def integer(value: Any, name: str, minimum: int | None = None) -> int:

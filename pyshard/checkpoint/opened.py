@@ -206,6 +206,10 @@ class Unopened:
     def opened(self) -> Opened:
         return opened(self.path, self.options)
 
+    def forget(self) -> None:
+        """So that it is opened again."""
+        vars(self).pop("opened", None)
+
 
 Source = Checkpoint | Unopened | Location | PathLike | Sequence[PathLike]
 

@@ -18,13 +18,14 @@ import torch
 from torch import Tensor
 
 from pyshard import private_api
+from pyshard.checkpoint.formats.common.shards import OWN_CLASSES
 from pyshard.errors import ArgumentError, WeightsError
 from pyshard.head.keys import key
 from pyshard.head.shard import Shard
 from pyshard.training.row_gradient import RowGradient
 
 # torch's `get_state_dict` wants every key to be the name of an attribute.
-RECORD = "_shard"
+RECORD = OWN_CLASSES
 
 
 class Holding(NamedTuple):

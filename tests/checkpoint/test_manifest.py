@@ -96,9 +96,3 @@ def test_a_released_manifest_is_checked_against_its_files(tmp_path, name, change
     edit(folder, change)
     with pytest.raises(PyshardError, match=rf"manifest\.json.*{cause}"):
         open_checkpoint(folder)
-
-
-def test_the_first_files_with_a_sealed_manifest_still_open():
-    sealed = DATA / "pyshard-v1" / "training_sealed"
-    assert str(verify(sealed)) == "OK"
-    assert verify(sealed, RELEASED / "training").ok

@@ -87,8 +87,9 @@ def test_three_ranks_resume_on_two_as_if_unbroken(tmp_path, kind):
 
 
 @allow(SCHEDULE)
-def test_a_run_saved_in_version_1_still_resumes(tmp_path):
-    pyshard.convert(DATA / "pyshard-v1" / "training", tmp_path / "run", world_size=5)
+@pytest.mark.parametrize("name", ["training", "training_sealed"])
+def test_a_run_saved_in_version_1_still_resumes(tmp_path, name):
+    pyshard.convert(DATA / "pyshard-v1" / name, tmp_path / "run", world_size=5)
     expected, _ = train(tmp_path / "unbroken", optim.AdamW, 10)
     assert_close(train(tmp_path / "run", optim.AdamW, 10)[0], expected[5:], rtol=1e-5, atol=0)
 

@@ -29,7 +29,7 @@ from pyshard.checkpoint.formats.common.format import ReadOptions, WritableFormat
 from pyshard.checkpoint.formats.common.head_places import MAIN_OPTIMIZER, Place
 from pyshard.checkpoint.formats.common.keys import KeyPath
 from pyshard.checkpoint.formats.common.shards import Shard
-from pyshard.checkpoint.inert.tree import StateDict, checked
+from pyshard.checkpoint.inert.tree import StateDict
 from pyshard.checkpoint.leftovers import PerRank, RankState, Record
 from pyshard.checkpoint.optimizer_state import (
     OptimizerState,
@@ -67,10 +67,7 @@ class _Fork(Record):
 
     @classmethod
     def from_tree(cls, tree: Any) -> Self:
-        before, after, digits = tree["files"]
-        files = Series(checked(before, str), checked(after, str), checked(digits, int))
-        if not 0 < digits < 256 or any(mark in before + after for mark in "/\0"):
-            raise ValueError("its pattern is no file's name")
+        files = Series.from_tree(tree["files"])
         place = None if tree["place"] is None else Place(*tree["place"])
         return cls(files=files, place=place, extras=dict(tree["extras"]))
 

@@ -10,7 +10,7 @@ from pyshard.checkpoint.formats.common.device_tags import DeviceTags, Tagged
 from pyshard.checkpoint.formats.common.folder import Folder, Series
 from pyshard.checkpoint.formats.common.format import ReadOptions, WritableFormat, WriteOptions
 from pyshard.checkpoint.formats.common.shards import Shard
-from pyshard.checkpoint.inert.tree import StateDict
+from pyshard.checkpoint.inert.tree import StateDict, checked
 from pyshard.checkpoint.leftovers import Record
 from pyshard.checkpoint.streaming.lazy import zeros
 from pyshard.checkpoint.streaming.sink import Sink
@@ -27,7 +27,7 @@ class _Record2021(Record):
 
     @classmethod
     def from_tree(cls, tree: Any) -> Self:
-        return cls(prefix=tree["prefix"], tags=DeviceTags.from_tree(tree))
+        return cls(prefix=checked(tree["prefix"], str), tags=DeviceTags.from_tree(tree))
 
 
 def _series(prefix: str) -> dict[str, Series]:

@@ -1,5 +1,6 @@
 """CVLface: padded shards in `classifier_rank<r>.pt`, with the class count in `config.yaml`."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -18,7 +19,7 @@ from pyshard.checkpoint.leftovers import PerRank, RankState, Record
 from pyshard.checkpoint.optimizer_state import OptimizerState, is_matrix, our_name, torch_name
 from pyshard.checkpoint.streaming.lazy import InMemory, Joined, LazyArray
 from pyshard.checkpoint.streaming.sink import Sink
-from pyshard.errors import listed, warn
+from pyshard.errors import CheckpointError, listed, warn
 from pyshard.partition import Partition
 from pyshard.storage.text import decode
 
@@ -62,9 +63,10 @@ class _Record(Record):
 
     @classmethod
     def from_tree(cls, tree: Any) -> Self:
+        count = tree["count"]
         return cls(
-            count=None if tree["count"] is None else _ClassCount(*tree["count"]),
-            settings=tree["settings"][0] if tree["settings"] else None,
+            count=None if count is None else _ClassCount(*(checked(n, int) for n in count)),
+            settings=checked(tree["settings"][0], bytes) if tree["settings"] else None,
             key=checked(tree.get("key", _KEY), str),
             places=layer.places_from_tree(tree.get("places", {})),
         )
@@ -100,6 +102,17 @@ def _find_class_count(text: str) -> _ClassCount | None:
     if isinstance(node, yaml.ScalarNode) and node.value.isdigit():
         return _ClassCount(int(node.value), node.start_mark.index, node.end_mark.index)
     return None
+
+
+def _with_class_count(config: LazyArray, num_classes: int) -> bytes:
+    """It is found again, since the recorded place may count a byte order mark."""
+    count = None
+    with suppress(ValueError, RecursionError):
+        text = decode(config.load().tobytes())
+        count = _find_class_count(text)
+    if count is None:
+        raise CheckpointError(f"The checkpoint's copy of {_CONFIG} is damaged.")
+    return f"{text[: count.start]}{num_classes}{text[count.stop :]}".encode()
 
 
 def _read_record(folder: Folder) -> _Record:
@@ -179,7 +192,7 @@ def _read_optimizer(folder: Folder, head: Head, ranks: _Ranks) -> _Optimizer:
 def _optimizer_tree(contents: Contents) -> Any:
     """With the head's state only on one rank, since every rank loads the same file."""
     head, tree = contents.head, contents.role("optimizer")
-    names = layer.optimizer_state(head)
+    names = head.optimizer_state
     if not names:
         return tree
     if contents.world_size > 1 or not tree:
@@ -191,7 +204,7 @@ def _optimizer_tree(contents: Contents) -> Any:
     entry: dict[str, LazyArray] = {torch_name(name): head.tensors[name] for name in names}
     if "exp_avg" in names:
         entry["step"] = InMemory(np.array(head.step or 0, np.float32))
-    return OptimizerState(tree).with_entry(head.parameter, entry).tree
+    return torch_state.stored_optimizer(contents).with_entry(head.parameter, entry).tree
 
 
 def _for_ranks(record: _Record, world_size: int) -> _Record:
@@ -277,10 +290,7 @@ class Cvlface(WritableFormat):
         if _CONFIG not in contents.companions:
             sink.write(_CONFIG, f"dataset:\n  num_classes: {num_classes}\n".encode())
         elif record.count and record.count.value != num_classes:
-            text = decode(contents.companions[_CONFIG].load().tobytes())
-            # The recorded place may count a byte order mark, which the text has lost.
-            _, start, stop = _find_class_count(text) or record.count
-            sink.write(_CONFIG, f"{text[:start]}{num_classes}{text[stop:]}".encode())
+            sink.write(_CONFIG, _with_class_count(contents.companions[_CONFIG], num_classes))
 
     def _write_layers(self, contents: Contents, record: _Record, sink: Sink) -> None:
         rows = contents.head.partition.sizes[0]

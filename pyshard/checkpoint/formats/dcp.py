@@ -27,7 +27,7 @@ from pyshard.checkpoint.optimizer_state import (
 )
 from pyshard.checkpoint.streaming.lazy import Slice
 from pyshard.checkpoint.streaming.sink import Sink
-from pyshard.errors import PyshardError, warn
+from pyshard.errors import CheckpointError, PyshardError, warn
 from pyshard.partition import Partition
 
 
@@ -43,7 +43,17 @@ class _Record(Record):
 
     @classmethod
     def from_tree(cls, tree: Any) -> Self:
-        return cls(values=tree["values"], paths=tree["paths"])
+        values = {_checked_path(path): value for path, value in tree["values"].items()}
+        paths = {}
+        for head, tensors in tree["paths"].items():
+            paths[head] = {tensor: _checked_path(path) for tensor, path in tensors.items()}
+        return cls(values=values, paths=paths)
+
+
+def _checked_path(path: Any) -> KeyPath:
+    if type(path) is not tuple or not path or any(type(part) not in (str, int) for part in path):
+        raise ValueError("a key is malformed")
+    return path
 
 
 def _take_head(found: HeadKeys, items: dict[str, Item]) -> tuple[Head, dict[str, KeyPath]]:
@@ -116,7 +126,7 @@ def _laid_out(contents: Contents) -> _Record:
     """For contents from another format."""
     taken = {contents.key_of("model"), contents.key_of("optimizer")}
     tree = {key: value for key, value in contents.state.items() if key not in taken}
-    backbone = contents.role("model") or {}
+    backbone = torch_state.stored_backbone(contents)
     tree["model"] = {f"backbone.{key}": value for key, value in backbone.items()}
     paths = {}
     for name, head in contents.heads.items():
@@ -207,6 +217,10 @@ class Dcp(WritableFormat):
         for name, head in contents.heads.items():
             ranks = [head.shard(rank) for rank in range(contents.world_size)]
             for tensor in head.tensors:
+                if tensor not in record.paths.get(name, ()):
+                    raise CheckpointError(
+                        f"The checkpoint's record of its dcp files has no key for {tensor}."
+                    )
                 items.append(Item(record.paths[name][tensor], [shard[tensor] for shard in ranks]))
         dcp_folder.save({key_of(item.path): item for item in items}, sink)
 

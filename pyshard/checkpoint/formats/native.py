@@ -19,7 +19,7 @@ from pyshard.checkpoint.formats.common.folder import Folder
 from pyshard.checkpoint.formats.common.format import ReadOptions, WritableFormat, WriteOptions
 from pyshard.checkpoint.formats.common.shards import Shard
 from pyshard.checkpoint.inert import json_tree
-from pyshard.checkpoint.inert.tree import checked, require_shallow
+from pyshard.checkpoint.inert.tree import checked, checked_array, require_shallow
 from pyshard.checkpoint.leftovers import Leftovers, UndecodedRecord
 from pyshard.checkpoint.streaming.lazy import InMemory, LazyArray
 from pyshard.checkpoint.streaming.reader import checksum
@@ -214,7 +214,7 @@ def _read_leftovers(origin: str, parts: Mapping[str, Any]) -> Leftovers | None:
     record = None if parts["native"] is None else UndecodedRecord(parts["native"])
     companions = {}
     for name, data in parts["companions"].items():
-        companions[checked(name, str)] = checked(data, LazyArray)
+        companions[checked(name, str)] = checked_array(data)
     if not origin and record is None and not companions:
         return None
     return Leftovers(origin=origin, record=record, companions=companions)

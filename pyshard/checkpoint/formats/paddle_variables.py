@@ -59,8 +59,9 @@ class _Record(Record):
 
     @classmethod
     def from_tree(cls, tree: Any) -> Self:
-        series = {tensor: Series(*parts) for tensor, parts in tree["names"].items()}
-        return cls(meta=tree["meta"], is_static=tree["static"], series=series)
+        series = {tensor: Series.from_tree(parts) for tensor, parts in tree["names"].items()}
+        meta = None if tree["meta"] is None else checked(tree["meta"], dict)
+        return cls(meta=meta, is_static=bool(tree["static"]), series=series)
 
 
 class _Sizes(NamedTuple):
@@ -218,6 +219,10 @@ class _Variables(WritableFormat):
         head = contents.head
         default = self._default_record(head)
         record = contents.record(_Record) or default
+        if unnamed := [tensor for tensor in head.tensors if tensor not in record.series]:
+            raise CheckpointError(
+                f"The checkpoint's record of its {self.name} files has none for {listed(unnamed)}."
+            )
         files = {}
         for rank in range(contents.world_size):
             for tensor, array in head.shard(rank).items():
@@ -231,7 +236,13 @@ class _Variables(WritableFormat):
                 meta[key] = contents.world_size
             elif key in _EMBEDDING_SIZE:
                 meta[key] = head.embedding_size
-        sink.write(_META, json.dumps(meta).encode())
+        try:
+            text = json.dumps(meta)
+        except (TypeError, ValueError) as error:
+            raise CheckpointError(
+                f"The checkpoint's settings do not fit {_META}: {error}."
+            ) from error
+        sink.write(_META, text.encode())
 
 
 class ArcfacePaddle(_Variables):

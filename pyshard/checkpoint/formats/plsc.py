@@ -10,8 +10,8 @@ import numpy as np
 
 from pyshard.checkpoint.containers import paddle_file
 from pyshard.checkpoint.containers.paddle_file import NAME_TABLE
-from pyshard.checkpoint.contents import DEFAULT_HEAD, Contents, Convention, Head, Reading
-from pyshard.checkpoint.formats.common import fused, layer, plsc_files, shards
+from pyshard.checkpoint.contents import DEFAULT_HEAD, Contents, Convention, Head, Reading, is_extra
+from pyshard.checkpoint.formats.common import fused, keys, layer, plsc_files, shards
 from pyshard.checkpoint.formats.common.folder import Folder
 from pyshard.checkpoint.formats.common.format import ReadOptions, WritableFormat, WriteOptions
 from pyshard.checkpoint.formats.common.plsc_files import (
@@ -73,13 +73,13 @@ class _Record(Record):
         plsc_files.checked_optimizer(tree["optimizer"])
         checked(tree["group"].get("params", []), list)
         return cls(
-            prefix=tree["prefix"],
+            prefix=checked(tree["prefix"], str),
             key=key,
             variable=variable,
             places=layer.places_from_tree(tree.get("places", {})),
             variables={k: checked(v, str) for k, v in tree.get("variables", {}).items()},
             group=tree["group"],
-            scalars=tree["scalars"],
+            scalars=checked(tree["scalars"], dict),
             # Release 0.1.0 kept `sub_weight` with the backbone.
             params=plsc_files.without_copies(tree["params"], key, variable),
             optimizer=tree["optimizer"],
@@ -162,11 +162,8 @@ class Plsc(WritableFormat):
 
         lost = extras.lost + first.lost
         model = arrays(files.params)
-        if (
-            is_sharded
-            and files.optimizer.get("state")
-            and not folder.members(names.rank_optimizers)
-        ):
+        has_backbone_state = is_sharded and bool(files.optimizer.get("state"))
+        if has_backbone_state and not folder.members(names.rank_optimizers):
             absent = names.rank_optimizers.name(0)
             lost.append(f"There is no {absent}, so the head has no optimizer state.")
         lengths = layer.class_lengths(head)
@@ -275,7 +272,7 @@ class Plsc(WritableFormat):
 
     def _fused(self, head: Head, record: _Record, optimizer: OptimizerState) -> OptimizerState:
         """With the head's state where PLSC keeps it on one GPU."""
-        names = layer.optimizer_state(head)
+        names = head.optimizer_state
         state = {PLSC_NAMES.get(name, name): head.tensors[name] for name in names}
         if self.class_axis == 1:  # Its state would have to be streamed a column at a time.
             state = {}
@@ -305,14 +302,14 @@ class Plsc(WritableFormat):
         for path, value in layer.entries_of(
             head, rank, record.places, beside=(record.key,)
         ).items():
-            params[layer.dotted(path)] = value
+            params[keys.dotted(path)] = value
         table = {k: renumbered(v, rank) for k, v in record.variables.items() if k in params}
         return {**params, NAME_TABLE: {record.key: variable} | table}
 
     def _entry(self, head: Head, rank: int, record: _Record, variable: str) -> Entry:
         """A rank's centres' entry in the optimizer, which is empty if there is none."""
         shard = head.shard(rank)
-        names = [name for name in shard if name != "weight" and not name.startswith(layer.BUFFER)]
+        names = [name for name in shard if name != "weight" and not is_extra(name)]
         if not names:
             return {}
         entry = dict(record.scalars)

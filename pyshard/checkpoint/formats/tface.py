@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 from pyshard.checkpoint import containers
 from pyshard.checkpoint.containers import torch_file
 from pyshard.checkpoint.contents import Contents, Head, Reading
-from pyshard.checkpoint.formats.common import device_tags, layer, shards, torch_state
+from pyshard.checkpoint.formats.common import device_tags, keys, layer, shards, torch_state
 from pyshard.checkpoint.formats.common.device_tags import DeviceTags, Tagged
 from pyshard.checkpoint.formats.common.folder import Folder, Series, require_same
 from pyshard.checkpoint.formats.common.format import ReadOptions, WritableFormat, WriteOptions
@@ -48,8 +48,8 @@ class _Record(Record):
     def from_tree(cls, tree: Any) -> Self:
         places = tree.get("places", {})
         return cls(
-            prefix=tree["prefix"],
-            bare=tree["bare"],
+            prefix=checked(tree["prefix"], str),
+            bare=checked(tree["bare"], list),
             tags=DeviceTags.from_tree(tree),
             places={name: layer.places_from_tree(each) for name, each in places.items()},
             meta=tree.get("meta"),
@@ -105,13 +105,13 @@ def _read_rank(file: SourceFile, key: str | None) -> _Rank:
 
 def _class_axis(path: layer.Path, kernels: list[Shard], options: ReadOptions) -> int:
     """A fork that has renamed the centres may have turned them too."""
-    if len(path) == 1 or layer.dotted(path).endswith(_KEY):
+    if len(path) == 1 or keys.dotted(path).endswith(_KEY):
         return 1
     for axis in (shards.uneven_axis(kernels), options.class_axis):
         if axis is not None:
             return axis
     file, array = kernels[0]
-    problem = f"{file.location} has {layer.dotted(path)} of shape {array.shape}."
+    problem = f"{file.location} has {keys.dotted(path)} of shape {array.shape}."
     raise ambiguous(problem, "class_axis", "as 0 if its rows are the classes, or 1 if its columns")
 
 
@@ -146,7 +146,7 @@ def _sort_out(ranks: list[_Rank], branches: dict[str, _Branch]) -> dict[str, lay
             entries[owners[path]][number][path] = value
     layers = {}
     for name, (head, place, _) in branches.items():
-        prefix = layer.dotted(place.path).rpartition(".")[0] + "."
+        prefix = keys.dotted(place.path).rpartition(".")[0] + "."
         layers[name] = layer.sort_out(
             head, entries[name], prefix=prefix, class_axis=place.class_axis
         )

@@ -6,7 +6,15 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from pyshard.checkpoint.inert.tree import Global, Instance, StateDict, Storage, as_global, checked
+from pyshard.checkpoint.inert.tree import (
+    Global,
+    Instance,
+    StateDict,
+    Storage,
+    as_global,
+    checked,
+    checked_array,
+)
 from pyshard.checkpoint.streaming.lazy import LazyArray
 from pyshard.checkpoint.streaming.source import MAX_NESTING, MAX_NODES, Payload
 from pyshard.checkpoint.streaming.stored import bytes_of
@@ -138,9 +146,7 @@ def decode(document: Any, arrays: Mapping[str, LazyArray]) -> Any:
                 return _instance(*body)
             case "$storage":
                 kind, array, device = body
-                return Storage(
-                    checked(kind, Global), checked(array, LazyArray), checked(device, str)
-                )
+                return Storage(checked(kind, Global), checked_array(array), checked(device, str))
             case "$tensor":
                 return arrays[body]
         return _COLLECTIONS[tag](body)

@@ -68,6 +68,12 @@ def checked(node: Any, kind: type[Node]) -> Node:
     return node
 
 
+def checked_array(node: Any) -> LazyArray:
+    if not isinstance(node, LazyArray):
+        raise TypeError(f"it has a {type(node).__name__} in place of an array")
+    return node
+
+
 def module_metadata(state: Any) -> dict[str, dict[str, Any]]:
     """What torch stores beside a state dict, by module."""
     attributes = getattr(state, "attributes", None)

@@ -13,12 +13,14 @@ from pyshard.checkpoint.inert.tree import updated
 from pyshard.checkpoint.opened import Opened
 from pyshard.checkpoint.operations.strays import warn_of_strays
 from pyshard.checkpoint.streaming.lazy import Converted, LazyArray, zeros
-from pyshard.errors import ArgumentError, ArgumentTypeError, ambiguous, listed, warn
+from pyshard.errors import ArgumentError, ArgumentTypeError, ambiguous, is_or_are, listed, warn
 from pyshard.resharding.dtypes import CONVERTIBLE, dtype_name, numpy_dtype
 
 Tensors = dict[str, LazyArray]
 
 _FLOAT32 = np.dtype(np.float32)
+# What `save_training_state` adds, which its user has never heard of by name.
+_OURS = {"_rng": "the random streams", "draw": "the count of samples drawn"}
 _PARTS = {"model": "backbone", "optimizer": "backbone's optimizer state", "scheduler": "scheduler"}
 
 
@@ -172,7 +174,7 @@ class Adaptation:
         if lost := [key for key in source.state if key not in kept]:
             warn(
                 f"The {target.name} format has no place for these, which are left out: "
-                f"{listed(lost)}."
+                f"{listed(_OURS.get(key, key) for key in lost)}."
             )
         if lacking := [_PARTS.get(role, role) for role in target.roles if role not in state]:
             warn(f"The output lacks what the source does not hold: {listed(lacking)}.")
@@ -193,7 +195,8 @@ class Adaptation:
         if expected is not None:
             head = _completed(head, expected, stored=tensors.keys())
         elif head.buffers and target.tensors is not None:
-            warn(f"The head's buffers are left out: {listed(head.buffers)}.")
+            names = [_OURS.get(name, name) for name in head.buffers]
+            warn(f"The head's buffers are left out: {listed(names)}.")
             head = replace(head, buffers={})
         return replace(head, partition=target.partition(head.num_classes, self.world_size))
 
@@ -211,7 +214,8 @@ class Adaptation:
         loses_precision = "master_weight" in lost and tensors["weight"].dtype.itemsize == 2
         if loses_precision or any(name != "master_weight" for name in lost):
             user = "The template's trainer" if expected else f"The {self.target.name} format"
-            message = f"{user} has no place for {listed(lost, len(lost))}, which is left out."
+            names = listed(lost, len(lost))
+            message = f"{user} has no place for {names}, which {is_or_are(lost)} left out."
             if loses_precision:
                 message += " With dtype float32 (--dtype) the centres are taken from master_weight."
             warn(message)

@@ -6,14 +6,16 @@ import numpy as np
 
 from pyshard.checkpoint.containers import numpy_file, safetensors_file, torch_file
 from pyshard.checkpoint.contents import describe
-from pyshard.checkpoint.opened import Source, opened
+from pyshard.checkpoint.opened import Opened, Source, opened
 from pyshard.checkpoint.operations.adapt import cast, float_dtype
+from pyshard.checkpoint.operations.one_save import Hold, on_one_save
 from pyshard.checkpoint.operations.publish import bytes_in, require_apart
 from pyshard.checkpoint.operations.strays import warn_of_strays
 from pyshard.checkpoint.streaming.lazy import Converted
 from pyshard.checkpoint.streaming.sink import Meter, Progress, Save, filling
 from pyshard.errors import ArgumentError, listed, warn
 from pyshard.storage.paths import PathLike, locate_path
+from pyshard.storage.store import Location
 
 _CONTAINERS: dict[str, Save] = {
     ".npz": numpy_file.save,
@@ -36,7 +38,22 @@ def merge(
     dtype = float_dtype(dtype)
     if destination.suffix not in _CONTAINERS:
         raise ArgumentError(f"{destination} must end in one of {listed(_CONTAINERS)}.")
-    source = opened(src)
+
+    def attempt(hold: Hold) -> None:
+        source = opened(src)
+        hold(source.reading.files)
+        _write(source, destination, dtype, overwrite, progress)
+
+    on_one_save([src], attempt)
+
+
+def _write(
+    source: Opened,
+    destination: Location,
+    dtype: np.dtype[Any] | None,
+    overwrite: bool,
+    progress: Progress | None,
+) -> None:
     head = source.head
     require_apart(destination, [source.reading], is_folder=False)
     staging = destination.stage_file(overwrite=overwrite)

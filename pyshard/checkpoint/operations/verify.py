@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyshard.checkpoint.containers import torch_file, zip_file
-from pyshard.checkpoint.contents import Head, Reading, describe
+from pyshard.checkpoint.contents import Head, Reading, describe, is_extra
 from pyshard.checkpoint.formats import native
 from pyshard.checkpoint.inert import tree
 from pyshard.checkpoint.opened import Opened, Source, opened, opened_expecting
@@ -17,6 +17,7 @@ from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.checkpoint.streaming.sink import Meter, Progress
 from pyshard.checkpoint.streaming.source import Payload
 from pyshard.errors import AmbiguousError, ChangedError, CheckpointError, ambiguous, listed
+from pyshard.resharding.dtypes import CONVERTIBLE
 from pyshard.storage.store import Location
 
 
@@ -111,6 +112,9 @@ class _Verification:
             holders = [side for side in sides if tensor in side.head.tensors]
             if len(holders) < len(sides):
                 self._report.notes.append(f"Only {holders[0].location} has {tensor}{suffix}.")
+            if len({side.head.tensors[tensor].shape for side in holders}) > 1:
+                self._report.problems.append(f"The {tensor}{suffix} differs in shape.")
+                continue
             self._report_on(tensor + suffix, holders, self._scan(tensor, holders))
 
     def _scan(self, tensor: str, sides: list[_Side]) -> list[_Findings]:
@@ -122,8 +126,11 @@ class _Verification:
         def look(rows: range) -> _Findings:
             chunks = []
             for index, array in enumerate(arrays):
-                chunks.append(array.chunk(rows, self._reader, f"side{index}", wide))
-            non_finite = [_first_class(~np.isfinite(chunk), rows) for chunk in chunks]
+                dtype = wide if array.dtype.name in CONVERTIBLE else array.dtype
+                chunks.append(array.chunk(rows, self._reader, f"side{index}", dtype))
+            non_finite: list[int | None] = [None] * len(chunks)
+            if not is_extra(tensor):  # A fork's may start from infinity, as a minimum does.
+                non_finite = [_first_class(~np.isfinite(chunk), rows) for chunk in chunks]
             difference = _first_difference(chunks[0], chunks[1], rows) if chunks[1:] else None
             return _Findings(len(rows), non_finite, difference)
 

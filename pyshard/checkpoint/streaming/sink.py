@@ -1,5 +1,6 @@
 """Files that are written: streamed through bounded buffers, and never mapped."""
 
+import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -43,6 +44,10 @@ class Meter:
 
 def _is_plain_name(name: Any) -> bool:
     if not isinstance(name, str) or "\0" in name or name == "..":
+        return False
+    try:
+        os.fsencode(name)
+    except UnicodeEncodeError:
         return False
     return PurePosixPath(name).name == name
 

@@ -5,17 +5,17 @@ from typing import Any
 
 from torch import Tensor
 
-from pyshard.checkpoint.contents import Contents, Head
+from pyshard.checkpoint.contents import BUFFER, Contents, Head
 from pyshard.checkpoint.formats.native import PYSHARD
 from pyshard.checkpoint.leftovers import Leftovers
 from pyshard.checkpoint.operations.snapshot import RNG, OwnShard, ResumeRecord, Snapshot
 from pyshard.checkpoint.optimizer_state import HeadState, OptimizerState, our_name
 from pyshard.checkpoint.streaming.tensors import lazy
-from pyshard.errors import ArgumentError, listed
+from pyshard.errors import ArgumentError, listed, warn
 from pyshard.training.head import PartialFC, own_shard, resumable_state
 from pyshard.training.rng import capture_streams
 from pyshard.training.state.heads import settings_of
-from pyshard.training.state.inventory import Inventory, state_without_heads
+from pyshard.training.state.inventory import Inventory, parameters_of, state_without_heads
 from pyshard.training.state.trees import inert
 
 
@@ -44,7 +44,44 @@ def _shard(head: PartialFC, inventory: Inventory) -> OwnShard:
     tensors = {"weight": lazy(head.weight)}
     for name in sorted(rows):
         tensors[our_name(name)] = lazy(rows[name])
+    for name, value in _per_class_entries(head).items():
+        tensors[BUFFER + name] = lazy(value)
     return OwnShard(head.partition, tensors)
+
+
+def _per_class_entries(head: PartialFC) -> dict[str, Tensor]:
+    """What a subclass or a margin keeps for each of this rank's classes, besides the centres."""
+    # Such lengths would be met by chance. All ranks must decide alike.
+    if {1, head.embedding_size} & set(head.partition.sizes):
+        return {}
+    entries = {}
+    for name, value in resumable_state(head).items():
+        is_filled = isinstance(value, Tensor) and value.numel() > 0
+        if name != "weight" and is_filled and value.shape[:1] == head.weight.shape[:1]:
+            entries[name] = value
+    return entries
+
+
+def _without_other_rows(
+    optimizer: OptimizerState, key: str, inventory: Inventory
+) -> OptimizerState:
+    """A head's other per-class parameters have rank 0's rows there, which no other rank may get."""
+    names = {}
+    for head_name, head in inventory.heads.items():
+        if head.partition.world_size > 1:
+            entries = _per_class_entries(head)
+            for name, parameter in head.named_parameters():
+                if name in entries:
+                    names[parameter] = f"{head_name}.{name}"
+    parameters = parameters_of(inventory.optimizers[key])
+    lost = {index: names[each] for index, each in enumerate(parameters) if each in names}
+    if not lost or not any(optimizer.entries.get(index) for index in lost):
+        return optimizer
+    warn(
+        f"The state that {key!r} keeps for {listed(lost.values())} is not saved, and will start "
+        "afresh: of a head's parameters, only the centres have theirs resharded."
+    )
+    return optimizer.without_entries(lost)
 
 
 def _shared(inventory: Inventory, shards: dict[str, OwnShard]) -> Contents:
@@ -60,8 +97,14 @@ def _shared(inventory: Inventory, shards: dict[str, OwnShard]) -> Contents:
         optimizer = OptimizerState(state[key])
         for name, index in head_indices[key].items():
             optimizer, head_state = optimizer.take_head(index)
+            if name in head_states and head_state.per_class:
+                warn(
+                    f"Two optimizers train the head {name!r}. The state that the second, {key!r}, "
+                    "keeps for its classes is not saved."
+                )
+                optimizer = optimizer.without_entries([index])
             head_states.setdefault(name, head_state)
-        state[key] = optimizer.tree
+        state[key] = _without_other_rows(optimizer, key, inventory).tree
 
     roles = inventory.roles
     heads = {}
@@ -90,5 +133,6 @@ def _shared(inventory: Inventory, shards: dict[str, OwnShard]) -> Contents:
 
 def _with_buffers(head: Head, live: PartialFC) -> Head:
     buffers: dict[str, Any] = resumable_state(live)
-    del buffers["weight"]
+    for name in ("weight", *_per_class_entries(live)):
+        del buffers[name]
     return replace(head, buffers=inert(buffers, "The head"))

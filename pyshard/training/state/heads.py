@@ -5,9 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
+from pyshard.checkpoint.contents import BUFFER, Head, is_extra
+from pyshard.checkpoint.streaming.lazy import Slice
+from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.errors import listed, warn
 from pyshard.training.head import PartialFC, resumable_state
-from pyshard.training.state.trees import materialise
+from pyshard.training.state.trees import materialise, read_tensor
 
 _PLAIN = (bool, int, float, str)
 
@@ -51,6 +54,25 @@ def load_buffers(head: PartialFC, buffers: Mapping[str, Any]) -> None:
     if unused:
         warn(f"The head has no place for these, which are left out: {listed(unused)}.")
     head.load_state_dict(state, strict=False)
+
+
+def load_extras(head: PartialFC, stored: Head, reader: Reader) -> None:
+    """A fork's other per-class tensors, into buffers of the same name and a fitting shape."""
+    own = resumable_state(head)
+    unused = []
+    for name, array in stored.tensors.items():
+        if not is_extra(name):
+            continue
+        key = _own_key(name.removeprefix(BUFFER), [name], own) if name.startswith(BUFFER) else None
+        live = own.get(key or "")
+        rows = Slice(array, head.partition.range(head.rank))
+        fitting = [each for each in (rows, array) if each.shape == getattr(live, "shape", None)]
+        if isinstance(live, Tensor) and fitting:
+            live.copy_(read_tensor(fitting[0], reader))
+        else:
+            unused.append(name)
+    if unused:
+        warn(f"The head has no place for these, which are left out: {listed(unused)}.")
 
 
 def _own_key(name: str, stored: Collection[Any], own: Collection[str]) -> str | None:

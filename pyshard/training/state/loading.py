@@ -52,7 +52,6 @@ class _Restoration:
         self._resume: ResumeRecord | None = None
         if self._contents.origin == PYSHARD.origin:
             self._resume = self._contents.record(ResumeRecord)
-        source.warn_of_losses()
         self._heads = [self._pair_head(name, options.momentum_scale) for name in inventory.heads]
 
         # The stored key for each live object that has one.
@@ -64,6 +63,7 @@ class _Restoration:
         for key in inventory.modules:
             if (found := self._match_module(key, options.key)) is not None:
                 self._matches[key] = found
+        source.warn_of_losses()
         self._warn_of_absent_objects()
         self._warn_of_dropped_values()
         self._loaded_optimizers: list[Optimizer] = []
@@ -216,6 +216,7 @@ class _Restoration:
             centres = stored.tensors.get("master_weight", centres)
         read_into(Slice(centres, rows), live.weight, reader)
         heads.load_buffers(live, stored.buffers)
+        heads.load_extras(live, stored, reader)
         if self._resume:  # So that the samples go on as they would have.
             reseed(live, self._resume.seeds[stored_name])
         if (key := self._inventory.optimizer_of(live)) is not None:
@@ -243,10 +244,10 @@ def _is_same_kind(live: Any, stored: Any) -> bool:
     return len(live.get("base_lrs", ())) == len(stored.get("base_lrs", ()))
 
 
-def _is_absent(source: Source) -> bool:
+def _is_absent(source: Source, head: PartialFC) -> bool:
     if isinstance(source, Checkpoint | list | tuple):
         return False
-    return detection.is_absent(locate_path(source, "path"))
+    return detection.is_absent(locate_path(source, "path"), (head.num_classes, head.embedding_size))
 
 
 def _prepare(
@@ -255,9 +256,9 @@ def _prepare(
     inventory.check()
     if options.key is not None and not inventory.modules:
         raise ArgumentError("key chooses the backbone's weights, but state has no backbone.")
-    if missing_ok and _is_absent(path):
-        return None
     first = next(iter(inventory.heads.values()))
+    if missing_ok and _is_absent(path, first):
+        return None
     source = opened_expecting(path, lambda: first.num_classes)
     hold(source.reading.files)
     return _Restoration(source, inventory, options)

@@ -8,11 +8,17 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from pyshard.checkpoint.contents import Head
-from pyshard.checkpoint.optimizer_state import Group, OptimizerState, our_name, torch_name
+from pyshard.checkpoint.optimizer_state import (
+    Group,
+    OptimizerState,
+    is_optimizer,
+    our_name,
+    torch_name,
+)
 from pyshard.checkpoint.streaming.lazy import Slice
 from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.checkpoint.streaming.tensors import read_into
-from pyshard.errors import listed, warn
+from pyshard.errors import is_or_are, listed, warn
 from pyshard.training.backend import empty_like
 from pyshard.training.optimizers import complete_state, group_of, state_names, step_counter
 from pyshard.training.state.inventory import parameters_of
@@ -41,9 +47,10 @@ def load_shared(
     stored heads, whether or not they are loaded.
     """
     live_groups = OptimizerState(optimizer.state_dict()).groups
-    if _kind(stored.groups[0]) != _kind(live_groups[0]):
+    has_groups = is_optimizer(stored.tree) and bool(stored.groups)
+    if not has_groups or _kind(stored.groups[0]) != _kind(live_groups[0]):
         warn(
-            f"The stored optimizer is not of the kind of this {type(optimizer).__name__}, which "
+            f"The checkpoint's optimizer is of another kind, so this {type(optimizer).__name__} "
             "starts afresh."
         )
         return False
@@ -125,8 +132,8 @@ def _usable_names(optimizer: Optimizer, group: Group, head: Head) -> list[str]:
     wanted = [our_name(name) for name in state_names(group)]
     if unused := [name for name in head.optimizer_state if name not in wanted]:
         warn(
-            f"This {type(optimizer).__name__} has no use for the head's {listed(unused)}, which is "
-            "left out."
+            f"This {type(optimizer).__name__} has no use for the head's {listed(unused)}, which "
+            f"{is_or_are(unused)} left out."
         )
     if missing := [name for name in wanted if name not in head.optimizer_state]:
         warn(f"The checkpoint has no {listed(missing)} for the head, so that starts from zero.")

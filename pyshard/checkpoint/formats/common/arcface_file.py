@@ -40,7 +40,7 @@ def load(file: SourceFile) -> RankFile:
     tree = containers.load(file)
     with file.parsing("an arcface_torch checkpoint"):
         state = {_ROLES.get(key) or key: value for key, value in checked(tree, dict).items()}
-        layer = updated(state.pop(HEAD), {})
+        layer = shards.for_any_rank(state.pop(HEAD))
         weight = Shard(file, layer.pop("weight"))
         shards.require_matrices([weight])
         checked(state.get("model", {}), dict)

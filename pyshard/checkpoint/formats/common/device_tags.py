@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 from pyshard.checkpoint.containers import torch_file
 from pyshard.checkpoint.formats.common.shards import Shard
+from pyshard.checkpoint.inert.tree import checked
 from pyshard.checkpoint.streaming.sink import OutputFile
 from pyshard.errors import warn
 
@@ -30,7 +31,7 @@ class DeviceTags:
 
     @classmethod
     def from_tree(cls, tree: Any) -> Self:
-        return cls(gpus=tree["gpus"], is_one_node=tree["one_node"])
+        return cls(gpus=max(0, checked(tree["gpus"], int)), is_one_node=bool(tree["one_node"]))
 
     def devices(self, world_size: int, gpus_per_node: int | None) -> list[str]:
         """The tag for each new rank."""

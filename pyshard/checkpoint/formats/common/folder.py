@@ -1,13 +1,13 @@
 """A checkpoint's folder, and the numbered files in it."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from pyshard.checkpoint import containers
-from pyshard.checkpoint.inert import tree
+from pyshard.checkpoint.inert import json_tree, tree
+from pyshard.checkpoint.inert.tree import checked
 from pyshard.checkpoint.streaming.lazy import LazyArray
 from pyshard.checkpoint.streaming.source import MAX_SHARDS, Payload, SourceFile
 from pyshard.checkpoint.streaming.stored import bytes_of
@@ -23,6 +23,14 @@ class Series(NamedTuple):
     before: str
     after: str
     digits: int = 1
+
+    @staticmethod
+    def from_tree(parts: Any) -> "Series":
+        before, after, digits = parts
+        series = Series(checked(before, str), checked(after, str), checked(digits, int))
+        if not 0 < digits < 256 or any(mark in before + after for mark in "/\0"):
+            raise ValueError("its pattern is no file's name")
+        return series
 
     def name(self, rank: int) -> str:
         return f"{self.before}{rank:0{self.digits}}{self.after}"
@@ -113,7 +121,7 @@ class Folder:
     def json(self, name: str) -> Any:
         file = self.file(name)
         with file.parsing("JSON"):
-            return json.loads(file.read(0, file.size))
+            return json_tree.parse(file.read(0, file.size))
 
     def companion(self, name: str) -> Any:
         """Keep a file as it is, if it is there. Returns its tree, unless it is text."""

@@ -13,7 +13,6 @@ from pyshard.checkpoint.contents import BUFFER, EXTRA, Head
 from pyshard.checkpoint.formats.common import keys, shards, torch_state
 from pyshard.checkpoint.formats.common.keys import KeyPath
 from pyshard.checkpoint.formats.common.shards import Shard
-from pyshard.checkpoint.inert.tree import checked
 from pyshard.checkpoint.optimizer_state import OptimizerState, is_matrix, is_optimizer
 from pyshard.checkpoint.streaming.lazy import LazyArray
 from pyshard.checkpoint.streaming.source import SourceFile
@@ -70,7 +69,7 @@ def read_layers(files: Sequence[SourceFile], kind: str, num_classes: int | None)
     ranks = []
     for file in files:
         with file.parsing(kind):
-            layer = dict(checked(containers.load(file), dict))
+            layer = dict(shards.for_any_rank(containers.load(file)))
             ranks.append(RankFile(Shard(file, layer.pop("weight")), layer, {}))
     weights = [rank.weight for rank in ranks]
     shards.require_matrices(weights)

@@ -1,12 +1,14 @@
 """What a head's files hold beside the centres. Forks add tensors there, and rename modules."""
 
-import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from pyshard.checkpoint.contents import Head
+from pyshard.checkpoint.contents import BUFFER, Head
+from pyshard.checkpoint.formats.common import keys
+from pyshard.checkpoint.formats.common.keys import dotted
+from pyshard.checkpoint.formats.common.shards import OWN_CLASSES
 from pyshard.checkpoint.inert import tree
 from pyshard.checkpoint.inert.tree import StateDict, checked
 from pyshard.checkpoint.streaming.lazy import Columns, Joined, LazyArray, Slice, zeros
@@ -14,11 +16,8 @@ from pyshard.checkpoint.streaming.source import SourceFile
 from pyshard.checkpoint.streaming.stored import transposed
 from pyshard.errors import ambiguous, listed
 
-# How the name of such a tensor begins, if it has an entry for each class.
-BUFFER = "buffer."
 # AdaFace's and CurricularFace's. They go by these names, whichever module held them.
 _STATISTICS = ("batch_mean", "batch_std", "t")
-_CENTRES = ("weight", "kernel", "centers", "centres")
 
 # The keys that lead to a value, through nested dicts.
 Path = tuple[str | int, ...]
@@ -54,10 +53,6 @@ def _key(key: Any) -> str | int:
     return key if type(key) is int and abs(key) < 2**63 else checked(key, str)
 
 
-def dotted(path: Path) -> str:
-    return ".".join(map(str, path))
-
-
 def flattened(branch: Any) -> Entries:
     """A dict's values by their paths. A dict that occurs again stays whole."""
     entries: Entries = {}
@@ -88,15 +83,9 @@ def nested(entries: Entries) -> dict[Any, Any]:
     return root
 
 
-def likeliest_first(arrays: Mapping[str, LazyArray]) -> list[str]:
-    """The matrices, for an error that asks which of them is the centres."""
-    matrices = {name: array for name, array in arrays.items() if len(array.shape) == 2}
-
-    def unlikeliness(name: str) -> tuple[bool, bool, int]:
-        is_in_head = any(word in name for word in ("head", "classif", "partial", "cent"))
-        return not is_in_head, not name.endswith(_CENTRES), -math.prod(matrices[name].shape)
-
-    return sorted(matrices, key=unlikeliness)
+def likeliest_matrices(arrays: Mapping[str, LazyArray]) -> list[str]:
+    """For an error that asks which of them is the centres."""
+    return [name for name in keys.likeliest_first(arrays) if len(arrays[name].shape) == 2]
 
 
 def centres_key(file: SourceFile, values: Mapping[Any, Any], usual: str, key: str | None) -> str:
@@ -104,7 +93,7 @@ def centres_key(file: SourceFile, values: Mapping[Any, Any], usual: str, key: st
     arrays = {k: v for k, v in values.items() if type(k) is str and isinstance(v, LazyArray)}
     if key in arrays:
         return key
-    matrices = likeliest_first(arrays)
+    matrices = likeliest_matrices(arrays)
     if key is None:
         if usual in values:
             return usual
@@ -197,6 +186,7 @@ def sort_out(
     num_classes = num_classes or head.num_classes
     lengths = class_lengths(head) | ({num_classes} - {1, head.embedding_size})
     paths = list(dict.fromkeys(path for rank in ranks for path in rank))
+    paths = [path for path in paths if dotted(path).rpartition(".")[2] != OWN_CLASSES]
     tensors, places, lost = dict(head.tensors), {}, []
     buffers: list[dict[str, Any]] = [{} for _ in ranks]
     for path, name in _names(paths, prefix).items():
@@ -230,10 +220,6 @@ def sort_out(
                     own[name] = rank[path]
     head = replace(head, tensors=tensors, buffers=buffers[0])
     return Layer(head=head, buffers_by_rank=buffers, places=places, lost=lost)
-
-
-def optimizer_state(head: Head) -> list[str]:
-    return [name for name in head.optimizer_state if not name.startswith(BUFFER)]
 
 
 def entries_of(head: Head, rank: int, places: Places, *, beside: Path, padding: int = 0) -> Entries:

@@ -187,7 +187,7 @@ def _read_unsharded(file: SourceFile, params: Any, key: str) -> tuple[Rank, dict
         if key not in checked(params, dict):
             problem = f"{file.location} has no {key}, and no files for each rank lie beside it."
             named = {name: array for name, array in arrays(params).items() if type(name) is str}
-            if matrices := layer.likeliest_first(named):
+            if matrices := layer.likeliest_matrices(named):
                 problem += f" Its matrices are: {listed(matrices)}."
             raise ambiguous(problem, "key", "if the head has another name")
         rank, rest = _take_weight(file, params, key)
@@ -248,6 +248,9 @@ def read(folder: Folder, names: Names, is_sharded: bool, key: str | None) -> Fil
     for name, tree in zip(names.shared, (params, optimizer, counters), strict=True):
         if not isinstance(tree, dict | None):
             raise folder.file(name).error("is not what PLSC saves under that name.")
+    if params:
+        with folder.file(names.params).parsing("a PLSC checkpoint"):
+            checked(params.get(NAME_TABLE, {}), dict)
     if optimizer:
         with folder.file(names.optimizer).parsing("a PLSC optimizer"):
             checked_optimizer(optimizer)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from pyshard.checkpoint.contents import Head, is_extra
 from pyshard.checkpoint.formats.common.folder import require_same
+from pyshard.checkpoint.inert.tree import checked, module_metadata, updated
 from pyshard.checkpoint.streaming.lazy import Joined, LazyArray
 from pyshard.checkpoint.streaming.source import SourceFile
 from pyshard.checkpoint.streaming.stored import transposed
@@ -15,11 +16,21 @@ from pyshard.partition import Partition
 from pyshard.resharding.dtypes import CONVERTIBLE
 
 Rule = Callable[[int, int], Partition]
+# In our own head's state dict, and in its metadata: the classes of one rank of one world size.
+OWN_CLASSES = "_shard"
 
 
 class Shard(NamedTuple):
     file: SourceFile
     array: Any
+
+
+def for_any_rank(layer: Any) -> dict[Any, Any]:
+    """A copy of a head's state dict, without its note of which classes it holds."""
+    copy = updated(checked(layer, dict), {})
+    copy.pop(OWN_CLASSES, None)
+    module_metadata(copy).get("", {}).pop(OWN_CLASSES, None)
+    return copy
 
 
 def require_matrices(shards: Sequence[Shard], name: str = "weight", dimensions: int = 2) -> None:

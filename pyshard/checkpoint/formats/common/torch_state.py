@@ -6,11 +6,18 @@ import numpy as np
 
 from pyshard.checkpoint.containers import torch_file
 from pyshard.checkpoint.contents import Contents, Head
-from pyshard.checkpoint.optimizer_state import Entry, Group, OptimizerState, step_count
+from pyshard.checkpoint.optimizer_state import (
+    Entry,
+    Group,
+    OptimizerState,
+    is_optimizer,
+    step_count,
+)
 from pyshard.checkpoint.streaming.lazy import InMemory
 from pyshard.checkpoint.streaming.sink import Sink
-from pyshard.errors import warn
+from pyshard.errors import CheckpointError, warn
 
+_REMEDY = "To carry the head alone, pass a template (--template)."
 _BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 _COMMON = {"maximize": False, "foreach": None, "differentiable": False, "fused": None}
 # arcface_torch's own configurations.
@@ -34,12 +41,12 @@ def write_foreign_backbone(contents: Contents, sink: Sink, name: str) -> None:
 def backbone_optimizer(contents: Contents) -> OptimizerState:
     """Without the heads. It has no groups if the checkpoint has no optimizer."""
     heads = [head.parameter for head in contents.heads.values()]
-    return _stored_optimizer(contents).without(heads).renumbered()
+    return stored_optimizer(contents).without(heads).renumbered()
 
 
 def optimizer_with_heads_last(contents: Contents) -> OptimizerState:
     """The backbone's groups, then one for each head. The heads' per-class state is not in it."""
-    stored = _stored_optimizer(contents)
+    stored = stored_optimizer(contents)
     head_groups = [_head_group(stored, head) for head in contents.heads.values()]
     optimizer = backbone_optimizer(contents)
     if not optimizer.groups:
@@ -55,9 +62,20 @@ def optimizer_with_heads_last(contents: Contents) -> OptimizerState:
     return optimizer
 
 
-def _stored_optimizer(contents: Contents) -> OptimizerState:
+def stored_backbone(contents: Contents) -> dict[Any, Any]:
+    model = contents.role("model") or {}
+    if not isinstance(model, dict):
+        raise CheckpointError(f"The source's backbone is not a state dict. {_REMEDY}")
+    return model
+
+
+def stored_optimizer(contents: Contents) -> OptimizerState:
     tree = contents.role("optimizer")
-    return OptimizerState(tree) if tree else OptimizerState.of({}, [])
+    if not tree:
+        return OptimizerState.of({}, [])
+    if not is_optimizer(tree):
+        raise CheckpointError(f"The source's optimizer state is not in torch's form. {_REMEDY}")
+    return OptimizerState(tree)
 
 
 def entry_with_step(stored: Entry, head: Head) -> Entry:
