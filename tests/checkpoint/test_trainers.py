@@ -25,6 +25,7 @@ from tests.notices import (
     HEAD_ALONE,
     LACKING,
     RANKS_DIFFER,
+    SAMPLED_STATE,
     SCHEDULE,
     STATE_OF_RANK_0,
     TEMPLATE,
@@ -53,6 +54,17 @@ def test_the_next_torch_step_is_the_same_on_another_world_size(cases, tmp_path, 
     assert_close(
         *({k: v for k, v in s["state_optimizer"]["state"].items() if k != 8} for s in (new, old))
     )
+
+
+@allow(RANKS_DIFFER, SAMPLED_STATE, SCHEDULE)
+def test_a_head_whose_state_was_left_out_starts_adam_afresh(cases, tmp_path):
+    case = cases["torch1_v1_adamw_sampled"]
+    convert(case.path, tmp_path / "new", world_size=2)
+    weight = torch.tensor(case.expected["weight"])
+    saved = torch.load(tmp_path / "new" / "checkpoint_gpu_0.pt")
+    group = saved["state_optimizer"]["param_groups"][-1]
+    expected = weight * (1 - group["lr"] * group["weight_decay"]) - group["lr"]
+    assert_close(resume_and_step(tmp_path / "new", torch.ones_like(weight)), expected)
 
 
 def test_each_new_rank_takes_an_old_ranks_statistics_and_is_told_so(cases, tmp_path):

@@ -174,6 +174,9 @@ def _with_rows(state: Any, head: Head, rank: int, place: Place | None, fork: _Fo
                 entry = torch_state.entry_with_step(stored, head)
                 entry |= {torch_name(name): shard[name] for name in head.optimizer_state}
                 optimizer = optimizer.with_entry(place.parameter, entry)
+            elif not any(name.startswith(EXTRA) for name in shard):
+                # torch starts a parameter's state afresh only if it has no step count either.
+                optimizer = optimizer.without_entries([place.parameter])
             state = keys.with_value(state, place.optimizer, optimizer.tree)
         for name in shard:
             if name.startswith(EXTRA):
