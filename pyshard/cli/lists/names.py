@@ -51,14 +51,16 @@ def _check_losses(
             "them alike (in a spreadsheet, import the column as text), or pair them in --join. "
             f"{_IF_DISTINCT}"
         )
-    pairs = near_misses.in_other_columns(dropped, added, old.classes, new.classes)
+    pairs, is_usual = near_misses.in_other_columns(dropped, added, old.classes, new.classes)
     if not pairs:
         return
     old_name, new_name = pairs[0]
     loss = _loss(old, old_name, new, new_name)
     # One "Apollo 11" for an "Apollo 13" is no pattern, unless a delimiter sets the number apart.
-    if len(pairs) == 1 and all(name.replace(" ", "").isalnum() for name in pairs[0]):
-        warn(f"{loss}. If the number is no part of the name, remove it and remap again.")
+    is_chance = len(pairs) == 1 and all(name.replace(" ", "").isalnum() for name in pairs[0])
+    if is_chance or not is_usual:
+        more = f" So it is with {len(pairs) - 1} more." if len(pairs) > 1 else ""
+        warn(f"{loss}.{more} If what differs is no part of the name, remove it and remap again.")
         return
     raise ArgumentError(
         f"As the lists stand, {loss}, but they differ only in what may be another column. Leave "

@@ -38,6 +38,9 @@ _DAY_ZERO = datetime.date(1899, 12, 30)
 _NUMBER_BEFORE = re.compile(r'"?\d+"?[.)]?[\s,;:|=]+')
 # Matched against the reversed line, which is linear where a search from the left is not.
 _NUMBERS_AFTER = re.compile(r'(?:"?\d++(?:\.\d++)?"?[\s,;:|=]++)+')
+_NUMBER_BETWEEN = re.compile(r"(?<![\s,|])[\s,|]++\d++[\s,|]")
+# What programs commonly take UTF-8 for.
+_WRONG_ENCODINGS = ("cp1252", "latin-1", "mac-roman", "cp1251", "gbk")
 
 
 class NearMiss(NamedTuple):
@@ -70,6 +73,10 @@ def _unspaced(name: str) -> str:
     return "".join(words)
 
 
+def _without_slashes(name: str) -> str:
+    return name.replace("\\", "/").removeprefix("./").strip("/")
+
+
 def _value(name: str) -> str | None:
     if name.isdecimal():
         return name.lstrip("0")
@@ -86,6 +93,7 @@ _KEYS: list[tuple[Callable[[str], Hashable], str]] = [
     (_value, "they are the same number, as when a spreadsheet strips leading zeros"),
     (_unspaced, "they differ only in letter case, accents, quotes or spaces"),
     (_underscored, "one has underscores where the other has spaces"),
+    (_without_slashes, "they differ only in the slashes of a folder's path"),
 ]
 
 
@@ -158,7 +166,18 @@ def _as_errors(originals: Collection[str], changed: Collection[str]) -> Iterator
             yield from ((name, error) for name in originals if name.startswith(tuple("=+-@")))
 
 
+def _as_garbled(originals: Collection[str], changed: Collection[str]) -> Iterator[tuple[str, str]]:
+    for name in originals:
+        if name.isascii():
+            continue
+        forms = [name.encode().decode(encoding, "replace") for encoding in _WRONG_ENCODINGS]
+        questioned = name.encode("ascii", "replace").decode()
+        forms += [questioned, questioned.replace("?", "\ufffd")]
+        yield from ((name, form) for form in forms if form in changed)
+
+
 _CHANGES = [
+    (_as_garbled, "a program has read or saved a list in the wrong encoding"),
     (_as_rounded, "a spreadsheet has rounded a long number"),
     (_as_dates, "a spreadsheet has turned a name into a date"),
     (_as_days, "a spreadsheet has turned a date into its count of days"),
@@ -189,6 +208,8 @@ def _stem(name: str) -> str:
         name = name[before.end() :]
     if after := _NUMBERS_AFTER.match(name[::-1]):
         name = name[: -after.end()]
+    if between := _NUMBER_BETWEEN.search(name):
+        name = name[: between.start()]
     return name.partition("\t")[0].partition(";")[0].strip('"')
 
 
@@ -198,14 +219,21 @@ def _last_cell(name: str) -> str:
     return name[before.end() :] if before else name
 
 
+class ColumnMisses(NamedTuple):
+    pairs: list[tuple[str, str]]
+    # Whether most lines of a list have such a column.
+    is_usual: bool
+
+
 def in_other_columns(
     dropped: Collection[str], added: Collection[str], old: Collection[str], new: Collection[str]
-) -> list[tuple[str, str]]:
+) -> ColumnMisses:
     """Pairs that differ only in a column, such as a count or an index with gaps.
 
-    Most lines of a list must have one, and no other line may have the same name before it: where
-    there is a "person 1" and a "person 2", the number is part of the name.
+    No other line may have the same name before it: where there is a "person 1" and a "person 2",
+    the number is part of the name.
     """
+    unusual: list[tuple[str, str]] = []
     for stem in (_stem, _last_cell):
         # Counting among the added alone is quicker, and mostly leaves nothing.
         counts = Counter(map(stem, added))
@@ -214,9 +242,9 @@ def in_other_columns(
         pairs = [(a, b) for a, b in _pairs(dropped, added, stem) if counts[stem(b)] == 1]
         if not pairs:
             continue
-        if not any(2 * sum(stem(n) != n for n in names) > len(names) for names in (old, new)):
-            continue
         in_old, in_new = Counter(map(stem, old)), Counter(map(stem, new))
-        if pairs := [(a, b) for a, b in pairs if in_old[stem(a)] == in_new[stem(a)] == 1]:
-            return pairs
-    return []
+        pairs = [(a, b) for a, b in pairs if in_old[stem(a)] == in_new[stem(a)] == 1]
+        if pairs and any(2 * sum(stem(n) != n for n in names) > len(names) for names in (old, new)):
+            return ColumnMisses(pairs, is_usual=True)
+        unusual += pairs
+    return ColumnMisses(unusual, is_usual=False)

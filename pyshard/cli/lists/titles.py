@@ -22,7 +22,7 @@ _TITLE_WORDS = re.compile(
     r"names?|identit(?:y|ies)|ids|labels|classes|people|list|table|sheet|report|title|header"
     r"|export(?:ed)?|generated|created|updated|dataset|roster|total|rows"
 )
-_REMARK = re.compile(r"(?:#+|//)(?:\s.*)?|[-=_*]{3}[-=_*\s]*|```\w*|sep=.?")
+_REMARK = re.compile(r"(?:#+|//)(?:\s.*)?|[-=_*]{3}[-=_*\s]*|```\w*|sep=.?|[][{}]")
 _TRAITS = [re.compile(trait) for trait in (r"\s", r"\d", r"[^\W\d_]", r"[A-Z]", r"[^\w\s.'-]")]
 
 
@@ -91,6 +91,8 @@ def check_first(entries: Entries, name: str, others: Sequence[str]) -> None:
     """For a first name that would be added. A title there would move every class by one."""
     traits = _traits(name)
     is_unlike = not any(_traits(other) == traits for other in others[:10_000])
+    # A count, or the 0 that pandas writes above a column, over numbers of another length.
+    is_unlike |= name.isdecimal() and all(len(other) != len(name) for other in others)
     is_set_apart = _is_set_apart(entries)
     if _has_own_title_word(name, others) or (is_unlike and is_set_apart):
         raise ArgumentError(
