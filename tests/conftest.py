@@ -1,4 +1,5 @@
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from pyshard import _C
+from pyshard.cli import main
 from tests import standin
 
 settings.register_profile(
@@ -102,6 +104,19 @@ def cases(tmp_path_factory):
 def copy_of(cases, tmp_path):
     """Makes a copy of one of them, to damage."""
     return lambda name: Path(shutil.copytree(cases[name].path, tmp_path / name))
+
+
+@pytest.fixture
+def run(cases, capsys, tmp_path, monkeypatch):
+    """Runs a command line in which `{name}` is a test checkpoint. Gives status, output, errors."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(line):
+        with pytest.raises(SystemExit) as exit:
+            main(shlex.split(line.format(**{name: case.path for name, case in cases.items()})))
+        return exit.value.code, *capsys.readouterr()
+
+    return run
 
 
 def pytest_collection_finish():

@@ -1,7 +1,6 @@
 import json
 import os
 import pty
-import shlex
 import subprocess
 import sys
 
@@ -11,21 +10,7 @@ import torch
 from numpy.testing import assert_equal
 
 import pyshard
-from pyshard.cli import main
 from tests.checkpoint.cases import tensors
-
-
-@pytest.fixture
-def run(cases, capsys, tmp_path, monkeypatch):
-    """Runs a command line in which `{name}` is a test checkpoint. Gives status, output, errors."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(line):
-        with pytest.raises(SystemExit) as exit:
-            main(shlex.split(line.format(**{name: case.path for name, case in cases.items()})))
-        return exit.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_reshard_inspect_and_verify(run, tmp_path):

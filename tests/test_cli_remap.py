@@ -1,28 +1,11 @@
 """The remap command, and the lists that it reads."""
 
-import shlex
-
 import numpy as np
 import pytest
 from numpy.testing import assert_equal
 
 from pyshard import convert, open_checkpoint
-from pyshard.cli import main
 from tests.checkpoint.cases import tensors
-
-
-@pytest.fixture
-def run(cases, capsys, tmp_path, monkeypatch):
-    """Runs a command line in which `{name}` is a test checkpoint. Gives status, output, errors."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(line):
-        with pytest.raises(SystemExit) as exit:
-            main(shlex.split(line.format(**{name: case.path for name, case in cases.items()})))
-        return exit.value.code, *capsys.readouterr()
-
-    return run
-
 
 NAMES = [f"person {i}" for i in range(102)] + ["Zoë, Jr."]
 STYLES = {
@@ -202,6 +185,9 @@ def test_names_mean_what_they_say(remap, old, new, expected):
         ("Anna Berg", "AnnaBerg", "spaces"),
         ("Zoë O'Neil", "Zoe O\u2019Neil", "accents"),
         ("Anna_Berg", "Anna Berg", "underscores"),
+        ("Müller", "MÃ¼ller", "wrong encoding"),
+        ("Müller", "M?ller", "wrong encoding"),
+        ("n002", "./n002/", "slashes"),
     ],
 )
 @pytest.mark.parametrize("which", ["old", "new"])
@@ -219,6 +205,8 @@ def test_a_changed_name_is_refused_until_it_is_joined(remap, name, changed, caus
     [
         ("a 0 / b 1 / c 2 / d 3", "a 0 / c 1 / d 5", "'c 2' (old, line 3) loses its trained"),
         ("a,9 / b,8 / c,7 / d,5", "a,9 / b,8 / c,6", "another column"),
+        ("a,0,m / b,1,f / c,2,m / d,3,f", "a,0,m / c,1,m", "another column"),
+        ("a / b / c / d", '[ /  "a", /  "b" / ]', "line 4: ']' does not look like a name"),
         ("a\tx / b\tx / c\tx / d\tx", "a\tx / b\ty", "another column"),
         ("a 0 / b 1 / c 2 / d 3", "b 1 / a 0", "line 1: 'b 1' is class 0 by its place, but 1 by"),
         ("b 1 / a 0 / c 2 / d 3", "c 2 / a 0", "old, line 1: 'b 1' is class 0 by its place"),
@@ -246,6 +234,8 @@ def test_an_ambiguous_list_is_refused_with_its_cause(remap, old, new, message):
     [
         ("a / b / c / d", "Anna Berg / a", [None, 0], "line 1: 'Anna Berg' becomes class 0"),
         ("a / b / c / d", "a / Total: 1", [0, None], "line 2: 'Total: 1' becomes the last"),
+        ("045 / 046 / 047 / 048", "0 / 045", [None, 0], "line 1: '0' becomes class 0"),
+        ("a / b / c / d", "a / b / c 2 / d 3", [0, 1, None, None], "'c' (old, line 3) loses"),
         ("name / b / c / d", "b", [1], "'name' is taken as the name of class 0"),
         ("a 11 / b 8 / c 5 / d 7", "b 8 / a 13", [1, None], "'a 11' (old, line 1) loses"),
     ],

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
-from pyshard.checkpoint import formats
+from pyshard.checkpoint import formats, side_files
 from pyshard.checkpoint.containers.dcp_folder import METADATA
 from pyshard.checkpoint.contents import Reading
 from pyshard.checkpoint.formats.common.folder import Folder
@@ -116,7 +117,7 @@ def _read_folder(location: Location, only: Format | None, options: ReadOptions) 
             plain = [each for each in plain if PLAIN.may_be_a_head(folder, each.prefix, each.names)]
         found += plain
     chosen = _choose(found, location, options)
-    return chosen.format.read(folder, chosen.prefix, options)
+    return _read_chosen(folder, chosen, options)
 
 
 def _overlaps(candidate: Found, found: Sequence[Found]) -> bool:
@@ -134,7 +135,15 @@ def _read_from_member(location: Location, only: Format | None, options: ReadOpti
             _warn_of_prefix(options, f"the file {location.name} is named")
         return PLAIN.read_member(folder, location.name, options)
     chosen = _choose(found, location, options)
-    return chosen.format.read(folder, chosen.prefix, options)
+    return _read_chosen(folder, chosen, options)
+
+
+def _read_chosen(folder: Folder, chosen: Found, options: ReadOptions) -> Reading:
+    reading = chosen.format.read(folder, chosen.prefix, options)
+    if chosen.format is PLAIN:  # The user has chosen among its files.
+        return reading
+    known = [name for each in (chosen, *_by_name(folder)) for name in each.names]
+    return replace(reading, lost=[*reading.lost, *side_files.left_out(folder, reading, known)])
 
 
 def _warn_of_prefix(options: ReadOptions, reason: str) -> None:

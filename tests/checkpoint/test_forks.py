@@ -115,6 +115,9 @@ def frozen_backbone(epoch):
         ("model_{}.pt", whole_model),
         ("model_{}0.pt", whole_model),
         ("model_{}.pt", lambda epoch: frozen_backbone(epoch) | {"epoch": epoch}),
+        ("model_{}.pt", lambda epoch: frozen_backbone(epoch) | {"Epoch_idx": epoch}),
+        ("model_{}.pt", lambda epoch: frozen_backbone(epoch) | {"globalStep": epoch}),
+        ("r50_1gpu_{}.pt", whole_model),
         ("model_epoch_{}.pt", frozen_backbone),
         ("run2-step{}.pt", frozen_backbone),
     ],
@@ -238,3 +241,24 @@ def test_a_damaged_fork_or_dcp_folder_is_not_absent(tmp_path):
     assert not is_absent(locate(tmp_path / "dcp", "path"))
     with pytest.raises(PyshardError, match=r"distcp is missing"):
         open_checkpoint(tmp_path / "dcp")
+
+
+def test_per_class_files_beside_a_trainers_are_named(tmp_path):
+    write_fork(tmp_path)
+    for rank in range(4):
+        torch.save(torch.ones(25, 8), tmp_path / f"prototypes_{rank}.pt")
+        torch.save(torch.ones(7, 8), tmp_path / f"features_{rank}.pt")
+    with pytest.warns(PyshardWarning, match=r"left out: prototypes_\*\.pt\. "):
+        open_checkpoint(tmp_path)
+
+
+@allow(OTHER_TENSORS)
+def test_a_wrapped_head_is_not_called_damaged(tmp_path):
+    for rank, rows in enumerate(WHOLE.split(50)):
+        saved = {"state_dict_softmax_fc": {"module.weight": rows.clone()}}
+        torch.save(saved, tmp_path / f"checkpoint_gpu_{rank}.pt")
+    key = "state_dict_softmax_fc.module.weight"
+    with pytest.raises(PyshardError, match=f"pt has no 'weight' .* To read '{key}'"):
+        open_checkpoint(tmp_path)
+    found = tensors(tmp_path, format="plain", key=key, class_axis=0)
+    assert_equal(found["weight"], WHOLE.numpy())

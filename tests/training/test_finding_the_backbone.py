@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.testing import assert_close
 
@@ -78,5 +79,31 @@ def test_a_forks_backbone_under_another_key_and_prefix(copy_of, key):
 def test_a_lightning_file_gives_both_the_head_and_the_backbone(tmp_path):
     state = {f"model.{name}": value for name, value in network(1).state_dict().items()}
     torch.save({"state_dict": state | {"head.kernel": torch.ones(8, 20)}}, tmp_path / "last.ckpt")
+    with pytest.raises(PyshardError, match="Give it to open_checkpoint"):
+        load(tmp_path / "last.ckpt", key="state_dict.head.kernel")
     checkpoint = open_checkpoint(tmp_path / "last.ckpt", key="state_dict.head.kernel", class_axis=1)
     assert_close(load(checkpoint), network(1).state_dict())
+
+
+def test_a_chosen_part_is_not_said_to_come_from_another(tmp_path):
+    save_training_state(tmp_path, {"net": network(1), "ema": network(2), "head": PartialFC(8, 20)})
+    assert_close(load(tmp_path, key="ema"), network(2).state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_the_layers_of_an_average_in_a_dcp_folder_are_no_heads(tmp_path):
+    model = {f"backbone.{name}": value for name, value in network(1).state_dict().items()}
+    state = {"model": model | {"head.weight": torch.ones(20, 8)}, "ema": network(2).state_dict()}
+    dcp.save(state, checkpoint_id=tmp_path)
+    assert open_checkpoint(tmp_path).heads == ("head",)
+    assert_close(load(tmp_path, key="ema"), network(2).state_dict())
+
+
+def test_a_key_may_be_the_one_in_the_trainers_file(tmp_path):
+    saved = {
+        "state_dict_backbone": network(1).state_dict(),
+        "state_dict_ema": network(2).state_dict(),
+        "state_dict_softmax_fc": {"weight": torch.ones(20, 8)},
+    }
+    torch.save(saved, tmp_path / "checkpoint_gpu_0.pt")
+    assert_close(load(tmp_path, key="state_dict_backbone"), network(1).state_dict())

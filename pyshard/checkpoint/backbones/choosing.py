@@ -13,6 +13,8 @@ from pyshard.checkpoint.streaming.stored import StoredArray
 from pyshard.errors import AmbiguousError, ArgumentTypeError, WeightsError, listed
 
 _MAX_LISTED = 8
+# What arcface_torch's files call the part that is read as the "model" role.
+_ARCFACE_KEY = "state_dict_backbone"
 
 
 class SeveralFitError(AmbiguousError, WeightsError):
@@ -191,6 +193,9 @@ def choose(
     chooser = _Chooser(wanted, name, strict)
     # A prefix is as likely to be given with its dot as without.
     key = (key or "").removesuffix(".")
+    first, dot, rest = key.partition(".")
+    if isinstance(source, Contents) and first == _ARCFACE_KEY and first not in source.state:
+        key = source.key_of("model") + dot + rest
     fit = chooser.at_key(root, place, key) if key else chooser.within(root, place)
     if fit is None and finding.is_state_dict(place.state):
         fit = _Fit(place, wanted)

@@ -9,7 +9,9 @@ from pyshard.checkpoint.opened import Opened
 def provenance(source: Opened) -> list[str]:
     """What a source turned out to hold, so that a missing last rank does not pass unseen."""
     counts = " and ".join(f"{head.num_classes:,}" for head in source.heads.values())
-    lines = [f"The source has {counts} classes on {source.contents.world_size} ranks."]
+    size = source.contents.world_size
+    ranks = "1 rank" if size == 1 else f"{size} ranks"
+    lines = [f"The source has {counts} classes on {ranks}."]
     doubt = source.last_rank_doubt()
     if doubt and _is_one_short(source.contents.world_size):
         lines.append(f"Note: {doubt}")

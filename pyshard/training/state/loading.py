@@ -19,7 +19,15 @@ from pyshard.checkpoint.optimizer_state import OptimizerState
 from pyshard.checkpoint.streaming.lazy import Slice
 from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.checkpoint.streaming.tensors import read_into
-from pyshard.errors import ArgumentError, ChangedError, CheckpointError, PyshardError, listed, warn
+from pyshard.errors import (
+    AmbiguousError,
+    ArgumentError,
+    ChangedError,
+    CheckpointError,
+    PyshardError,
+    listed,
+    warn,
+)
 from pyshard.head import keys
 from pyshard.storage.paths import locate_path
 from pyshard.training.head import PartialFC, reseed
@@ -57,6 +65,8 @@ class _Restoration:
         # The stored key for each live object that has one.
         self._keys: dict[str, str] = {}
         for key in inventory.objects:
+            if options.key is not None and key == inventory.roles["model"]:
+                continue
             if (stored_key := self._stored_key(key)) is not None:
                 self._keys[key] = stored_key
         self._matches: dict[str, Match] = {}
@@ -259,7 +269,11 @@ def _prepare(
     first = next(iter(inventory.heads.values()))
     if missing_ok and _is_absent(path, first):
         return None
-    source = opened_expecting(path, lambda: first.num_classes)
+    try:
+        source = opened_expecting(path, lambda: first.num_classes)
+    except AmbiguousError as error:
+        error.args = (f"{error} Give it to open_checkpoint, and load what that returns.",)
+        raise
     hold(source.reading.files)
     return _Restoration(source, inventory, options)
 

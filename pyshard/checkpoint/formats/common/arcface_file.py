@@ -36,11 +36,23 @@ _ROLES = {
 }
 
 
+def _require_weight(file: SourceFile, layer: dict[Any, Any]) -> None:
+    """A fork may wrap its head, or call the centres something else. Its file is not damaged."""
+    matrices = {name: array for name, array in layer.items() if is_matrix(array)}
+    if "weight" not in layer and matrices and all(type(name) is str for name in matrices):
+        key = f"{HEAD}.{keys.likeliest_first(matrices)[0]}"
+        raise file.error(
+            f"has no 'weight' in its {HEAD}. To read {key!r} as the centres, pass that as key "
+            "(--key), and plain as format (--format)."
+        )
+
+
 def load(file: SourceFile) -> RankFile:
     tree = containers.load(file)
     with file.parsing("an arcface_torch checkpoint"):
         state = {_ROLES.get(key) or key: value for key, value in checked(tree, dict).items()}
         layer = shards.for_any_rank(state.pop(HEAD))
+        _require_weight(file, layer)
         weight = Shard(file, layer.pop("weight"))
         shards.require_matrices([weight])
         checked(state.get("model", {}), dict)

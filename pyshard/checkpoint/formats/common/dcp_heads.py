@@ -57,6 +57,20 @@ def _belongs_to_another(key: str, items: Mapping[str, Item]) -> bool:
     return name in _BESIDE or _shape(weight)[:1] == _shape(items[key])[:1]
 
 
+def _outside_the_backbone(weights: list[str], items: Mapping[str, Item]) -> list[str]:
+    """Without the layers of a second copy of it, such as a moving average."""
+    layers = {key.partition(".backbone.")[2]: key for key in weights if ".backbone." in key}
+
+    def is_copy(key: str) -> bool:
+        ends = (key[dot + 1 :] for dot, mark in enumerate(key) if mark == ".")
+        return any(
+            _shape(items[layers[end]]) == _shape(items[key]) for end in ends if end in layers
+        )
+
+    outside = [key for key in weights if ".backbone." not in key]
+    return [key for key in outside if not is_copy(key)] or outside
+
+
 def find_heads(items: Mapping[str, Item], options: ReadOptions, location: Location) -> list[str]:
     """The keys of the centres."""
     ours = [key for key in items if _is_ours(key, items)]
@@ -73,7 +87,7 @@ def find_heads(items: Mapping[str, Item], options: ReadOptions, location: Locati
         are_heads = all(key in matrices or _belongs_to_another(key, items) for key in sharded)
         found = [key for key in weights if key in sharded] if are_heads else []
     elif len(weights) == 1 or any(".backbone." in key for key in items):
-        found = [key for key in weights if ".backbone." not in key]
+        found = _outside_the_backbone(weights, items)
     else:
         tops = ("model.", "optimizer.")
         is_usual = all(key.startswith(tops) and key.count(".") >= 2 for key in weights)

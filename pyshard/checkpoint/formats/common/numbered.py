@@ -16,9 +16,16 @@ from pyshard.checkpoint.streaming.reader import CHUNK_BYTES
 
 NUMBER = re.compile(r"[0-9]+")
 # The word just before a number.
-_RANK = re.compile(r"(rank|[gnxt]pu|cuda|device|shard|part|split|worker|proc)[-_=:.@]?$", re.I)
+_RANK = re.compile(
+    # Not "8gpu", which is a count.
+    r"(rank|(?<!\d)[gnxt]pu|cuda|device|shard|part|split|worker|proc)[-_=:.@]?$",
+    re.I,
+)
 _TIME = re.compile(r"(epoch|step|iter|iteration|(?<![a-z])ep)s?[-_=:.]?$", re.I)
-_COUNTER = re.compile(r"(^|[._])(epoch|step|iter|iteration|num_batches_tracked)s?$")
+_COUNTER = re.compile(
+    r"(^|[-._/ ]|(?<=[a-z])(?=[A-Z]))"
+    r"(?i:(epoch|step|iter|iteration|num_batches_tracked)s?_?(?:num|number|no|id|idx|index|count)?)$"
+)
 # How many files, weights and rows of each are compared.
 _COMPARED_FILES = 4
 _COMPARED_WEIGHTS = 8
