@@ -28,3 +28,12 @@ def registry():
     torch.manual_seed(0)
     with ModuleRegistry() as registry:
         yield registry
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(content):
+        torch.save(content, tmp_path / "weights.pth")
+        return tmp_path / "weights.pth"
+
+    return save

@@ -26,15 +26,6 @@ from tests.models.test_loading import arrays, shaped_like
 IMAGES = nets.recorded("nncf3_qat", "input")
 
 
-@pytest.fixture
-def saved(tmp_path):
-    def save(content):
-        torch.save(content, tmp_path / "last.ckpt")
-        return tmp_path / "last.ckpt"
-
-    return save
-
-
 def holding(**children):
     return nn.ModuleDict(children)
 

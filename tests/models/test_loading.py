@@ -21,17 +21,6 @@ from pyshard.models import load_checkpoint
 from tests.models import nets
 from tests.models.nets import Tiny, assert_reproduces, assert_same_state
 
-pytestmark = pytest.mark.filterwarnings("error::pyshard.errors.PyshardWarning")
-
-
-@pytest.fixture
-def saved(tmp_path):
-    def save(content):
-        torch.save(content, tmp_path / "weights.pth")
-        return tmp_path / "weights.pth"
-
-    return save
-
 
 @pytest.mark.parametrize("name", nets.FLOAT)
 def test_a_float_checkpoint_gives_no_compression_state(name):

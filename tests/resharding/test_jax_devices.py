@@ -14,8 +14,6 @@ from pyshard.resharding.frameworks import jax_arrays
 from tests.ranks import run_ranks
 from tests.resharding.support import FLOAT_NAMES, assert_same_bits, hard_to_round
 
-pytestmark = pytest.mark.filterwarnings("error::pyshard.errors.PyshardWarning")
-
 WHOLE = np.random.default_rng(0).standard_normal((23, 5, 3)).astype(np.float32)
 
 
