@@ -82,7 +82,8 @@ def warns_once(match):
     """For a warning that all ranks have: rank 0 gives it, and no other."""
     import torch.distributed as dist
 
-    with warnings.catch_warnings(record=True, action="always") as record:
+    with warnings.catch_warnings(record=True) as record:
+        warnings.simplefilter("always")
         yield
     given = [each for each in record if re.search(match, str(each.message))]
     assert [each.category for each in given] == [PyshardWarning] * (dist.get_rank() == 0)

@@ -5,12 +5,12 @@ import re
 import shutil
 import subprocess
 import sys
-import tomllib
 from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tomli
 from PIL import Image
 
 from benchmarks.runs import write_arcface_torch
@@ -89,7 +89,7 @@ def test_the_example_format_is_found_written_and_read(cases, tmp_path, monkeypat
 
 
 def test_the_table_of_folders_is_in_the_order_that_the_import_check_keeps():
-    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
+    contracts = tomli.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
     page = PAGES["architecture.md"].read_text()
     for contract, prefix in zip(contracts["contracts"], ["pyshard/", "checkpoint/"], strict=False):
         cells = re.findall(rf"^\| (`{prefix}.*?) \|", page, re.M)

@@ -11,7 +11,8 @@ from tests.ranks import run_ranks
 
 
 def given(path):
-    with warnings.catch_warnings(record=True, action="always") as record:
+    with warnings.catch_warnings(record=True) as record:
+        warnings.simplefilter("always")
         load_training_state(path, {"head": PartialFC(8, 103)})
         open_checkpoint(path)
         if dist.get_rank() > 0:

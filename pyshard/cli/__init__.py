@@ -16,7 +16,8 @@ _REFUSED, _BUG = 1, 70
 
 
 def main(arguments: list[str] | None = None) -> None:
-    with warnings.catch_warnings(action="always", category=PyshardWarning):
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", PyshardWarning)
         warnings.showwarning = lambda message, *_, **__: display.say("warning", message)
         try:
             app(arguments, prog_name="pyshard")

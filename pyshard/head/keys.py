@@ -5,4 +5,4 @@ import hashlib
 
 def key(*parts: object) -> int:
     """64 bits that seed one stream. A release may never change them."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "big")

@@ -24,9 +24,9 @@ _FLOAT = re.compile(
     r"(?:[-+]?(?:[0-9][0-9_]*(?:\.[0-9_]*)?|\.[0-9][0-9_]*)(?:[eE][-+]?[0-9]+)?"
     r"|[-+]?\.(?:inf|Inf|INF)|\.(?:nan|NaN|NAN))\Z"
 )
-_JSON_TOKEN = re.compile(r'("(?:[^"\\]|\\.)*+")(\s*:)?|[{}\[\]]')
+_JSON_TOKEN = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")(\s*:)?|[{}\[\]]')
 # A string need not be closed, or each quote in one that is not would start a scan to the end.
-_JSON_VALUE = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[{\[]|[^\s"{}\[\],:]++')
+_JSON_VALUE = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[{\[]|[^\s"{}\[\],:]+')
 _TOO_MANY = f"it expands beyond the limit of {MAX_VALUES:,} values"
 _TOO_DEEP = f"the nesting is beyond the limit of {MAX_DEPTH} levels"
 

@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping
 from contextlib import closing
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
+from typing_extensions import Self
 
 from pyshard.checkpoint.backbones.choosing import SeveralFitError
 from pyshard.errors import ArgumentTypeError, ConfigError, UnknownNameError, listed, warn

@@ -46,7 +46,8 @@ def prepare(cases, name, part, folder):
     operations = edits.operations(format, cases["torch_v2_sgd"].path)
     if part not in ("state", "manifest"):
         return lambda to, change: edits.edit_files(source, to, part, change), options, operations
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         convert(source, folder, format="pyshard", world_size=2)
     edit = edits.edit_our_state if part == "state" else edits.edit_our_manifest
     return partial(edit, folder), options, operations

@@ -250,7 +250,8 @@ def test_other_objects_keys_can_be_left_out_of_a_search(tmp_path):
 
 
 def save_dcp(state, path):
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         dcp.save(state, checkpoint_id=path)
     return path
 

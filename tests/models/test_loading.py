@@ -191,7 +191,8 @@ def test_no_code_runs(saved, tmp_path):
 @pytest.mark.parametrize("kind", ["TorchScript", "pickled objects"])
 def test_code_needs_trust(tmp_path, kind):
     source, path = Tiny(), tmp_path / "model.pt"
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         torch.jit.script(source).save(path) if kind == "TorchScript" else torch.save(source, path)
         with pytest.raises(RuntimeError, match=f"{kind}.*trust=True"):
             load_checkpoint(Tiny(), path)

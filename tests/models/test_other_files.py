@@ -83,7 +83,8 @@ def test_a_sparse_mxnet_array_is_named(tmp_path):
 
 def test_paddles_inference_file_is_named(tmp_path):
     layer, prefix = paddle.nn.Linear(4, 3), str(tmp_path / "net")
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         paddle.jit.save(layer, prefix, [paddle.static.InputSpec([None, 4])])
     message = refusal(path := tmp_path / "net.pdiparams")
     assert message.startswith(" is in Paddle's combined layout")
@@ -122,7 +123,8 @@ def test_archives_and_other_formats_are_named(tmp_path):
     (tmp_path / "a.h5").write_bytes(b"\x89HDF\r\n\x1a\n" + bytes(100))
     (tmp_path / "model-symbol.json").write_text('{"nodes": []}')
     export(model, tmp_path / "a.xml", batch)
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         torch.onnx.export(model, (batch,), tmp_path / "a.onnx", dynamo=False)
         torch.export.save(torch.export.export(model, (batch,)), tmp_path / "a.pt2")
     expected = {

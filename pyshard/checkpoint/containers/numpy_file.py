@@ -25,7 +25,8 @@ def recognises(file: SourceFile, start: bytes) -> bool:
 def _array(payload: Payload) -> LazyArray:
     header = io.BytesIO(payload.file.read(payload.offset, min(payload.size, 10_000)))
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             shape, fortran, dtype = _HEADER_READERS[npy.read_magic(header)](header)
     except (SyntaxError, tokenize.TokenError, MemoryError) as error:
         raise ValueError("its header is malformed") from error

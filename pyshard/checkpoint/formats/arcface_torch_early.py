@@ -1,7 +1,9 @@
 """arcface_torch before May 2022, when the head's files held the head alone."""
 
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from pyshard.checkpoint.containers import torch_file
 from pyshard.checkpoint.contents import BUFFER, DEFAULT_HEAD, Contents, Reading

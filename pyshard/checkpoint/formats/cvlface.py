@@ -2,10 +2,11 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import yaml
+from typing_extensions import Self
 
 from pyshard.checkpoint import containers
 from pyshard.checkpoint.containers import torch_file

@@ -7,7 +7,9 @@ Users choose the keys. We write those of torch's `get_state_dict`:
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from pyshard.checkpoint.containers import dcp_folder
 from pyshard.checkpoint.containers.dcp_folder import METADATA, Item, KeyPath, key_of

@@ -112,7 +112,7 @@ def write_manifest(
 ) -> None:
     """Write all but the shards, whose entries are given by head and rank."""
     this_write = {
-        "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "time": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
         "writer": f"pyshard {pyshard.__version__}",
         "source": options.source,
     }

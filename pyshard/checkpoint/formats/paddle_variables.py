@@ -5,9 +5,10 @@ import re
 from abc import abstractmethod
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
+from typing_extensions import Self
 
 from pyshard.checkpoint.containers import paddle_binary, paddle_file
 from pyshard.checkpoint.contents import DEFAULT_HEAD, Contents, Convention, Head, Reading

@@ -4,9 +4,10 @@ Two layouts have the same file names. With one rank, the head is in the shared f
 """
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
+from typing_extensions import Self
 
 from pyshard.checkpoint.containers import paddle_file
 from pyshard.checkpoint.containers.paddle_file import NAME_TABLE

@@ -79,9 +79,9 @@ class Unpickler:
             if code == b"r":  # LONG_BINPUT
                 memo[from_bytes(read(4), "little")] = self.stack[-1]
             elif code == b"K":  # BININT1
-                self.stack.append(from_bytes(read(1)))
+                self.stack.append(from_bytes(read(1), "little"))
             elif code == b"h":  # BINGET
-                self.stack.append(memo[from_bytes(read(1))])
+                self.stack.append(memo[from_bytes(read(1), "little")])
             elif (make := _VALUES.get(code)) is not None:
                 value = make(self)  # This may end a mark, and so change which list is the stack.
                 self.stack.append(value)

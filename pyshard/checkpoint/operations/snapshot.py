@@ -6,7 +6,9 @@ A framework captures a `Snapshot`. Nothing here knows which one did.
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from typing_extensions import Self
 
 from pyshard.checkpoint import detection
 from pyshard.checkpoint.contents import Contents, Head

@@ -37,8 +37,8 @@ _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _DAY_ZERO = datetime.date(1899, 12, 30)
 _NUMBER_BEFORE = re.compile(r'"?\d+"?[.)]?[\s,;:|=]+')
 # Matched against the reversed line, which is linear where a search from the left is not.
-_NUMBERS_AFTER = re.compile(r'(?:"?\d++(?:\.\d++)?"?[\s,;:|=]++)+')
-_NUMBER_BETWEEN = re.compile(r"(?<![\s,|])[\s,|]++\d++[\s,|]")
+_NUMBERS_AFTER = re.compile(r'(?:"?\d+(?:\.\d+)?"?[\s,;:|=]+)+')
+_NUMBER_BETWEEN = re.compile(r"(?<![\s,|])[\s,|]+\d+[\s,|]")
 # What programs commonly take UTF-8 for.
 _WRONG_ENCODINGS = ("cp1252", "latin-1", "mac-roman", "cp1251", "gbk")
 

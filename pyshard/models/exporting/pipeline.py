@@ -207,7 +207,8 @@ class Export:
             start = time.perf_counter()
             try:
                 # Tracers warn of every Python value that they meet. Running the result is the test.
-                with warnings.catch_warnings(action="ignore"):
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")
                     converted = convert()
                 self._save(converted, draft, precision=precision, route=route)
                 saved = time.perf_counter()

@@ -25,6 +25,6 @@ def dropping_variables() -> Iterator[None]:
                 seen.add(id(link))
                 traceback.clear_frames(link.__traceback__)
                 chain += [link.__cause__, link.__context__]
-                if isinstance(link, BaseExceptionGroup):
-                    chain += link.exceptions
+                if isinstance(members := getattr(link, "exceptions", None), tuple):  # A group's.
+                    chain += members
         raise

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
+
+from typing_extensions import Self
 
 from pyshard.checkpoint.containers import torch_file
 from pyshard.checkpoint.formats.common.shards import Shard

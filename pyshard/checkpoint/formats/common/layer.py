@@ -64,7 +64,7 @@ def flattened(branch: Any) -> Entries:
             if isinstance(value, dict) and value and id(value) not in entered:
                 enter(value, (*path, _key(key)))
             else:
-                entries[*path, _key(key)] = value
+                entries[(*path, _key(key))] = value
 
     enter(checked(branch, dict), ())
     return entries
