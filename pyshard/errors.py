@@ -1,5 +1,6 @@
 """Every error derives from PyshardError, and from the built-in that a caller would expect."""
 
+import errno
 import inspect
 import math
 import operator
@@ -10,6 +11,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from pyshard import once
+
+_NOT_FOR_US = (errno.EACCES, errno.ELOOP, errno.ENOTDIR)
 
 
 class PyshardError(Exception):
@@ -48,6 +51,10 @@ class UnavailableError(PyshardError, RuntimeError):
 
 class CheckpointError(PyshardError, ValueError):
     """A checkpoint is damaged, incomplete or ambiguous."""
+
+
+class BadFileError(CheckpointError):
+    """A file of a checkpoint is missing, damaged, or not what it should be."""
 
 
 class AmbiguousError(CheckpointError):
@@ -160,3 +167,17 @@ def storage_errors(action: str, path: object) -> Iterator[None]:
         translated = kind(f"Cannot {action} {path}: {error.strerror or error}.")
         translated.errno = error.errno
         raise translated from error
+
+
+@contextmanager
+def probing() -> Iterator[None]:
+    """For a look into a file that may be anything, or another user's. Errors end the block.
+
+    A store that fails is no answer, though: the file might have been the checkpoint.
+    """
+    try:
+        yield
+    except PyshardError as error:
+        is_failure = isinstance(error, StorageError) and not isinstance(error, NotFoundError)
+        if is_failure and getattr(error, "errno", None) not in _NOT_FOR_US:
+            raise

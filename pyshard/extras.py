@@ -13,6 +13,8 @@ _EXTRAS = {
     "onnxruntime": "onnx",
     "onnxscript": "onnx",
     "fsspec": "url",
+    "lightning": "lightning",
+    "pytorch_lightning": "lightning",
 }
 
 

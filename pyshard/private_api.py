@@ -1,4 +1,4 @@
-"""Every use of what torch, Paddle and NNCF do not promise to keep.
+"""Every use of what Python, torch and the other libraries do not promise to keep.
 
 Each has a test that fails when it changes. Importing this module imports no framework.
 """
@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from importlib import import_module
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
@@ -18,6 +19,14 @@ if TYPE_CHECKING:
 COMPILED_CHILD = "_orig_mod"
 NNCF_HOOKS = "__nncf_hooks"
 _NNCF_MODES = "nncf.torch.function_hook.hook_executor_mode"
+
+
+def _callers() -> Iterator[tuple[str, FrameType]]:
+    """Each with its module's name, from the innermost."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame.f_globals.get("__name__", ""), frame
+        frame = frame.f_back
 
 
 # torch: tensors, and subclasses of them
@@ -34,6 +43,13 @@ def scale_all(tensors: list["Tensor"], factor: "Tensor") -> None:
     import torch
 
     torch._foreach_mul_(tensors, factor)
+
+
+def is_called_by_torchs_clipping() -> bool:
+    for module, frame in _callers():
+        if module == "torch.nn.utils.clip_grad" and frame.f_code.co_name == "clip_grad_norm_":
+            return True
+    return False
 
 
 def sparse_values(tensor: "Tensor") -> "Tensor":
@@ -205,10 +221,7 @@ _DCP_MODULES = {f"torch.distributed.checkpoint.{name}" for name in ("planner_hel
 
 def is_called_by_dcp() -> bool:
     """Whether DCP is planning a save or a load, or copying the state for `async_save`."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__") not in _DCP_MODULES:
-        frame = frame.f_back
-    return frame is not None
+    return any(module in _DCP_MODULES for module, _ in _callers())
 
 
 def is_sharded_by_torch(tensor: Any) -> bool:
@@ -259,6 +272,59 @@ def calling_loader() -> LoaderProgress | None:
         frame = frame.f_back
     iterator = None if frame is None else frame.f_locals.get("self")
     return LoaderProgress(iterator) if isinstance(iterator, _BaseDataLoaderIter) else None
+
+
+def is_starting_loader_worker() -> bool:
+    """Whether the caller is a process that a DataLoader has just forked."""
+    for module, frame in _callers():
+        if module == "torch.utils.data.dataloader":
+            return frame.f_code.co_name == "__init__"
+    return False
+
+
+# Lightning, Fabric and Accelerate
+
+_LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
+# The module and the name of each wrapper's class, and where it keeps what it wraps.
+WRAPPERS = [
+    ("accelerate.optimizer", "AcceleratedOptimizer", "optimizer"),
+    ("accelerate.scheduler", "AcceleratedScheduler", "scheduler"),
+    ("lightning.fabric.wrappers", "_FabricModule", "module"),
+    ("lightning.fabric.wrappers", "_FabricOptimizer", "optimizer"),
+    ("lightning_fabric.wrappers", "_FabricModule", "module"),
+    ("lightning_fabric.wrappers", "_FabricOptimizer", "optimizer"),
+    ("lightning.pytorch.core.optimizer", "LightningOptimizer", "optimizer"),
+    ("pytorch_lightning.core.optimizer", "LightningOptimizer", "optimizer"),
+]
+
+
+def calling_lightning(name: str) -> Any:
+    """The instance of that class of Lightning's whose method the caller is inside, or None."""
+    classes = tuple(getattr(sys.modules.get(package), name, ()) for package in _LIGHTNING)
+    if any(classes):
+        for _, frame in _callers():
+            if isinstance(owner := frame.f_locals.get("self"), classes):
+                return owner
+    return None
+
+
+def saves_every_shard(strategy: Any) -> bool:
+    return hasattr(strategy, "_saves_every_shard")
+
+
+def is_called_by_accelerates_loader() -> bool:
+    return any(module == "accelerate.data_loader" for module, _ in _callers())
+
+
+# Python
+
+
+def before_thread_pools_close(call: Callable[[], None]) -> None:
+    """At exit. `atexit` comes too late for that, since it waits for all threads first."""
+    import concurrent.futures.thread  # noqa: F401 (the last to register is called first)
+    import threading
+
+    threading._register_atexit(call)  # type: ignore[attr-defined]
 
 
 # Paddle

@@ -8,6 +8,7 @@ import typer.main
 
 import pyshard
 from pyshard.cli.commands import app
+from pyshard.integrations import lightning
 
 PINNED = Path(__file__).with_name("data") / "public-names.txt"
 
@@ -32,7 +33,7 @@ def describe(name, value):
 
 
 def public_names():
-    for module in (pyshard, pyshard.optim, pyshard.compat, pyshard.models):
+    for module in (pyshard, pyshard.optim, pyshard.compat, pyshard.models, lightning):
         for name in module.__all__:
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))
     for name, command in typer.main.get_command(app).commands.items():

@@ -14,7 +14,7 @@ from pyshard.checkpoint.formats.common.numbered import NUMBER
 from pyshard.checkpoint.formats.plain import PLAIN
 from pyshard.checkpoint.streaming.source import SourceFile
 from pyshard.errors import ArgumentError, CheckpointError, PyshardError, ambiguous, listed, warn
-from pyshard.storage.paths import PathLike, locate_path
+from pyshard.storage.paths import PathLike, locate
 from pyshard.storage.store import Location
 
 # How many subfolders are searched for a hint, when a folder holds no checkpoint.
@@ -72,7 +72,10 @@ def is_absent(location: Location, shape: tuple[int, int] | None = None) -> bool:
     `shape` is that of all the centres. It tells plain shards from other numbered matrices.
     """
     if not location.is_folder():
-        return not location.exists()
+        if location.exists():
+            return False
+        location.store.require_volume(location.path)
+        return True
     folder = Folder(location)
     if _by_name(folder) or _by_content(folder):
         return False
@@ -85,7 +88,7 @@ def is_absent(location: Location, shape: tuple[int, int] | None = None) -> bool:
 def read(source: Location | PathLike | Sequence[PathLike], options: ReadOptions) -> Reading:
     if isinstance(source, list | tuple):
         return _read_list(source, options)
-    location = locate_path(source, "The source")
+    location = locate(source, "The source")
     only = formats.named(options.format) if options.format else None
     if location.status().kind == "folder":
         return _read_folder(location, only, options)
@@ -96,7 +99,7 @@ def _read_list(paths: Sequence[PathLike], options: ReadOptions) -> Reading:
     if not paths or options.format not in (None, PLAIN.name):
         raise ArgumentError("A list must name one or more files, and their format is plain.")
     _warn_of_prefix(options, "the files are listed")
-    return PLAIN.read_files([SourceFile(locate_path(path, "A shard")) for path in paths], options)
+    return PLAIN.read_files([SourceFile(locate(path, "A shard")) for path in paths], options)
 
 
 def _may_be_a_fork(options: ReadOptions) -> bool:

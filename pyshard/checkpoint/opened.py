@@ -27,6 +27,7 @@ from pyshard.errors import (
     warn,
 )
 from pyshard.partition import Partition
+from pyshard.storage.local.store import LOCAL
 from pyshard.storage.paths import PathLike
 from pyshard.storage.store import Location
 
@@ -132,9 +133,10 @@ class Checkpoint:
         self._verified: set[Block] = set()
 
     @property
-    def path(self) -> Path:
-        """The folder that holds the files."""
-        return Path(self._opened.location.path)
+    def path(self) -> Path | str:
+        """The folder that holds the files. A URL is a string, without its secrets."""
+        location = self._opened.location
+        return Path(location.path) if location.store is LOCAL else str(location)
 
     @property
     def format(self) -> str:

@@ -1,7 +1,6 @@
 """Per-class tensors that a fork saves in files of its own, beside a known trainer's."""
 
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 
 from pyshard.checkpoint.contents import Reading
 from pyshard.checkpoint.formats.common.folder import Folder
@@ -9,7 +8,7 @@ from pyshard.checkpoint.formats.common.loose_file import LooseFile
 from pyshard.checkpoint.formats.common.numbered import NUMBER
 from pyshard.checkpoint.formats.plain import PLAIN
 from pyshard.checkpoint.streaming.source import SourceFile
-from pyshard.errors import PyshardError, listed
+from pyshard.errors import listed, probing
 
 # How many families of files are looked into.
 _MAX_FAMILIES = 16
@@ -17,7 +16,7 @@ _MAX_FAMILIES = 16
 
 def _is_per_class(folder: Folder, names: Sequence[str], reading: Reading) -> bool:
     lengths = {head.partition.sizes[0] for head in reading.contents.heads.values()}
-    with suppress(PyshardError):
+    with probing():
         arrays = LooseFile(SourceFile(folder.location / names[0])).arrays
         return any(lengths.intersection(array.shape[:2]) for array in arrays.values())
     return False

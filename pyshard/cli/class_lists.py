@@ -19,7 +19,8 @@ from pyshard.checkpoint.streaming.source import SourceFile
 from pyshard.cli.lists import titles
 from pyshard.cli.lists.entries import Entries, read_entries, shown, unquoted
 from pyshard.errors import ArgumentError, warn
-from pyshard.storage.paths import locate_path
+from pyshard.storage.paths import locate
+from pyshard.storage.store import Location
 from pyshard.storage.text import write_text
 
 # Not 1.000, which may be a thousand.
@@ -54,7 +55,7 @@ def _remedy(text: str, is_first: bool) -> str:
     return "Write one class number on each line."
 
 
-def _read_integers(path: Path, num_classes: int) -> tuple[Entries, list[int | None]]:
+def _read_integers(path: Location, num_classes: int) -> tuple[Entries, list[int | None]]:
     entries = read_entries(path, num_classes)
     top = entries.texts[: titles.MAX_LINES + 1]
     above = next((i for i, text in enumerate(top) if _integer(text) is not None), len(top))
@@ -84,7 +85,7 @@ def _within(entries: Entries, values: list[int | None], low: int, high: int) -> 
     return np.array(values, np.int64)
 
 
-def read_mapping(path: Path, num_classes: int) -> NDArray[np.int64]:
+def read_mapping(path: Location, num_classes: int) -> NDArray[np.int64]:
     """A line for each old class, with its new class or -1."""
     entries, values = _read_integers(path, num_classes)
     mapping = _within(entries, values, -1, num_classes + MAX_ADDED)
@@ -94,7 +95,7 @@ def read_mapping(path: Path, num_classes: int) -> NDArray[np.int64]:
     return mapping
 
 
-def read_selection(path: Path, num_classes: int, keep: bool) -> NDArray[np.int64]:
+def read_selection(path: Location, num_classes: int, keep: bool) -> NDArray[np.int64]:
     """The mapping from a list of the classes to keep, in their new order, or of those to drop."""
     entries, values = _read_integers(path, num_classes)
     listed = _within(entries, values, 0, num_classes)
@@ -113,8 +114,8 @@ def read_selection(path: Path, num_classes: int, keep: bool) -> NDArray[np.int64
     return mapping
 
 
-def read_centres(path: Path) -> NDArray[Any]:
-    file = SourceFile(locate_path(path, "new_centres"))
+def read_centres(path: Location) -> NDArray[Any]:
+    file = SourceFile(path)
     array = containers.load(file)
     if not isinstance(array, LazyArray):
         raise file.error("must hold one array, with a row for each new class.")
@@ -123,15 +124,15 @@ def read_centres(path: Path) -> NDArray[Any]:
 
 @contextmanager
 def writing_label_map(
-    mapping: NDArray[np.int64], path: Path | None, output: Path, source: Opened, overwrite: bool
+    mapping: NDArray[np.int64], path: Path | None, output: Location, source: Opened, overwrite: bool
 ) -> Iterator[None]:
     """Checks `path` first, and writes it, as `read_mapping` reads it, once `output` is there."""
     if path is None:
         yield
         return
-    destination = locate_path(path, "label_map")
+    destination = locate(path, "label_map")
     require_apart(destination, [source.reading], is_folder=False)
-    if path.resolve().is_relative_to(output.resolve()) and path.suffix not in (".txt", ".csv"):
+    if destination.resolved().is_within(output.resolved()) and path.suffix not in (".txt", ".csv"):
         raise ArgumentError(f"{path} could replace part of the new checkpoint. Name a .txt file.")
     if not next(parent for parent in path.resolve().parents if parent.exists()).is_dir():
         raise ArgumentError(f"{path} cannot be written: part of it is a file, not a folder.")

@@ -1,7 +1,6 @@
 """The commands. Their docstrings are the help text."""
 
 import json
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -70,9 +69,7 @@ def inspect(
         display.checkpoint(summary)
 
 
-def _convert(
-    source: "Unopened", dst: Path, quiet: bool, events: Path | None, **options: Any
-) -> None:
+def _convert(source: "Unopened", dst: str, quiet: bool, events: str | None, **options: Any) -> None:
     with display.events(events), display.writing(dst, quiet) as progress:
         pyshard.convert(source, dst, progress=progress, **options)
     if not quiet:
@@ -115,11 +112,10 @@ def convert(
     world_size: WorldSize = None,
     dtype: Dtype = None,
     template: Annotated[
-        Path | None,
+        str | None,
         Option(
             metavar="DIR",
             help="A checkpoint of the target trainer, to supply all but the head.",
-            readable=False,
         ),
     ] = None,
     template_head: Annotated[
@@ -145,7 +141,7 @@ def convert(
         format=to,
         world_size=world_size,
         dtype=dtype,
-        template=template and Unopened(template, ReadOptions(head=template_head)),
+        template=None if template is None else Unopened(template, ReadOptions(head=template_head)),
         momentum_scale=momentum_scale,
         gpus_per_node=gpus_per_node,
         overwrite=overwrite,
@@ -156,9 +152,7 @@ def convert(
 @reads_checkpoint
 def merge(
     source: "Unopened",
-    out: Annotated[
-        Path, Argument(metavar="OUT", help="A .npz, .safetensors or .pt file.", readable=False)
-    ],
+    out: Annotated[str, Argument(metavar="OUT", help="A .npz, .safetensors or .pt file.")],
     dtype: Dtype = None,
     overwrite: Overwrite = False,
     quiet: Quiet = False,
@@ -173,8 +167,8 @@ def merge(
 def verify(
     source: "Unopened",
     other: Annotated[
-        Path | None,
-        Argument(metavar="[OTHER]", help="A checkpoint to compare with.", readable=False),
+        str | None,
+        Argument(metavar="[OTHER]", help="A checkpoint to compare with."),
     ] = None,
     quiet: Quiet = False,
 ) -> None:

@@ -103,8 +103,10 @@ def status(label: str) -> Iterator[Callable[[str], object]]:
 
 
 @contextmanager
-def writing(destination: Path, quiet: bool) -> Iterator[Callable[[int, int], object]]:
+def writing(destination: str, quiet: bool) -> Iterator[Callable[[int, int], object]]:
     """Progress, and then a line that says what was written."""
+    from pyshard.storage.paths import shown
+
     start, written = time.perf_counter(), 0
     with progress("Writing", quiet) as bar:
 
@@ -117,9 +119,8 @@ def writing(destination: Path, quiet: bool) -> Iterator[Callable[[int, int], obj
         yield advance
     if not quiet:
         seconds = time.perf_counter() - start
-        show(
-            f"Wrote {destination}: {size(written)} in {seconds:.1f} s, {size(written / seconds)}/s."
-        )
+        speed = f"{size(written / seconds)}/s"
+        show(f"Wrote {shown(destination)}: {size(written)} in {seconds:.1f} s, {speed}.")
 
 
 class _JsonLines(logging.Handler):
@@ -139,14 +140,16 @@ class _JsonLines(logging.Handler):
 
 
 @contextmanager
-def events(path: Path | None) -> Iterator[None]:
+def events(path: str | None) -> Iterator[None]:
     """Append the run's events to a file, a line each."""
     if path is None:
         yield
         return
     from pyshard.events import LOGGER
+    from pyshard.storage.paths import as_path
 
-    handler, level, propagate = _JsonLines(path), LOGGER.level, LOGGER.propagate
+    handler = _JsonLines(as_path(path, "--events"))
+    level, propagate = LOGGER.level, LOGGER.propagate
     LOGGER.addHandler(handler)
     LOGGER.setLevel(logging.INFO)
     LOGGER.propagate = False

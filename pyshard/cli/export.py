@@ -5,7 +5,6 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -46,22 +45,18 @@ def _libraries_hushed() -> Iterator[None]:
 
 def export(
     config: Annotated[
-        Path,
-        Argument(
-            metavar="CONFIG", help="YAML or JSON, with backbone and input_size.", readable=False
-        ),
+        str,
+        Argument(metavar="CONFIG", help="YAML or JSON, with backbone and input_size."),
     ],
     checkpoint: Annotated[
         str, Argument(metavar="CHECKPOINT", help="A file, a checkpoint's folder or a URL.")
     ],
-    out: Annotated[
-        Path, Argument(metavar="OUT", help="An .xml (OpenVINO) or .onnx file.", readable=False)
-    ],
+    out: Annotated[str, Argument(metavar="OUT", help="An .xml (OpenVINO) or .onnx file.")],
     input_size: Annotated[
         str | None, Option(metavar="C,H,W", help="The size of one image, in place of CONFIG's.")
     ] = None,
     images: Annotated[
-        Path | None, input_file("A .npy of normalised images, to check and calibrate on.")
+        str | None, input_file("A .npy of normalised images, to check and calibrate on.")
     ] = None,
     int8: Annotated[
         bool, Option("--int8", help="Quantize a float checkpoint, calibrating on --images.")

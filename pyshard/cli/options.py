@@ -3,12 +3,12 @@
 import functools
 import inspect
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-Destination = Annotated[Path, Argument(metavar="DST", help="The folder to write.", readable=False)]
+# Paths are taken as strings, since pathlib would turn s3://bucket into the folder s3:/bucket.
+Destination = Annotated[str, Argument(metavar="DST", help="The folder to write, or its URL.")]
 WorldSize = Annotated[int | None, Option(min=1, metavar="N", help="Ranks to write for.")]
 Dtype = Annotated[
     str | None, Option(metavar="T", help="Cast to float32, float16, bfloat16 or float64.")
@@ -27,18 +27,18 @@ Overwrite = Annotated[
 ]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Print only warnings and errors.")]
 Events = Annotated[
-    Path | None,
-    Option(metavar="FILE", help="Append run events to this file, as JSON lines.", readable=False),
+    str | None,
+    Option(metavar="FILE", help="Append run events to this file, as JSON lines."),
 ]
 
 
 def input_file(description: str) -> Any:
-    return Option(metavar="FILE", help=description, readable=False)
+    return Option(metavar="FILE", help=description)
 
 
 _SOURCE = Annotated[
-    Path,
-    Argument(metavar="SRC", help="A checkpoint's folder, or one of its shards.", readable=False),
+    str,
+    Argument(metavar="SRC", help="A checkpoint's folder or one of its shards, by path or URL."),
 ]
 _READER = {
     "format": Annotated[
@@ -75,7 +75,7 @@ def reads_checkpoint(command: Callable[..., None]) -> Callable[..., None]:
     """Replaces a command's first parameter, the source, by SRC and the reader's options."""
 
     @functools.wraps(command)
-    def wrapper(src: Path, **arguments: Any) -> None:
+    def wrapper(src: str, **arguments: Any) -> None:
         from pyshard.checkpoint.formats.common.format import ReadOptions
         from pyshard.checkpoint.opened import Unopened
 

@@ -11,7 +11,7 @@ from typing import Any
 from pyshard.errors import ArgumentError, ArgumentTypeError, ConfigError, warn
 from pyshard.models import config_syntax
 from pyshard.models.names import suggestion
-from pyshard.storage.paths import PathLike, locate_path
+from pyshard.storage.paths import PathLike, locate
 from pyshard.storage.store import Location
 from pyshard.storage.text import Undecodable, decode, write_text
 
@@ -26,7 +26,7 @@ def _is_json(file: Location) -> bool:
 
 def load_config(path: PathLike) -> dict[str, Any]:
     """Read a YAML or JSON mapping. Nothing in it is imported or run."""
-    file = locate_path(path, "path")
+    file = locate(path, "path")
     parse = config_syntax.parse_json if _is_json(file) else config_syntax.parse_yaml
     data = file.read_bytes(_MAX_BYTES + 1)
     if len(data) > _MAX_BYTES:
@@ -72,7 +72,7 @@ def _plain(value: Any, where: str, is_json: bool, depth: int = 0) -> Any:
 
 def dump_config(config: Mapping[str, Any], path: PathLike) -> None:
     """Write YAML or JSON, by the suffix. The file is replaced whole or not at all."""
-    file = locate_path(path, "path")
+    file = locate(path, "path")
     is_json = _is_json(file)
     if not isinstance(config, Mapping):
         raise ArgumentTypeError(f"config must be a mapping, got {type(config).__name__}.")

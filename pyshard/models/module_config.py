@@ -50,7 +50,9 @@ class ModuleConfig:
             if not isinstance(value, kinds) or value == "":
                 raise ConfigError(f"A module's {name} must be {expected}, got {value!r}.")
         if "://" in str(self.save_path):
-            raise ConfigError("A module's save_path must be a local path: URLs are only read.")
+            raise ConfigError(
+                "A module's save_path must be a local path. Save there, and copy the result."
+            )
 
 
 def as_module_config(config: Any) -> ModuleConfig:

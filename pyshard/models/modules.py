@@ -8,7 +8,7 @@ from torch import nn
 from pyshard import private_api
 from pyshard.errors import ArgumentError, ArgumentTypeError, ModelError, PyshardError
 from pyshard.training.head import PartialFC
-from pyshard.training.state.inventory import without_wrappers
+from pyshard.training.wrappers import without_wrappers
 
 
 def require_module(model: Any) -> None:

@@ -11,7 +11,7 @@ from pyshard.checkpoint.streaming.tensors import lazy
 from pyshard.errors import ArgumentError, StorageError, storage_errors
 from pyshard.models.modules import is_quantized, summary
 from pyshard.storage.local.staging import FileStaging
-from pyshard.storage.paths import locate_path
+from pyshard.storage.paths import locate
 from pyshard.training.collectives import Ranks
 from pyshard.training.head import PartialFC
 from pyshard.training.state.inventory import device_of
@@ -26,12 +26,12 @@ def save_module(module: nn.Module, path: Path) -> None:
         save_training_state(path, {"head": module})
     else:
         ranks = Ranks.of().on(device_of(module))
-        ranks.together(lambda: _write(module, path) if ranks.rank == 0 else None)
+        ranks.on_first(lambda: _write(module, path))
 
 
 def _write(module: nn.Module, path: Path) -> None:
     state = module.state_dict()
-    staging = FileStaging(locate_path(path, "save_path"), overwrite=True)
+    staging = FileStaging(locate(path, "save_path"), overwrite=True)
     if path.suffix in _FLAT:
         if is_quantized(module) or not all(isinstance(v, torch.Tensor) for v in state.values()):
             raise ArgumentError(

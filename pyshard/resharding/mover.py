@@ -85,12 +85,20 @@ def _bounded_parts(sources: Operands, run: Run) -> Iterator[Run]:
 
 def copy(source: NDArray[Any], target: NDArray[Any]) -> None:
     """`target[...] = source` on the calling thread, for callers that run threads of their own."""
+    _copy(source, target, _CALLING_THREAD)
+
+
+def copy_on_all_threads(source: NDArray[Any], target: NDArray[Any]) -> None:
+    _copy(source, target, _C.Queue())
+
+
+def _copy(source: NDArray[Any], target: NDArray[Any], queue: _C.Queue) -> None:
     views = [_C.View.of_numpy(source, 0)], [_C.View.of_numpy(target, 0)]
     whole = Run(source=0, start=0, stop=len(source), target=0, offset=0)
-    _C.move(*views, [whole], _CALLING_THREAD)
+    _C.move(*views, [whole], queue)
 
 
 def take(source: NDArray[Any], index: NDArray[Any], target: NDArray[Any]) -> None:
-    """`target[...] = source[index]`, likewise."""
+    """`target[...] = source[index]`, on the calling thread."""
     view = _C.View.of_numpy
     _C.gather(view(source, 0), view(index, 0), view(target, 0), _CALLING_THREAD)

@@ -1,16 +1,24 @@
 """How a store takes output: it appears whole or not at all, and replaces only what it may."""
 
+import re
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pyshard.errors import ExistsError, StorageError, listed
+
 if TYPE_CHECKING:
     from pyshard.storage.store import Location
+
+# A network file system may take a moment to show another machine's new file.
+_PATIENCE_SECONDS = 3
+_POLL_SECONDS = 0.05
 
 
 class NewFile(ABC):
@@ -31,7 +39,7 @@ class NewFile(ABC):
 
 
 class Draft(ABC):
-    """A private folder, whose files no reader sees before the commit."""
+    """Files that no reader takes for output before the commit."""
 
     @abstractmethod
     def create(self, name: str) -> AbstractContextManager[NewFile]: ...
@@ -62,8 +70,14 @@ class Replacement:
     find_obsolete: Callable[["Location"], list[str]]
     # The file whose replacement is the commit, if the output's other files have unique names.
     manifest: str | None = None
+    # The pattern of those names.
+    unique_names: str | None = None
     # Whether the folder is in use for other things, such as logs, and so should stay in place.
     is_shared: bool = False
+
+    def owns(self, name: str) -> bool:
+        """Whether it is one of the unique names, of this output or of an earlier one."""
+        return self.unique_names is not None and re.fullmatch(self.unique_names, name) is not None
 
 
 class Staging(ABC):
@@ -82,7 +96,7 @@ class Staging(ABC):
         """Checks, and keeps other writers out."""
 
     @abstractmethod
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, /, *_: object) -> None:
         """Discards whatever was not committed."""
 
     @abstractmethod
@@ -97,5 +111,51 @@ class Staging(ABC):
         """Let the processes that know the token write into the draft."""
 
     @abstractmethod
+    def find_draft(self, token: str) -> Draft | None:
+        """Like `join`, with no waiting."""
+
+    @abstractmethod
+    def size_of(self, name: str) -> int | None:
+        """Of a file in the draft, as the storage tells it now. None if it is not there."""
+
     def join(self, token: str) -> Draft | None:
         """The draft of the process that invited us. None if it writes somewhere else."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while (draft := self.find_draft(token)) is None and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        return draft
+
+    def _require_whole(self, sizes: Mapping[str, int]) -> None:
+        for name, size in sizes.items():
+            deadline = time.monotonic() + _PATIENCE_SECONDS
+            while (found := self.size_of(name)) != size:
+                if time.monotonic() > deadline:
+                    seen = "is not there" if found is None else f"has {found}"
+                    raise StorageError(
+                        f"Cannot write {self.destination}: {name} was written with {size} bytes, "
+                        f"but {seen} as this machine sees it. What was saved there before is "
+                        "untouched."
+                    )
+                time.sleep(_POLL_SECONDS)
+
+    def _require_overwrite(self, overwrite: bool) -> None:
+        if not overwrite:
+            raise ExistsError(
+                f"{self.destination} exists. Pass overwrite (--overwrite) to replace it."
+            )
+
+    def _require_no_clashes(self, names: Collection[str]) -> None:
+        if names:
+            raise ExistsError(
+                f"{self.destination} has files of its own in the way: {listed(sorted(names))}."
+            )
+
+    def _require_not_taken_over(self, is_still_ours: bool) -> None:
+        if not is_still_ours:
+            raise ExistsError(
+                f"Another job has begun to write {self.destination}, so this one's output is "
+                "dropped. Give each job a destination of its own."
+            )
+
+    def _refuse_as_no_folder(self) -> NoReturn:
+        raise ExistsError(f"{self.destination} exists, and is not a folder.")

@@ -1,11 +1,12 @@
 """What a storage back end provides, and a place in one."""
 
+import io
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import BinaryIO, Literal, NamedTuple
+from typing import Any, BinaryIO, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,9 +39,41 @@ class OpenFile(ABC):
     def stream(self) -> BinaryIO:
         """Buffered, and valid for as long as the file is open."""
 
+    def prefetch(self, offsets: Iterable[int]) -> None:  # noqa: B027
+        """A hint that a few bytes will soon be read at each of these offsets."""
+
+
+class Cursor(io.RawIOBase):
+    """A position of its own in a file that threads share."""
+
+    def __init__(self, file: OpenFile, size: int) -> None:
+        self._file = file
+        self._size = size
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}
+        self._position = origins[whence] + offset
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._file.read(self._position, len(buffer))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
 
 class Store(ABC):
     """Every failure is a StorageError that names the file as `show` does."""
+
+    # Whether each read is a request over a network.
+    is_remote = False
 
     @abstractmethod
     def show(self, path: PurePath) -> str:
@@ -65,6 +98,20 @@ class Store(ABC):
 
     @abstractmethod
     def stage_folder(self, destination: "Location", replacement: Replacement) -> Staging: ...
+
+    @abstractmethod
+    def remove(self, path: PurePath) -> None:
+        """A file, if it is there."""
+
+    @abstractmethod
+    def remove_if_empty(self, folder: PurePath) -> None: ...
+
+    def destinations(self, folder: PurePath) -> list[str]:
+        """The folders in it, and those that a killed job was about to make."""
+        return self.folders(folder)
+
+    def require_volume(self, path: PurePath) -> None:  # noqa: B027
+        """For a path that does not exist. Raises if nothing could be written there either."""
 
     def resolve(self, path: PurePath) -> PurePath:
         """With links followed."""
@@ -112,7 +159,7 @@ class Location:
 
     def is_within(self, other: "Location") -> bool:
         """Whether it is `other`, or lies below it. Links are not followed."""
-        return self.store is other.store and self.path.is_relative_to(other.path)
+        return self.store == other.store and self.path.is_relative_to(other.path)
 
     def status(self) -> Status:
         return self.store.status(self.path)
@@ -125,7 +172,10 @@ class Location:
         return True
 
     def is_folder(self) -> bool:
-        return self.exists() and self.status().kind == "folder"
+        try:
+            return self.status().kind == "folder"
+        except NotFoundError:
+            return False
 
     def files(self) -> list[str]:
         return sorted(self.store.files(self.path))
@@ -139,6 +189,12 @@ class Location:
     def read_bytes(self, limit: int = -1) -> bytes:
         with self.open() as file:
             return file.stream().read(limit)
+
+    def remove(self) -> None:
+        self.store.remove(self.path)
+
+    def remove_if_empty(self) -> None:
+        self.store.remove_if_empty(self.path)
 
     def stage_file(self, *, overwrite: bool) -> Staging:
         return self.store.stage_file(self, overwrite)

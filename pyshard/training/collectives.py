@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -54,7 +55,8 @@ class Ranks:
         if os.environ.get("WORLD_SIZE", "1").strip() not in ("", "0", "1"):
             raise UnavailableError(
                 f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but there is no process group, so each "
-                "process would train alone. Call torch.distributed.init_process_group first."
+                "process would train alone. Call torch.distributed.init_process_group first. In "
+                "Lightning, build this in the module's setup."
             )
         return Ranks(0, 1)
 
@@ -64,6 +66,20 @@ class Ranks:
     def on(self, device: torch.device) -> "Ranks":
         """The same ranks, whose calls go through `device` whichever GPU is the current one."""
         return replace(self, device=device)
+
+    def apart(self, timeout: timedelta) -> "Ranks":
+        """The same ranks in a new group on the host, whose calls meet no others. Collective."""
+        if self.is_alone:
+            return self
+        members = dist.get_process_group_ranks(self.group or dist.group.WORLD)
+        is_part = len(members) < dist.get_world_size()  # Then the others are not calling.
+        group = dist.new_group(members, timeout, "gloo", use_local_synchronization=is_part)
+        return Ranks(dist.get_rank(group), self.size, group)
+
+    def dissolve(self) -> None:
+        """Give up the result of `apart`, unless it has gone with the default group."""
+        if not self.is_alone and dist.is_initialized():
+            dist.destroy_process_group(self.group)
 
     @property
     def is_alone(self) -> bool:
@@ -88,7 +104,7 @@ class Ranks:
         return out.to(tensor.device)
 
     def share_flag(self, flag: Tensor) -> None:
-        """Set a float that is 0 or 1 to 1 on every rank if it is on any."""
+        """Set each float, of 0 or 1, to 1 on every rank if it is on any."""
         if self.is_alone:
             return
         with self._carrier(self.device or flag.device) as carrier:
@@ -129,6 +145,12 @@ class Ranks:
         results: list[Result] = []
         self.together(lambda: results.append(work()))
         return results[0]
+
+    def on_first(self, work: Callable[[], Result]) -> Result:
+        """Like `together`, but rank 0 alone does the work, and all get its result."""
+        results: list[Any] = self.together(lambda: work() if self.rank == 0 else None)
+        first: Result = results[0]
+        return first
 
     def connect(self) -> "Ranks":
         """The same ranks, ready for `exchange`. A collective call."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pyshard.errors import ArgumentTypeError, integer, number
+from pyshard.errors import ArgumentError, ArgumentTypeError, integer, number
 from pyshard.head import sampling
 from pyshard.head.shard import Shard
 from pyshard.head.softmax import Step
@@ -20,9 +20,14 @@ from pyshard.training.batch import Gatherer
 from pyshard.training.collectives import Ranks
 from pyshard.training.ddp import require_excluded
 from pyshard.training.margins import ArcFace, Margin
-from pyshard.training.placement import require_same_processes, require_unsharded
+from pyshard.training.placement import (
+    first_ranks,
+    require_same_processes,
+    require_unsharded,
+    warn_of_other_strategy,
+)
 from pyshard.training.recycler import Recycler
-from pyshard.training.shard import mark
+from pyshard.training.shard import keep_gradient_sharded, mark
 from pyshard.training.softmax import CosineSoftmax
 from pyshard.training.stock_optimizers import guard_stock_optimizers
 
@@ -82,7 +87,7 @@ class PartialFC(nn.Module):
             )
         dtype = dtype or torch.get_default_dtype()
         _require_supported(dtype)
-        ranks = Ranks.of(group)
+        ranks = first_ranks(group)
         partition = Partition.balanced(num_classes, ranks.size)
         self._shard = Shard(partition, ranks, integer(seed, "seed"))
         self._gather = Gatherer()
@@ -125,6 +130,12 @@ class PartialFC(nn.Module):
             require_unsharded(value)
         super().__setattr__(name, value)
 
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        # Every Lightning strategy moves the module to its device before it trains.
+        if self._shard.ranks.size > 1:
+            warn_of_other_strategy()
+        return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
         weight, device = self.weight, self.weight.device.type
@@ -133,6 +144,7 @@ class PartialFC(nn.Module):
         require_excluded(weight)
         if self._shard.ranks.size > 1:
             require_unsharded(weight)
+            keep_gradient_sharded(weight)
         self._mark()
         dtype = arithmetic_dtype(weight.dtype)
         if torch.is_autocast_enabled(device) and dtype != torch.float64:
@@ -214,7 +226,7 @@ class PartialFC(nn.Module):
         return f"{self.embedding_size}, {self.num_classes}, sample_rate={self.sample_rate}, {shard}"
 
 
-# What saving and loading need of a head. As its methods, these would be public.
+# What saving, loading and Lightning need of a head. As its methods, these would be public.
 
 
 def own_shard(head: PartialFC) -> Shard[Ranks]:
@@ -232,4 +244,23 @@ def reseed(head: PartialFC, seed: int) -> None:
     """Take samples as a head with that seed does."""
     shard = replace(own_shard(head), seed=seed)
     head._shard = shard  # noqa: SLF001
+    mark(head.weight, shard)
+
+
+def split(head: PartialFC, ranks: Ranks) -> None:
+    """Keep this rank's classes of a whole head. One on the meta device draws them, on the host."""
+    partition = Partition.balanced(head.num_classes, ranks.size)
+    shard = head._shard = replace(own_shard(head), partition=partition, ranks=ranks)  # noqa: SLF001
+    weight, classes = head.weight, shard.classes
+    if weight.is_meta:
+        if any(each.is_meta for each in head.margin.state_dict().values()):
+            raise ArgumentError(
+                "The head's margin has state on the meta device. Build it in setup."
+            )
+        rows = empty((len(classes), head.embedding_size), weight.dtype, "cpu")
+        head.weight = nn.Parameter(rows, weight.requires_grad)
+        head.reset_parameters()
+    elif not ranks.is_alone:
+        weight.grad = None
+        weight.data = weight.data[classes.start : classes.stop].clone()
     mark(head.weight, shard)

@@ -15,6 +15,7 @@ from pyshard.errors import ArgumentError, UnavailableError, number, warn
 from pyshard.head import passes, updates
 from pyshard.head.keys import key
 from pyshard.head.shard import Shard
+from pyshard.training import dtensors
 from pyshard.training.backend import TorchBackend, arithmetic_dtype, empty_like, written_natively
 from pyshard.training.collectives import Ranks
 from pyshard.training.ownership import Holding, as_shard
@@ -156,19 +157,20 @@ class ShardedOptimizer(Optimizer, ABC):
 
     def _is_non_finite(self, heads: list[tuple[Tensor, Shard[Ranks], Group]]) -> bool:
         totals = [_rows_of(w.grad, shard).total() for w, shard, _ in heads if w.grad is not None]
+        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
+        gradients = [p.grad for p in parameters if p.grad is not None and not shard_of(p)]
         others = []
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                if parameter.grad is not None and not shard_of(parameter):
-                    values = stored(parameter.grad)
-                    others.append(values.float() if values.dtype == torch.float16 else values)
+        for gradient in gradients:
+            values = stored(dtensors.local(gradient))
+            others.append(values.float() if values.dtype == torch.float16 else values)
         if others:
             totals += private_api.norms(others, 1)
         if not totals:
             return False
         zero_or_nan = _stacked(totals).mul(0).sum(dtype=torch.float32)
         flag = zero_or_nan.nan_to_num(nan=1)
-        for ranks in dict.fromkeys(shard.ranks for _, shard, _ in heads):
+        groups = [*(shard.ranks for _, shard, _ in heads), *dtensors.split_over(gradients)]
+        for ranks in dict.fromkeys(groups):
             ranks.share_flag(flag)
         return bool(flag)
 
@@ -281,7 +283,7 @@ def clip_grad_norm_(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    """Like torch's, but a collective call whose norm counts every rank's shard of each head."""
+    """Like torch's, but a collective call whose norm counts all shards, of heads and of FSDP2."""
     is_maximum = norm_type in (math.inf, "inf")
     order = math.inf if is_maximum else number(norm_type, "norm_type", math.ulp(0))
     parameters = [parameters] if isinstance(parameters, Tensor) else list(dict.fromkeys(parameters))
@@ -289,10 +291,13 @@ def clip_grad_norm_(
     if not gradients:
         return torch.zeros(())
     heads = [_rows_of(gradient, shard) for gradient, shard in gradients if shard]
-    others = [stored(gradient) for gradient, shard in gradients if not shard]
+    split = [gradient for gradient, _ in gradients if dtensors.is_dtensor(gradient)]
+    others = [stored(g) for g, shard in gradients if not shard and not dtensors.is_dtensor(g)]
 
     filled = [values for values in others if values.numel()]
     norms = private_api.norms(filled, order) if filled else []
+    norms += dtensors.norms(split, order)
+    others += map(dtensors.local, split)
     for rows in heads:
         norms += rows.ranks.gather(rows.norm(order)).unbind()
     total: Tensor = torch.linalg.vector_norm(_stacked(norms), order)

@@ -1,12 +1,36 @@
 """Refuses a head whose ranks or whose parameter are no longer those that it was built with."""
 
 from typing import Any
+from weakref import WeakSet
 
 import torch.distributed as dist
 
 from pyshard import private_api
-from pyshard.errors import ArgumentError
+from pyshard.errors import ArgumentError, warn
 from pyshard.training.collectives import Ranks
+
+_warned: WeakSet[Any] = WeakSet()
+
+
+def first_ranks(group: Any) -> Ranks:
+    """Of a new head. Lightning builds its module first, and sets up the process group later."""
+    is_early = group is None and not (dist.is_available() and dist.is_initialized())
+    if is_early and private_api.calling_lightning("LightningModule") is not None:
+        return Ranks(0, 1)
+    return Ranks.of(group)
+
+
+def warn_of_other_strategy() -> None:
+    """For a head that is split over several ranks."""
+    trainer = private_api.calling_lightning("Trainer")
+    if trainer is None or trainer in _warned or private_api.saves_every_shard(trainer.strategy):
+        return
+    _warned.add(trainer)
+    warn(
+        f"The head is split over the ranks, but with {type(trainer.strategy).__name__} Lightning's "
+        "checkpoints keep only rank 0's classes, and cannot be resumed. Pass "
+        "strategy=pyshard.integrations.lightning.PartialFCStrategy() to the Trainer."
+    )
 
 
 def require_same_processes(ranks: Ranks, name: str) -> None:
@@ -20,7 +44,8 @@ def require_same_processes(ranks: Ranks, name: str) -> None:
         raise ArgumentError(
             f"The {name} was built for one process, but this is rank {now[0]} of {now[1]}, so each "
             "rank would work alone. Build it after torch.distributed.init_process_group (in "
-            "Lightning, in setup). To keep it to one rank, pass it a group of that rank alone."
+            "Lightning, in setup, and use PartialFCStrategy). To keep it to one rank, pass it a "
+            "group of that rank alone."
         )
     raise ArgumentError(
         f"The {name} was built for rank {ranks.rank} of {ranks.size}, but this is rank {now[0]} of "

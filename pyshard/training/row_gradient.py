@@ -148,6 +148,10 @@ def _norm(op: Any, gradient: Tensor, order: float = 2, *args: Any, **options: An
         return op(gradient.dense(), order, *args, **options)
     values = stored(gradient)
     norm = op(values if values.numel() else values.new_zeros(1, 1), order, *args, **options)
+    if isinstance(gradient, RowGradient) and private_api.is_called_by_torchs_clipping():
+        # With one shard's norm, each rank would scale its copy of the backbone by another factor.
+        whole = torch.linalg.vector_norm(gradient.rows.ranks.gather(norm), order)
+        norm = whole.reshape(norm.shape)
     return norm.to(options.get("dtype") or gradient.dtype)
 
 

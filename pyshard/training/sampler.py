@@ -7,7 +7,7 @@ import numpy as np
 from torch.utils.data import Sampler
 
 from pyshard import private_api
-from pyshard.errors import ArgumentError, integer
+from pyshard.errors import ArgumentError, integer, warn
 from pyshard.head.keys import key
 from pyshard.partition import Partition
 from pyshard.training.collectives import Ranks
@@ -103,8 +103,22 @@ class ElasticBatchSampler(Sampler[list[int]]):
 
     def __iter__(self) -> Iterator[list[int]]:
         require_same_processes(self._ranks, "sampler")
+        if private_api.is_called_by_accelerates_loader():
+            self._object_to_accelerate()
         self._move_to(self._epoch, self._offset)  # A reused loader is about to reset its count.
         return self._batches()
+
+    def _object_to_accelerate(self) -> None:
+        remedy = "Leave the DataLoader out of accelerator.prepare, and move each batch yourself."
+        if not self._ranks.is_alone:
+            raise ArgumentError(
+                "ElasticBatchSampler gives each rank its own samples, and Accelerate would divide "
+                f"them among the ranks again, and so drop most of each epoch. {remedy}"
+            )
+        warn(
+            "Accelerate's loader reads ahead and counts epochs from 0, so ElasticBatchSampler "
+            f"would resume at the wrong place. {remedy}"
+        )
 
     def _batches(self) -> Iterator[list[int]]:
         epoch = self._epoch if self._is_pinned else self.epoch

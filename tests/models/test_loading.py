@@ -262,7 +262,7 @@ def test_a_url_loads_and_errors_name_it_without_its_secret(tmp_path, served):
         ({"weights": "best"}, "'base' or 'tuned'"),
         ({"map_location": "gpu"}, "not a device"),
         ({"filename": "absent.pth"}, "Cannot read absent.pth"),
-        ({"filename": "nonesuch://a.pth"}, "Cannot read nonesuch://a.pth"),
+        ({"filename": "nonesuch://a.pth"}, "Cannot use nonesuch://a.pth: .*nonesuch"),
         ({"filename": None}, "must be a path"),
         ({"model": {}}, "must be a torch.nn.Module"),
         ({"model": Tiny().to("meta")}, "meta device"),

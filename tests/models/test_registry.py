@@ -104,7 +104,7 @@ def test_a_registry_can_be_scoped_and_cleared(registry):
         ({"name": TINY, "frezee": True}, "Did you mean 'freeze'"),
         ({"name": TINY, "size": 3}, "go under 'params'"),
         ({"name": TINY, "trust": "false"}, "trust must be true or false"),
-        ({"name": TINY, "save_path": "memory://a.pt"}, "URLs are only read"),
+        ({"name": TINY, "save_path": "memory://a.pt"}, "must be a local path"),
         ({"name": "collections.OrderedDict"}, "not a torch.nn.Module"),
         ({"name": "mobilefacenet", "params": {"width": 0}}, "width must be a positive"),
         ({"params": {}}, "name must be"),

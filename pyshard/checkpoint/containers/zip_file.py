@@ -77,7 +77,7 @@ def members(archive: Payload) -> dict[str, Payload]:
     file = archive.file
     entries = directory(archive)
     result = {}
-    with file.stream() as stream:
+    with file.stream(archive.offset + entry.header_offset for entry in entries) as stream:
         window = _Window(archive, stream)
         # torch can be told not to compute CRCs, and then stores zero for all of them.
         has_crcs = any(entry.CRC for entry in entries)

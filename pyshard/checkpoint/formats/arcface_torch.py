@@ -4,7 +4,6 @@ Its forks rename the files, arrange the optimizer otherwise, and add tensors of 
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
@@ -39,7 +38,7 @@ from pyshard.checkpoint.optimizer_state import (
 from pyshard.checkpoint.streaming.lazy import LazyArray
 from pyshard.checkpoint.streaming.sink import OutputFile, Sink
 from pyshard.checkpoint.streaming.source import SourceFile
-from pyshard.errors import CheckpointError, PyshardError, listed, warn
+from pyshard.errors import CheckpointError, listed, probing, warn
 from pyshard.partition import Partition
 
 _FILES = Series("checkpoint_gpu_", ".pt")
@@ -138,7 +137,7 @@ def _series(folder: Folder, prefix: str) -> Series | None:
 
 
 def _holds_the_backbone(folder: Folder, rank: Rank) -> bool:
-    with suppress(PyshardError):
+    with probing():
         tree = containers.load(SourceFile(folder.location / _MODEL))
         return isinstance(tree, dict) and tree.keys() == rank.model.keys()
     return False
@@ -220,7 +219,7 @@ class ArcfaceTorch(WritableFormat):
     def vouches_for(self, folder: Folder, prefix: str, names: Sequence[str]) -> bool:
         if not numbered.names_ranks(prefix):
             return False
-        with suppress(PyshardError):
+        with probing():
             reading = self.read(Folder(folder.location), prefix, ReadOptions())
             return {file.name for file in reading.files} >= set(names)
         return False

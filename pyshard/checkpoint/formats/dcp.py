@@ -5,7 +5,6 @@ Users choose the keys. We write those of torch's `get_state_dict`:
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,7 +28,7 @@ from pyshard.checkpoint.optimizer_state import (
 )
 from pyshard.checkpoint.streaming.lazy import Slice
 from pyshard.checkpoint.streaming.sink import Sink
-from pyshard.errors import CheckpointError, PyshardError, warn
+from pyshard.errors import CheckpointError, probing, warn
 from pyshard.partition import Partition
 
 
@@ -176,7 +175,7 @@ class Dcp(WritableFormat):
 
     def recognise(self, folder: Folder, names: Sequence[str]) -> dict[str, list[str]]:
         """An index whose data is missing, or has other names."""
-        with suppress(PyshardError):
+        with probing():
             if METADATA in names and b"torch.distributed" in folder.file(METADATA).start(256):
                 return {"": [METADATA]}
         return {}

@@ -5,7 +5,6 @@ import json
 import re
 import secrets
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -26,7 +25,7 @@ from pyshard.checkpoint.streaming.reader import checksum
 from pyshard.checkpoint.streaming.sink import OutputFile, Sink
 from pyshard.checkpoint.streaming.source import MAX_HEADER_BYTES, MAX_NODES, MAX_SHARDS, SourceFile
 from pyshard.checkpoint.streaming.stored import StoredArray
-from pyshard.errors import ArgumentError, PyshardError
+from pyshard.errors import ArgumentError, CheckpointError, probing
 from pyshard.partition import Partition
 
 VERSION = 1
@@ -227,6 +226,7 @@ class Pyshard(WritableFormat):
     several_heads = True
     is_neutral = True
     manifest = MANIFEST
+    unique_names = _MEMBER
 
     def partition(self, num_classes: int, world_size: int) -> Partition:
         return Partition.balanced(num_classes, world_size)
@@ -238,7 +238,7 @@ class Pyshard(WritableFormat):
         members = [match[0] for match in folder.matching(_MEMBER)]
         if MANIFEST not in folder:
             return {"": members} if members and not folder.is_mid_commit else {}
-        with suppress(PyshardError):
+        with probing():
             manifest = _read_manifest(folder.file(MANIFEST))
             if isinstance(manifest, dict) and manifest.get("format") == self.name:
                 named = set(re.findall(_MEMBER, json.dumps(manifest)))
@@ -250,9 +250,9 @@ class Pyshard(WritableFormat):
         file = folder.file(MANIFEST)
         with file.parsing("a pyshard manifest"):
             if (version := manifest["version"]) != VERSION:
-                raise file.error(
-                    f"is in version {version!r} of the pyshard format, but pyshard "
-                    f"{pyshard.__version__} reads up to version {VERSION}. Upgrade pyshard."
+                raise CheckpointError(
+                    f"{file.location} is in version {version!r} of the pyshard format, but "
+                    f"pyshard {pyshard.__version__} reads up to version {VERSION}. Upgrade pyshard."
                 )
             if not seal.is_intact(manifest):
                 raise file.error(

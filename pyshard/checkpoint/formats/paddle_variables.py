@@ -3,7 +3,6 @@
 import json
 import re
 from abc import abstractmethod
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -21,7 +20,7 @@ from pyshard.checkpoint.leftovers import Record
 from pyshard.checkpoint.streaming.lazy import Columns, LazyArray, Writable
 from pyshard.checkpoint.streaming.sink import Sink
 from pyshard.checkpoint.streaming.source import SourceFile
-from pyshard.errors import CheckpointError, PyshardError, listed
+from pyshard.errors import CheckpointError, listed, probing
 from pyshard.partition import Partition, require_no_empty_rank
 
 _META = "meta.json"
@@ -289,7 +288,7 @@ class Plsc01(_Variables):
     def _is_variable(self, folder: Folder, name: str) -> bool:
         if name.endswith((".bak", "~")) or "dist@" in name:
             return False
-        with suppress(PyshardError):
+        with probing():
             file = SourceFile(folder.location / name)
             if paddle_binary.recognises(file, file.start(21)):
                 return True

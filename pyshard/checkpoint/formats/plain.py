@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
 
@@ -16,7 +15,7 @@ from pyshard.checkpoint.formats.common.numbered import NUMBER
 from pyshard.checkpoint.formats.common.shards import Shard
 from pyshard.checkpoint.optimizer_state import is_matrix, step_count
 from pyshard.checkpoint.streaming.source import MAX_SHARDS, SourceFile
-from pyshard.errors import CheckpointError, PyshardError, ambiguous, listed
+from pyshard.errors import CheckpointError, PyshardError, ambiguous, listed, probing
 from pyshard.partition import Partition
 from pyshard.resharding.dtypes import CONVERTIBLE
 
@@ -83,7 +82,7 @@ def _readable(folder: Folder, names: Sequence[str]) -> list[LooseFile]:
     """In the order of their numbers. The last save may be damaged, or still being written."""
     files = []
     for name in sorted(names, key=numbered.numbers):
-        with suppress(PyshardError):
+        with probing():
             files.append(LooseFile(SourceFile(folder.location / name)))
     return files
 
@@ -182,7 +181,7 @@ class Plain(Format):
         matrices = [a for a in centres if a and is_matrix(a) and a.dtype.name in CONVERTIBLE]
         if not matrices:
             return False
-        with suppress(PyshardError):
+        with probing():
             verdict = judge(files, key, is_named_by_rank=is_named_by_rank)
             if verdict.numbering is not Numbering.RANKS and not is_named_a_head:
                 return False

@@ -17,7 +17,7 @@ from pyshard.checkpoint.operations.publish import (
     stage_checkpoint,
 )
 from pyshard.checkpoint.streaming.sink import Progress
-from pyshard.storage.paths import PathLike, locate_path
+from pyshard.storage.paths import PathLike, locate
 
 
 def convert(
@@ -47,7 +47,7 @@ def convert(
         overwrite: Replace the one checkpoint in `dst`. Other files there are kept.
         progress: Called with the bytes done and the bytes expected.
     """
-    destination = locate_path(dst, "dst")
+    destination = locate(dst, "dst")
     dtype = float_dtype(dtype)
     world_size = rank_count(world_size, "world_size")
     gpus_per_node = rank_count(gpus_per_node, "gpus_per_node")

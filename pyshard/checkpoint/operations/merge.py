@@ -14,7 +14,7 @@ from pyshard.checkpoint.operations.strays import warn_of_strays
 from pyshard.checkpoint.streaming.lazy import Converted
 from pyshard.checkpoint.streaming.sink import Meter, Progress, Save, filling
 from pyshard.errors import ArgumentError, listed, warn
-from pyshard.storage.paths import PathLike, locate_path
+from pyshard.storage.paths import PathLike, locate
 from pyshard.storage.store import Location
 
 _CONTAINERS: dict[str, Save] = {
@@ -34,7 +34,7 @@ def merge(
     progress: Progress | None = None,
 ) -> None:
     """Write a head's whole tensors, classes first, to a `.npz`, `.safetensors` or `.pt` file."""
-    destination = locate_path(dst, "dst")
+    destination = locate(dst, "dst")
     dtype = float_dtype(dtype)
     if destination.suffix not in _CONTAINERS:
         raise ArgumentError(f"{destination} must end in one of {listed(_CONTAINERS)}.")

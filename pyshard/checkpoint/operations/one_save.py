@@ -14,7 +14,7 @@ from pyshard.checkpoint.inert import tree
 from pyshard.checkpoint.opened import Checkpoint, Opened, Source, Unopened
 from pyshard.checkpoint.streaming.source import SourceFile
 from pyshard.errors import ChangedError, CheckpointError, PyshardError, StorageError
-from pyshard.storage.paths import locate_path
+from pyshard.storage.paths import locate
 
 Result = TypeVar("Result")
 # Keeps these files readable until the work is over.
@@ -76,7 +76,7 @@ def _survey(source: Source | None) -> object:
     if source is None or isinstance(source, Checkpoint | list | tuple):
         return None
     try:
-        location = locate_path(source.path if isinstance(source, Unopened) else source, "path")
+        location = locate(source.path if isinstance(source, Unopened) else source, "path")
         return location.store.versions(location.path)
     except PyshardError:
         return None  # Opening it will say why.

@@ -68,6 +68,7 @@ def stage_checkpoint(
         overwrite=overwrite,
         find_obsolete=find_obsolete,
         manifest=format.manifest,
+        unique_names=format.unique_names,
         is_shared=is_shared,
     )
     return destination.stage_folder(replacement)

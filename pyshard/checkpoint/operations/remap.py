@@ -29,7 +29,7 @@ from pyshard.checkpoint.streaming.tensors import lazy
 from pyshard.errors import ArgumentError, ArgumentTypeError, OutOfRangeError, integer, warn
 from pyshard.partition import Partition
 from pyshard.resharding import mover
-from pyshard.storage.paths import PathLike, locate_path
+from pyshard.storage.paths import PathLike, locate
 
 Index = NDArray[np.int64]
 # From the positions of new classes among the new ones, ascending, to their centres.
@@ -98,6 +98,11 @@ class _ClassMap:
         low, high = np.searchsorted(self._sorted, [start, stop])
         counts = np.bincount(self._sorted[low:high] - start, minlength=stop - start)
         return np.sort(self._order[low:high]), counts
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether the classes that are kept stay in their order."""
+        return bool(np.all(np.diff(self._order[self._sorted >= 0]) > 0))
 
     def among_added(self, classes: Index) -> Index:
         """The positions of these added classes among all that are added."""
@@ -241,6 +246,8 @@ def _needs_spool(array: LazyArray, classes: _ClassMap, old: Partition, world_siz
         return False
     if not array.row_major:
         return True
+    if any(payload.file.location.store.is_remote for payload in array.payloads()):
+        return not classes.is_ordered  # Or each row would be a request.
     piece_rows = min(array.block_rows, math.ceil(classes.size / world_size))
     pieces = math.ceil(classes.size / piece_rows)
     affordable = max(_FREE_VISITS * (old.world_size + pieces), array.nbytes // _VISIT_BYTES)
@@ -288,7 +295,7 @@ def remap(
             the median norm of the old ones.
         format: By default the source's, or "pyshard" if that is only read.
     """
-    destination = locate_path(dst, "dst")
+    destination = locate(dst, "dst")
     seed = integer(seed, "seed", 0)
 
     def attempt(hold: Hold) -> None:

@@ -176,6 +176,14 @@ def commit(snapshot: Snapshot, written: Written, team: Team) -> None:
     team.together(commit_on_first_rank)
 
 
+def rehearse(destination: Location, team: Team) -> None:
+    """A collective call, in which every rank writes a few bytes, and nothing is committed."""
+    shard = OwnShard(Partition.balanced(team.size, team.size), {"weight": zeros((1, 1), "float32")})
+    snapshot = Snapshot(shards={"head": shard}, random_streams=None, shared=None)
+    with write(snapshot, destination, team) as written:
+        team.together(written.release)
+
+
 def _require_ours(location: Location) -> None:
     if not location.is_folder():
         return

@@ -4,12 +4,13 @@ import io
 import struct
 import weakref
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from pyshard.errors import (
+    BadFileError,
     ChangedError,
     CheckpointError,
     NotFoundError,
@@ -17,7 +18,7 @@ from pyshard.errors import (
     ReplacedError,
     storage_errors,
 )
-from pyshard.storage.store import Location, OpenFile
+from pyshard.storage.store import Cursor, Location, OpenFile
 
 # The limits on what a file may ask of us. docs/converting.md lists them.
 MAX_HEADER_BYTES = 128 << 20
@@ -49,32 +50,6 @@ class _Held:
         weakref.finalize(self, stack.close)
 
 
-class _Cursor(io.RawIOBase):
-    """A position of its own in a file that threads share."""
-
-    def __init__(self, file: OpenFile, size: int) -> None:
-        self._file = file
-        self._size = size
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}
-        self._position = origins[whence] + offset
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._file.read(self._position, len(buffer))
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
-
-
 class SourceFile:
     """A file as it was when first seen. There may be thousands, so it is open only if `held`."""
 
@@ -97,7 +72,7 @@ class SourceFile:
         return self.location.name
 
     def error(self, problem: str) -> CheckpointError:
-        return CheckpointError(f"{self.location} {problem}")
+        return BadFileError(f"{self.location} {problem}")
 
     def whole(self) -> "Payload":
         return Payload(self, 0, self.size)
@@ -128,7 +103,10 @@ class SourceFile:
             raise ReplacedError(f"{self.location} is gone. {_SAVED_AGAIN}") from error
 
     def _require_unchanged(self, file: OpenFile) -> None:
-        if file.status() != self._status:
+        status = file.status()
+        if status.kind != "file":
+            raise ReplacedError(f"{self.location} is gone. {_SAVED_AGAIN}")
+        if status != self._status:
             raise ChangedError(f"{self.location} has changed. {_SAVED_AGAIN}")
 
     @contextmanager
@@ -143,9 +121,11 @@ class SourceFile:
                 self._require_unchanged(file)  # That would explain any other error too.
 
     @contextmanager
-    def stream(self) -> Iterator[BinaryIO]:
+    def stream(self, stops: Iterable[int] = ()) -> Iterator[BinaryIO]:
+        """`stops` are offsets at which a few bytes will be read, if those are known."""
         with self.open() as file:
-            yield io.BufferedReader(_Cursor(file, self.size))
+            file.prefetch(stops)
+            yield io.BufferedReader(Cursor(file, self.size))
 
     def read(self, offset: int, length: int) -> bytes:
         """Bytes that describe data. The data itself goes through a Reader."""

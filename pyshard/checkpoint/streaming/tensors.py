@@ -31,12 +31,12 @@ class OnDevice(LazyArray):
     """Only a chunk at a time comes to the host."""
 
     def __init__(self, tensor: Any) -> None:
-        self._tensor = tensor.detach()
+        self.tensor = tensor.detach()
         self.shape, self.dtype = tuple(tensor.shape), numpy_dtype(dtype_name(tensor.dtype))
-        _wait_for(self._tensor)  # The threads that fetch it are not on the caller's stream.
+        _wait_for(self.tensor)  # The threads that fetch it are not on the caller's stream.
 
     def fill(self, start: int, out: NDArray[Any], reader: Reader) -> None:
-        rows = self._tensor[start : start + len(out)] if self.shape else self._tensor[None]
+        rows = self.tensor[start : start + len(out)] if self.shape else self.tensor[None]
         mover.copy(as_numpy(_to_host(rows)), out)
 
 

@@ -3,13 +3,12 @@
 import re
 import unicodedata
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pyshard.errors import ArgumentError
-from pyshard.storage.paths import locate_path
+from pyshard.storage.store import Location
 from pyshard.storage.text import Undecodable, decode
 
 # docs/remapping.md lists the limits.
@@ -50,7 +49,7 @@ def unquoted(text: str) -> str:
 class Entries:
     """The lines that are not blank."""
 
-    path: Path
+    path: Location
     texts: list[str]
     lines: NDArray[np.int64]
     # From Excel's first line, `sep=;`.
@@ -96,16 +95,15 @@ class Entries:
         return positions
 
 
-def _text(path: Path, num_classes: int | None) -> str:
-    location = locate_path(path, "A list")
+def _text(path: Location, num_classes: int | None) -> str:
     limit = _MAX_BYTES if num_classes is None else _SPARE_BYTES + num_classes * _BYTES_PER_CLASS
-    if (size := location.status().size) > limit:
+    if (size := path.status().size) > limit:
         raise ArgumentError(
             f"{path} has {size:,} bytes, but the limit for this list is {limit:,}. Is it the "
             "right file?"
         )
     try:
-        text = decode(location.read_bytes())
+        text = decode(path.read_bytes())
     except Undecodable as error:
         raise ArgumentError(f"{path}, line {error.line}, is not UTF-8. Save it as UTF-8.") from None
     # macOS spells accents in file names with separate marks, and lists are often made from those.
@@ -115,7 +113,7 @@ def _text(path: Path, num_classes: int | None) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_entries(path: Path, num_classes: int | None) -> Entries:
+def read_entries(path: Location, num_classes: int | None) -> Entries:
     """`num_classes` is given for a list that has at most a line for each old class."""
     text = _text(path, num_classes)
     delimiter = None

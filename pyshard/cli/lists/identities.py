@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from pyshard.cli.lists import titles
 from pyshard.cli.lists.entries import Entries, read_entries, shown, unquoted
 from pyshard.cli.lists.numbering import Numbering, find_numbering
 from pyshard.errors import ArgumentError, warn
+from pyshard.storage.store import Location
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,7 +134,9 @@ def _unclear_order(reading: _Reading) -> ArgumentError:
     )
 
 
-def read_identities(old: Path, new: Path, num_classes: int) -> tuple[Identities, Identities]:
+def read_identities(
+    old: Location, new: Location, num_classes: int
+) -> tuple[Identities, Identities]:
     old_entries = read_entries(old, num_classes)
     old_readings = _old_readings(old_entries, num_classes)
     old_titles = old_entries.texts[: len(old_entries) - num_classes]

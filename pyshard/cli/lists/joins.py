@@ -2,12 +2,12 @@
 
 import csv
 import re
-from pathlib import Path
 
 from pyshard.cli.lists import near_misses, titles
 from pyshard.cli.lists.entries import Entries, read_entries, shown, unquoted
 from pyshard.cli.lists.identities import Identities
 from pyshard.errors import ArgumentError, warn
+from pyshard.storage.store import Location
 
 _DELIMITERS = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars", " ": "spaces"}
 # How many lines the delimiter is chosen by.
@@ -83,7 +83,7 @@ def _without_titles(entries: Entries, delimiter: str, old: Identities, new: Iden
     return entries.after(above)
 
 
-def read_joins(path: Path, old: Identities, new: Identities) -> dict[str, str]:
+def read_joins(path: Location, old: Identities, new: Identities) -> dict[str, str]:
     """From each duplicate to the name that it joins."""
     entries = read_entries(path, len(old.classes))
     delimiter = entries.delimiter if entries.delimiter in _DELIMITERS else None

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +11,7 @@ from pyshard.cli.lists.entries import shown
 from pyshard.cli.lists.identities import Identities, read_identities
 from pyshard.cli.lists.joins import read_joins
 from pyshard.errors import ArgumentError, warn
+from pyshard.storage.store import Location
 
 _IF_DISTINCT = "If they are different identities, give the new one another name in its list."
 
@@ -84,7 +84,7 @@ def _check_added(old: Identities, new: Identities, added: Collection[str]) -> No
 
 
 def match_names(
-    old_path: Path, new_path: Path, joins_path: Path | None, num_classes: int
+    old_path: Location, new_path: Location, joins_path: Location | None, num_classes: int
 ) -> tuple[NDArray[np.int64], int]:
     """The mapping between two lists of identities, and the new count."""
     old, new = read_identities(old_path, new_path, num_classes)

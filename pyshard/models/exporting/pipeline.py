@@ -33,7 +33,7 @@ from pyshard.models.exporting.tracebacks import dropping_variables
 from pyshard.models.exporting.traced import Traced
 from pyshard.storage.local.files import LocalDraft
 from pyshard.storage.local.staging import FileStaging
-from pyshard.storage.paths import PathLike, as_path, locate_path
+from pyshard.storage.paths import PathLike, as_path, locate
 
 _TARGETS: dict[str, type[Target]] = {".xml": OpenVinoIr, ".onnx": OnnxFile}
 _QUANTIZERS = ("FakeQuantize", "QuantizeLinear", "DequantizeLinear")
@@ -158,7 +158,7 @@ class Export:
             return report
 
     def _staging(self, path: Path) -> FileStaging:
-        return FileStaging(locate_path(path, "path"), self._overwrite)
+        return FileStaging(locate(path, "path"), self._overwrite)
 
     def _finish(self, draft: LocalDraft, main: Path) -> None:
         files = self._files(main)

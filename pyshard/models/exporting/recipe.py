@@ -1,7 +1,6 @@
 """The backbone that a configuration file and a checkpoint describe, for `pyshard export`."""
 
 import dataclasses
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,14 +18,16 @@ from pyshard.models.module_config import as_module_config
 from pyshard.models.names import suggestion
 from pyshard.models.registry import ModuleRegistry
 from pyshard.models.stored import reading
-from pyshard.storage.paths import locate_path
+from pyshard.storage.paths import PathLike, locate, shown
 
 _BATCH = 8
 
 
 class Recipe:
-    def __init__(self, path: Path, input_size: list[int] | None, images: Path | None) -> None:
-        config = load_config(path)
+    def __init__(
+        self, source: PathLike, input_size: list[int] | None, images: PathLike | None
+    ) -> None:
+        config, path = load_config(source), shown(source)
         if "backbone" not in config:
             raise ConfigError(
                 f"{path} has no 'backbone'. Add one, such as `backbone: {{name: mobilefacenet}}`."
@@ -76,8 +77,8 @@ def _is_shape(size: Any) -> bool:
     return isinstance(size, list) and bool(size) and all(type(n) is int and n > 0 for n in size)
 
 
-def _read_images(path: Path, size: Any) -> torch.Tensor:
-    file = SourceFile(locate_path(path, "images"))
+def _read_images(path: PathLike, size: Any) -> torch.Tensor:
+    file = SourceFile(locate(path, "images"))
     array = numpy_file.load(file)
     if not isinstance(array, LazyArray):
         raise file.error("is an archive. Save the images as one array, with numpy.save.")

@@ -1,5 +1,6 @@
 """Reading and writing ranges of local files."""
 
+import errno
 import io
 import os
 import stat
@@ -27,7 +28,7 @@ def as_status(result: os.stat_result) -> Status:
 
 
 def sync(path: Path) -> int:
-    """Wait until a file, or a folder's list of names, is on the disk. Returns its size."""
+    """Wait until a file is on the disk. Returns its size."""
     with storage_errors("write", path):
         fd = os.open(path, os.O_RDONLY)
         try:
@@ -35,6 +36,23 @@ def sync(path: Path) -> int:
             return os.fstat(fd).st_size
         finally:
             os.close(fd)
+
+
+def sync_folder(folder: Path) -> None:
+    """Likewise for its list of names, on a file system that has such a call."""
+    try:
+        sync(folder)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP):
+            raise
+
+
+@contextmanager
+def writing_durably(path: Path) -> Iterator[BinaryIO]:
+    with path.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def size_of(path: Path) -> int | None:
@@ -99,7 +117,7 @@ class LocalDraft(Draft):
         self.synced[name] = sync(self.folder / name)
 
     def sync_listing(self) -> None:
-        sync(self.folder)
+        sync_folder(self.folder)
 
     def scratch(self) -> "LocalDraft":
         return LocalDraft(self.folder.parent, self._destination)

@@ -3,16 +3,16 @@
 import ctypes
 import os
 import shutil
-import time
 import zlib
 from abc import abstractmethod
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from pyshard.errors import ExistsError, StorageError, listed, storage_errors
+from pyshard.errors import ExistsError, StorageError, storage_errors
+from pyshard.storage.in_place import without_leftovers
 from pyshard.storage.local import folders
-from pyshard.storage.local.files import LocalDraft, size_of, sync
+from pyshard.storage.local.files import LocalDraft, size_of, sync_folder
 from pyshard.storage.local.workspace import WORKSPACE, Workspace
 from pyshard.storage.output import Draft, Replacement, Staging
 from pyshard.storage.store import Location
@@ -21,9 +21,10 @@ _AT_CWD = -100
 _RENAME_EXCHANGE = 2
 # A longer name would leave no room for the workspace's suffix.
 _MAX_NAME_BYTES = 200
-# A network file system may take a moment to show another machine's new file.
-_PATIENCE_SECONDS = 3
-_POLL_SECONDS = 0.05
+
+
+class RenameRefused(StorageError):
+    """The destination's file system cannot rename a folder."""
 
 
 def _exchange(first: Path, second: Path) -> bool:
@@ -71,6 +72,9 @@ class _LocalStaging(Staging):
     @abstractmethod
     def _move_into_place(self, names: list[str]) -> None: ...
 
+    def _require_renames(self) -> None:
+        """Before anything is written."""
+
     def check(self) -> None:
         with storage_errors("write", self.destination):
             for place in self._places:
@@ -84,6 +88,7 @@ class _LocalStaging(Staging):
         self.check()
         with storage_errors("write", self.destination):
             self._workspace = Workspace(self._choose_place(), self.target)
+            self._require_renames()
             self._workspace.lock()
             try:
                 self._workspace.settle()
@@ -94,51 +99,35 @@ class _LocalStaging(Staging):
         self._draft = LocalDraft(self._workspace.new, self.destination)
         return self._draft
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, /, *_: object) -> None:
         with storage_errors("write", self.destination):
             self._workspace.release()
 
     def commit(self, others: Mapping[str, int] | None = None) -> None:
         sizes = {**self._draft.synced, **(others or {})}
         with storage_errors("write", self.destination):
-            for name, size in sizes.items():
-                self._require_whole(name, size)
+            self._require_not_taken_over(self._workspace.is_still_ours())
+            self._require_whole(sizes)
+            self._workspace.drop_strays(sizes)
             if self._survey() != self._obsolete:
                 raise ExistsError(
                     f"{self.destination} changed while its replacement was being written."
                 )
             self._move_into_place(list(sizes))
-            sync(self.target.parent)
+            sync_folder(self.target.parent)
 
-    def _require_whole(self, name: str, size: int) -> None:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while (found := size_of(self._workspace.new / name)) != size:
-            if time.monotonic() > deadline:
-                seen = "is not there" if found is None else f"has {found}"
-                raise StorageError(
-                    f"Cannot write {self.destination}: {name} was written with {size} bytes, but "
-                    f"{seen} as this machine sees it. What was saved there before is untouched."
-                )
-            time.sleep(_POLL_SECONDS)
+    def size_of(self, name: str) -> int | None:
+        return size_of(self._workspace.new / name)
 
     def invite(self, token: str) -> None:
         with storage_errors("write", self.destination):
             (self._workspace.root / token).touch()
 
-    def join(self, token: str) -> Draft | None:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while time.monotonic() < deadline:
-            for place in self._places:
-                if _shows(place, token):
-                    return LocalDraft(Workspace(place, self.target).new, self.destination)
-            time.sleep(_POLL_SECONDS)
+    def find_draft(self, token: str) -> Draft | None:
+        for place in self._places:
+            if _shows(place, token):
+                return LocalDraft(Workspace(place, self.target).new, self.destination)
         return None
-
-    def _require_overwrite(self) -> None:
-        if not self._overwrite:
-            raise ExistsError(
-                f"{self.destination} exists. Pass overwrite (--overwrite) to replace it."
-            )
 
 
 class FileStaging(_LocalStaging):
@@ -149,7 +138,7 @@ class FileStaging(_LocalStaging):
             return []
         if not self.target.is_file():
             raise ExistsError(f"{self.destination} exists, and is not a file.")
-        self._require_overwrite()
+        self._require_overwrite(self._overwrite)
         return [self.name]
 
     def _choose_place(self) -> Path:
@@ -173,16 +162,24 @@ class FolderStaging(_LocalStaging):
         if not self.target.exists():
             return []
         if not self.target.is_dir():
-            raise ExistsError(f"{self.destination} exists, and is not a folder.")
+            self._refuse_as_no_folder()
         if not os.access(self.target, os.W_OK):
             raise StorageError(
                 f"Cannot write {self.destination}: it is read-only. Make it writable, or choose "
                 "another destination."
             )
-        if set(os.listdir(self.target)) <= {WORKSPACE}:
+        if without_leftovers(os.listdir(self.target), self._replacement) <= {WORKSPACE}:
             return []
-        self._require_overwrite()
+        self._require_overwrite(self._overwrite)
         return self._replacement.find_obsolete(Location(self.destination.store, self.target))
+
+    def _require_renames(self) -> None:
+        if not self._workspace.can_rename_folders():
+            raise RenameRefused(
+                f"Cannot write {self.destination}: its file system cannot rename folders, and only "
+                'the pyshard format needs none. Pass format="pyshard" (--to pyshard), or write to '
+                "a local disk and copy the result there."
+            )
 
     def _require_movable(self) -> None:
         for entry in self.target.iterdir():
@@ -215,10 +212,7 @@ class FolderStaging(_LocalStaging):
             self._workspace.new.rename(self.target)
             return
         others = set(os.listdir(self.target)) - {*self._obsolete, WORKSPACE}
-        if clashes := sorted(others & set(names)):
-            raise ExistsError(
-                f"{self.destination} has files of its own in the way: {listed(clashes)}."
-            )
+        self._require_no_clashes(others & set(names))
         manifest = self._replacement.manifest
         if manifest is not None and self._workspace.root == self._inside:
             self._commit_by_manifest(manifest, names)
@@ -231,9 +225,9 @@ class FolderStaging(_LocalStaging):
         self._workspace.begin_manifest_commit(manifest, added, obsolete)
         for name in added:
             (self._workspace.new / name).replace(self.target / name)
-        sync(self.target)
+        sync_folder(self.target)
         (self._workspace.new / manifest).replace(self.target / manifest)
-        sync(self.target)
+        sync_folder(self.target)
 
     def _commit_by_swap(self, others: set[str]) -> None:
         new = self._workspace.new

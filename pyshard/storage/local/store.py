@@ -6,7 +6,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePath
 
 from pyshard.errors import storage_errors
+from pyshard.storage.in_place import has_marker
 from pyshard.storage.local.files import LocalOpenFile, as_status
+from pyshard.storage.local.mounts import ManifestStaging
 from pyshard.storage.local.staging import FileStaging, FolderStaging
 from pyshard.storage.local.workspace import JOURNAL, WORKSPACE
 from pyshard.storage.output import Replacement, Staging
@@ -48,7 +50,24 @@ class LocalStore(Store):
         return FileStaging(destination, overwrite)
 
     def stage_folder(self, destination: Location, replacement: Replacement) -> Staging:
-        return FolderStaging(destination, replacement)
+        if replacement.manifest is None:
+            return FolderStaging(destination, replacement)
+        return ManifestStaging(destination, replacement)
+
+    def remove(self, path: PurePath) -> None:
+        with storage_errors("remove", path):
+            Path(path).unlink(missing_ok=True)
+
+    def remove_if_empty(self, folder: PurePath) -> None:
+        with suppress(OSError):
+            os.rmdir(folder)
+
+    def destinations(self, folder: PurePath) -> list[str]:
+        names = set()
+        for name in self.folders(folder):
+            is_workspace = name.startswith(".") and name.endswith(WORKSPACE)
+            names.add(name.removesuffix(WORKSPACE)[1:] if is_workspace else name)
+        return list(names - {""})
 
     def resolve(self, path: PurePath) -> PurePath:
         return Path(os.path.realpath(path))
@@ -62,7 +81,7 @@ class LocalStore(Store):
         return versions
 
     def is_mid_commit(self, folder: PurePath) -> bool:
-        return os.path.exists(folder / WORKSPACE / JOURNAL)
+        return os.path.exists(folder / WORKSPACE / JOURNAL) or has_marker(self.files(folder))
 
 
 LOCAL = LocalStore()

@@ -7,17 +7,21 @@ import errno
 import fcntl
 import json
 import os
+import secrets
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pyshard.errors import ExistsError
 from pyshard.storage.local import folders
-from pyshard.storage.local.files import sync
+from pyshard.storage.local.files import sync, sync_folder
 
 WORKSPACE = ".pyshard-tmp"
 # It exists only while a commit is under way.
 JOURNAL = "journal.json"
+# How a file system says that it has no such call at all.
+UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM)
 _LOCK = "lock"
 
 
@@ -28,6 +32,24 @@ class Workspace:
         self.old = root / "old"
         self._journal = root / JOURNAL
         self._destination = destination
+        # Where there are no locks: what we wrote into the lock's file instead.
+        self._claim: bytes | None = None
+
+    def can_rename_folders(self) -> bool:
+        """gcsfuse renames an empty one, and no other."""
+        before = self.root / f"probe-{secrets.token_hex(4)}"
+        after = before.with_suffix(".renamed")
+        before.mkdir(parents=True)
+        (before / "file").write_bytes(b"")
+        try:
+            before.rename(after)
+        except OSError:
+            folders.remove(before)
+            with suppress(OSError):
+                self.root.rmdir()
+            return False
+        folders.remove(after)
+        return True
 
     def lock(self) -> None:
         """The lock ends with its process, which tells leftovers from a running job's files."""
@@ -46,15 +68,33 @@ class Workspace:
         except BlockingIOError:
             raise ExistsError(f"Another job is writing {self._destination}.") from None
         except OSError as error:
-            if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-                error.strerror = "its file system has no locks (on Lustre, mount with flock)"
-            raise
+            if error.errno not in (errno.ENOLCK, *UNSUPPORTED):
+                raise
+            # Nothing tells a killed job from a running one, so the later job takes over.
+            self._claim = secrets.token_hex(8).encode()
+            os.write(fd, self._claim)
+            os.fsync(fd)
+            is_ours = True
         finally:
             if is_ours:
                 self._lock = fd
             else:
                 os.close(fd)
         return is_ours
+
+    def is_still_ours(self) -> bool:
+        if self._claim is None:
+            return True
+        try:
+            return (self.root / _LOCK).read_bytes() == self._claim
+        except FileNotFoundError:
+            return False
+
+    def drop_strays(self, names: Collection[str]) -> None:
+        """A job that we took over may have gone on writing into the draft."""
+        if self._claim is not None:
+            for stray in set(os.listdir(self.new)) - set(names):
+                (self.new / stray).unlink(missing_ok=True)
 
     def begin_manifest_commit(self, manifest: str, added: list[str], obsolete: list[str]) -> None:
         """Files will be moved into the destination one by one, the manifest last."""
@@ -69,7 +109,7 @@ class Workspace:
         draft.write_text(json.dumps(journal))
         sync(draft)
         draft.replace(self._journal)
-        sync(self.root)
+        sync_folder(self.root)
 
     def settle(self) -> None:
         """Bring the destination to one side of the commit, and empty the workspace."""
@@ -104,8 +144,9 @@ class Workspace:
 
     def release(self) -> None:
         try:
-            self.settle()
-            (self.root / _LOCK).unlink()
+            if self.is_still_ours():
+                self.settle()
+                (self.root / _LOCK).unlink()
         finally:
             os.close(self._lock)
         with suppress(OSError):  # The next job may already be in it.

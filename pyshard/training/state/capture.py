@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from pyshard.checkpoint.contents import BUFFER, Contents, Head
 from pyshard.checkpoint.formats.native import PYSHARD
@@ -12,6 +13,7 @@ from pyshard.checkpoint.operations.snapshot import RNG, OwnShard, ResumeRecord, 
 from pyshard.checkpoint.optimizer_state import HeadState, OptimizerState, our_name
 from pyshard.checkpoint.streaming.tensors import lazy
 from pyshard.errors import ArgumentError, listed, warn
+from pyshard.training import dtensors
 from pyshard.training.head import PartialFC, own_shard, resumable_state
 from pyshard.training.rng import capture_streams
 from pyshard.training.state.heads import settings_of
@@ -20,14 +22,35 @@ from pyshard.training.state.trees import inert
 
 
 def capture(inventory: Inventory) -> Snapshot:
-    """No tensor is copied, and no rank is asked for anything."""
-    inventory.check()
-    shards = {name: _shard(head, inventory) for name, head in inventory.heads.items()}
-    return Snapshot(
-        shards=shards,
-        shared=_shared(inventory, shards) if inventory.ranks.rank == 0 else None,
-        random_streams=inert(capture_streams(inventory.device), RNG),
-    )
+    """A collective call. No tensor is copied, but for those that FSDP2 has sharded."""
+    ranks = inventory.ranks
+    ranks.each(inventory.check)
+    gathered = {}
+    for key, value in inventory.objects.items():
+        if _is_sharded_by_torch(value):
+            state = _state_of(key, inventory)
+            gathered[key] = dtensors.gathered(state, is_wanted=ranks.rank == 0)
+
+    def snapshot() -> Snapshot:
+        shards = {name: _shard(head, inventory) for name, head in inventory.heads.items()}
+        return Snapshot(
+            shards=shards,
+            shared=_shared(inventory, shards, gathered) if ranks.rank == 0 else None,
+            random_streams=inert(capture_streams(inventory.device), RNG),
+        )
+
+    return ranks.each(snapshot)
+
+
+def _is_sharded_by_torch(value: Any) -> bool:
+    if isinstance(value, Optimizer):
+        return any(map(dtensors.is_dtensor, parameters_of(value)))
+    return isinstance(value, nn.Module) and dtensors.is_sharded(value)
+
+
+def _state_of(key: str, inventory: Inventory) -> Any:
+    value = inventory.objects[key]
+    return state_without_heads(value) if key in inventory.modules else value.state_dict()
 
 
 def _shard(head: PartialFC, inventory: Inventory) -> OwnShard:
@@ -44,12 +67,12 @@ def _shard(head: PartialFC, inventory: Inventory) -> OwnShard:
     tensors = {"weight": lazy(head.weight)}
     for name in sorted(rows):
         tensors[our_name(name)] = lazy(rows[name])
-    for name, value in _per_class_entries(head).items():
+    for name, value in per_class_entries(head).items():
         tensors[BUFFER + name] = lazy(value)
     return OwnShard(head.partition, tensors)
 
 
-def _per_class_entries(head: PartialFC) -> dict[str, Tensor]:
+def per_class_entries(head: PartialFC) -> dict[str, Tensor]:
     """What a subclass or a margin keeps for each of this rank's classes, besides the centres."""
     # Such lengths would be met by chance. All ranks must decide alike.
     if {1, head.embedding_size} & set(head.partition.sizes):
@@ -69,7 +92,7 @@ def _without_other_rows(
     names = {}
     for head_name, head in inventory.heads.items():
         if head.partition.world_size > 1:
-            entries = _per_class_entries(head)
+            entries = per_class_entries(head)
             for name, parameter in head.named_parameters():
                 if name in entries:
                     names[parameter] = f"{head_name}.{name}"
@@ -84,10 +107,12 @@ def _without_other_rows(
     return optimizer.without_entries(lost)
 
 
-def _shared(inventory: Inventory, shards: dict[str, OwnShard]) -> Contents:
+def _shared(
+    inventory: Inventory, shards: dict[str, OwnShard], gathered: dict[str, Any]
+) -> Contents:
     state = {key: inert(value, f"state[{key!r}]") for key, value in inventory.values.items()}
-    for key, value in inventory.objects.items():
-        live = state_without_heads(value) if key in inventory.modules else value.state_dict()
+    for key in inventory.objects:
+        live = gathered[key] if key in gathered else _state_of(key, inventory)
         state[key] = inert(live, f"state[{key!r}]")
 
     head_indices = {}
@@ -133,6 +158,6 @@ def _shared(inventory: Inventory, shards: dict[str, OwnShard]) -> Contents:
 
 def _with_buffers(head: Head, live: PartialFC) -> Head:
     buffers: dict[str, Any] = resumable_state(live)
-    for name in ("weight", *_per_class_entries(live)):
+    for name in ("weight", *per_class_entries(live)):
         del buffers[name]
     return replace(head, buffers=inert(buffers, "The head"))

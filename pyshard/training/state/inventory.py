@@ -6,25 +6,15 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from pyshard import private_api
 from pyshard.checkpoint.operations.snapshot import RNG
 from pyshard.errors import ArgumentError, ArgumentTypeError
 from pyshard.training.collectives import Ranks
 from pyshard.training.head import PartialFC, own_shard
 from pyshard.training.shard import shard_of
-
-
-def without_wrappers(value: Any) -> Any:
-    """So that the keys of a state dict do not depend on DDP or torch.compile."""
-    if isinstance(value, DataParallel | DistributedDataParallel):
-        return without_wrappers(value.module)
-    if isinstance(value, nn.Module) and (inner := private_api.compiled_module(value)) is not None:
-        return without_wrappers(inner)
-    return value
+from pyshard.training.wrappers import without_wrappers
 
 
 def device_of(*values: Any) -> torch.device:

@@ -12,6 +12,7 @@ from pyshard.checkpoint.contents import Head
 from pyshard.checkpoint.formats.native import PYSHARD
 from pyshard.checkpoint.inert import tree
 from pyshard.checkpoint.opened import Checkpoint, Opened, Source, opened_expecting
+from pyshard.checkpoint.operations import steps
 from pyshard.checkpoint.operations.adapt import rescaled
 from pyshard.checkpoint.operations.one_save import Hold, identity, on_one_save
 from pyshard.checkpoint.operations.snapshot import RNG, ResumeRecord
@@ -29,7 +30,7 @@ from pyshard.errors import (
     warn,
 )
 from pyshard.head import keys
-from pyshard.storage.paths import locate_path
+from pyshard.storage.paths import locate
 from pyshard.training.head import PartialFC, reseed
 from pyshard.training.rng import restore_streams, seed_all
 from pyshard.training.state import heads, module_parts, modules, optimizer_state
@@ -257,7 +258,15 @@ def _is_same_kind(live: Any, stored: Any) -> bool:
 def _is_absent(source: Source, head: PartialFC) -> bool:
     if isinstance(source, Checkpoint | list | tuple):
         return False
-    return detection.is_absent(locate_path(source, "path"), (head.num_classes, head.embedding_size))
+    location = locate(source, "path")
+    if not detection.is_absent(location, (head.num_classes, head.embedding_size)):
+        return False
+    if saved := steps.committed(location):
+        raise CheckpointError(
+            f"{location} holds a Checkpointer's steps. Load them with Checkpointer.load, or name "
+            f"one, such as {steps.folder_of(location, saved[-1])}."
+        )
+    return True
 
 
 def _prepare(

@@ -16,6 +16,7 @@ from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.checkpoint.streaming.tensors import read_into
 from pyshard.errors import ArgumentError
 from pyshard.resharding.dtypes import dtype_name
+from pyshard.training import dtensors
 from pyshard.training.state.trees import materialise, read_tensor
 
 # Threads would spend longer waiting for the interpreter than reading a smaller tensor.
@@ -70,6 +71,8 @@ def read_state(own: Mapping[str, Any], found: Match, name: str, *, in_place: boo
         for key in to_read:
             if not _is_large(found.values[key]):
                 read(key)
+    for key, value in state.items():
+        state[key] = dtensors.like(value, own.get(key))
     metadata = private_api.state_metadata(own) | found.metadata
     private_api.set_state_metadata(state, {k: _loadable(entry) for k, entry in metadata.items()})
     return state

@@ -19,6 +19,7 @@ from pyshard.checkpoint.streaming.lazy import Slice
 from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.checkpoint.streaming.tensors import read_into
 from pyshard.errors import is_or_are, listed, warn
+from pyshard.training import dtensors
 from pyshard.training.backend import empty_like
 from pyshard.training.optimizers import complete_state, group_of, state_names, step_counter
 from pyshard.training.state.inventory import parameters_of
@@ -54,14 +55,18 @@ def load_shared(
             "starts afresh."
         )
         return False
-    pairs = _pair_up(parameters_of(optimizer), stored, heads, stored_heads)
+    parameters = parameters_of(optimizer)
+    pairs = _pair_up(parameters, stored, heads, stored_heads)
     groups = []
     for group in live_groups:
         # A group takes the settings that its first parameter had.
         paired = [pairs[index] for index in group["params"] if index in pairs]
         settings = stored.group_of(paired[0]) if paired else {}
         groups.append(group | {k: v for k, v in settings.items() if k not in _LOCAL_SETTINGS})
-    entries = {new: stored.entries[old] for new, old in pairs.items() if stored.entries.get(old)}
+    entries = {}
+    for new, old in pairs.items():
+        if entry := stored.entries.get(old):
+            entries[new] = {k: dtensors.like(value, parameters[new]) for k, value in entry.items()}
     optimizer.state.clear()  # Before the new state takes memory.
     optimizer.load_state_dict(OptimizerState.of(entries, groups).tree)
     return True

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pyshard.checkpoint.operations.snapshot import commit, write
-from pyshard.storage.paths import PathLike, locate_path
+from pyshard.storage.paths import PathLike, locate
 from pyshard.training.state.capture import capture
 from pyshard.training.state.inventory import Inventory
 
@@ -17,6 +17,7 @@ def save_training_state(path: PathLike, state: Mapping[str, Any], *, group: Any 
     """
     inventory = Inventory(state, group)
     ranks = inventory.ranks
-    destination, snapshot = ranks.each(lambda: (locate_path(path, "path"), capture(inventory)))
+    destination = ranks.each(lambda: locate(path, "path"))
+    snapshot = capture(inventory)
     with write(snapshot, destination, ranks) as written:
         commit(snapshot, written, ranks)

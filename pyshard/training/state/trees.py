@@ -24,6 +24,7 @@ from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.checkpoint.streaming.source import MAX_NESTING
 from pyshard.checkpoint.streaming.tensors import lazy, read_into
 from pyshard.errors import ArgumentTypeError, CheckpointError
+from pyshard.training.dtensors import is_dtensor
 
 _COUNTER = Global("collections", "Counter")
 _PATH = Global("pathlib", "Path")
@@ -58,6 +59,11 @@ def inert(value: Any, name: str, depth: int = 0) -> Any:
         raise ArgumentTypeError(f"{name[:200]} contains itself, or is nested too deeply to store.")
     if value is None or kind in (bool, int, float, str, bytes):
         return value
+    if is_dtensor(value):
+        raise ArgumentTypeError(
+            f"{name} is a DTensor, and only a module's or an optimizer's are gathered. Put that "
+            "module into state, or call full_tensor() on every rank."
+        )
     if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized:
         return lazy(value)
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":

@@ -1,7 +1,6 @@
 """One rank's file of arcface_torch or a fork: whether it is one, and taking it apart."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,7 +25,7 @@ from pyshard.checkpoint.optimizer_state import (
 )
 from pyshard.checkpoint.streaming.lazy import LazyArray
 from pyshard.checkpoint.streaming.source import SourceFile
-from pyshard.errors import PyshardError
+from pyshard.errors import probing
 
 HEAD = "state_dict_softmax_fc"
 _ROLES = {
@@ -140,7 +139,7 @@ class Rank:
 
 def peek(folder: Folder, name: str) -> RankFile | None:
     """None if the file is something else, or is damaged."""
-    with suppress(PyshardError):
+    with probing():
         file = SourceFile(folder.location / name)
         if torch_file.recognises(file, file.start(24)):
             return load(file)

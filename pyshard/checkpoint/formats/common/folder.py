@@ -11,7 +11,7 @@ from pyshard.checkpoint.inert.tree import checked
 from pyshard.checkpoint.streaming.lazy import LazyArray
 from pyshard.checkpoint.streaming.source import MAX_SHARDS, Payload, SourceFile
 from pyshard.checkpoint.streaming.stored import bytes_of
-from pyshard.errors import CheckpointError, listed
+from pyshard.errors import BadFileError, CheckpointError, listed
 from pyshard.storage.store import Location
 
 _TEXT = (".json", ".yaml")
@@ -111,7 +111,7 @@ class Folder:
         if name not in self._files:
             # Names can come from a manifest, and must not lead out of the folder.
             if name not in self:
-                raise CheckpointError(f"{self.location}/{name} is missing. Copy it again.")
+                raise BadFileError(f"{self.location}/{name} is missing. Copy it again.")
             self._files[name] = SourceFile(self.location / name)
         return self._files[name]
 

@@ -111,6 +111,8 @@ class WritableFormat(Format):
     is_neutral = False
     # The file whose replacement commits a checkpoint, if its other files have unique names.
     manifest: str | None = None
+    # With a manifest: the pattern of the other files' names.
+    unique_names: str | None = None
 
     def partition(self, num_classes: int, world_size: int) -> Partition:
         return require_no_empty_rank(Partition.balanced(num_classes, world_size), self.name)

@@ -1,52 +1,19 @@
-"""A file or a folder at a URL, through fsspec. It is only read."""
+"""A file or a folder that is downloaded: from a web server, or by a URL with a chain or a query."""
 
 import tempfile
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path, PurePath, PurePosixPath
 from typing import Any, NoReturn
 from urllib.parse import unquote, urlsplit
 
-from pyshard.errors import NotFoundError, StorageError, UnavailableError
-from pyshard.extras import import_optional
+from pyshard.errors import ArgumentError
 from pyshard.storage.local.store import LOCAL
 from pyshard.storage.output import Replacement, Staging
+from pyshard.storage.remote.urls import remote_errors, without_secrets
 from pyshard.storage.store import Location, OpenFile, Status, Store
 
 
-def without_secrets(url: str) -> str:
-    """A URL's password and query often grant access."""
-    scheme, _, rest = url.partition("?")[0].rpartition("://")
-    host, slash, path = rest.partition("/")
-    return f"{scheme.rpartition('::')[2]}://{host.rpartition('@')[2]}{slash}{path}"
-
-
-@contextmanager
-def _fsspec_errors(url: str, shown: str) -> Iterator[None]:
-    try:
-        yield
-    except ImportError as error:
-        raise UnavailableError(f"Cannot read {shown}: {error}") from error
-    except FileNotFoundError:
-        raise NotFoundError(f"Cannot read {shown}: there is no such file.") from None
-    except Exception as error:  # Each file system has errors of its own.
-        query = url.partition("?")[2]
-        detail = str(error).replace(query or url, "...").replace(url, shown)
-        raise StorageError(f"Cannot read {shown}: {detail or type(error).__name__}") from None
-
-
-def locate(url: str) -> Location:
-    fsspec = import_optional("fsspec", "Reading a URL")
-    shown = without_secrets(url)
-    with _fsspec_errors(url, shown):
-        system, remote_name = fsspec.core.url_to_fs(url)
-        if shown.startswith("file://") and "::" not in url:
-            return Location(LOCAL, Path(remote_name))
-        store = RemoteStore(url, system, remote_name)
-    return Location(store, store.root)
-
-
-class RemoteStore(Store):
+class DownloadStore(Store):
     """It shows nothing but what the URL names: one file, or a folder's files.
 
     Each file is fetched whole at its first use, since web servers may ignore a range.
@@ -61,14 +28,15 @@ class RemoteStore(Store):
         self._members: dict[str, str] = {}
 
         self._folder = PurePosixPath("/")
-        # A web server's folders look like files, and its pages like folders.
-        is_folder = self._shown.endswith("/") if self._is_web else system.isdir(remote_name)
-        if is_folder:
-            self.root = self._folder
-            for member in system.ls(remote_name, detail=True):
-                if member["type"] == "file":
-                    self._members[self._file_name(member["name"])] = member["name"]
-        else:
+        with remote_errors("read", self._shown, url):
+            # A web server's folders look like files, and its pages like folders.
+            is_folder = self._shown.endswith("/") if self._is_web else system.isdir(remote_name)
+            listing = system.ls(remote_name, detail=True) if is_folder else []
+        for member in listing:
+            if member["type"] == "file":
+                self._members[self._file_name(member["name"])] = member["name"]
+        self.root = self._folder
+        if not is_folder:
             self.root = self._folder / self._file_name(remote_name)
             self._members[self.root.name] = remote_name
 
@@ -82,7 +50,7 @@ class RemoteStore(Store):
     def _copy(self, path: PurePath) -> Path:
         if path.name not in self._copies:
             copy = Path(self._downloads.name, str(len(self._copies)))
-            with _fsspec_errors(self._url, self.show(path)):
+            with remote_errors("read", self.show(path), self._url):
                 if path.name not in self._members:
                     raise FileNotFoundError
                 self._system.get_file(self._members[path.name], str(copy))
@@ -114,8 +82,17 @@ class RemoteStore(Store):
     def stage_folder(self, destination: Location, replacement: Replacement) -> Staging:
         self._refuse_writing()
 
+    def remove(self, path: PurePath) -> None:
+        self._refuse_writing()
+
+    def remove_if_empty(self, folder: PurePath) -> None:
+        self._refuse_writing()
+
     def _refuse_writing(self) -> NoReturn:
-        raise StorageError(f"Cannot write {self._shown}: URLs are only read.")
+        raise ArgumentError(
+            f"Cannot write {self._shown}: a web address, or a URL with a chain or a query, is only "
+            "read. Write to a local path, or to a plain URL such as s3://bucket/run."
+        )
 
     def close(self) -> None:
         self._downloads.cleanup()

@@ -1,0 +1,57 @@
+"""A run's folder, with a checkpoint in it for each step that is kept."""
+
+import re
+from collections.abc import Collection
+from contextlib import suppress
+
+from pyshard.checkpoint import detection
+from pyshard.checkpoint.formats.common.folder import Folder
+from pyshard.checkpoint.formats.native import MANIFEST, PYSHARD
+from pyshard.checkpoint.operations.publish import stage_checkpoint
+from pyshard.errors import ExistsError, NotFoundError
+from pyshard.storage.store import Location
+
+_NAME = re.compile(r"step-([0-9]{9}|[1-9][0-9]{9,})")
+
+
+def folder_of(root: Location, step: int) -> Location:
+    return root / f"step-{step:09}"
+
+
+def begun(root: Location) -> list[int]:
+    """Ascending. Some may have been killed while they were being written or removed."""
+    try:
+        names = root.store.destinations(root.path)
+    except NotFoundError:
+        return []
+    return sorted(int(found[1]) for name in names if (found := _NAME.fullmatch(name)))
+
+
+def committed(root: Location) -> list[int]:
+    return [step for step in begun(root) if (folder_of(root, step) / MANIFEST).exists()]
+
+
+def prune(root: Location, saved: int, keep: int, damaged: Collection[int]) -> None:
+    """Once `saved` is whole. Damaged steps do not count as kept, and later ones are not ours."""
+    steps = committed(root)
+    kept = [*(step for step in steps if step < saved and step not in damaged), saved][-keep:]
+    for step in begun(root):
+        if step in steps:
+            is_unwanted = step < kept[0]
+        else:
+            is_unwanted = step < saved or detection.is_absent(folder_of(root, step))
+        if is_unwanted and step != saved:
+            with suppress(ExistsError):  # It holds something else too, or another job is in it.
+                remove(folder_of(root, step))
+
+
+def remove(folder: Location) -> None:
+    """A checkpoint of ours, whole or not. Any other file stays, and the folder with it."""
+    with stage_checkpoint(folder, PYSHARD, overwrite=True, is_shared=True):
+        pass  # Staging clears what a killed save has left.
+    if folder.exists():
+        names = PYSHARD.detect(Folder(folder)).get("", [])
+        # Without its manifest, what a kill leaves of it is no longer counted as a step.
+        for name in sorted(names, key=lambda name: name != MANIFEST):
+            (folder / name).remove()
+        folder.remove_if_empty()

@@ -1,0 +1,1 @@
+"""Adapters for training frameworks, each imported only by those who use it."""

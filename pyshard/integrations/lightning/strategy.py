@@ -1,0 +1,155 @@
+"""The strategy, on whichever of Lightning's two packages the program has imported."""
+
+import sys
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+from torch import nn
+
+from pyshard.errors import ArgumentError, ExistsError
+from pyshard.extras import import_optional
+from pyshard.integrations.lightning import checkpoints
+from pyshard.integrations.lightning.heads import heads_in, keep_out_of_ddp, split_heads
+from pyshard.storage.paths import locate
+from pyshard.training.collectives import Ranks
+from pyshard.training.head import PartialFC
+from pyshard.training.rng import capture_streams, restore_streams
+from pyshard.training.sampler import ElasticBatchSampler
+
+
+def _package() -> str:
+    """Neither package's Trainer takes the other's strategies."""
+    for name in ("lightning.pytorch", "pytorch_lightning"):
+        if name in sys.modules:
+            return name
+    has_only_the_old = find_spec("pytorch_lightning") and not find_spec("lightning")
+    return "pytorch_lightning" if has_only_the_old else "lightning.pytorch"
+
+
+if TYPE_CHECKING:
+    from lightning.pytorch.strategies import DDPStrategy
+    from lightning.pytorch.utilities import CombinedLoader
+else:
+    _lightning = import_optional(_package(), "PartialFCStrategy")
+    DDPStrategy = _lightning.strategies.DDPStrategy
+    CombinedLoader = _lightning.utilities.CombinedLoader
+
+_SAMPLERS = "pyshard_samplers"
+
+
+class PartialFCStrategy(DDPStrategy):
+    """Lightning's DDP, with each head split by class, and checkpoints that any world size loads.
+
+    A checkpoint is a folder in the pyshard format. The arguments are those of `DDPStrategy`.
+
+    Args:
+        trust: Load checkpoints that hold pickled objects, which can run code.
+    """
+
+    # Heads look for this, and warn under a strategy that lacks it.
+    _saves_every_shard = True
+
+    def __init__(self, *args: Any, trust: bool = False, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if kwargs.get("start_method", "popen") != "popen":
+            raise ArgumentError(
+                "With spawn or fork, Lightning hands only rank 0's weights back to your script, "
+                "which would lose the other classes. Leave start_method out, and run a script."
+            )
+        self._trust = trust
+        self._folder: checkpoints.SavedFolder | None = None
+        # What a checkpoint has for the samplers of the training loaders, which come later.
+        self._sampler_states: list[dict[str, int]] = []
+
+    @property
+    def _module(self) -> Any:
+        return self.lightning_module
+
+    @property
+    def _heads(self) -> dict[str, PartialFC]:
+        return heads_in(self._module)
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        self._folder, self._sampler_states = None, []
+        split_heads(self._module)
+
+    def setup(self, trainer: Any) -> None:
+        split_heads(self._module)
+        self._hidden = keep_out_of_ddp(self._module)
+        super().setup(trainer)
+
+    def configure_ddp(self) -> None:
+        module: nn.Module = self._module
+        trained = {name for name, each in module.named_parameters() if each.requires_grad}
+        if trained - self._hidden:
+            super().configure_ddp()
+            return
+        # Only heads are trained, and DDP refuses a module with nothing to average.
+        for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
+            if name not in self._hidden:
+                dist.broadcast(tensor.detach(), 0)
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        sampler, trainer = getattr(dataloader, "batch_sampler", None), self._module.trainer
+        if isinstance(sampler, ElasticBatchSampler) and trainer.training:
+            if self._sampler_states:
+                sampler.load_state_dict(self._sampler_states.pop(0))
+            elif sampler.epoch == 0 and trainer.current_epoch > 0:  # It is made anew each epoch.
+                sampler.set_epoch(trainer.current_epoch)
+        return super().process_dataloader(dataloader)
+
+    def _samplers(self) -> list[ElasticBatchSampler]:
+        loaders = CombinedLoader(self._module.trainer.train_dataloader).flattened
+        samplers = [getattr(loader, "batch_sampler", None) for loader in loaders]
+        return [sampler for sampler in samplers if isinstance(sampler, ElasticBatchSampler)]
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
+    ) -> None:
+        checkpoint = checkpoint | {_SAMPLERS: [each.state_dict() for each in self._samplers()]}
+        if not self._heads:
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+            return
+        if storage_options is not None:
+            raise ArgumentError("storage_options is not used here. Configure fsspec instead.")
+        path = locate(filepath, "filepath")
+        if Ranks.of().on_first(lambda: path.exists() and not path.is_folder()):
+            raise ExistsError(
+                f"{path} is a file, and PartialFCStrategy's checkpoints are folders. Move it away, "
+                "or give ModelCheckpoint another dirpath."
+            )
+        checkpoints.save(checkpoint, path, self._heads, self.optimizers)
+
+    def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        path = locate(checkpoint_path, "ckpt_path")
+        is_fitting = self._module.trainer.state.fn == "fit"
+        if Ranks.of().on_first(path.is_folder):
+            is_trusted = self._trust or kwargs.get("weights_only") is False
+            streams = capture_streams(self.root_device)
+            self._folder = checkpoints.SavedFolder(path, self._heads)
+            checkpoint = self._folder.load(weights_only=not is_trusted)
+            if not is_fitting:
+                restore_streams(streams, self.root_device)
+        else:
+            checkpoint = super().load_checkpoint(checkpoint_path, *args, **kwargs)
+            checkpoints.take_own_centres(checkpoint["state_dict"], self._heads)
+        self._sampler_states = checkpoint.pop(_SAMPLERS, [])
+        return checkpoint
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        states = checkpoint["optimizer_states"]
+        if self._folder is not None:
+            self._folder.load_optimizers(self.optimizers, states)
+            return
+        for optimizer, state in zip(self.optimizers, states, strict=False):
+            checkpoints.take_own_state(optimizer, state, self._heads)
+        super().load_optimizer_state_dict(checkpoint)
+
+    def teardown(self) -> None:
+        if self._module is not None:
+            for head in self._heads.values():
+                head.weight.grad = None  # Moving it to the host would make it dense.
+        super().teardown()

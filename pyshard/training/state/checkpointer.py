@@ -1,0 +1,203 @@
+"""Saving in the background, keeping the last few steps, and stopping when the scheduler says so."""
+
+import weakref
+from collections.abc import Mapping
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+from typing_extensions import Self
+
+from pyshard.checkpoint import detection
+from pyshard.checkpoint.operations import steps
+from pyshard.checkpoint.operations.snapshot import Snapshot, commit, rehearse, write
+from pyshard.errors import (
+    ArgumentError,
+    BadFileError,
+    NotFoundError,
+    PyshardError,
+    integer,
+    listed,
+    warn,
+)
+from pyshard.storage.paths import PathLike, locate
+from pyshard.training.collectives import Ranks
+from pyshard.training.placement import require_same_processes
+from pyshard.training.preemption import HeldSignal
+from pyshard.training.state.background import BackgroundSave
+from pyshard.training.state.capture import capture
+from pyshard.training.state.host_copy import HostMemory
+from pyshard.training.state.inventory import Inventory
+from pyshard.training.state.loading import load_training_state
+
+# How long a rank waits for the slowest upload. A rank that dies is noticed at once.
+_PATIENCE = timedelta(hours=6)
+
+
+class Checkpointer:
+    """Saves a run in the background, into a folder for each step. Use it in a `with` statement.
+
+    Making it and calling its methods are collective, over process groups of its own. If a save
+    fails, the next call raises on every rank. While it is open, SIGTERM does not end the process,
+    but makes `should_stop` true.
+
+    Args:
+        path: A folder that all ranks share, or a URL. It is checked now that they can write there.
+        keep: How many steps to keep. An old one goes only once a newer one is whole.
+        group: The heads' process group.
+    """
+
+    def __init__(self, path: PathLike, *, keep: int = 3, group: Any = None) -> None:
+        self._keep = integer(keep, "keep", 1)
+        self._given_ranks = Ranks.of(group)
+        self._ranks = self._given_ranks.apart(_PATIENCE)
+        self._background_ranks = self._given_ranks.apart(_PATIENCE)
+        try:
+            self._root = self._ranks.each(lambda: locate(path, "path"))
+            self._check_writing()
+            # The steps of earlier jobs that nobody has been warned of yet.
+            self._found = set(self._ranks.on_first(lambda: steps.committed(self._root)))
+        except PyshardError:
+            self._leave_groups()
+            raise
+        self._damaged: set[int] = set()
+        self._memory: HostMemory | None = HostMemory()
+        self._running: BackgroundSave | None = None
+        self._signal = HeldSignal()
+        weakref.finalize(self, self._signal.let_through)
+
+    def _check_writing(self) -> None:
+        folder = self._root / "write-check"
+        rehearse(folder, self._ranks)
+        self._ranks.on_first(folder.remove_if_empty)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Waits for the last save."""
+        if self._memory is None:
+            return
+        try:
+            self.wait()
+        finally:
+            if self._running is None:  # Or Ctrl-C has ended the wait, and the save goes on.
+                self._leave_groups()
+            self._memory = None
+            self._signal.release()
+
+    def _leave_groups(self) -> None:
+        for ranks in (self._ranks, self._background_ranks):
+            ranks.dissolve()
+
+    def _require_open(self) -> HostMemory:
+        if self._memory is None:
+            raise ArgumentError("This Checkpointer's `with` block has ended. Make a new one.")
+        require_same_processes(self._given_ranks, "Checkpointer")
+        return self._memory
+
+    @property
+    def steps(self) -> list[int]:
+        """Those that are saved, ascending. It waits for a running save, and asks no other rank."""
+        if self._running is not None:
+            self._running.join()
+        return steps.committed(self._root)
+
+    def wait(self) -> None:
+        """Until the last save is durable."""
+        if (running := self._running) is not None:
+            running.join()
+            self._running = None
+            running.report()
+
+    def save(self, step: int, state: Mapping[str, Any]) -> None:
+        """As `save_training_state`, but it returns once the state is copied.
+
+        If the last save is still running, it waits for that first.
+        """
+        memory = self._require_open()
+        self.wait()
+        number = self._agreed(step)
+        inventory = self._ranks.each(lambda: Inventory(state, self._ranks.group))
+        snapshot = capture(inventory)
+        snapshot = self._ranks.each(lambda: memory.copy(snapshot, inventory.device))
+        if later := sorted(each for each in self._found - self._damaged if each > number):
+            self._found.clear()
+            warn(
+                f"Step {number} is being saved, but {self._root} has later ones, which load takes "
+                f"first: {listed(later)}. Remove them, or give this run another folder."
+            )
+        self._running = BackgroundSave(partial(self._write, number, snapshot))
+
+    def _agreed(self, step: Any) -> int:
+        numbers = self._ranks.together(lambda: integer(step, "step", 0))
+        if len(set(numbers)) > 1:
+            raise ArgumentError(f"All ranks must pass one step, but they pass {listed(numbers)}.")
+        return numbers[0]
+
+    def _write(self, step: int, snapshot: Snapshot) -> None:
+        ranks = self._background_ranks
+        outcome = f"Step {step} was not saved."
+        try:
+            with write(snapshot, steps.folder_of(self._root, step), ranks) as written:
+                commit(snapshot, written, ranks)
+            self._damaged.discard(step)
+            outcome = f"Step {step} was saved, but older ones were not removed."
+            ranks.on_first(lambda: steps.prune(self._root, step, self._keep, self._damaged))
+        except PyshardError as error:
+            error.args = (f"{outcome} {error}",)
+            raise
+        except Exception as error:  # As gloo's, when a rank has died.
+            raise PyshardError(f"{outcome} {type(error).__name__}: {error}") from error
+
+    def load(self, state: Mapping[str, Any], step: int | None = None) -> dict[str, Any] | None:
+        """As `load_training_state`, from that step, or else from the newest whole one.
+
+        Returns None if nothing has been saved. With no step there yet, it loads a checkpoint that
+        lies in the folder itself, such as one of `save_training_state`.
+        """
+        self._require_open()
+        self.wait()
+        load = partial(load_training_state, state=state, group=self._ranks.group)
+        present = self._ranks.on_first(self._present)
+        if step is not None:
+            if (number := self._agreed(step)) not in present:
+                others = f" It has: {listed(present)}." if present else ""
+                raise NotFoundError(f"{self._root} has no step {number}.{others}")
+            return load(steps.folder_of(self._root, number))
+        if not present:
+            return load(self._root, missing_ok=True)
+        for number in reversed(present[1:]):
+            try:
+                return load(steps.folder_of(self._root, number))
+            except BadFileError as error:
+                self._damaged.add(number)
+                warn(f"Step {number} is damaged, so an earlier one is loaded over it. {error}")
+        return load(steps.folder_of(self._root, present[0]))
+
+    def _present(self) -> list[int]:
+        """The steps that are whole or damaged, and not those whose saving was cut short."""
+        folders = {step: steps.folder_of(self._root, step) for step in steps.begun(self._root)}
+        return [step for step, folder in folders.items() if not detection.is_absent(folder)]
+
+    def should_stop(self) -> bool:
+        """Whether SIGTERM has reached any rank. Call it once a step: all get the same answer."""
+        self._require_open()
+        has_failed = self._running is not None and self._running.has_failed
+        flags = torch.tensor(
+            [self._signal.has_come, has_failed, not self._signal.can_hear],
+            dtype=torch.float32,
+            device="cpu",
+        )
+        self._ranks.share_flag(flags)
+        has_come, has_failed, is_deaf = map(bool, flags.tolist())
+        if has_failed:
+            self.wait()
+        if is_deaf:
+            raise ArgumentError(
+                "Only Python's main thread can catch SIGTERM, but this Checkpointer was made on "
+                "another. Make it on the main thread, or do without should_stop."
+            )
+        self._signal.is_answered = has_come
+        return has_come

@@ -1,0 +1,108 @@
+"""A copy of a snapshot that training cannot change, in host memory that the next one uses again."""
+
+import mmap
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyshard.checkpoint.contents import Contents
+from pyshard.checkpoint.inert import tree
+from pyshard.checkpoint.operations.snapshot import OwnShard, Snapshot
+from pyshard.checkpoint.streaming.lazy import InMemory, Joined, LazyArray
+from pyshard.checkpoint.streaming.tensors import OnDevice
+from pyshard.resharding import mover
+
+# torch rounds pinned memory up to a power of two, which for a whole head could waste gigabytes.
+_SLAB_BYTES = 64 << 20
+_ALIGNMENT = 64
+
+
+class HostMemory:
+    def __init__(self) -> None:
+        self._slabs: list[Tensor] = []
+        # How many slabs the current copy has begun, and what it has left of the last.
+        self._begun = 0
+        self._free = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._is_pinned = False
+        self._gpus: set[torch.device] = set()
+
+    def copy(self, snapshot: Snapshot, device: torch.device) -> Snapshot:
+        """It is valid until the next call. `device` is where the run trains."""
+        self._is_pinned = device.type == "cuda"
+        self._begun, self._free = 0, self._free[:0]
+        try:
+            shards = {}
+            for name, shard in snapshot.shards.items():
+                shards[name] = OwnShard(shard.partition, self._tree(shard.tensors))
+            return Snapshot(
+                shards=shards,
+                random_streams=snapshot.random_streams,  # Capturing them has copied them.
+                shared=None if snapshot.shared is None else self._contents(snapshot.shared),
+            )
+        finally:
+            while self._gpus:
+                torch.cuda.current_stream(self._gpus.pop()).synchronize()
+
+    def _contents(self, contents: Contents) -> Contents:
+        heads = {}
+        for name, head in contents.heads.items():
+            buffers, settings = self._tree(head.buffers), self._tree(head.settings)
+            heads[name] = replace(head, buffers=buffers, settings=settings)
+        return replace(contents, heads=heads, state=self._tree(contents.state))
+
+    def _tree(self, value: Any) -> Any:
+        return tree.rewrite(value, self._node)
+
+    def _node(self, node: Any) -> Any:
+        if not isinstance(node, LazyArray):
+            return node
+        assert isinstance(node, InMemory | OnDevice)
+        if node.nbytes == 0:
+            return InMemory(np.empty(node.shape, node.dtype))
+        parts = []
+        start = 0
+        while start < node.rows:
+            count, memory = self._take(node.rows - start, node.row_bytes)
+            parts.append(self._copy_rows(node, slice(start, start + count), memory))
+            start += count
+        if len(parts) == 1:
+            return InMemory(parts[0].array.reshape(node.shape))
+        return Joined(parts)
+
+    def _copy_rows(self, source: InMemory | OnDevice, rows: slice, memory: Tensor) -> InMemory:
+        target = memory.numpy().view(source.dtype).reshape(-1, *source.shape[1:])
+        if isinstance(source, InMemory):
+            mover.copy_on_all_threads(np.atleast_1d(source.array)[rows], target)
+            return InMemory(target)
+        values = torch.atleast_1d(source.tensor)[rows]
+        if values.is_cuda:
+            self._gpus.add(values.device)
+        memory.view(values.dtype).view(values.shape).copy_(values, non_blocking=values.is_cuda)
+        return InMemory(target)
+
+    def _take(self, rows: int, row_bytes: int) -> tuple[int, Tensor]:
+        """Room for as many of these rows as fit into one slab, and at least one."""
+        if len(self._free) < row_bytes:
+            self._free = self._next_slab(row_bytes)
+        count = min(rows, len(self._free) // row_bytes)
+        size = count * row_bytes
+        taken, self._free = self._free[:size], self._free[size + -size % _ALIGNMENT :]
+        return count, taken
+
+    def _next_slab(self, minimum: int) -> Tensor:
+        if self._begun < len(self._slabs) and len(self._slabs[self._begun]) < minimum:
+            del self._slabs[self._begun :]  # The state has changed its shape.
+        if self._begun == len(self._slabs):
+            self._slabs.append(self._allocate(max(minimum, _SLAB_BYTES)))
+        self._begun += 1
+        return self._slabs[self._begun - 1]
+
+    def _allocate(self, size: int) -> Tensor:
+        if self._is_pinned:
+            return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+        # A shared mapping. A private one would be duplicated, page by page, at the first save after
+        # a DataLoader has forked its workers.
+        return torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)
