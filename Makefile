@@ -4,6 +4,8 @@ BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # CI passes ON.
 WERROR ?= OFF
+# How many tests run at once. Many of them start several ranks.
+JOBS ?= 2
 SOURCES := $(shell find csrc -type f) $(wildcard tests/standin/*.cpp tests/standin/*.h)
 NATIVE := $(SOURCES) $(shell find cmake -type f) tests/standin/CMakeLists.txt CMakeLists.txt pyproject.toml
 # The stand-in for a GPU extends torch's CPU build. With a CUDA build, the GPU tests need a GPU.
@@ -38,8 +40,8 @@ demo: $(DEMO_VENV)/.built
 	$(DEMO_VENV)/bin/python -I benchmarks/demo.py
 
 test: install
-	$(BIN)/pytest -m "not gpu"
-	$(if $(filter ON,$(STANDIN)),PYSHARD_STANDIN=build/dev/standin) $(BIN)/pytest -m gpu
+	$(BIN)/pytest -n $(JOBS) -m "not gpu"
+	$(if $(filter ON,$(STANDIN)),PYSHARD_STANDIN=build/dev/standin) $(BIN)/pytest -n $(JOBS) -m gpu
 
 lint: install
 	$(BIN)/ruff check .

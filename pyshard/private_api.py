@@ -45,11 +45,12 @@ def scale_all(tensors: list["Tensor"], factor: "Tensor") -> None:
     torch._foreach_mul_(tensors, factor)
 
 
-def is_called_by_torchs_clipping() -> bool:
-    for module, frame in _callers():
-        if module == "torch.nn.utils.clip_grad" and frame.f_code.co_name == "clip_grad_norm_":
-            return True
-    return False
+_CLIPPING_MODULES = ("torch.nn.utils.clip_grad", "accelerate.accelerator")
+
+
+def calling_clippers() -> set[str]:
+    """The functions of torch's and Accelerate's clipping that the caller is inside, by name."""
+    return {frame.f_code.co_name for module, frame in _callers() if module in _CLIPPING_MODULES}
 
 
 def sparse_values(tensor: "Tensor") -> "Tensor":
@@ -249,6 +250,14 @@ def parameters_of_running_ddp() -> list["Tensor"]:
 
     wrapper = DistributedDataParallel._get_active_ddp_module()
     return [] if wrapper is None else list(wrapper._module_parameters)
+
+
+def parameters_of_new_ddp() -> list["Tensor"]:
+    """Those that DDP is about to overwrite with rank 0's, if the caller is in its constructor."""
+    for module, frame in _callers():
+        if module == "torch.nn.parallel.distributed" and frame.f_code.co_name == "__init__":
+            return list(getattr(frame.f_locals["self"], "_module_parameters", ()))
+    return []
 
 
 class LoaderProgress:

@@ -3,6 +3,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import HealthCheck, settings
 from pyshard import _C
 from pyshard.cli import main
 from tests import standin
+from tests.storage import s3
 
 settings.register_profile(
     "seeded",
@@ -117,6 +119,24 @@ def run(cases, capsys, tmp_path, monkeypatch):
         return exit.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+            patch.delenv(name)
+        for name, value in s3.ENVIRONMENT.items():
+            patch.setenv(name, value)
+        with closing(s3.Server()) as server:
+            patch.setenv("AWS_ENDPOINT_URL", server.environment["AWS_ENDPOINT_URL"])
+            yield server
+
+
+@pytest.fixture
+def bucket(s3_server):
+    """A new one, on the tests' own server."""
+    return s3.Bucket(s3_server)
 
 
 def pytest_collection_finish():

@@ -1,7 +1,11 @@
 """What we rely on in torch and Paddle, though they do not promise it."""
 
 import ast
+import importlib
+import inspect
 import pickle
+import subprocess
+import sys
 from collections import OrderedDict
 from pathlib import Path
 
@@ -222,6 +226,38 @@ def test_ddp_leaves_hidden_parameters_alone_and_shows_the_others_while_it_runs()
     assert run_ranks(2, wrap_a_pair) == [(0, 0, [True], []), (0, 1, [True], [])]
 
 
+class Watchful(nn.Linear):
+    def named_parameters(self, *args, **options):
+        self.seen = private_api.parameters_of_new_ddp()
+        return super().named_parameters(*args, **options)
+
+
+def watch_ddp():
+    DistributedDataParallel(nn.Sequential(layer := Watchful(1, 1, bias=False)))
+    return [each is layer.weight for each in layer.seen], private_api.parameters_of_new_ddp()
+
+
+def test_a_module_sees_what_ddps_constructor_will_overwrite():
+    assert run_ranks(1, watch_ddp) == [([True], [])]
+
+
+def test_an_operator_sees_which_clipping_calls_it():
+    seen = set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            seen.update(private_api.calling_clippers())
+            return operator(*args, **kwargs or {})
+
+    weight = nn.Parameter(torch.ones(2))
+    weight.grad = torch.ones(2)
+    with Watch():
+        weight.grad.norm()
+        assert not seen
+        nn.utils.clip_grad_norm_(weight, 1)
+    assert seen >= {"clip_grad_norm_", "_get_total_norm"}
+
+
 def pass_a_note():
     store = private_api.default_store()
     if torch.distributed.get_rank() == 0:
@@ -243,6 +279,49 @@ def test_a_sampler_can_see_how_many_batches_its_loader_has_delivered():
     delivered = [batches.loader.delivered for _ in DataLoader(range(5), batch_sampler=batches)]
     assert delivered == [1, 2, 3, 4, 5]
     assert private_api.calling_loader() is None
+
+
+def test_a_loaders_worker_knows_itself_when_it_is_forked_and_thread_pools_close_last():
+    script = """
+import os, torch
+from concurrent.futures import ThreadPoolExecutor
+from pyshard import private_api
+os.register_at_fork(after_in_child=lambda: print(private_api.is_starting_loader_worker()))
+if os.fork() == 0:
+    os._exit(0)
+os.wait()
+list(torch.utils.data.DataLoader([0], num_workers=1))
+private_api.before_thread_pools_close(lambda: ThreadPoolExecutor().submit(print, "done").result())
+"""
+    output = subprocess.check_output([sys.executable, "-uc", script], text=True)
+    assert output.split() == ["False", "True", "done"]
+
+
+def test_the_frameworks_wrappers_are_where_they_were():
+    for module, name, attribute in private_api.WRAPPERS:
+        source = inspect.getsource(getattr(importlib.import_module(module), name))
+        assert f"self.{attribute} = " in source or f"def {attribute}(" in source
+
+
+def test_lightning_and_accelerate_are_found_among_the_callers():
+    from accelerate.data_loader import prepare_data_loader
+    from lightning import LightningModule
+    from lightning.pytorch.strategies import DDPStrategy
+
+    from pyshard.integrations.lightning import PartialFCStrategy
+
+    class Module(LightningModule):
+        def __init__(self):
+            super().__init__()
+            assert private_api.calling_lightning("LightningModule") is self
+            assert private_api.calling_lightning("Trainer") is None
+
+    Module()
+    assert private_api.saves_every_shard(PartialFCStrategy())
+    assert not private_api.saves_every_shard(DDPStrategy())
+    loader = DataLoader([0], collate_fn=lambda _: private_api.is_called_by_accelerates_loader())
+    assert list(loader) == [False]
+    assert list(prepare_data_loader(loader, num_processes=1, process_index=0)) == [True]
 
 
 def test_paddle_notices_a_tensor_that_was_marked_as_written():

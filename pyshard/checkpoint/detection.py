@@ -1,5 +1,6 @@
 """Finds the one checkpoint that a path means, and reads it."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -19,6 +20,8 @@ from pyshard.storage.store import Location
 
 # How many subfolders are searched for a hint, when a folder holds no checkpoint.
 _MAX_HINTS = 100
+# What a Checkpointer calls its folders.
+STEP = re.compile(r"step-([0-9]{9}|[1-9][0-9]{9,})")
 
 
 class Found(NamedTuple):
@@ -120,6 +123,11 @@ def _read_folder(location: Location, only: Format | None, options: ReadOptions) 
             plain = [each for each in plain if PLAIN.may_be_a_head(folder, each.prefix, each.names)]
         found += plain
     chosen = _choose(found, location, options)
+    if steps := list(filter(STEP.fullmatch, location.folders())):
+        warn(
+            f"The checkpoint in {location} itself is read, though a Checkpointer's steps lie "
+            f"beside it. If you mean one of those, name it, as in {location / steps[-1]}."
+        )
     return _read_chosen(folder, chosen, options)
 
 

@@ -18,6 +18,7 @@ from pyshard.errors import ArgumentError, UnavailableError
 from pyshard.training.head import PartialFC, resumable_state
 from pyshard.training.optimizers import complete_state, group_of, guard_state_dict
 from pyshard.training.ownership import as_plain
+from pyshard.training.wrappers import without_wrappers
 
 # Enough for `async_save`, which copies the state to the host first.
 _OPERATORS = (
@@ -88,6 +89,7 @@ def dcp_state_dict(head: PartialFC, optimizer: Optimizer | None = None) -> dict[
         raise UnavailableError("dcp_state_dict needs torch 2.5 or later. Use save_training_state.")
     state = resumable_state(head)
     if optimizer is not None:
+        optimizer = without_wrappers(optimizer)
         group = group_of(optimizer, head.weight)
         if group is None:
             raise ArgumentError("The optimizer does not hold this head's centres.")

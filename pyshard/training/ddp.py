@@ -31,3 +31,13 @@ def require_excluded(weight: Tensor) -> None:
             "centres with rank 0's. Call pyshard.exclude_from_ddp(module) before wrapping it, or "
             "wrap the backbone alone."
         )
+
+
+def require_excluded_in_time(weight: Tensor) -> None:
+    """Or DDP's own check would report shards of different sizes, with no remedy."""
+    if any(weight is parameter for parameter in private_api.parameters_of_new_ddp()):
+        raise ArgumentError(
+            "DDP would overwrite each rank's centres with rank 0's. Call "
+            "pyshard.exclude_from_ddp(module) before wrapping a module with the head in it, or "
+            "wrap the backbone alone. Accelerate's prepare and Fabric's setup wrap in DDP too."
+        )

@@ -18,7 +18,7 @@ from pyshard.training import ownership, replay
 from pyshard.training.backend import TorchBackend, arithmetic_dtype, empty, written_natively
 from pyshard.training.batch import Gatherer
 from pyshard.training.collectives import Ranks
-from pyshard.training.ddp import require_excluded
+from pyshard.training.ddp import require_excluded, require_excluded_in_time
 from pyshard.training.margins import ArcFace, Margin
 from pyshard.training.placement import (
     first_ranks,
@@ -129,6 +129,12 @@ class PartialFC(nn.Module):
         if name == "weight" and self._shard.ranks.size > 1:
             require_unsharded(value)
         super().__setattr__(name, value)
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Any:
+        # DDP asks each module for them before it touches any.
+        if self._shard.ranks.size > 1:
+            require_excluded_in_time(self.weight)
+        return super().named_parameters(*args, **kwargs)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         # Every Lightning strategy moves the module to its device before it trains.

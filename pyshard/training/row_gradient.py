@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pyshard import private_api
+from pyshard.errors import warn
 from pyshard.training.backend import empty
 from pyshard.training.rows import Rows
 
@@ -148,11 +149,23 @@ def _norm(op: Any, gradient: Tensor, order: float = 2, *args: Any, **options: An
         return op(gradient.dense(), order, *args, **options)
     values = stored(gradient)
     norm = op(values if values.numel() else values.new_zeros(1, 1), order, *args, **options)
-    if isinstance(gradient, RowGradient) and private_api.is_called_by_torchs_clipping():
-        # With one shard's norm, each rank would scale its copy of the backbone by another factor.
-        whole = torch.linalg.vector_norm(gradient.rows.ranks.gather(norm), order)
-        norm = whole.reshape(norm.shape)
+    if isinstance(gradient, RowGradient) and not gradient.rows.ranks.is_alone:
+        norm = _for_clipping(norm, order, gradient.rows)
     return norm.to(options.get("dtype") or gradient.dtype)
+
+
+def _for_clipping(norm: Tensor, order: float, rows: Rows) -> Tensor:
+    """With one shard's norm, each rank would scale its copy of the backbone by another factor."""
+    callers = private_api.calling_clippers()
+    if "clip_grad_norm_" in callers:
+        whole: Tensor = torch.linalg.vector_norm(rows.ranks.gather(norm), order)
+        return whole.reshape(norm.shape)
+    if "_get_total_norm" in callers:  # One rank alone may call it, for a log.
+        warn(
+            "get_total_norm sees only this rank's classes of the head, so clipping by it would "
+            "make the ranks' backbones drift apart. Use pyshard.optim.clip_grad_norm_."
+        )
+    return norm
 
 
 def _unscale(op: Any, gradients: list[Tensor], found: Tensor, inverse: Tensor) -> None:

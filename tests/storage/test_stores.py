@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import closing
+from pathlib import Path
 
 import fsspec
 import numpy as np
@@ -12,21 +13,25 @@ import pytest
 
 import pyshard
 from pyshard import PyshardError
-from pyshard.storage.paths import locate
+from pyshard.storage.paths import locate, shown
+from pyshard.storage.sequential import SequentialFile
 from pyshard.storage.text import Undecodable, decode, write_text
 
 DATA = bytes(range(100))
 
 
-@pytest.fixture(params=["local", "memory"])
+@pytest.fixture(params=["local", "memory", "s3", "download"])
 def folder(request, tmp_path):
     (tmp_path / "run").mkdir()
     (tmp_path / "run" / "b.bin").write_bytes(DATA)
     (tmp_path / "run" / "a é.txt").write_text("a")
     source = tmp_path / "run"
-    if request.param == "memory":
+    if request.param == "s3":
+        source = request.getfixturevalue("bucket").upload(source, "run")
+    elif request.param != "local":
         source = f"memory://{tmp_path.name}"
         fsspec.filesystem("memory").put(str(tmp_path / "run"), source, recursive=True)
+        source = "simplecache::" * (request.param == "download") + source
     location = locate(source, "source")
     with closing(location.store):
         yield location
@@ -52,29 +57,71 @@ def test_a_missing_file_is_named_as_the_user_knows_it(folder):
         (folder / "c.bin").read_bytes()
 
 
-def test_downloads_go_when_the_store_is_closed(tmp_path, monkeypatch):
+def test_downloads_are_only_read_and_go_when_the_store_is_closed(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     fsspec.filesystem("memory").pipe("/weights.bin", DATA)
-    location = locate("memory://weights.bin", "source")
+    location = locate("simplecache::memory://weights.bin", "source")
     assert location.read_bytes() == DATA
-    assert os.listdir(tmp_path)
-    with pytest.raises(PyshardError, match="URLs are only read"):
+    assert list(tmp_path.glob("pyshard-*/*"))
+    with pytest.raises(PyshardError, match="is only read"):
         location.stage_file(overwrite=True)
     location.store.close()
-    assert not os.listdir(tmp_path)
+    assert not list(tmp_path.glob("pyshard-*"))
 
 
-def test_a_url_is_never_taken_for_a_local_folder(cases, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("s4://bucket/run", "Cannot use s4://bucket/run: Protocol not known: s4"),
+        ("gs://bucket/run", "gs://bucket/run: .*install gcsfs"),
+        (Path("s3://bucket/run"), "as a URL does once pathlib.Path has had it"),
+        ("s3://", "names no bucket"),
+        ("s3://key:hunter2@bucket/run", "s3://bucket/run: s3 takes no credentials in a URL"),
+    ],
+)
+def test_a_url_is_never_taken_for_a_local_folder(
+    cases, s3_server, tmp_path, monkeypatch, url, cause
+):
     monkeypatch.chdir(tmp_path)
-    url = "s3://key:secret@bucket/run"
+    monkeypatch.setitem(sys.modules, "gcsfs", None)
+    state = {"head": pyshard.PartialFC(2, 3)}
     for call in (
-        lambda: pyshard.convert(cases["torch_v2_sgd"].path, url),
-        lambda: pyshard.save_training_state(url, {"head": pyshard.PartialFC(2, 3)}),
-        lambda: pyshard.load_training_state(url, {"a": pyshard.PartialFC(2, 3)}, missing_ok=True),
+        lambda: pyshard.convert(cases["torch_v2_sgd"].path, url, format="pyshard"),
+        lambda: pyshard.save_training_state(url, state),
+        lambda: pyshard.load_training_state(url, state, missing_ok=True),
+        lambda: pyshard.Checkpointer(url),
     ):
-        with pytest.raises(PyshardError, match=r"local path, not the URL s3://bucket/run\.$"):
+        with pytest.raises(PyshardError, match=cause):
             call()
     assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "ftp://ann:hunter2@host/run",
+        "ftp://ann:hun/ter2@host/run",
+        "ftp://ann:hun@ter2@host/run",
+        "ftp://ann:hun?ter2@host/run",
+        "ftp://hunter2@host/run",
+        "ftp://host/run?signature=hunter2",
+        "simplecache::ftp://ann:hunter2@host/run",
+    ],
+)
+def test_a_url_is_shown_without_its_secrets(url):
+    assert shown(url) == "ftp://host/run"
+
+
+def test_ranges_that_come_out_of_order_are_appended_in_order():
+    appended = bytearray()
+    file = SequentialFile(appended.extend)
+    file.write_spans([6, 2], np.frombuffer(b"ghcd", np.uint8))
+    assert not appended
+    file.write(0, b"ab")
+    assert appended == b"abcd"
+    file.write(4, b"ef")
+    file.finish()
+    assert appended == b"abcdefgh"
 
 
 def test_a_draft_that_is_not_committed_leaves_nothing(tmp_path):

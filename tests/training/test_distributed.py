@@ -95,9 +95,13 @@ def make_mistakes():
         messages.append(f"{type(caught.value).__name__}: {caught.value}")
     with pytest.raises(PyshardError, match=r"20 x 8 .* and 21 x 8"):
         PartialFC(8, 20 + dist.get_rank())(x, labels % 20)
-    unwrapped = DistributedDataParallel(Model(30, 1, torch.float64))
+    for classes in (30, 31):
+        with pytest.raises(PyshardError, match="exclude_from_ddp"):
+            DistributedDataParallel(Model(classes, 1, torch.float64))
+    model = Model(30, 1, torch.float64)
+    model.head = PartialFC(8, 30, group=dist.new_subgroups(1)[0])
     with pytest.raises(PyshardError, match="exclude_from_ddp"):
-        unwrapped(x[:, :6].double(), labels)
+        DistributedDataParallel(model)(x[:, :6].double(), labels)
     return messages, head.draw, head(x, labels).item()
 
 

@@ -1,6 +1,5 @@
 """A run's folder, with a checkpoint in it for each step that is kept."""
 
-import re
 from collections.abc import Collection
 from contextlib import suppress
 
@@ -10,8 +9,6 @@ from pyshard.checkpoint.formats.native import MANIFEST, PYSHARD
 from pyshard.checkpoint.operations.publish import stage_checkpoint
 from pyshard.errors import ExistsError, NotFoundError
 from pyshard.storage.store import Location
-
-_NAME = re.compile(r"step-([0-9]{9}|[1-9][0-9]{9,})")
 
 
 def folder_of(root: Location, step: int) -> Location:
@@ -24,7 +21,7 @@ def begun(root: Location) -> list[int]:
         names = root.store.destinations(root.path)
     except NotFoundError:
         return []
-    return sorted(int(found[1]) for name in names if (found := _NAME.fullmatch(name)))
+    return sorted(int(found[1]) for name in names if (found := detection.STEP.fullmatch(name)))
 
 
 def committed(root: Location) -> list[int]:

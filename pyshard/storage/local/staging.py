@@ -101,7 +101,10 @@ class _LocalStaging(Staging):
 
     def __exit__(self, kind: object, /, *_: object) -> None:
         with storage_errors("write", self.destination):
+            is_still_ours = self._workspace.is_still_ours()
             self._workspace.release()
+        if kind is not None:  # The likely cause, since the other job has removed our draft.
+            self._require_not_taken_over(is_still_ours)
 
     def commit(self, others: Mapping[str, int] | None = None) -> None:
         sizes = {**self._draft.synced, **(others or {})}

@@ -75,13 +75,16 @@ class Checkpointer:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object = None, *_: object) -> None:
         """Waits for the last save."""
         if self._memory is None:
             return
+        is_raising = True
         try:
             self.wait()
+            is_raising = kind is not None
         finally:
+            self._signal.is_answered |= is_raising  # Dying of it now would hide the error.
             if self._running is None:  # Or Ctrl-C has ended the wait, and the save goes on.
                 self._leave_groups()
             self._memory = None
