@@ -18,7 +18,7 @@ from pyshard.checkpoint.streaming.lazy import InMemory
 from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.checkpoint.streaming.sink import Meter, Sink
 from pyshard.storage.local.files import LocalDraft
-from pyshard.storage.paths import locate_path
+from pyshard.storage.paths import locate
 
 CLASSES, WIDTH = 360_232, 512  # Glint360K.
 RANKS = 8
@@ -44,7 +44,7 @@ def write_checkpoint(folder: Path, *, classes: int, width: int) -> None:
     backbone_momentum = [tensor(*parameter.shape) for parameter in backbone.values()]
     folder.mkdir()
     with Reader() as reader:
-        sink = Sink(LocalDraft(folder, locate_path(folder, "folder")), reader, Meter())
+        sink = Sink(LocalDraft(folder, locate(folder, "folder")), reader, Meter())
         for rank, count in enumerate(Partition.balanced(classes, RANKS).sizes):
             head = StateDict(weight=tensor(count, width))
             # What torch records for every module. Without it, the head is of the first generation.

@@ -33,44 +33,48 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.S | re.M)
 
 
+def run_command(command, folder):
+    variables = {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "PET_STANDALONE": "1",
+        "PET_LOCAL_ADDR": "127.0.0.1",
+    }
+    environment = os.environ | variables | NO_COMPILER
+    result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
+    return result.stdout
+
+
 def run_page(page, folder):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment, output = (
-        os.environ
-        | {
-            "PATH": path,
-            "GLOO_SOCKET_IFNAME": "lo",
-            "PET_STANDALONE": "1",
-            "PET_LOCAL_ADDR": "127.0.0.1",
-        }
-        | NO_COMPILER,
-        "",
-    )
+    output = ""
     commands = {"sh": ["bash", "-c"], "python": [sys.executable, "-c"]}
     for language in sorted(commands, key=lambda name: PAGES[page].read_text().find(f"```{name}")):
         if script := "\n".join(blocks(page, language)):
             script = PRELUDE * (language == "sh") + script
-            result = subprocess.run(
-                [*commands[language], script],
-                cwd=folder,
-                env=environment,
-                capture_output=True,
-                text=True,
-            )
-            assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
-            output += result.stdout
+            output += run_command([*commands[language], script], folder)
     return output
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if p != "tutorial.md" and blocks(p, "(?:sh|python)")]
+    "page",
+    [p for p in PAGES if p not in ("tutorial.md", "frameworks.md") and blocks(p, "(?:sh|python)")],
 )
-def test_the_snippets_run(cases, tmp_path, page):
+def test_the_snippets_run(cases, s3_server, tmp_path, page):
+    s3_server.client.create_bucket(Bucket="faces")
     write_arcface_torch(tmp_path / "run", 1000, 8, 8)
     shutil.copytree(cases["paddle3_dynamic"].path, tmp_path / "paddle-run")
     (tmp_path / "old.txt").write_text("".join(f"person {n}\n" for n in range(1000)))
     (tmp_path / "new.txt").write_text("".join(f"person {n}\n" for n in range(500, 1200)))
     run_page(page, tmp_path)
+
+
+@pytest.mark.parametrize("recipe", blocks("frameworks.md", "python")[1:], ids=lambda _: "")
+def test_each_frameworks_recipe_trains_on_two_ranks_and_saves_every_class(tmp_path, recipe):
+    (tmp_path / "train.py").write_text(blocks("frameworks.md", "python")[0] + recipe)
+    run_command(["torchrun", "--nproc-per-node=2", "train.py"], tmp_path)
+    saved = open_checkpoint(next(tmp_path.rglob("manifest.json")))
+    assert saved.partition.sizes == (500, 500)
 
 
 def test_the_example_format_is_found_written_and_read(cases, tmp_path, monkeypatch):
