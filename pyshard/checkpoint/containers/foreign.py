@@ -86,7 +86,7 @@ def zip_names(file: SourceFile) -> list[str]:
 def explain_zip(file: SourceFile, names: list[str]) -> CheckpointError | None:
     """None if `torch.save` may have written the archive with these members."""
     leaves = {name.rpartition("/")[2] for name in names}
-    if "archive_format" in leaves:
+    if leaves & {"archive_format", "serialized_exported_program.json"}:
         return _refusal(file, "a program from torch.export", _SOURCE)
     if "model.weights.h5" in leaves:
         return _refusal(file, "a Keras model", _CONVERT)

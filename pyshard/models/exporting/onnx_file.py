@@ -25,8 +25,7 @@ class OnnxFile(Target):
         self._runtime = require("onnxruntime", "Checking an ONNX export")
 
     def routes(self, traced: Traced) -> dict[str, Callable[[], Any]]:
-        # NNCF's quantizers branch on their data, which torch's newer exporter cannot follow.
-        newer = {} if traced.is_quantized else {"dynamo": traced.onnx_by_dynamo}
+        newer = {"dynamo": traced.onnx_by_dynamo} if traced.suits_dynamo else {}
         return {**newer, "torchscript": traced.onnx_by_torchscript}
 
     def save(self, model: Any, path: Path, fp16: bool, metadata: dict[str, str]) -> None:

@@ -35,7 +35,7 @@ class OpenVinoIr(Target):
             "direct": lambda: convert(traced.module, example_input=traced.example.clone()),
             "onnx-torchscript": through(traced.onnx_by_torchscript),
         }
-        if not traced.is_quantized:
+        if traced.suits_dynamo:
             routes["onnx-dynamo"] = through(traced.onnx_by_dynamo)
         return routes
 

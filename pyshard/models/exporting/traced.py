@@ -45,6 +45,8 @@ class Traced:
             raise ModelError(f"The model cannot be copied: {modules.summary(error)}") from error
         self.module = _Normalising(model, mean, scale).eval()
         self.is_quantized = modules.is_quantized(model)
+        # NNCF's quantizers branch on their data, which torch's newer exporter cannot follow.
+        self.suits_dynamo = not self.is_quantized and torch.__version__ >= "2.5"
         # Tracing takes a batch of one for a constant. Other sizes show that it took none.
         batch = example if len(example) > 1 else torch.cat([example, example.flip(-1)])
         self.probes = []
