@@ -307,14 +307,38 @@ WRAPPERS = [
 ]
 
 
-def calling_lightning(name: str) -> Any:
-    """The instance of that class of Lightning's whose method the caller is inside, or None."""
-    classes = tuple(getattr(sys.modules.get(package), name, ()) for package in _LIGHTNING)
-    if any(classes):
-        for _, frame in _callers():
-            if isinstance(owner := frame.f_locals.get("self"), classes):
-                return owner
-    return None
+def is_lightning_imported() -> bool:
+    return any(package in sys.modules for package in _LIGHTNING)
+
+
+def _trainer_frames() -> Iterator[FrameType]:
+    modules = [f"{package}.trainer.trainer" for package in _LIGHTNING]
+    return (frame for module, frame in _callers() if module in modules)
+
+
+def calling_trainer() -> Any:
+    """Lightning's Trainer, if the caller is inside one of its methods."""
+    return next((frame.f_locals["self"] for frame in _trainer_frames()), None)
+
+
+def requested_checkpoint() -> Any:
+    """The `ckpt_path` of the `Trainer.fit` that the caller is inside, as the user gave it."""
+    fits = (frame for frame in _trainer_frames() if frame.f_code.co_name == "fit")
+    return next((frame.f_locals["ckpt_path"] for frame in fits), None)
+
+
+_RANK_0_SAVERS = {
+    ("accelerate.accelerator", "save_state"): "accelerator.save_state",
+    ("accelerate.accelerator", "save_model"): "accelerator.save_model",
+    ("lightning.fabric.fabric", "save"): "fabric.save",
+    ("lightning_fabric.fabric", "save"): "fabric.save",
+}
+
+
+def calling_saver() -> str | None:
+    """The name of the function that the caller is inside, if it writes only rank 0's state."""
+    callers = ((module, frame.f_code.co_name) for module, frame in _callers())
+    return next((_RANK_0_SAVERS[each] for each in callers if each in _RANK_0_SAVERS), None)
 
 
 def saves_every_shard(strategy: Any) -> bool:

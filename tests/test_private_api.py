@@ -303,20 +303,31 @@ def test_the_frameworks_wrappers_are_where_they_were():
         assert f"self.{attribute} = " in source or f"def {attribute}(" in source
 
 
-def test_lightning_and_accelerate_are_found_among_the_callers():
+def test_lightning_and_accelerate_are_found_among_the_callers(tmp_path):
     from accelerate.data_loader import prepare_data_loader
-    from lightning import LightningModule
+    from lightning import Callback, Fabric, LightningModule, Trainer
     from lightning.pytorch.strategies import DDPStrategy
 
     from pyshard.integrations.lightning import PartialFCStrategy
 
     class Module(LightningModule):
-        def __init__(self):
-            super().__init__()
-            assert private_api.calling_lightning("LightningModule") is self
-            assert private_api.calling_lightning("Trainer") is None
+        training_step = configure_optimizers = train_dataloader = lambda self: None
 
-    Module()
+    class Watch(Callback):
+        def setup(self, trainer, *_, **__):
+            assert private_api.calling_trainer() is trainer
+            raise LookupError(private_api.requested_checkpoint())
+
+        def state_dict(self):
+            raise LookupError(private_api.calling_saver())
+
+    assert private_api.is_lightning_imported()
+    assert (private_api.calling_trainer(), private_api.calling_saver()) == (None, None)
+    options = {"accelerator": "cpu", "logger": False, "default_root_dir": tmp_path}
+    with pytest.raises(LookupError, match="last"):
+        Trainer(callbacks=[Watch()], **options).fit(Module(), ckpt_path="last")
+    with pytest.raises(LookupError, match=r"fabric\.save"):
+        Fabric(accelerator="cpu").save(tmp_path / "a.pt", {"watch": Watch()})
     assert private_api.saves_every_shard(PartialFCStrategy())
     assert not private_api.saves_every_shard(DDPStrategy())
     loader = DataLoader([0], collate_fn=lambda _: private_api.is_called_by_accelerates_loader())

@@ -56,7 +56,7 @@ class Ranks:
             raise UnavailableError(
                 f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but there is no process group, so each "
                 "process would train alone. Call torch.distributed.init_process_group first. In "
-                "Lightning, build this in the module's setup."
+                "Lightning, build this in the module's setup or train_dataloader."
             )
         return Ranks(0, 1)
 

@@ -24,6 +24,7 @@ from pyshard.training.placement import (
     first_ranks,
     require_same_processes,
     require_unsharded,
+    warn_of_other_saver,
     warn_of_other_strategy,
 )
 from pyshard.training.recycler import Recycler
@@ -207,6 +208,8 @@ class PartialFC(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination[f"{prefix}draw"] = self._draw
         ownership.record(destination, prefix, self._shard)
+        if self._shard.ranks.size > 1:
+            warn_of_other_saver()
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
         name, entry = f"{prefix}weight", state.pop(prefix + ownership.RECORD, None)

@@ -19,6 +19,7 @@ from pyshard.training import dtensors
 from pyshard.training.backend import TorchBackend, arithmetic_dtype, empty_like, written_natively
 from pyshard.training.collectives import Ranks
 from pyshard.training.ownership import Holding, as_shard
+from pyshard.training.placement import warn_of_other_saver
 from pyshard.training.row_gradient import RowGradient, stored
 from pyshard.training.rows import Rows
 from pyshard.training.shard import shard_of
@@ -57,6 +58,7 @@ def _mark_shards(optimizer: Optimizer, saved: dict[str, Any]) -> None:
             shard = shard_of(weight)
             if shard is None or shard.ranks.size == 1 or index not in saved["state"]:
                 continue
+            warn_of_other_saver()
             # The dict that is there is the optimizer's own.
             entry = saved["state"][index] = dict(saved["state"][index])
             for name, value in entry.items():

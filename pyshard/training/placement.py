@@ -12,17 +12,29 @@ from pyshard.training.collectives import Ranks
 _warned: WeakSet[Any] = WeakSet()
 
 
+def _has_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
 def first_ranks(group: Any) -> Ranks:
-    """Of a new head. Lightning builds its module first, and sets up the process group later."""
-    is_early = group is None and not (dist.is_available() and dist.is_initialized())
-    if is_early and private_api.calling_lightning("LightningModule") is not None:
+    """Of a new head. Lightning takes a finished module, and sets up the process group later."""
+    if group is None and not _has_process_group() and private_api.is_lightning_imported():
         return Ranks(0, 1)
     return Ranks.of(group)
 
 
+def warn_of_other_saver() -> None:
+    """For a state dict with a shard in it."""
+    if saver := private_api.calling_saver():
+        warn(
+            f"{saver} writes only rank 0's classes of the head and of its optimizer state, so the "
+            "other ranks' would be lost. Use pyshard.save_training_state, or a Checkpointer."
+        )
+
+
 def warn_of_other_strategy() -> None:
     """For a head that is split over several ranks."""
-    trainer = private_api.calling_lightning("Trainer")
+    trainer = private_api.calling_trainer()
     if trainer is None or trainer in _warned or private_api.saves_every_shard(trainer.strategy):
         return
     _warned.add(trainer)
@@ -35,7 +47,11 @@ def warn_of_other_strategy() -> None:
 
 def require_same_processes(ranks: Ranks, name: str) -> None:
     """Without a group of its own, it must have been built for the default group as that is now."""
-    if ranks.group is not None or not (dist.is_available() and dist.is_initialized()):
+    if ranks.group is not None:
+        return
+    if not _has_process_group():
+        if ranks.is_alone and private_api.is_lightning_imported():
+            Ranks.of()  # It raises what `first_ranks` has put off.
         return
     now = dist.get_rank(), dist.get_world_size()
     if now == (ranks.rank, ranks.size):

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from pyshard import private_api
-from pyshard.errors import warn
+from pyshard.errors import ArgumentError, warn
 from pyshard.training.backend import empty
+from pyshard.training.dtensors import is_dtensor
 from pyshard.training.rows import Rows
 
 aten = torch.ops.aten
@@ -132,6 +133,11 @@ def _add(op: Any, total: Any, other: Any, alpha: float = 1) -> Any:
 def _scale(op: Any, gradients: Any, factor: Any, **options: Any) -> Any:
     if not isinstance(factor, int | float) and getattr(factor, "ndim", 1) != 0:
         return NotImplemented
+    if is_dtensor(factor):
+        raise ArgumentError(
+            "torch cannot clip FSDP2's parameters and the head together. Use "
+            "pyshard.optim.clip_grad_norm_."
+        )
     if isinstance(gradients, list):
         return op([stored(gradient) for gradient in gradients], factor, **options)
     op(stored(gradients), factor, **options)

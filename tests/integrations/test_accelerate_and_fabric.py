@@ -151,3 +151,23 @@ def take_the_norm_apart():
 
 def test_torchs_norm_alone_warns():
     run_ranks(2, take_the_norm_apart)
+
+
+def save_as_the_framework_does(path, launch):
+    framework, backbone, head = launch(), recipe.backbone(), recipe.head()
+    wrap = framework.prepare if launch is accelerator else framework.setup
+    backbone, optimizer = wrap(backbone, recipe.optimizer(backbone, head))
+    images, labels = next(iter(recipe.loader()))
+    framework.backward(head(backbone(images), labels))
+    optimizer.step()
+    if launch is accelerator:
+        with warns_once("save_state writes only rank 0's classes"):
+            framework.save_state(path)
+    else:
+        with warns_once("save writes only rank 0's classes"):
+            framework.save(path / "head.pt", {"head": head})
+
+
+@pytest.mark.parametrize("launch", [accelerator, fabric])
+def test_their_own_saving_warns(tmp_path, launch):
+    run_ranks(2, save_as_the_framework_does, tmp_path, launch)

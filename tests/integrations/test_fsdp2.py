@@ -59,15 +59,17 @@ def test_a_mesh_of_copies_and_shards(tmp_path):
     recipe.assert_matches(tmp_path / "step-000000002", recipe.unbroken(2))
 
 
-def norms_of(backbone):
+def norms_of(backbone, clip=optim.clip_grad_norm_):
     head = recipe.head()
     images, labels = next(iter(recipe.loader()))
     head(backbone(images), labels).backward()
     parameters = [*backbone.parameters(), head.weight]
-    return [float(optim.clip_grad_norm_(parameters, 1e9, order)) for order in (1, 2, math.inf)]
+    return [float(clip(parameters, 1e9, order)) for order in (1, 2, math.inf)]
 
 
 def sharded_norms():
+    with pytest.raises(PyshardError, match=r"Use pyshard\.optim\.clip_grad_norm_"):
+        norms_of(sharded(recipe.backbone()), nn.utils.clip_grad_norm_)
     return norms_of(sharded(recipe.backbone()))
 
 

@@ -142,6 +142,25 @@ def test_the_best_are_kept_and_the_rest_removed(tmp_path, bucket, is_remote, las
     assert pyshard.verify(f"{folder}/last.ckpt").ok
 
 
+def resume_in_a_bucket(folder):
+    fit(folder, 2, {}, {})
+    with pytest.raises(PyshardError, match=f'Pass ckpt_path="{folder}/last.ckpt"'):
+        fit(folder, 4, {}, {})
+    resume(f"{folder}/last.ckpt", f"{folder}/final")
+
+
+def test_the_last_checkpoint_in_a_bucket_is_never_overlooked(bucket):
+    run_ranks(2, with_environment, bucket.environment, resume_in_a_bucket, f"{bucket.url}/run")
+    recipe.assert_matches(f"{bucket.url}/run/final", recipe.unbroken())
+
+
+def test_a_head_may_be_built_anywhere_before_the_process_group_but_not_used(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    head = recipe.head()
+    with pytest.raises(PyshardError, match="there is no process group"):
+        head(torch.ones(1, 8), torch.tensor([0]))
+
+
 def fit_without_the_strategy():
     job = trainer(1, strategy="ddp")
     with pytest.raises(PyshardWarning, match=r"keep only rank 0's classes.*PartialFCStrategy"):

@@ -159,6 +159,15 @@ def test_the_last_few_are_kept_and_other_files_stay(tmp_path):
             loaded_step(checkpointer, 10)
 
 
+def test_a_relative_path_stays_where_it_was_checked(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "outputs").mkdir()
+    with Checkpointer("run") as checkpointer:
+        monkeypatch.chdir("outputs")
+        checkpointer.save(1, state_at(1))
+    assert os.listdir(tmp_path / "run") == ["step-000000001"]
+
+
 def test_a_run_that_starts_again_is_told_of_the_later_steps_and_leaves_them(tmp_path):
     save_steps(tmp_path, 100)
     with pytest.warns(PyshardWarning, match="has later ones, which load takes first: 100"):
@@ -262,6 +271,8 @@ def misuse(path):
             checkpointer.save(dist.get_rank(), state_at(1))
         with pytest.raises(PyshardError, match="step must be"):
             checkpointer.save(1 if dist.get_rank() else -1, state_at(1))
+        with pytest.raises(PyshardError, match="save, and others its should_stop"):
+            checkpointer.should_stop() if dist.get_rank() else checkpointer.save(1, state_at(1))
         checkpointer.save(1, state_at(1))
     with pytest.raises(PyshardError, match="block has ended"):
         checkpointer.save(2, state_at(2))

@@ -1,6 +1,7 @@
 import copy
 import math
 import pickle
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -235,6 +236,8 @@ def test_wrong_settings_are_refused(options, message):
 
 def test_a_launchers_world_size_without_a_group_is_an_error(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
+    for package in ("lightning.pytorch", "pytorch_lightning"):  # With them, it is raised later.
+        monkeypatch.delitem(sys.modules, package, raising=False)
     with pytest.raises(RuntimeError, match="init_process_group"):
         PartialFC(4, 9)
 

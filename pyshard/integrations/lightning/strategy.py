@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 from torch import nn
 
+from pyshard import private_api
 from pyshard.errors import ArgumentError, ExistsError
 from pyshard.extras import import_optional
 from pyshard.integrations.lightning import checkpoints
 from pyshard.integrations.lightning.heads import heads_in, keep_out_of_ddp, split_heads
-from pyshard.storage.paths import locate
+from pyshard.storage.paths import is_url, locate
 from pyshard.training.collectives import Ranks
 from pyshard.training.head import PartialFC
 from pyshard.training.rng import capture_streams, restore_streams
@@ -37,6 +38,18 @@ else:
     CombinedLoader = _lightning.utilities.CombinedLoader
 
 _SAMPLERS = "pyshard_samplers"
+
+
+def _require_no_last_checkpoint(trainer: Any) -> None:
+    """Lightning finds no "last" at a URL, and would start the run again."""
+    for saver in trainer.checkpoint_callbacks:
+        if is_url(folder := getattr(saver, "dirpath", None)):
+            last = locate(folder, "dirpath") / (saver.CHECKPOINT_NAME_LAST + saver.FILE_EXTENSION)
+            if last.exists():
+                raise ArgumentError(
+                    'Lightning does not look for ckpt_path="last" at a URL, and would train from '
+                    f'the start. Pass ckpt_path="{last}".'
+                )
 
 
 class PartialFCStrategy(DDPStrategy):
@@ -77,6 +90,8 @@ class PartialFCStrategy(DDPStrategy):
         split_heads(self._module)
 
     def setup(self, trainer: Any) -> None:
+        if trainer.ckpt_path is None and private_api.requested_checkpoint() == "last":
+            Ranks.of().on_first(lambda: _require_no_last_checkpoint(trainer))
         split_heads(self._module)
         self._hidden = keep_out_of_ddp(self._module)
         super().setup(trainer)

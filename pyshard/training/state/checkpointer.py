@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Mapping
 from datetime import timedelta
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -33,6 +34,7 @@ from pyshard.training.state.loading import load_training_state
 
 # How long a rank waits for the slowest upload. A rank that dies is noticed at once.
 _PATIENCE = timedelta(hours=6)
+_CALLS = ("save", "load", "should_stop")
 
 
 class Checkpointer:
@@ -54,7 +56,7 @@ class Checkpointer:
         self._ranks = self._given_ranks.apart(_PATIENCE)
         self._background_ranks = self._given_ranks.apart(_PATIENCE)
         try:
-            self._root = self._ranks.each(lambda: locate(path, "path"))
+            self._root = self._ranks.each(lambda: locate(path, "path").resolved())
             self._check_writing()
             # The steps of earlier jobs that nobody has been warned of yet.
             self._found = set(self._ranks.on_first(lambda: steps.committed(self._root)))
@@ -100,6 +102,23 @@ class Checkpointer:
         require_same_processes(self._given_ranks, "Checkpointer")
         return self._memory
 
+    def _meet(self, call: str) -> tuple[bool, bool]:
+        """Begins each call. Returns whether any rank has had SIGTERM, and whether any is deaf."""
+        has_failed = self._running is not None and self._running.has_failed
+        own = [self._signal.has_come, not self._signal.can_hear, has_failed]
+        own += [name == call for name in _CALLS]
+        flags = torch.tensor(own, dtype=torch.float32, device="cpu")
+        self._ranks.share_flag(flags)
+        has_come, is_deaf, has_failed, *are_called = map(bool, flags.tolist())
+        if len(calls := list(compress(_CALLS, are_called))) > 1:
+            raise ArgumentError(
+                f"Some ranks call the Checkpointer's {calls[0]}, and others its {calls[1]}. Every "
+                "rank must make each call: all of them hold classes."
+            )
+        if has_failed:
+            self.wait()
+        return has_come, is_deaf
+
     @property
     def steps(self) -> list[int]:
         """Those that are saved, ascending. It waits for a running save, and asks no other rank."""
@@ -120,6 +139,7 @@ class Checkpointer:
         If the last save is still running, it waits for that first.
         """
         memory = self._require_open()
+        self._meet("save")
         self.wait()
         number = self._agreed(step)
         inventory = self._ranks.each(lambda: Inventory(state, self._ranks.group))
@@ -161,6 +181,7 @@ class Checkpointer:
         lies in the folder itself, such as one of `save_training_state`.
         """
         self._require_open()
+        self._meet("load")
         self.wait()
         load = partial(load_training_state, state=state, group=self._ranks.group)
         present = self._ranks.on_first(self._present)
@@ -187,16 +208,7 @@ class Checkpointer:
     def should_stop(self) -> bool:
         """Whether SIGTERM has reached any rank. Call it once a step: all get the same answer."""
         self._require_open()
-        has_failed = self._running is not None and self._running.has_failed
-        flags = torch.tensor(
-            [self._signal.has_come, has_failed, not self._signal.can_hear],
-            dtype=torch.float32,
-            device="cpu",
-        )
-        self._ranks.share_flag(flags)
-        has_come, has_failed, is_deaf = map(bool, flags.tolist())
-        if has_failed:
-            self.wait()
+        has_come, is_deaf = self._meet("should_stop")
         if is_deaf:
             raise ArgumentError(
                 "Only Python's main thread can catch SIGTERM, but this Checkpointer was made on "
