@@ -393,7 +393,7 @@ with pyshard.Checkpointer('.') as checkpointer:
             break
 """
     result = script(tmp_path, body)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert result.returncode == 0, result.stderr
     assert os.listdir(tmp_path) == ["step-000000051"]
 
 

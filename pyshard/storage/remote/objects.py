@@ -82,7 +82,10 @@ class ObjectStore(Store, Writer):
         try:
             self.status(bucket)
         except NotFoundError:
-            raise NotFoundError(f"There is no bucket {self.show(bucket)}.") from None
+            with self._request("read", bucket):
+                is_empty = self._system.exists(str(bucket))  # Older s3fs has no status for one.
+            if not is_empty:
+                raise NotFoundError(f"There is no bucket {self.show(bucket)}.") from None
         except StorageError:
             return  # The user's rights may begin further down.
 
