@@ -1,6 +1,7 @@
 """A process group, or the lack of one, with calls that fail on all ranks or on none."""
 
 import os
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,10 @@ from torch import Tensor
 from pyshard.errors import ArgumentError, PyshardError, UnavailableError
 
 Result = TypeVar("Result")
+
+# Freeing a gloo group just after a call can deadlock, as in torch 2.4: it holds the GIL while it
+# joins a thread that needs the GIL to free that call's tensors. So the last few are freed later.
+_dissolved: deque[Any] = deque(maxlen=8)
 
 _HOST = torch.device("cpu")
 # The GPU of this process's latest call to NCCL, for later calls that bring only host data. NCCL
@@ -80,6 +85,7 @@ class Ranks:
         """Give up the result of `apart`, unless it has gone with the default group."""
         if not self.is_alone and dist.is_initialized():
             dist.destroy_process_group(self.group)
+            _dissolved.append(self.group)
 
     @property
     def is_alone(self) -> bool:

@@ -16,6 +16,8 @@ CLASSES = 101
 STEPS = 10
 # Low enough for every step to be clipped.
 MAX_NORM = 0.5
+# Freeing a gloo group just after a call can deadlock.
+_OLD_GROUPS = []
 
 
 def backbone():
@@ -116,5 +118,6 @@ def as_under_torchrun():
     }
     os.environ.update({name: str(value) for name, value in variables.items()})
     dist.barrier()
+    _OLD_GROUPS.append(dist.group.WORLD)
     dist.destroy_process_group()
     return size

@@ -6,6 +6,7 @@ import itertools
 import os
 import signal
 import stat
+from pathlib import Path
 
 import pytest
 
@@ -25,6 +26,8 @@ def refuse(patch, owner, name, number, when=lambda *args: True):
         return real(*args, **options)
 
     patch.setattr(owner, name, call)
+    if hasattr(getattr(Path, "_accessor", None), name):  # Python 3.10's has its own reference.
+        patch.setattr(type(Path._accessor), name, staticmethod(call))
 
 
 def lustre_without_locks(patch):

@@ -100,7 +100,7 @@ def draws():
 
 def save_and_draw(path):
     pyshard.seed_all(dist.get_rank())
-    random.gauss(), np.random.randn()
+    random.gauss(0, 1), np.random.randn()
     save_training_state(path, {"head": PartialFC(2, 9)})
     return draws()
 
