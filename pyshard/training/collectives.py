@@ -78,7 +78,9 @@ class Ranks:
             return self
         members = dist.get_process_group_ranks(self.group or dist.group.WORLD)
         is_part = len(members) < dist.get_world_size()  # Then the others are not calling.
-        group = dist.new_group(members, timeout, "gloo", use_local_synchronization=is_part)
+        group = dist.new_group(
+            members, timeout=timeout, backend="gloo", use_local_synchronization=is_part
+        )
         return Ranks(dist.get_rank(group), self.size, group)
 
     def dissolve(self) -> None:

@@ -309,6 +309,18 @@ def test_each_group_has_a_checkpointer_of_its_own(tmp_path):
     assert run_ranks(3, save_in_groups, tmp_path) == [{1}, {2}, {1}]
 
 
+def open_many(path):
+    counts = []
+    for step in range(30):
+        save_steps(path, step, keep=1)
+        counts.append(len(os.listdir("/proc/self/fd")))
+    return counts[-1] - counts[9]
+
+
+def test_closed_checkpointers_give_up_their_sockets(tmp_path):
+    assert run_ranks(2, open_many, tmp_path) == [0, 0]
+
+
 def die_at(moment, path):
     def die(*_):
         os.kill(os.getpid(), signal.SIGKILL)

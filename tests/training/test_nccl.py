@@ -332,3 +332,25 @@ def test_a_head_from_a_load_path_leaves_its_gpus_generator_alone(tmp_path):
     before = torch.cuda.get_rng_state(1)
     create_module(ModuleConfig("partial_fc", load_path=tmp_path), 8, 9, device="cuda:1")
     assert torch.equal(torch.cuda.get_rng_state(1), before)
+
+
+def save_in_the_background(path):
+    gpu = own_gpu()
+    head = PartialFC(WIDTH, CLASSES, device=gpu)
+    state = {"head": head, "optimizer": optim.SGD(head.parameters(), lr=0.1, momentum=0.9)}
+    x, labels = torch.ones(BATCH, WIDTH, device=gpu), torch.arange(BATCH, device=gpu)
+    head(x, labels).backward()
+    state["optimizer"].step()
+    with pyshard.Checkpointer(path) as checkpointer:
+        checkpointer.save(1, state)
+        saved = head.weight.detach().clone()
+        head(x, labels).backward()
+        state["optimizer"].step()
+        assert not checkpointer.should_stop()
+        assert not torch.equal(head.weight, saved)
+        checkpointer.load(state)
+    assert torch.equal(head.weight, saved)
+
+
+def test_a_checkpointer_works_beside_nccl(tmp_path):
+    run_on_gpus(save_in_the_background, tmp_path)
