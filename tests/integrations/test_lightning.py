@@ -14,6 +14,7 @@ from torch.testing import assert_close
 import pyshard
 from pyshard import PyshardError, PyshardWarning, optim
 from pyshard.integrations.lightning import PartialFCStrategy
+from tests.checkpoint.cases import DATA
 from tests.integrations import recipe
 from tests.ranks import run_ranks
 from tests.storage.s3 import with_environment
@@ -194,6 +195,11 @@ def test_a_file_that_one_process_saved_without_the_strategy_resumes_on_two(tmp_p
     job.save_checkpoint(tmp_path / "plain.ckpt")
     run_ranks(2, resume, tmp_path / "plain.ckpt", tmp_path / "ours")
     recipe.assert_matches(tmp_path / "ours", recipe.unbroken())
+
+
+def test_a_run_saved_in_version_1_still_resumes(tmp_path):
+    run_ranks(1, resume, DATA / "pyshard-v1" / "lightning", tmp_path)
+    recipe.assert_matches(tmp_path, recipe.unbroken())
 
 
 def train_the_head_alone():

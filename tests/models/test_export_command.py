@@ -113,3 +113,13 @@ def test_a_refusal_names_its_cause(command, line, status, message):
     found, out, errors = command(line)
     assert (found, out, Path("net.xml").exists()) == (status, "", False)
     assert message in errors
+
+
+def test_the_checkpoint_may_be_in_a_bucket_but_not_the_result(command, bucket):
+    bucket.put("weights.pth", Path(nets.path("mmcv_style")).read_bytes())
+    status, _, errors = command(f"run.yaml {bucket.url}/weights.pth {bucket.url}/net.xml")
+    assert status == 1
+    assert "Write to a local path" in errors
+    assert command(f"run.yaml {bucket.url}/weights.pth net.xml")[0] == 0
+    exported = run(Path("net.xml"), nets.recorded("mmcv_style", "input"))
+    torch.testing.assert_close(exported, nets.recorded("mmcv_style"))
