@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from pyshard.errors import warn
+from pyshard.head.batch import holds_every_label
 from pyshard.training import ownership
-from pyshard.training.batch import holds_every_label
 from pyshard.training.head import PartialFC
 from pyshard.training.margins import CombinedMargin, Margin
 

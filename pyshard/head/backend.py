@@ -1,11 +1,13 @@
 """What the head needs of a framework, and the native way to run its passes."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from pyshard import _C
 from pyshard.head.passes import Array
 from pyshard.resharding.frameworks import Framework
+
+Side = Literal["left", "right"] | None
 
 
 class Backend(Protocol):
@@ -18,8 +20,8 @@ class Backend(Protocol):
 
     def zeros(self, shape: Sequence[int], dtype: str) -> Array: ...
 
-    def multiply(self, left: Array, right: Array, out: Array) -> None:
-        """A matrix product in the framework's BLAS."""
+    def multiply(self, left: Array, right: Array, out: Array, transposed: Side = None) -> None:
+        """A matrix product in the framework's BLAS, with at most one operand transposed."""
 
     def run(self, work: Any) -> None:
         """One of the records of `passes`."""

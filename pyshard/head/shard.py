@@ -1,31 +1,19 @@
 """One rank's part of a head."""
 
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
+from pyshard.errors import WeightsError
+from pyshard.head.team import Team
 from pyshard.partition import Partition
 
-
-class Group(Protocol):
-    """The ranks that share a head, in any framework."""
-
-    @property
-    def rank(self) -> int: ...
-
-    @property
-    def size(self) -> int: ...
-
-    def gather(self, array: Any, /) -> Any:
-        """Every rank's array, along a new first axis."""
-
-
-AnyGroup = TypeVar("AnyGroup", bound=Group)
+AnyTeam = TypeVar("AnyTeam", bound=Team)
 
 
 @dataclass(frozen=True)
-class Shard(Generic[AnyGroup]):
+class Shard(Generic[AnyTeam]):
     partition: Partition
-    ranks: AnyGroup
+    ranks: AnyTeam
     seed: int
 
     @property
@@ -35,3 +23,43 @@ class Shard(Generic[AnyGroup]):
     def mark(self, parameter: Any) -> None:
         """Tell an optimizer, which is given only the parameter, that it is this shard."""
         vars(parameter)["pyshard"] = self
+
+
+def shard_of(parameter: Any) -> Shard[Any] | None:
+    return getattr(parameter, "pyshard", None)
+
+
+class Holding(NamedTuple):
+    """The classes that a state dict has the centres of."""
+
+    start: int
+    stop: int
+    num_classes: int
+
+    @staticmethod
+    def of(shard: Shard[Any]) -> "Holding":
+        return Holding(shard.classes.start, shard.classes.stop, shard.partition.num_classes)
+
+    def __str__(self) -> str:
+        if self.start == self.stop:
+            return f"none of {self.num_classes} classes"
+        return f"classes {self.start} to {self.stop - 1} of {self.num_classes}"
+
+
+def require_own(found: Holding, shard: Shard[Any], name: str, package: str) -> None:
+    """`package` has the framework's public names."""
+    own = Holding.of(shard)
+    if found == own:
+        return
+    if found.num_classes != own.num_classes and found.stop - found.start == found.num_classes:
+        remedy = "If num_classes is right, pyshard.remap makes a checkpoint for other classes."
+    else:
+        remedy = (
+            "A head's state_dict() has only one rank's centres, so each rank must save and load "
+            f"its own. {package}.save_training_state and load_training_state do that, on any world "
+            "size."
+        )
+    raise WeightsError(
+        f"The state dict's {name!r} holds {found}, but the head on rank {shard.ranks.rank} holds "
+        f"{own}. {remedy} If you know that these rows are right, copy them into head.weight."
+    )

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 from pyshard.head import passes, tiles
 from pyshard.head.backend import Backend
+from pyshard.head.batch import GlobalBatch
 from pyshard.head.passes import Array
 from pyshard.head.shard import Shard
 from pyshard.head.tiles import Tile
 
-_ITEMSIZE = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+ITEMSIZE = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 
 Allocator = Callable[[Sequence[int], str], Array]
 
@@ -103,7 +104,7 @@ def forward(step: Step, embeddings: Array, labels: Array, weight: Array, index: 
     backend = step.backend
     size, width = embeddings.shape
     cut = _Tiles(step, weight, index, size)
-    room = step.logit_budget // _ITEMSIZE[step.narrow]
+    room = step.logit_budget // ITEMSIZE[step.narrow]
     kept = [tile for tile in cut.all if (tile.start + tile.padded) * size <= room]
     saved = Saved(
         others=backend.empty([size], step.real),
@@ -163,7 +164,7 @@ def _exponentiate(
     peaks: Array,
     statistics: Array | None,
 ) -> None:
-    step.backend.multiply(saved.narrow_units, centres.T, logits)
+    step.backend.multiply(saved.narrow_units, centres, logits, transposed="right")
     step.backend.run(
         passes.Exponentiate(
             logits=logits,
@@ -178,7 +179,7 @@ def _exponentiate(
     )
 
 
-class Backward:
+class _Backward:
     """One backward pass. After `run`, it holds the gradients that were asked for."""
 
     def __init__(self, step: Step, saved: Saved, *, of_units: bool, of_centres: bool) -> None:
@@ -269,7 +270,7 @@ class Backward:
                 units=self._saved.units, factors=self._factors, largest=self._largest, out=weighed
             )
         )
-        backend.multiply(exponentials.T, weighed, product)
+        backend.multiply(exponentials, weighed, product, transposed="left")
         weight, index = self._tiles.stored(tile)
         backend.run(
             passes.ProjectCentres(
@@ -283,11 +284,25 @@ class Backward:
         )
 
 
-def embedding_gradient(
-    step: Step, saved: Saved, own: slice, d_own_units: Array, d_norms: Array
-) -> Array:
-    """For this rank's samples, `own`, from the sum of all ranks' shares of their `d_units`."""
-    out = step.backend.empty(d_own_units.shape, step.real)
+class Gradients(NamedTuple):
+    """None for what was not asked for."""
+
+    # Of this rank's samples.
+    embeddings: Array | None
+    centres: CentreGradient | None
+
+
+def backward(
+    step: Step, saved: Saved, batch: GlobalBatch, d_results: Sequence[Array], *, of_centres: bool
+) -> Gradients:
+    """A collective call. `d_results` are the gradients of `others`, `cosines` and `norms`."""
+    d_others, d_cosines, d_norms = (each.contiguous() for each in d_results)
+    work = _Backward(step, saved, of_units=batch.needs_gradient, of_centres=of_centres)
+    work.run(d_others, d_cosines)
+    if work.d_units is None:
+        return Gradients(None, work.d_centres)
+    own, d_own_units = batch.own, batch.return_gradient(work.d_units)
+    d_embeddings = step.backend.empty(d_own_units.shape, step.real)
     step.backend.run(
         passes.ProjectEmbeddings(
             d_units=d_own_units,
@@ -296,7 +311,7 @@ def embedding_gradient(
             inverse_norms=saved.inverse_norms[own],
             # Data parallelism will average the backbone's gradients, where they should add up.
             factor=step.shard.ranks.size,
-            out=out,
+            out=d_embeddings,
         )
     )
-    return out
+    return Gradients(d_embeddings, work.d_centres)

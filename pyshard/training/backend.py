@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pyshard import _C, devices
-from pyshard.head.backend import run_natively
+from pyshard.head.backend import Side, run_natively
 from pyshard.resharding.frameworks import HOST, TORCH
 from pyshard.training import plain
 
@@ -55,8 +55,9 @@ class TorchBackend:
     def zeros(self, shape: Sequence[int], dtype: str) -> Tensor:
         return self.empty(shape, dtype).zero_()
 
-    def multiply(self, left: Tensor, right: Tensor, out: Tensor) -> None:
-        torch.mm(left, right, out=out)
+    def multiply(self, left: Tensor, right: Tensor, out: Tensor, transposed: Side = None) -> None:
+        left = left.T if transposed == "left" else left
+        torch.mm(left, right.T if transposed == "right" else right, out=out)
 
     def run(self, work: Any) -> None:
         if not self._is_native:

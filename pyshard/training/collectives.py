@@ -1,4 +1,4 @@
-"""A process group, or the lack of one, with calls that fail on all ranks or on none."""
+"""One of torch's process groups, or the lack of one."""
 
 import os
 from collections import deque
@@ -12,7 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pyshard.errors import ArgumentError, PyshardError, UnavailableError
+from pyshard.errors import ArgumentError, UnavailableError
+from pyshard.head.team import Team
+from pyshard.partition import Partition
 
 Result = TypeVar("Result")
 
@@ -44,7 +46,7 @@ class Message(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Ranks:
+class Ranks(Team):
     rank: int
     size: int
     group: Any = None
@@ -89,10 +91,6 @@ class Ranks:
             dist.destroy_process_group(self.group)
             _dissolved.append(self.group)
 
-    @property
-    def is_alone(self) -> bool:
-        return self.size == 1
-
     def gather(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, along a new first axis."""
         if self.is_alone:
@@ -111,6 +109,13 @@ class Ranks:
             scatter(out.view(-1), tensor.to(carrier).contiguous().view(-1), group=self.group)
         return out.to(tensor.device)
 
+    def sum_own_rows(self, tensor: Tensor, rows: Partition) -> Tensor:
+        sizes = rows.sizes
+        if len(set(sizes)) == 1:
+            return self.scatter_sum(tensor.view(len(sizes), sizes[0], -1))
+        padded = torch.nn.utils.rnn.pad_sequence(list(tensor.split(list(sizes))), batch_first=True)
+        return self.scatter_sum(padded)[: sizes[self.rank]]
+
     def share_flag(self, flag: Tensor) -> None:
         """Set each float, of 0 or 1, to 1 on every rank if it is on any."""
         if self.is_alone:
@@ -128,37 +133,6 @@ class Ranks:
             with self._carrier(_HOST):
                 dist.all_gather_object(values, value, group=self.group)
         return values
-
-    def together(self, work: Callable[[], Result]) -> list[Result]:
-        """Every rank's result. If the work fails anywhere, the same error is raised everywhere."""
-        if self.is_alone:
-            return [work()]
-        cause: Exception | None = None
-        result = failure = None
-        try:
-            result = work()
-        except PyshardError as error:
-            cause, failure = error, (type(error), str(error))
-        except Exception as error:
-            cause, failure = error, (PyshardError, f"{type(error).__name__}: {error}")
-        outcomes: list[Any] = self.gather_objects((result, failure))
-        for rank, (_, failure) in enumerate(outcomes):
-            if failure:
-                kind, message = failure
-                raise kind(f"On rank {rank}: {message}") from cause
-        return [result for result, _ in outcomes]
-
-    def each(self, work: Callable[[], Result]) -> Result:
-        """Like `together`, but the result is this rank's alone, and is not sent."""
-        results: list[Result] = []
-        self.together(lambda: results.append(work()))
-        return results[0]
-
-    def on_first(self, work: Callable[[], Result]) -> Result:
-        """Like `together`, but rank 0 alone does the work, and all get its result."""
-        results: list[Any] = self.together(lambda: work() if self.rank == 0 else None)
-        first: Result = results[0]
-        return first
 
     def connect(self) -> "Ranks":
         """The same ranks, ready for `exchange`. A collective call."""

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pyshard.errors import ArgumentError, ArgumentTypeError, integer, number
+from pyshard.errors import ArgumentError, ArgumentTypeError
 from pyshard.head import sampling
-from pyshard.head.shard import Shard
-from pyshard.head.softmax import Step
+from pyshard.head.layer import CENTRE_DTYPES, HeadLayer, own_shard
+from pyshard.head.shard import Shard, require_own
+from pyshard.head.softmax import Allocator
 from pyshard.partition import Partition
 from pyshard.private_api import nncf_tracing
 from pyshard.resharding.dtypes import dtype_name
@@ -19,7 +20,7 @@ from pyshard.training.backend import TorchBackend, arithmetic_dtype, empty, writ
 from pyshard.training.batch import Gatherer
 from pyshard.training.collectives import Ranks
 from pyshard.training.ddp import require_excluded, require_excluded_in_time
-from pyshard.training.margins import ArcFace, Margin
+from pyshard.training.margins import OPERATORS, ArcFace, Margin
 from pyshard.training.placement import (
     first_ranks,
     require_same_processes,
@@ -32,9 +33,7 @@ from pyshard.training.shard import keep_gradient_sharded, mark
 from pyshard.training.softmax import CosineSoftmax
 from pyshard.training.stock_optimizers import guard_stock_optimizers
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float64)
-# From here on, softplus(x) is x in float64 too.
-_SOFTPLUS_IS_LINEAR = 40
+_DTYPES = [getattr(torch, name) for name in CENTRE_DTYPES]
 
 
 def _require_supported(dtype: Any) -> None:
@@ -45,7 +44,7 @@ def _require_supported(dtype: Any) -> None:
         )
 
 
-class PartialFC(nn.Module):
+class PartialFC(HeadLayer, nn.Module):
     """A margin softmax over classes that are split across the ranks of a process group.
 
     `head(embeddings, labels)` is a collective call. It takes this rank's part of the batch, and
@@ -61,6 +60,13 @@ class PartialFC(nn.Module):
         logit_budget: Bytes of logits to keep for the backward pass. The rest are computed again.
     """
 
+    _package = "pyshard"
+    _margin_type = Margin
+    _operators = OPERATORS
+
+    weight: nn.Parameter
+    margin: Margin
+    _shard: Shard[Ranks]
     # See `packets.Header`. Heads that were pickled by older releases lack it.
     _unverified = 0
 
@@ -78,36 +84,24 @@ class PartialFC(nn.Module):
         logit_budget: int = 1 << 30,
     ) -> None:
         super().__init__()
-        self.embedding_size = integer(embedding_size, "embedding_size", 1)
-        self.num_classes = integer(num_classes, "num_classes", 1)
-        self.sample_rate = number(sample_rate, "sample_rate", 0, 1)
-        self.logit_budget = integer(logit_budget, "logit_budget", 0)
-        if not isinstance(margin, Margin | None):
-            raise ArgumentTypeError(
-                f"margin must be a pyshard.Margin, got {type(margin).__name__}."
-            )
+        self._set_up(
+            embedding_size,
+            num_classes,
+            margin=margin,
+            sample_rate=sample_rate,
+            seed=seed,
+            logit_budget=logit_budget,
+            ranks=first_ranks(group),
+        )
         dtype = dtype or torch.get_default_dtype()
         _require_supported(dtype)
-        ranks = first_ranks(group)
-        partition = Partition.balanced(num_classes, ranks.size)
-        self._shard = Shard(partition, ranks, integer(seed, "seed"))
         self._gather = Gatherer()
-        # For the logits, and for the sampled rows.
         self._memory = Recycler(), Recycler()
         # Not a buffer: it stays on the host, where reading it waits for nothing.
         self._draw = torch.zeros((), dtype=torch.int64, device="cpu")
         self.weight = nn.Parameter(empty((len(self._shard.classes), embedding_size), dtype, device))
         self.margin = (ArcFace() if margin is None else margin).to(self.weight.device)
         self.reset_parameters()
-
-    @property
-    def partition(self) -> Partition:
-        return self._shard.partition
-
-    @property
-    def rank(self) -> int:
-        """`weight` holds the classes `partition.range(rank)`."""
-        return self._shard.ranks.rank
 
     @property
     def draw(self) -> int:
@@ -169,8 +163,9 @@ class PartialFC(nn.Module):
         draw = None
         if is_sampled:
             draw = sampling.Draw(repeated.draw if repeated else self.draw, self.sample_rate)
+        shard = replace(self._shard, ranks=self._shard.ranks.on(weight.device))
         batch = self._gather(
-            embeddings, labels, weight, self._shard, draw, backend, unverified=self._unverified
+            embeddings, labels, weight, shard, draw, backend, unverified=self._unverified
         )
         if self._unverified:
             self._unverified = 0
@@ -180,29 +175,19 @@ class PartialFC(nn.Module):
             embeddings = embeddings.detach().requires_grad_()  # The others wait for our share.
 
         has_backward = torch.is_grad_enabled() and (batch.needs_gradient or weight.requires_grad)
-        logit_memory, row_memory = self._memory
-        step = Step(
-            backend=backend,
-            shard=self._shard,
-            scale=margin.scale,
-            filter_threshold=margin.filter_threshold,
-            real=dtype_name(arithmetic_dtype(weight.dtype)),
-            narrow=dtype_name(narrow),
-            logit_budget=self.logit_budget if has_backward else 0,
-            allocate_logits=partial(logit_memory.empty, device=weight.device),
-            allocate_rows=partial(row_memory.empty, device=weight.device),
-        )
+        step = self._step(backend, dtype_name(narrow), has_backward=has_backward)
         others, cosines, norms = CosineSoftmax.apply(embeddings, weight, batch, step)  # type: ignore[no-untyped-call]
         if repeated:
             buffers = replay.copies(repeated.margin_buffers)
             targets = torch.func.functional_call(margin, buffers, (cosines, norms))
         else:
             targets = margin(cosines, norms)
-        if margin.straight_through:
-            targets = cosines + (targets - cosines).detach()
-        excess = torch.add(others, targets, alpha=-margin.scale)
-        losses = nn.functional.softplus(excess, threshold=_SOFTPLUS_IS_LINEAR)
-        return losses.mean() if len(losses) else losses.sum()
+        loss: Tensor = self._mean_loss(others, cosines, targets)
+        return loss
+
+    def _allocators(self, backend: TorchBackend) -> tuple[Allocator, Allocator]:
+        for_logits, for_rows = (partial(each.empty, device=backend.device) for each in self._memory)
+        return for_logits, for_rows
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -216,7 +201,7 @@ class PartialFC(nn.Module):
         if isinstance(weight := state.get(name), Tensor):
             # torch's own list of errors would be raised only after the copy.
             if (found := ownership.recorded(weight, entry, metadata)) is not None:
-                ownership.require_own(found, self._shard, name)
+                require_own(found, self._shard, name, self._package)
             state[name] = ownership.as_plain(weight)
         # Other trainers' heads have none.
         if (draw := state.pop(f"{prefix}draw", None)) is not None:
@@ -230,16 +215,8 @@ class PartialFC(nn.Module):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._mark()
 
-    def extra_repr(self) -> str:
-        shard = f"rank {self.rank} of {self.partition.world_size}"
-        return f"{self.embedding_size}, {self.num_classes}, sample_rate={self.sample_rate}, {shard}"
-
 
 # What saving, loading and Lightning need of a head. As its methods, these would be public.
-
-
-def own_shard(head: PartialFC) -> Shard[Ranks]:
-    return head._shard  # noqa: SLF001
 
 
 def resumable_state(head: PartialFC) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Literal
+from typing import Any
 from weakref import WeakSet
 
 import torch
@@ -11,20 +11,19 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from pyshard import private_api
-from pyshard.errors import ArgumentError, UnavailableError, number, warn
-from pyshard.head import passes, updates
-from pyshard.head.keys import key
-from pyshard.head.shard import Shard
+from pyshard.errors import ArgumentError, UnavailableError, number
+from pyshard.head import updates
+from pyshard.head.shard import Holding, Shard
+from pyshard.head.updates import Unsampled, require_known, state_names
 from pyshard.training import dtensors
 from pyshard.training.backend import TorchBackend, arithmetic_dtype, empty_like, written_natively
 from pyshard.training.collectives import Ranks
-from pyshard.training.ownership import Holding, as_shard
+from pyshard.training.ownership import as_shard
 from pyshard.training.placement import warn_of_other_saver
 from pyshard.training.row_gradient import RowGradient, stored
 from pyshard.training.rows import Rows
 from pyshard.training.shard import shard_of
 
-Unsampled = Literal["decay", "frozen"]
 Group = dict[str, Any]
 
 
@@ -66,20 +65,6 @@ def _mark_shards(optimizer: Optimizer, saved: dict[str, Any]) -> None:
                     entry[name] = as_shard(value, Holding.of(shard))
 
 
-def _require_known(unsampled: Any) -> None:
-    if unsampled not in ("decay", "frozen"):
-        raise ArgumentError(f'unsampled must be "decay" or "frozen", got {unsampled!r}.')
-
-
-def state_names(group: Group) -> list[str]:
-    """The per-class tensors that SGD or Adam keeps with these settings."""
-    if "betas" not in group:
-        return ["momentum_buffer"] if group.get("momentum") else []
-    if group.get("amsgrad"):
-        return ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"]
-    return ["exp_avg", "exp_avg_sq"]
-
-
 def complete_state(state: dict[str, Any], weight: Tensor, group: Group) -> None:
     """Start from zero whatever is not there yet."""
     for name in state_names(group):
@@ -110,7 +95,7 @@ class ShardedOptimizer(Optimizer, ABC):
     def _formula(self, group: Group, step: int, is_first: bool) -> updates.Formula: ...
 
     def _set_default(self, unsampled: Unsampled) -> None:
-        _require_known(unsampled)
+        require_known(unsampled)
         self.defaults["unsampled"] = unsampled
         for group in self.param_groups:
             group.setdefault("unsampled", unsampled)
@@ -118,7 +103,7 @@ class ShardedOptimizer(Optimizer, ABC):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         # torch's constructor calls this before there is a default.
         if isinstance(param_group, dict):
-            _require_known((self.defaults | param_group).get("unsampled", "decay"))
+            require_known((self.defaults | param_group).get("unsampled", "decay"))
         super().add_param_group(param_group)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -133,7 +118,7 @@ class ShardedOptimizer(Optimizer, ABC):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """A collective call. If any rank has a non-finite gradient, all of them skip it."""
         for group in self.param_groups:  # They are plain dicts, which anyone can change.
-            _require_known(group["unsampled"])
+            require_known(group["unsampled"])
         guard_state_dict(self)
         with torch.enable_grad():
             loss = closure() if closure else None
@@ -144,7 +129,7 @@ class ShardedOptimizer(Optimizer, ABC):
             overflowed = getattr(self, "found_inf", None)
             if self._is_non_finite(heads):
                 if overflowed is None:
-                    warn("A step was skipped, because a gradient was not finite.")
+                    updates.warn_of_skipped_step()
                 return loss
             gradients = [weight.grad for weight, _, _ in heads]
             try:
@@ -206,23 +191,19 @@ class ShardedOptimizer(Optimizer, ABC):
         elif rows.is_expanded:
             values = values[index]
 
-        formula = self._formula(group, step, is_first)
-        arrays = dict(zip(("first", "second", "peak"), map(state.get, names), strict=False))
         with written_natively(weight) as centres:
-            TorchBackend(weight.device).run(
-                passes.Update(
-                    rule=formula.rule,
-                    coefficients=formula.coefficients,
-                    weight=centres,
-                    **arrays,
-                    gradient=values.to(arithmetic_dtype(weight.dtype)).contiguous(),
-                    index=index,
-                    factor=None if factor is None else factor.reshape(1),
-                    every_row=every_row,
-                    key=key("rounding", shard.seed, step),
-                    first_class=shard.classes.start,
-                )
+            work = updates.update(
+                self._formula(group, step, is_first),
+                shard,
+                weight=centres,
+                state=[state[name] for name in names],
+                gradient=values.to(arithmetic_dtype(weight.dtype)).contiguous(),
+                index=index,
+                factor=factor,
+                unsampled=group["unsampled"],
+                step=step,
             )
+            TorchBackend(weight.device).run(work)
 
 
 class SGD(ShardedOptimizer, torch.optim.SGD):
@@ -242,15 +223,7 @@ class SGD(ShardedOptimizer, torch.optim.SGD):
         self._set_default(unsampled)
 
     def _formula(self, group: Group, step: int, is_first: bool) -> updates.Formula:
-        return updates.sgd(
-            lr=float(group["lr"]),
-            weight_decay=float(group["weight_decay"]),
-            momentum=group["momentum"],
-            dampening=group["dampening"],
-            nesterov=group["nesterov"],
-            maximize=group["maximize"],
-            is_first_step=is_first,
-        )
+        return updates.sgd(group, is_first_step=is_first)
 
 
 class AdamW(ShardedOptimizer, torch.optim.AdamW):
@@ -265,16 +238,7 @@ class AdamW(ShardedOptimizer, torch.optim.AdamW):
         self._set_default(unsampled)
 
     def _formula(self, group: Group, step: int, is_first: bool) -> updates.Formula:
-        first, second = group["betas"]
-        return updates.adamw(
-            lr=float(group["lr"]),
-            weight_decay=group["weight_decay"],
-            betas=(float(first), float(second)),
-            eps=group["eps"],
-            amsgrad=group["amsgrad"],
-            maximize=group["maximize"],
-            step=step,
-        )
+        return updates.adamw(group, step=step)
 
 
 @torch.no_grad()

@@ -12,35 +12,20 @@ Where all are lost, the next forward pass compares a hash of what each rank has 
 
 import copy
 from collections.abc import Mapping
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from pyshard import private_api
 from pyshard.checkpoint.formats.common.shards import OWN_CLASSES
-from pyshard.errors import ArgumentError, WeightsError
+from pyshard.errors import ArgumentError
 from pyshard.head.keys import key
-from pyshard.head.shard import Shard
+from pyshard.head.shard import Holding, Shard
 from pyshard.training.row_gradient import RowGradient
 
 # torch's `get_state_dict` wants every key to be the name of an attribute.
 RECORD = OWN_CLASSES
-
-
-class Holding(NamedTuple):
-    start: int
-    stop: int
-    num_classes: int
-
-    @staticmethod
-    def of(shard: Shard[Any]) -> "Holding":
-        return Holding(shard.classes.start, shard.classes.stop, shard.partition.num_classes)
-
-    def __str__(self) -> str:
-        if self.start == self.stop:
-            return f"none of {self.num_classes} classes"
-        return f"classes {self.start} to {self.stop - 1} of {self.num_classes}"
 
 
 def refuse_dcp(*_: Any) -> NoReturn:
@@ -128,21 +113,3 @@ def digest(weight: Tensor) -> int:
         [] if weight.is_meta else [*weight[:1].flatten().tolist(), *weight[-1:].flatten().tolist()]
     )
     return key(values) >> 1 if len(set(values)) > 1 else 0
-
-
-def require_own(found: Holding, shard: Shard[Any], name: str) -> None:
-    own = Holding.of(shard)
-    if found == own:
-        return
-    if found.num_classes != own.num_classes and found.stop - found.start == found.num_classes:
-        remedy = "If num_classes is right, pyshard.remap makes a checkpoint for other classes."
-    else:
-        remedy = (
-            "A head's state_dict() has only one rank's centres, so each rank must save and load "
-            "its own. pyshard.save_training_state and load_training_state do that, on any world "
-            "size."
-        )
-    raise WeightsError(
-        f"The state dict's {name!r} holds {found}, but the head on rank {shard.ranks.rank} holds "
-        f"{own}. {remedy} If you know that these rows are right, copy them into head.weight."
-    )

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pyshard import private_api
-from pyshard.head.shard import Shard
+from pyshard.head.shard import Shard, shard_of
 from pyshard.training.collectives import Ranks
 from pyshard.training.ownership import refuse_dcp
 from pyshard.training.row_gradient import RowGradient
@@ -24,10 +24,6 @@ def mark(parameter: Tensor, shard: Shard[Ranks]) -> None:
         vars(parameter)[private_api.DCP_SAVE_HOOK] = refuse_dcp
     # `torch.load` would refuse them. A head marks its parameter again when it is unpickled.
     private_api.keep_out_of_pickles(parameter, ["pyshard", private_api.DCP_SAVE_HOOK])
-
-
-def shard_of(parameter: Tensor) -> Shard[Ranks] | None:
-    return getattr(parameter, "pyshard", None)
 
 
 def keep_gradient_sharded(weight: Tensor) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from pyshard.head import softmax
-from pyshard.training.batch import GlobalBatch
+from pyshard.head.batch import GlobalBatch
 from pyshard.training.row_gradient import RowGradient
 from pyshard.training.rows import Rows
 
@@ -27,23 +27,14 @@ class CosineSoftmax(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(
-        ctx: Any, d_others: Tensor, d_cosines: Tensor, d_norms: Tensor
-    ) -> tuple[Tensor | None, Tensor | None, None, None]:
-        batch: GlobalBatch = ctx.batch
-        saved = softmax.Saved(*ctx.saved_tensors)
-        backward = softmax.Backward(
-            ctx.step, saved, of_units=batch.needs_gradient, of_centres=ctx.needs_input_grad[1]
-        )
-        d_embeddings = d_weight = None
-        with torch.autocast(d_others.device.type, enabled=False):
-            backward.run(d_others.contiguous(), d_cosines.contiguous())
-            if backward.d_units is not None:
-                d_own_units = batch.return_gradient(backward.d_units)
-                d_embeddings = softmax.embedding_gradient(
-                    ctx.step, saved, batch.own, d_own_units, d_norms.contiguous()
-                )
-        if backward.d_centres is not None:
-            values, norms = backward.d_centres
-            d_weight = RowGradient(Rows(values, batch.index, batch.ranks, norms), saved.weight)
+    def backward(ctx: Any, *d_results: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
+        batch, saved = ctx.batch, softmax.Saved(*ctx.saved_tensors)
+        with torch.autocast(saved.weight.device.type, enabled=False):
+            d_embeddings, d_centres = softmax.backward(
+                ctx.step, saved, batch, d_results, of_centres=ctx.needs_input_grad[1]
+            )
+        d_weight = None
+        if d_centres is not None:
+            rows = Rows(d_centres.rows, batch.index, batch.ranks, d_centres.row_norms)
+            d_weight = RowGradient(rows, saved.weight)
         return d_embeddings, d_weight, None, None

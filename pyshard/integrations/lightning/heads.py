@@ -4,9 +4,10 @@ from torch import nn
 
 from pyshard import private_api
 from pyshard.errors import ArgumentError, listed
+from pyshard.head.layer import own_shard
 from pyshard.training.collectives import Ranks
 from pyshard.training.ddp import exclude_from_ddp
-from pyshard.training.head import PartialFC, own_shard, split
+from pyshard.training.head import PartialFC, split
 from pyshard.training.state.capture import per_class_entries
 
 

@@ -13,8 +13,9 @@ from pyshard.checkpoint.operations.snapshot import RNG, OwnShard, ResumeRecord, 
 from pyshard.checkpoint.optimizer_state import HeadState, OptimizerState, our_name
 from pyshard.checkpoint.streaming.tensors import lazy
 from pyshard.errors import ArgumentError, listed, warn
+from pyshard.head.layer import own_shard
 from pyshard.training import dtensors
-from pyshard.training.head import PartialFC, own_shard, resumable_state
+from pyshard.training.head import PartialFC, resumable_state
 from pyshard.training.rng import capture_streams
 from pyshard.training.state.heads import settings_of
 from pyshard.training.state.inventory import Inventory, parameters_of, state_without_heads

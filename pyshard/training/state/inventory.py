@@ -11,8 +11,9 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from pyshard.checkpoint.operations.snapshot import RNG
 from pyshard.errors import ArgumentError, ArgumentTypeError
+from pyshard.head.layer import own_shard
 from pyshard.training.collectives import Ranks
-from pyshard.training.head import PartialFC, own_shard
+from pyshard.training.head import PartialFC
 from pyshard.training.shard import shard_of
 from pyshard.training.wrappers import without_wrappers
 
@@ -72,7 +73,7 @@ class Inventory:
         else:
             ranks = Ranks.of(group)
         self.device = device_of(*self.heads.values(), *self.modules.values())
-        self.ranks = ranks.on(self.device)
+        self.ranks: Ranks = ranks.on(self.device)
 
     def _objects_of(self, kind: type) -> dict[str, Any]:
         return {key: value for key, value in self.objects.items() if isinstance(value, kind)}

@@ -19,9 +19,10 @@ from pyshard.checkpoint.streaming.lazy import Slice
 from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.checkpoint.streaming.tensors import read_into
 from pyshard.errors import is_or_are, listed, warn
+from pyshard.head.updates import state_names
 from pyshard.training import dtensors
 from pyshard.training.backend import empty_like
-from pyshard.training.optimizers import complete_state, group_of, state_names, step_counter
+from pyshard.training.optimizers import complete_state, group_of, step_counter
 from pyshard.training.state.inventory import parameters_of
 
 # These say how a step is computed on this machine, not what it computes.

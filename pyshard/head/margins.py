@@ -1,0 +1,120 @@
+"""What is done to each sample's cosine with its own centre, to make the task harder.
+
+Each framework mixes these classes into its own kind of module. The arithmetic uses only methods
+that all their tensors have, and `Operators`.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+from pyshard.errors import number
+from pyshard.head.passes import Array
+from pyshard.resharding.dtypes import dtype_name
+
+_EPSILON = {"float64": 2**-52, "float32": 2**-23, "float16": 2**-10, "bfloat16": 2**-7}
+# From here on, softplus(x) is x in float64 too.
+SOFTPLUS_IS_LINEAR = 40
+
+
+class Operators(NamedTuple):
+    """What frameworks spell differently, or one of them can do in fewer launches."""
+
+    # (x, low, high)
+    clip: Callable[[Array, float, float], Array]
+    # (x, y, factor) -> x - factor * y
+    subtract: Callable[[Array, Array, float], Array]
+    floor_divide: Callable[[Array, float], Array]
+    softplus: Callable[[Array], Array]
+
+
+def angles_of(cosines: Array, operators: Operators) -> Array:
+    """arccos, but with no gradient at the very ends, where the true one is infinite."""
+    limit = 1 - _EPSILON[dtype_name(cosines.dtype)]
+    inner = operators.clip(cosines, -limit, limit).acos()
+    return inner + (cosines.clip(-1, 1).acos() - inner).detach()
+
+
+class Margin:
+    _operators: ClassVar[Operators]
+
+    def __init__(
+        self, scale: float = 64.0, *, filter_threshold: float = 0.0, straight_through: bool = False
+    ) -> None:
+        super().__init__()
+        self.scale = number(scale, "scale", math.ulp(0))
+        self.filter_threshold = number(filter_threshold, "filter_threshold", 0, 1)
+        self.straight_through = straight_through
+
+    def forward(self, cosines: Array, norms: Array) -> Array:
+        """The cosines with the margin applied. `norms` are those of the embeddings.
+
+        Both have an entry for each sample of the global batch, and are the same on every rank.
+        """
+        return cosines
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in settings_of(self).items() if value)
+
+
+def settings_of(margin: Margin) -> dict[str, Any]:
+    return {k: v for k, v in vars(margin).items() if k[0] != "_" and k != "training"}
+
+
+class CombinedMargin(Margin):
+    def __init__(
+        self,
+        scale: float = 64.0,
+        m1: float = 1.0,
+        m2: float = 0.3,
+        m3: float = 0.2,
+        *,
+        filter_threshold: float = 0.0,
+        straight_through: bool = False,
+    ) -> None:
+        super().__init__(
+            scale, filter_threshold=filter_threshold, straight_through=straight_through
+        )
+        self.m1, self.m2, self.m3 = number(m1, "m1", 0), number(m2, "m2"), number(m3, "m3")
+
+    def forward(self, cosines: Array, norms: Array) -> Array:
+        if self.m1 == 1 and self.m2 == 0:
+            return cosines - self.m3
+        operators = self._operators
+        angles = angles_of(cosines, operators)
+        if self.m1 != 1:
+            angles = self.m1 * angles
+        angles = angles + self.m2
+        if self.straight_through:
+            targets = angles.cos()
+        else:
+            # Past pi the cosine rises again, and would push a sample further off. Keep it falling.
+            turns = operators.floor_divide(angles.detach(), math.pi).clip(min=0)
+            targets = operators.subtract(operators.subtract(angles, turns, math.pi).cos(), turns, 2)
+        return targets - self.m3 if self.m3 else targets
+
+
+class ArcFace(CombinedMargin):
+    def __init__(
+        self,
+        scale: float = 64.0,
+        margin: float = 0.5,
+        *,
+        filter_threshold: float = 0.0,
+        straight_through: bool = False,
+    ) -> None:
+        super().__init__(
+            scale,
+            1,
+            margin,
+            0,
+            filter_threshold=filter_threshold,
+            straight_through=straight_through,
+        )
+
+
+class CosFace(CombinedMargin):
+    def __init__(
+        self, scale: float = 64.0, margin: float = 0.4, *, filter_threshold: float = 0.0
+    ) -> None:
+        super().__init__(scale, 1, 0, margin, filter_threshold=filter_threshold)
