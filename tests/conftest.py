@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import closing
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -100,6 +101,16 @@ def cases(tmp_path_factory):
     root = tmp_path_factory.mktemp("cases")
     subprocess.run(["tar", "-xf", cases.DATA / "checkpoints.tar.xz", "-C", root], check=True)
     return {name: cases.Case(root / name) for name in cases.NAMES}
+
+
+@pytest.fixture(scope="session")
+def full_run(tmp_path_factory):
+    """Gives a real trainer's run with a real network, by name. Tests must not change it."""
+    from tests.checkpoint.full_runs import FullRun
+
+    root = tmp_path_factory.mktemp("full_runs")
+    yield cache(lambda name: FullRun(name, root))
+    shutil.rmtree(root)  # They take 2 GB.
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from pyshard.checkpoint.inert import tree
 from pyshard.checkpoint.leftovers import Leftovers, Record
+from pyshard.checkpoint.run import Run
 from pyshard.checkpoint.streaming.lazy import LazyArray, Slice
 from pyshard.checkpoint.streaming.source import Payload, SourceFile
 from pyshard.errors import CheckpointError
@@ -84,6 +85,8 @@ class Contents:
     # Where a role has another key in `state`.
     roles: dict[str, str] = field(default_factory=dict)
     leftovers: Leftovers | None = None
+    # On the way to a Paddle format, in place of both: another trainer's run, in its names.
+    run: Run | None = None
 
     @property
     def head(self) -> Head:

@@ -50,6 +50,9 @@ def checkpoint(summary: dict[str, Any]) -> None:
         ("Files", f"{summary['files']}, {size(summary['bytes'])}"),
         ("Backbone", f"{backbone_tensors} tensors" if backbone_tensors else "none"),
     ]
+    if network := summary["network"]:
+        name = f"{network['name']}, embedding size {network['embedding_size']}"
+        rows.append(("Network", f"{name}, stored as {network['stored_as']}"))
     for label, key in (("Epoch", "epoch"), ("Step", "global_step")):
         if key in summary:
             rows.append((label, summary[key]))

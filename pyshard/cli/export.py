@@ -27,6 +27,15 @@ def _numbers(text: str | None, kind: type, option: str, example: str) -> list[An
     return numbers
 
 
+def _paths(paths: list[str]) -> tuple[str | None, str, str]:
+    if len(paths) == 3:
+        return paths[0], paths[1], paths[2]
+    # Two are also what is left when OUT is forgotten.
+    if len(paths) == 2 and not paths[0].lower().endswith((".yaml", ".yml", ".json")):
+        return None, paths[0], paths[1]
+    raise typer.BadParameter("expected CHECKPOINT OUT, or CONFIG CHECKPOINT OUT.")
+
+
 @contextmanager
 def _libraries_hushed() -> Iterator[None]:
     """NNCF and the converters print progress to standard output, and log each route's failure."""
@@ -44,16 +53,18 @@ def _libraries_hushed() -> Iterator[None]:
 
 
 def export(
-    config: Annotated[
-        str,
-        Argument(metavar="CONFIG", help="YAML or JSON, with backbone and input_size."),
+    paths: Annotated[
+        list[str],
+        Argument(
+            metavar="[CONFIG] CHECKPOINT OUT",
+            help="CHECKPOINT is a file, a checkpoint's folder or a URL. OUT is an .xml (OpenVINO) "
+            "or .onnx file. CONFIG is YAML or JSON, with backbone and input_size, for a network "
+            "that is not recognised.",
+        ),
     ],
-    checkpoint: Annotated[
-        str, Argument(metavar="CHECKPOINT", help="A file, a checkpoint's folder or a URL.")
-    ],
-    out: Annotated[str, Argument(metavar="OUT", help="An .xml (OpenVINO) or .onnx file.")],
     input_size: Annotated[
-        str | None, Option(metavar="C,H,W", help="The size of one image, in place of CONFIG's.")
+        str | None,
+        Option(metavar="C,H,W", help="The size of one image, in place of the usual one."),
     ] = None,
     images: Annotated[
         str | None, input_file("A .npy of normalised images, to check and calibrate on.")
@@ -91,6 +102,7 @@ def export(
 
     It is int8 if the checkpoint is quantized.
     """
+    config, checkpoint, out = _paths(paths)
     if int8 and (as_float or fp16):
         raise typer.BadParameter(f"pass --int8 or {'--float' if as_float else '--fp16'}, not both.")
     size = _numbers(input_size, int, "--input-size", "sizes such as 3,112,112")
@@ -107,7 +119,7 @@ def export(
     elif as_float:
         precision = "float"
     with display.events(events), _libraries_hushed():
-        recipe = Recipe(config, size, images)
+        recipe = Recipe(config, checkpoint, input_size=size, images=images, key=key, trust=trust)
         report = Export(
             out,
             recipe.example,
@@ -116,7 +128,7 @@ def export(
             scale=scales,
             tolerance=tolerance,
             overwrite=overwrite,
-        ).run(lambda: recipe.build(checkpoint, precision, key=key, trust=trust), validate=None)
+        ).run(lambda: recipe.build(precision), validate=None)
     if not quiet:
         display.show(
             f"Wrote {' and '.join(map(str, report.files))}: {report.precision}, "

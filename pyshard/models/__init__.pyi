@@ -13,6 +13,7 @@ from .names import get_class as get_class
 from .names import get_module as get_module
 from .quantization import quantize as quantize
 from .quantization import restore_quantized as restore_quantized
+from .recognised import load_backbone as load_backbone
 from .registry import ModuleRegistry as ModuleRegistry
 from .registry import create_module as create_module
 from .registry import register_module as register_module

@@ -129,6 +129,9 @@ def load_checkpoint(
 ) -> tuple[Any, dict[str, Any] | None]:
     """Load a backbone's float weights, with no code run and no NNCF needed.
 
+    Weights that `load_backbone` would recognise are translated to arcface_torch's names and
+    layout, if the model has those.
+
     Args:
         filename: A file, a checkpoint's folder, an fsspec URL, or an opened Checkpoint.
         map_location: Where the returned tensors go, as for `torch.load`. By default the CPU. The

@@ -15,6 +15,7 @@ from typing_extensions import Self
 
 from pyshard.checkpoint.backbones.choosing import SeveralFitError
 from pyshard.errors import ArgumentTypeError, ConfigError, UnknownNameError, listed, warn
+from pyshard.models import iresnet, mbf
 from pyshard.models.loading import load_checkpoint
 from pyshard.models.mobilefacenet import MobileFaceNet
 from pyshard.models.module_config import ModuleConfig, as_module_config
@@ -119,11 +120,11 @@ class ModuleRegistry:
         return list(self._to_save)
 
     def _factory(self, name: str) -> Factory:
-        known = _SHARED_FACTORIES | self._factories
+        known = _NETWORKS | _SHARED_FACTORIES | self._factories
         if name not in known and "." not in name:
             raise UnknownNameError(
                 f"No module is registered as {name!r}. The registered names are "
-                f"{listed(sorted(known))}. Register it, or give its dotted path."
+                f"{listed(sorted(known), 32)}. Register it, or give its dotted path."
                 f"{suggestion(name, known)}"
             )
         factory: Factory = known[name] if name in known else get_class(name)
@@ -240,6 +241,8 @@ def _prepare(module: Any, config: ModuleConfig) -> None:
         freeze(module)
 
 
+# A program may register its own classes under these names, which then take precedence.
+_NETWORKS: dict[str, Factory] = {**iresnet.FACTORIES, **mbf.FACTORIES}
 # The default registry's names, which every registry knows.
 _SHARED_FACTORIES: dict[str, Factory] = {"mobilefacenet": MobileFaceNet, "partial_fc": PartialFC}
 _DEFAULT = ModuleRegistry()

@@ -1,31 +1,36 @@
 """A model's stored weights, with what NNCF needs, from a file, a run or a URL."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from pyshard.checkpoint import containers
-from pyshard.checkpoint.backbones import choosing, finding, parts
+from pyshard.checkpoint.backbones import adopting, finding, parts
 from pyshard.checkpoint.backbones.choosing import Choice, SeveralFitError
+from pyshard.checkpoint.backbones.colours import Beside
 from pyshard.checkpoint.backbones.names import is_nncf_key
 from pyshard.checkpoint.backbones.parts import Part
+from pyshard.checkpoint.backbones.recognition import Found
 from pyshard.checkpoint.containers import torch_file
 from pyshard.checkpoint.inert import tree
 from pyshard.checkpoint.opened import Checkpoint, opened
 from pyshard.checkpoint.operations.one_save import hold_open
 from pyshard.checkpoint.streaming.lazy import LazyArray
 from pyshard.checkpoint.streaming.source import SourceFile
+from pyshard.checkpoint.streaming.stored import bytes_of
 from pyshard.checkpoint.streaming.tensors import lazy
-from pyshard.errors import CheckpointError, WeightsError, listed
+from pyshard.errors import CheckpointError, WeightsError, listed, probing, warn
 from pyshard.models import folders
 from pyshard.models.folders import Chooser
 from pyshard.models.modules import summary
 from pyshard.private_api import COMPILED_CHILD
 from pyshard.storage.paths import locate, shown
+from pyshard.storage.store import Location
 from pyshard.training.state.modules import shapes
 
 # The entry of a state dict's metadata in which our quantized models describe their quantizers.
@@ -33,6 +38,9 @@ RECORDED_CONFIG = "nncf_config"
 
 _TRUST = "If you trust its author, pass trust=True (--trust)."
 _OBJECTS = f"It holds pickled objects, and reading those can run code. {_TRUST}"
+
+# Takes a tree or a run's Contents, and as keywords its `name` and the files `beside` it.
+_Choose = Callable[..., Choice | None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,13 +173,48 @@ def _in_file(file: SourceFile, name: str, choose: Chooser, key: str | None, trus
     return _in_tree(_run_code(file, is_script=False), name, choose)
 
 
+def _files_beside(location: Location) -> Beside:
+    def data(name: str) -> LazyArray | None:
+        with probing():
+            return bytes_of(SourceFile(location.parent / name).whole())
+        return None
+
+    return data
+
+
+def _choice_in(
+    source: Any, choose: _Choose, key: str | None, trust: bool, stack: ExitStack
+) -> tuple[Choice, str, str]:
+    """With the source's name and its framework."""
+    if isinstance(source, Checkpoint):
+        name = str(source.path)
+        chooser = partial(choose, name=name, beside=lambda _: None)
+        choice, framework = folders.in_run(opened(source), name, chooser)
+        return choice, name, framework
+    location = locate(source, "filename")
+    stack.enter_context(closing(location.store))
+    name = shown(source)
+    chooser = partial(choose, name=name, beside=_files_beside(location))
+    if location.is_folder():
+        choice, framework = folders.in_folder(location, name, chooser)
+    elif folders.is_dcp_member(location):
+        choice, framework = folders.in_folder(location.parent, name, chooser)
+    else:
+        choice, framework = _in_file(SourceFile(location), name, chooser, key, trust), "torch"
+    return choice, name, framework
+
+
 @contextmanager
-def _held(choice: Choice) -> Iterator[None]:
-    """So that a trainer's next save does not take the files away."""
-    files = {payload.file for payload in tree.payloads(choice.part.state)}
+def _reading(
+    source: Any, choose: _Choose, key: str | None, trust: bool
+) -> Iterator[tuple[Stored, Found | None]]:
     with ExitStack() as stack:
-        hold_open(list(files), stack)
-        yield
+        choice, name, framework = _choice_in(source, choose, key, trust, stack)
+        # So that a trainer's next save does not take the files away.
+        hold_open(list({payload.file for payload in tree.payloads(choice.part.state)}), stack)
+        for note in choice.notes:
+            warn(note)
+        yield _described(choice, name, framework), choice.found
 
 
 @contextmanager
@@ -179,26 +222,14 @@ def reading(
     source: Any, model: torch.nn.Module, *, key: str | None, strict: bool, trust: bool
 ) -> Iterator[Stored]:
     """The part of `source` that fits `model`. Its tensors can be read until the block ends."""
-    wanted = shapes(model.state_dict())
+    choose = partial(adopting.choose, shapes(model.state_dict()), key=key, strict=strict)
+    with _reading(source, choose, key, trust) as (stored, _):
+        yield stored
 
-    def chooser(name: str) -> Chooser:
-        return lambda content: choosing.choose(wanted, content, name, key=key, strict=strict)
 
-    if isinstance(source, Checkpoint):
-        name = str(source.path)
-        choice, framework = folders.in_run(opened(source), name, chooser(name))
-        with _held(choice):
-            yield _described(choice, name, framework)
-        return
-    location = locate(source, "filename")
-    name = shown(source)
-    with closing(location.store):
-        if location.is_folder():
-            choice, framework = folders.in_folder(location, name, chooser(name))
-        elif folders.is_dcp_member(location):
-            choice, framework = folders.in_folder(location.parent, name, chooser(name))
-        else:
-            choice = _in_file(SourceFile(location), name, chooser(name), key, trust)
-            framework = "torch"
-        with _held(choice):
-            yield _described(choice, name, framework)
+@contextmanager
+def reading_network(source: Any, *, key: str | None, trust: bool) -> Iterator[tuple[Stored, Found]]:
+    """As `reading`, for the one network in `source` that we recognise."""
+    with _reading(source, partial(adopting.network, key=key), key, trust) as (stored, found):
+        assert found is not None
+        yield stored, found

@@ -1,6 +1,6 @@
 """Chooses the one part of a checkpoint that is a model's weights, by names and shapes alone."""
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ from pyshard.checkpoint.backbones import finding, matching, parts, searching
 from pyshard.checkpoint.backbones.matching import Shape, is_batch_counter
 from pyshard.checkpoint.backbones.names import is_nncf_key, plain_names
 from pyshard.checkpoint.backbones.parts import Part
+from pyshard.checkpoint.backbones.recognition import Found
 from pyshard.checkpoint.contents import Contents
 from pyshard.checkpoint.streaming.stored import StoredArray
 from pyshard.errors import AmbiguousError, ArgumentTypeError, WeightsError, listed
@@ -32,6 +33,10 @@ class Choice(NamedTuple):
     is_exact: bool
     # The keys of parts that have more of them.
     better: list[str]
+    # The network, if it was recognised. The part then has arcface_torch's names.
+    found: Found | None = None
+    # Sentences for whoever loads it.
+    notes: Sequence[str] = ()
 
 
 class _Fit:
@@ -59,10 +64,10 @@ class _Fit:
     @property
     def identity(self) -> Hashable:
         """The same for a module that was stored once, and has two names."""
-        return frozenset((key, _address(value)) for key, value in self._values.items())
+        return frozenset((key, address(value)) for key, value in self._values.items())
 
 
-def _address(value: Any) -> Hashable:
+def address(value: Any) -> Hashable:
     if isinstance(value, StoredArray):
         return value.payload, value.offset, value.strides
     return id(value)
@@ -79,6 +84,13 @@ def _keys(fits: list[_Fit]) -> list[str]:
 
 def _quoted(keys: Collection[str]) -> str:
     return listed((repr(key) if key else "its top level" for key in keys), _MAX_LISTED)
+
+
+def several_fit(problem: str, keys: Collection[str]) -> SeveralFitError:
+    problem = f"{problem}: {_quoted(keys)}."
+    error = SeveralFitError(f"{problem} Pass key (--key) to choose one.")
+    error.problem = problem
+    return error
 
 
 def _likeliest(best: list[_Fit], place: Part) -> list[_Fit]:
@@ -118,19 +130,15 @@ class _Chooser:
             return None
         first, *others = _likeliest(_best(fits), place)
         if others:
-            raise self._several_fit([first, *others])
+            raise several_fit(
+                f"Several parts of {self._name} fit the model", _keys([first, *others])
+            )
         return first
 
     def _loads_in_part(self, usual: _Fit, best: list[_Fit]) -> bool:
         """Unless it only shares a few names with the model, which lies deeper inside it."""
         holds_better = any(fit.part.is_within(usual.part) for fit in best)
         return not self._strict and (usual.count > usual.total / 2 or not holds_better)
-
-    def _several_fit(self, fits: list[_Fit]) -> SeveralFitError:
-        problem = f"Several parts of {self._name} fit the model: {_quoted(_keys(fits))}."
-        error = SeveralFitError(f"{problem} Pass key (--key) to choose one.")
-        error.problem = problem
-        return error
 
     def at_key(self, root: Part, place: Part, key: str) -> _Fit:
         # People leave out the envelope, and say "ema" for "state_dict.ema".
@@ -142,15 +150,34 @@ class _Chooser:
             problem = f"Nothing under {key!r} in {self._name} fits the model."
         if keys := _keys(self.candidates(root, place)):
             raise WeightsError(f"{problem} Pass one that fits as key (--key): {_quoted(keys)}.")
-        raise WeightsError(f"{problem} No other part fits the model either.{_contents(root)}")
+        raise WeightsError(f"{problem} No other part fits the model either.{contents(root)}")
 
 
-def _contents(root: Part) -> str:
+def contents(root: Part) -> str:
     """A sentence to append, if there are any state dicts."""
     found = (part.key for part in parts.walk(root) if finding.is_state_dict(part.state))
     # Private keys, such as that of a run's random streams, would not help.
     keys = list(islice((key for key in found if not key.startswith("_")), _MAX_LISTED))
     return f" It has tensors under {_quoted(keys)}." if keys else ""
+
+
+def start(
+    source: Any, key: str | None, usual_key: str | None = None, without: Collection[str] = ()
+) -> tuple[Part, Part, str]:
+    """From the arguments of `choose`: all that is searched, the usual place, and the key."""
+    if key is not None and not isinstance(key, str):
+        raise ArgumentTypeError(f"key must be a dotted name such as 'state_dict.ema', got {key!r}.")
+    # A prefix is as likely to be given with its dot as without.
+    key = (key or "").removesuffix(".")
+    if not isinstance(source, Contents):
+        return Part(source), finding.usual_place(Part(source)), key
+
+    usual_key = source.key_of("model") if usual_key is None else usual_key
+    root = Part({k: v for k, v in source.state.items() if k == usual_key or k not in without})
+    first, dot, rest = key.partition(".")
+    if first == _ARCFACE_KEY and first not in source.state:
+        key = source.key_of("model") + dot + rest
+    return root, finding.usual_place(root.child(usual_key, source.state.get(usual_key))), key
 
 
 def choose(
@@ -181,29 +208,14 @@ def choose(
         SeveralFitError: If nothing but `key` could decide.
         WeightsError: If `key` is wrong, or a tree has state dicts only elsewhere, and none fits.
     """
-    if key is not None and not isinstance(key, str):
-        raise ArgumentTypeError(f"key must be a dotted name such as 'state_dict.ema', got {key!r}.")
-    root = start = Part(source)
-    if isinstance(source, Contents):
-        usual_key = source.key_of("model") if usual_key is None else usual_key
-        root = Part({k: v for k, v in source.state.items() if k == usual_key or k not in without})
-        start = root.child(usual_key, source.state.get(usual_key))
-    place = finding.usual_place(start)
-
+    root, place, key = start(source, key, usual_key, without)
     chooser = _Chooser(wanted, name, strict)
-    # A prefix is as likely to be given with its dot as without.
-    key = (key or "").removesuffix(".")
-    first, dot, rest = key.partition(".")
-    if isinstance(source, Contents) and first == _ARCFACE_KEY and first not in source.state:
-        key = source.key_of("model") + dot + rest
     fit = chooser.at_key(root, place, key) if key else chooser.within(root, place)
     if fit is None and finding.is_state_dict(place.state):
         fit = _Fit(place, wanted)
     if fit is None:
-        if not isinstance(source, Contents) and (contents := _contents(root)):
-            raise WeightsError(
-                f"Nothing in {name} fits the model. Is it another model's?{contents}"
-            )
+        if not isinstance(source, Contents) and (others := contents(root)):
+            raise WeightsError(f"Nothing in {name} fits the model. Is it another model's?{others}")
         return None
     better = []
     if fit.count < fit.total:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from pyshard.checkpoint.inert.pickler import LATIN_1, Pickler, bytes_opcode
-from pyshard.checkpoint.inert.tree import Global, Instance, rewrite, walk
+from pyshard.checkpoint.inert.tree import Global, Instance, payloads, rewrite, walk
 from pyshard.checkpoint.inert.unpickler import TOO_LONG, LongText, Unpickler
 from pyshard.checkpoint.streaming.lazy import Columns, InMemory, LazyArray, Writable
 from pyshard.checkpoint.streaming.sink import OutputFile
@@ -109,8 +109,9 @@ def recognises(file: SourceFile, start: bytes) -> bool:
     return start.startswith(b"\x80")
 
 
-def load(file: SourceFile) -> Any:
+def load(file: SourceFile, offset: int = 0) -> Any:
     with file.parsing("a Paddle file"), file.stream() as stream:
+        stream.seek(offset)
         tree = rewrite(Unpickler(stream, file.size, file).load(), _as_array)
         tree = _with_texts(tree)
         if isinstance(tree, dict):  # Protocols 2 and 3 cut arrays of 1 GiB or more into slices.
@@ -118,6 +119,22 @@ def load(file: SourceFile) -> Any:
                 slices = [tree.pop(name).load() for name in split["slices"]]
                 tree[key] = InMemory(np.concatenate(slices).reshape(split["OriginShape"]))
         return tree
+
+
+def load_within(data: StoredArray) -> Any:
+    """From a file's bytes inside another file, whose checksums then cover its arrays."""
+    outer = data.payload
+
+    def rebased(node: Any) -> Any:
+        if not isinstance(node, StoredArray):
+            return node
+        offset = node.payload.offset - outer.offset + node.offset
+        return StoredArray(outer, node.dtype, node.shape, node.strides, offset)
+
+    tree = rewrite(load(outer.file, outer.offset + data.offset), rebased)
+    if not any(payloads(tree)):
+        data.load()  # Nothing else would check it.
+    return tree
 
 
 @dataclass

@@ -4,7 +4,10 @@ import pkgutil
 from functools import cache
 from importlib import import_module
 
+from pyshard.checkpoint.contents import Contents
+from pyshard.checkpoint.formats.common import torch_run
 from pyshard.checkpoint.formats.common.format import Format, WritableFormat
+from pyshard.checkpoint.run import Run, Tensors
 from pyshard.errors import ArgumentError
 
 
@@ -33,3 +36,10 @@ def writable(name: str) -> WritableFormat:
             f"format (pyshard convert --to): {', '.join(others)}."
         )
     return format
+
+
+def run_of(contents: Contents, weights: Tensors) -> Run:
+    """As the trainer that they come from means it, in whichever format they were found."""
+    if contents.origin in everything():
+        return everything()[contents.origin].run(contents, weights)
+    return torch_run.read(contents, weights)

@@ -11,13 +11,14 @@ from typing_extensions import Self
 
 from pyshard.checkpoint.containers import paddle_binary, paddle_file
 from pyshard.checkpoint.contents import DEFAULT_HEAD, Contents, Convention, Head, Reading
-from pyshard.checkpoint.formats.common import shards
+from pyshard.checkpoint.formats.common import shards, variables_run
 from pyshard.checkpoint.formats.common.folder import Folder, Series
 from pyshard.checkpoint.formats.common.format import ReadOptions, WritableFormat, WriteOptions
 from pyshard.checkpoint.formats.common.shards import Shard
 from pyshard.checkpoint.inert.tree import checked
 from pyshard.checkpoint.leftovers import Record
-from pyshard.checkpoint.streaming.lazy import Columns, LazyArray, Writable
+from pyshard.checkpoint.run import Run, Tensors
+from pyshard.checkpoint.streaming.lazy import Columns, LazyArray, Writable, zeros
 from pyshard.checkpoint.streaming.sink import Sink
 from pyshard.checkpoint.streaming.source import SourceFile
 from pyshard.errors import CheckpointError, listed, probing
@@ -216,7 +217,10 @@ class _Variables(WritableFormat):
         return model
 
     def write(self, contents: Contents, sink: Sink, options: WriteOptions) -> None:
-        head = contents.head
+        head, run = contents.head, contents.run
+        if run is not None:  # The trainer fails at its first step unless all have a velocity.
+            nothing = zeros(head.tensors["weight"].shape, head.tensors["weight"].dtype)
+            head = replace(head, tensors={"momentum": nothing} | head.tensors)
         default = self._default_record(head)
         record = contents.record(_Record) or default
         if unnamed := [tensor for tensor in head.tensors if tensor not in record.series]:
@@ -228,9 +232,12 @@ class _Variables(WritableFormat):
             for tensor, array in head.shard(rank).items():
                 name = record.series[tensor].name(rank)
                 files[name] = self._tree(Columns(array), name, record.is_static)
+        meta = dict(record.meta or default.meta or {}, num_classes=head.num_classes)
+        if run is not None:
+            files |= variables_run.files(run, record.is_static)
+            meta |= variables_run.meta(run)
         sink.save_all(files, self._CONTAINER.save)
 
-        meta = dict(record.meta or default.meta or {}, num_classes=head.num_classes)
         for key in meta:
             if key in _WORLD_SIZE:
                 meta[key] = contents.world_size
@@ -255,6 +262,10 @@ class ArcfacePaddle(_Variables):
     def _is_variable(self, folder: Folder, name: str) -> bool:
         return name.endswith((".pdparam", ".pdopt"))
 
+    def run(self, contents: Contents, weights: Tensors) -> Run:
+        record = contents.record(_Record)
+        return variables_run.read(contents, weights, (record and record.meta) or {})
+
     def _convention(self, record: _Record, dtype: np.dtype[Any]) -> Convention:
         factors = set()
         if dtype == np.float16:
@@ -277,6 +288,34 @@ class ArcfacePaddle(_Variables):
         if is_static:
             return paddle_file.static(array)
         return paddle_file.dynamic(file_name.rpartition(".")[0], array)
+
+
+class Plsc22(ArcfacePaddle):
+    """The same files, for a trainer whose networks differ. They are read as arcface-paddle."""
+
+    automatic = False
+
+    def __init__(self, name: str, is_static: bool) -> None:
+        self.name = name
+        self.is_static = is_static
+
+    @property
+    def origin(self) -> str:
+        return ArcfacePaddle.name
+
+    @property
+    def read_as(self) -> str:
+        return ArcfacePaddle.name
+
+    def _default_record(self, head: Head) -> _Record:
+        record = super()._default_record(head)
+        if not self.is_static:
+            return record
+        series = {
+            "weight": Series("dist@fc@rank@", ".w.w_0.pdparam", _RANK_DIGITS),
+            "momentum": Series("dist@fc@rank@", ".w.w_0_velocity_0.pdopt", _RANK_DIGITS),
+        }
+        return replace(record, is_static=True, series=series)
 
 
 class Plsc01(_Variables):
@@ -310,4 +349,9 @@ class Plsc01(_Variables):
         return array
 
 
-FORMATS = [ArcfacePaddle(), Plsc01()]
+FORMATS = [
+    ArcfacePaddle(),
+    Plsc22("plsc-2.2", is_static=False),
+    Plsc22("plsc-2.2-static", is_static=True),
+    Plsc01(),
+]

@@ -12,7 +12,8 @@ from typing_extensions import Self
 from pyshard.checkpoint.containers import paddle_file
 from pyshard.checkpoint.containers.paddle_file import NAME_TABLE
 from pyshard.checkpoint.contents import DEFAULT_HEAD, Contents, Convention, Head, Reading, is_extra
-from pyshard.checkpoint.formats.common import fused, keys, layer, plsc_files, shards
+from pyshard.checkpoint.formats.common import fused, keys, layer, plsc_files, plsc_run, shards
+from pyshard.checkpoint.formats.common.companions import paddle_tree
 from pyshard.checkpoint.formats.common.folder import Folder
 from pyshard.checkpoint.formats.common.format import ReadOptions, WritableFormat, WriteOptions
 from pyshard.checkpoint.formats.common.plsc_files import (
@@ -28,6 +29,7 @@ from pyshard.checkpoint.formats.common.shards import Shard
 from pyshard.checkpoint.inert.tree import checked
 from pyshard.checkpoint.leftovers import PerRank, RankState, Record
 from pyshard.checkpoint.optimizer_state import Entry, Group, OptimizerState
+from pyshard.checkpoint.run import Run, Tensors
 from pyshard.checkpoint.streaming.lazy import Columns, LazyArray, Writable
 from pyshard.checkpoint.streaming.sink import Sink
 from pyshard.errors import ambiguous, listed, warn
@@ -35,8 +37,6 @@ from pyshard.partition import Partition, require_no_empty_rank
 
 # With no backbone to show the layout, what we write says it here. PLSC ignores the entry.
 _LAYOUT = "pyshard_class_axis"
-_MOMENTUM = {"momentum": 0.9, "weight_decay": 5e-4, "use_master_param": True}
-_ADAMW = {"betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0, "use_master_param": True}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,10 +87,16 @@ class _Record(Record):
         )
 
 
-def _default_record(head: Head) -> _Record:
-    defaults = {"lr": 0.1} | (_ADAMW if "exp_avg_sq" in head.tensors else _MOMENTUM)
-    group = {name: head.settings.get(name, value) for name, value in defaults.items()}
-    return _Record(group=group | {"lr_func": None, "grad_clip": None, "exp_avg_force_fp32": False})
+def _new_record(contents: Contents) -> _Record:
+    """For another trainer's head, with or without its run."""
+    head, run = contents.head, contents.run
+    if run is None:
+        return _Record(group=plsc_run.default_group(head.settings, "exp_avg_sq" in head.tensors))
+    return _Record(
+        group=plsc_run.group(run.for_head(head.settings)),
+        params=plsc_run.params(run),
+        optimizer=plsc_run.optimizer(run).tree,
+    )
 
 
 class Plsc(WritableFormat):
@@ -213,8 +219,13 @@ class Plsc(WritableFormat):
         problem = f"{file.location} has shape {shard.shape}, which fits both of PLSC's layouts."
         raise ambiguous(problem, "class_axis", "as 1 for PLSC 2.3, or 0 for later releases")
 
+    def run(self, contents: Contents, weights: Tensors) -> Run:
+        record = contents.record(_Record) or _new_record(contents)
+        counters = paddle_tree(contents, Names(record.prefix).counters)
+        return plsc_run.read(weights, record.params, _backbone_optimizer(record), counters)
+
     def write(self, contents: Contents, sink: Sink, options: WriteOptions) -> None:
-        record = contents.record(_Record) or _default_record(contents.head)
+        record = contents.record(_Record) or _new_record(contents)
         names = Names(record.prefix)
         optimizer = _backbone_optimizer(record)
         if contents.world_size == 1:
@@ -226,6 +237,10 @@ class Plsc(WritableFormat):
             names.optimizer: optimizer.tree,
             names.counters: {"epoch": 0, "metric": 0.0, "global_step": 0, _LAYOUT: self.class_axis},
         }
+        if (run := contents.run) is not None:
+            shared[names.counters] = plsc_run.counters(run)
+            if self.class_axis == 1:
+                shared[names.scheduler] = {"last_epoch": run.position, "last_lr": run.rate or 0.0}
         for name, tree in shared.items():
             if name not in contents.companions and name not in files:
                 files[name] = tree
@@ -277,7 +292,7 @@ class Plsc(WritableFormat):
         state = {PLSC_NAMES.get(name, name): head.tensors[name] for name in names}
         if self.class_axis == 1:  # Its state would have to be streamed a column at a time.
             state = {}
-        backbone = list(arrays(record.params).values())
+        backbone = list(plsc_files.parameters(record.params).values())
         whole = None
         if not record.places:
             whole = fused.put_head(optimizer, backbone, head.tensors["weight"], state)

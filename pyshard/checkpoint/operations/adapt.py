@@ -11,7 +11,9 @@ from pyshard.checkpoint.contents import Contents, Convention, Head, Reading, des
 from pyshard.checkpoint.formats.common.format import WritableFormat
 from pyshard.checkpoint.inert.tree import updated
 from pyshard.checkpoint.opened import Opened
+from pyshard.checkpoint.operations import transfer
 from pyshard.checkpoint.operations.strays import warn_of_strays
+from pyshard.checkpoint.operations.transfer_notes import OURS
 from pyshard.checkpoint.streaming.lazy import Converted, LazyArray, zeros
 from pyshard.errors import ArgumentError, ArgumentTypeError, ambiguous, is_or_are, listed, warn
 from pyshard.resharding.dtypes import CONVERTIBLE, dtype_name, numpy_dtype
@@ -19,8 +21,6 @@ from pyshard.resharding.dtypes import CONVERTIBLE, dtype_name, numpy_dtype
 Tensors = dict[str, LazyArray]
 
 _FLOAT32 = np.dtype(np.float32)
-# What `save_training_state` adds, which its user has never heard of by name.
-_OURS = {"_rng": "the random streams", "draw": "the count of samples drawn"}
 _PARTS = {"model": "backbone", "optimizer": "backbone's optimizer state", "scheduler": "scheduler"}
 
 
@@ -90,12 +90,12 @@ class Adaptation:
             changed = stored
         warn_of_strays(source.contents, changed)
         if source.format == self.target.name:
-            base, heads = source.contents, source.contents.heads
+            base = source.contents
         else:
-            base, heads = self._carried(self._narrowed(source, chosen)), chosen
+            base = self._carried(self._narrowed(source, chosen), chosen)
         is_own_trainer = base.origin == self.target.origin
         adapted = {}
-        for name, head in heads.items():
+        for name, head in base.heads.items():
             adapted[name] = self._head(head, base, expected=head if is_own_trainer else None)
         return self._finished(base, adapted)
 
@@ -107,7 +107,7 @@ class Adaptation:
                 "(--template-head) to choose."
             )
         head, replaced = source.head, template.head
-        if template.reading.format != self.target.name:
+        if template.reading.format not in (self.target.name, self.target.read_as):
             raise ArgumentError(
                 f"The template is in the {template.reading.format} format, not {self.target.name}."
             )
@@ -119,7 +119,7 @@ class Adaptation:
         warn(
             f"The backbone, its optimizer state and the counters are the template's "
             f"({template.location}), not the source's. The centres fit only the backbone that they "
-            "were trained with: port that one's weights over the template's."
+            "were trained with. Without a template, the source's own is carried if it can be."
         )
         warn_of_strays(source.contents, source.heads)
         warn_of_strays(template.contents, template.contents.heads)
@@ -150,22 +150,32 @@ class Adaptation:
                 contents = replace(contents, leftovers=replace(contents.leftovers, origin=""))
         return contents
 
-    def _carried(self, source: Contents) -> Contents:
-        """Another format's contents, without what the target cannot take of their state."""
+    def _carried(self, source: Contents, chosen: dict[str, Head]) -> Contents:
+        """Another format's contents, with these heads, as far as the target can take them."""
         target = self.target
         if source.rank_differences:
             warn(f"Ranks differ in {source.rank_differences}. Only rank 0's are carried over.")
-        if target.is_neutral or source.origin == target.origin:
-            return source.with_ranks_alike()
-        source = replace(source, leftovers=None)
-        if source.framework != "torch" or target.framework != "torch":
+        is_own = source.origin == target.origin and not transfer.needs_translation(source, target)
+        if target.is_neutral or is_own:
+            return replace(source.with_ranks_alike(), heads=chosen)
+        if source.framework == target.framework == "torch":
+            transfer.warn_of_other_class(source, target)
+            return self._in_roles(replace(source, heads=chosen, leftovers=None))
+        try:
+            contents = transfer.translated(source, chosen, target)
+        except transfer.NotCarriedError as reason:
             warn(
                 "The output holds the head alone. It lacks a backbone, the backbone's optimizer "
                 "state, the scheduler and the counters, so its trainer cannot resume from it as it "
-                f"is. Pass a checkpoint in the {target.name} format as template (--template) to "
-                "supply them."
+                f"is. {reason} Pass a checkpoint in the {target.name} format as template "
+                "(--template) to supply them."
             )
-            return replace(source, state={}, roles={})
+            return replace(source, heads=chosen, state={}, roles={}, leftovers=None)
+        return contents if contents.run else self._in_roles(contents)
+
+    def _in_roles(self, source: Contents) -> Contents:
+        """A torch trainer's contents, without the state that the target has no place for."""
+        target = self.target
         if target.roles is None:
             return source
 
@@ -174,7 +184,7 @@ class Adaptation:
         if lost := [key for key in source.state if key not in kept]:
             warn(
                 f"The {target.name} format has no place for these, which are left out: "
-                f"{listed(_OURS.get(key, key) for key in lost)}."
+                f"{listed(OURS.get(key, key) for key in lost)}."
             )
         if lacking := [_PARTS.get(role, role) for role in target.roles if role not in state]:
             warn(f"The output lacks what the source does not hold: {listed(lacking)}.")
@@ -183,7 +193,9 @@ class Adaptation:
     def _head(self, head: Head, base: Contents, expected: Head | None) -> Head:
         """`expected` has the tensors that the trainer of `base` expects, where that is known."""
         target = self.target
-        storable = self._storable(cast(head.tensors, self.dtype), expected)
+        # Beside a translated backbone, which is float32, Paddle's trainers take no other dtype.
+        dtype = _FLOAT32 if self.dtype is None and base.run else self.dtype
+        storable = self._storable(cast(head.tensors, dtype), expected)
         tensors = self._loadable(storable, expected)
         wanted = target.convention(base, head, tensors["weight"].dtype)
         if target.is_neutral:
@@ -195,7 +207,7 @@ class Adaptation:
         if expected is not None:
             head = _completed(head, expected, stored=tensors.keys())
         elif head.buffers and target.tensors is not None:
-            names = [_OURS.get(name, name) for name in head.buffers]
+            names = [OURS.get(name, name) for name in head.buffers]
             warn(f"The head's buffers are left out: {listed(names)}.")
             head = replace(head, buffers={})
         return replace(head, partition=target.partition(head.num_classes, self.world_size))
@@ -264,7 +276,7 @@ class Adaptation:
                 f"r mod {old}."
             )
         # The schedules of Paddle's trainers are among their leftovers.
-        has_paddle_schedule = base.framework == "paddle" and base.leftovers is not None
+        has_paddle_schedule = base.framework == "paddle" and (base.leftovers or base.run)
         if old != new and (base.role("scheduler") or has_paddle_schedule):
             warn(
                 f"The learning-rate schedule counts steps at the total batch size of {old} ranks. "

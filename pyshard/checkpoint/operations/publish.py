@@ -80,6 +80,8 @@ def bytes_in(node: Any) -> int:
 
 def _expected_bytes(contents: Contents, target: WritableFormat) -> int:
     total = bytes_in([[head.tensors for head in contents.heads.values()], contents.companions])
+    if contents.run is not None:
+        return total + bytes_in([contents.run.weights, contents.run.moments])
     if target.repeats_state:
         return total + contents.world_size * bytes_in(contents.state)
     if target.roles is None:

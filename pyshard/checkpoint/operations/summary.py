@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from pyshard.checkpoint.backbones import colours, locating
 from pyshard.checkpoint.contents import Head, describe
 from pyshard.checkpoint.opened import Opened
+from pyshard.errors import WeightsError
 
 
 def provenance(source: Opened) -> list[str]:
@@ -35,12 +37,31 @@ def summarise(source: Opened) -> dict[str, Any]:
         summary |= heads[source.head_name]
     summary["heads"] = heads
     summary["backbone_tensors"] = len(source.backbone)
+    network, notes = _network(source)
+    summary["network"] = network
     summary["state"] = [str(key) for key in contents.state]
     summary |= contents.counters()
     summary["files"] = len(files)
     summary["bytes"] = sum(file.size for file in files)
-    summary["notes"] = _notes(source)
+    summary["notes"] = _notes(source) + notes
     return summary
+
+
+def _network(source: Opened) -> tuple[dict[str, Any] | None, list[str]]:
+    """None unless exactly one is recognised. With notes on it."""
+    try:
+        located = locating.locate(source.contents, str(source.location))
+    except WeightsError:
+        located = None
+    if located is None:
+        return None, []
+    network = located.found.network
+    described = {
+        "name": network.name,
+        "embedding_size": network.embedding_size,
+        "stored_as": located.found.family.title,
+    }
+    return described, colours.notes(located, source.contents.companions.get)
 
 
 def _summarise_head(head: Head) -> dict[str, Any]:

@@ -152,6 +152,9 @@ class Converted(LazyArray):
         self.source, self.factor = source, factor
         self.shape, self.dtype, self.row_major = source.shape, dtype, source.row_major
 
+    def payloads(self) -> Iterator[Payload]:
+        return self.source.payloads()
+
     def fill(self, start: int, out: NDArray[Any], reader: Reader) -> None:
         narrows = self.dtype != self.source.dtype and (
             self.dtype == np.float16 or self.source.dtype == np.float64

@@ -1,52 +1,75 @@
-"""The backbone that a configuration file and a checkpoint describe, for `pyshard export`."""
+"""The backbone that a checkpoint and perhaps a configuration describe, for `pyshard export`."""
 
 import dataclasses
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
+from pyshard.checkpoint.backbones.locating import UnknownNetworkError
 from pyshard.checkpoint.backbones.names import is_nncf_key
 from pyshard.checkpoint.containers import numpy_file
 from pyshard.checkpoint.streaming.lazy import LazyArray
 from pyshard.checkpoint.streaming.source import SourceFile
-from pyshard.errors import ArgumentError, ConfigError
-from pyshard.models import quantization
+from pyshard.errors import ArgumentError, ConfigError, PyshardWarning
+from pyshard.models import quantization, recognised
 from pyshard.models.config import load_config
 from pyshard.models.loading import fill, float_part
-from pyshard.models.module_config import as_module_config
+from pyshard.models.module_config import ModuleConfig, as_module_config
 from pyshard.models.names import suggestion
 from pyshard.models.registry import ModuleRegistry
-from pyshard.models.stored import reading
+from pyshard.models.stored import Stored, reading, reading_network
 from pyshard.storage.paths import PathLike, locate, shown
 
 _BATCH = 8
 
 
+def _configured(source: PathLike) -> tuple[ModuleConfig, Any]:
+    """The backbone and its input size."""
+    config, path = load_config(source), shown(source)
+    if "backbone" not in config:
+        raise ConfigError(
+            f"{path} has no 'backbone'. Add one, such as `backbone: {{name: mobilefacenet}}`."
+            + suggestion("backbone", config).replace("Did you mean", "Is it misspelt as")
+        )
+    try:
+        backbone = as_module_config(config["backbone"])
+    except ConfigError as error:
+        raise ConfigError(f"{path}, backbone: {error}") from None
+    # Those belong to training. The weights come from the checkpoint.
+    return dataclasses.replace(backbone, load_path=None, save_path=None), config.get("input_size")
+
+
 class Recipe:
+    """Without a configuration, the network is recognised from the checkpoint."""
+
     def __init__(
-        self, source: PathLike, input_size: list[int] | None, images: PathLike | None
+        self,
+        config: PathLike | None,
+        checkpoint: str,
+        *,
+        input_size: list[int] | None,
+        images: PathLike | None,
+        key: str | None,
+        trust: bool,
     ) -> None:
-        config, path = load_config(source), shown(source)
-        if "backbone" not in config:
-            raise ConfigError(
-                f"{path} has no 'backbone'. Add one, such as `backbone: {{name: mobilefacenet}}`."
-                + suggestion("backbone", config).replace("Did you mean", "Is it misspelt as")
-            )
-        try:
-            backbone = as_module_config(config["backbone"])
-        except ConfigError as error:
-            raise ConfigError(f"{path}, backbone: {error}") from None
-        # Those belong to training. The weights come from the checkpoint.
-        self._backbone = dataclasses.replace(backbone, load_path=None, save_path=None)
-        size = input_size or config.get("input_size")
-        is_left_to_images = size is None and images is not None
-        if not is_left_to_images and not _is_shape(size):
-            found = "none" if size is None else repr(size)
-            raise ConfigError(
-                f"{path} needs an input_size such as [3, 112, 112], but has {found}. Set it "
-                "there, or pass --input-size."
-            )
+        self._checkpoint, self._key, self._trust = checkpoint, key, trust
+        self._backbone: ModuleConfig | None = None
+        if config is None:
+            size = self._recognised_size(input_size, images)
+        else:
+            self._backbone, size = _configured(config)
+            size = input_size or size
+            is_left_to_images = size is None and images is not None
+            if not is_left_to_images and not _is_shape(size):
+                found = "none" if size is None else repr(size)
+                raise ConfigError(
+                    f"{shown(config)} needs an input_size such as [3, 112, 112], but has {found}. "
+                    "Set it there, or pass --input-size."
+                )
         self._images = None if images is None else _read_images(images, size)
         if self._images is None:
             noise = torch.rand([2, *(size or ())], generator=torch.Generator().manual_seed(0))
@@ -54,12 +77,38 @@ class Recipe:
         else:
             self.example = self._images[:_BATCH]
 
-    def build(
-        self, checkpoint: str, precision: str | None, *, key: str | None, trust: bool
-    ) -> tuple[nn.Module, str]:
+    def _recognised_size(self, given: list[int] | None, images: PathLike | None) -> Any:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", PyshardWarning)  # `build` gives them.
+                with reading_network(self._checkpoint, key=self._key, trust=self._trust) as pair:
+                    network = pair[1].network
+        except UnknownNetworkError as error:
+            error.args = (f"{error} Name its class in a CONFIG, before the checkpoint.",)
+            raise
+        if given is not None or images is not None:
+            return given
+        if network.input_size is None:
+            raise ArgumentError(
+                f"The {network.name} in {shown(self._checkpoint)} is for images that are not "
+                "square. Pass their size as --input-size."
+            )
+        return list(network.input_size)
+
+    @contextmanager
+    def _reading(self) -> Iterator[tuple[nn.Module, Stored]]:
+        source, key, trust = self._checkpoint, self._key, self._trust
+        if self._backbone is None:
+            with reading_network(source, key=key, trust=trust) as (stored, found):
+                yield recognised.build(found), stored
+        else:
+            model = ModuleRegistry().create(self._backbone)
+            with reading(source, model, key=key, strict=True, trust=trust) as stored:
+                yield model, stored
+
+    def build(self, precision: str | None) -> tuple[nn.Module, str]:
         """`precision` is "float", "int8", or None for the checkpoint's own."""
-        model = ModuleRegistry().create(self._backbone)
-        with reading(checkpoint, model, key=key, strict=True, trust=trust) as stored:
+        with self._reading() as (model, stored):
             is_quantized = stored.is_compressed or any(map(is_nncf_key, stored.state))
             if precision == "int8" and not is_quantized and self._images is None:
                 raise ArgumentError(

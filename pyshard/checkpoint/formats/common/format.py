@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from pyshard.checkpoint.contents import Contents, Convention, Head, Reading
+from pyshard.checkpoint.formats.common import torch_run
 from pyshard.checkpoint.formats.common.folder import Folder
 from pyshard.checkpoint.leftovers import Leftovers, PerRank, Record
+from pyshard.checkpoint.run import Run, Tensors
 from pyshard.checkpoint.streaming.sink import Sink
 from pyshard.partition import Partition, require_no_empty_rank
 
@@ -62,6 +64,10 @@ class Format(ABC):
     def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Reading:
         """Headers only: no tensor data."""
 
+    def run(self, contents: Contents, weights: Tensors) -> Run:
+        """What contents of this origin hold beside the head. `weights` are their backbone's."""
+        return torch_run.read(contents, weights)
+
     def reading(
         self,
         folder: Folder,
@@ -113,6 +119,11 @@ class WritableFormat(Format):
     manifest: str | None = None
     # With a manifest: the pattern of the other files' names.
     unique_names: str | None = None
+
+    @property
+    def read_as(self) -> str:
+        """The format that its files are found to be in."""
+        return self.name
 
     def partition(self, num_classes: int, world_size: int) -> Partition:
         return require_no_empty_rank(Partition.balanced(num_classes, world_size), self.name)

@@ -4,18 +4,15 @@ Their optimizer state has the same form. A head that is not sharded is the model
 so its state is the end of the last buffer.
 """
 
-import math
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from numpy.typing import NDArray
-
 from pyshard.checkpoint.containers.paddle_file import dynamic, unwrap
 from pyshard.checkpoint.optimizer_state import Entry, OptimizerState
-from pyshard.checkpoint.streaming.lazy import InMemory, Joined, LazyArray, zeros
-from pyshard.checkpoint.streaming.reader import Reader
-from pyshard.checkpoint.streaming.stored import StoredArray
+from pyshard.checkpoint.streaming.lazy import Joined, LazyArray, zeros
+from pyshard.checkpoint.streaming.views import flattened, reshaped
 
 _NAME = re.compile(r"fused_param_(\d{1,9})")
 _ALIGNMENT = 256
@@ -61,11 +58,55 @@ def _in_last_buffer(optimizer: OptimizerState, model: Sequence[LazyArray]) -> li
     return [] if waiting else members
 
 
-def _part(vector: LazyArray, start: int, shape: tuple[int, ...]) -> LazyArray:
-    if isinstance(vector, StoredArray):
-        offset = vector.offset + start * vector.dtype.itemsize
-        return StoredArray(vector.payload, vector.dtype, shape, offset=offset)
-    return InMemory(vector.load()[start : start + math.prod(shape)].reshape(shape))
+def _members(model: Sequence[LazyArray]) -> list[list[int]]:
+    """Each buffer's parameters, by index. A buffer has one dtype."""
+    members: list[list[int]] = []
+    filling: dict[str, list[int]] = {}
+    sizes: Counter[str] = Counter()
+    for index, parameter in enumerate(model):
+        dtype = parameter.dtype.name
+        if dtype not in filling:
+            filling[dtype] = []
+            members.append(filling[dtype])
+        filling[dtype].append(index)
+        sizes[dtype] += parameter.nbytes
+        if sizes[dtype] >= FULL_BYTES:
+            del filling[dtype], sizes[dtype]
+    return members
+
+
+def split(optimizer: OptimizerState, model: Sequence[LazyArray]) -> list[Entry] | None:
+    """Each parameter's own entry. None unless the buffers are as these parameters would fill."""
+    names, members = buffers(optimizer), _members(model)
+    if names != optimizer.parameters or len(optimizer.groups) != 1 or len(names) != len(members):
+        return None
+    entries: list[Entry] = [{} for _ in model]
+    for name, indices in zip(names, members, strict=True):
+        whole, start = optimizer.entries.get(name, {}), 0
+        if length(optimizer, name) != sum(padded_length(model[index]) for index in indices):
+            return None
+        for index in indices:
+            entries[index] = dict(whole)
+            for key, vector in _vectors(whole).items():
+                entries[index][key] = reshaped(vector, model[index].shape, start)
+            start += padded_length(model[index])
+    return entries
+
+
+def join(model: Sequence[LazyArray], values: Sequence[LazyArray | None]) -> dict[str, LazyArray]:
+    """Each buffer's vector, from one kind of state for each parameter. None stands for zeros."""
+    vectors: dict[str, LazyArray] = {}
+    for number, indices in enumerate(_members(model)):
+        parts = []
+        for index in indices:
+            parts += _padded(values[index], model[index], model[index].dtype)
+        vectors[f"fused_param_{number}"] = Joined(parts)
+    return vectors
+
+
+def _padded(values: LazyArray | None, parameter: LazyArray, dtype: Any) -> list[LazyArray]:
+    parts = [flattened(values)] if values else []
+    return [*parts, zeros((padded_length(parameter) - sum(part.rows for part in parts),), dtype)]
 
 
 def take_head(
@@ -79,25 +120,11 @@ def take_head(
     start = length(optimizer, last) - padded_length(weight)
     rest, own = dict(optimizer.entries[last]), dict(optimizer.entries[last])
     for name, vector in _vectors(rest).items():
-        own[name] = _part(vector, start, weight.shape)
-        rest[name] = dynamic(f"{last}_{name}", _part(vector, 0, (start,)))
+        own[name] = reshaped(vector, weight.shape, start)
+        rest[name] = dynamic(f"{last}_{name}", reshaped(vector, (start,)))
     if len(members) == 1:
         return optimizer.without([last]), own
     return optimizer.with_entry(last, rest), own
-
-
-class _Flat(LazyArray):
-    """A matrix's rows, end to end."""
-
-    def __init__(self, matrix: LazyArray) -> None:
-        self.matrix = matrix
-        self.shape, self.dtype = (math.prod(matrix.shape),), matrix.dtype
-
-    def fill(self, start: int, out: NDArray[Any], reader: Reader) -> None:
-        width = self.matrix.shape[1]
-        rows = range(start // width, -(-(start + len(out)) // width))
-        values = self.matrix.chunk(rows, reader, "flattened").reshape(-1)
-        out[...] = values[start % width :][: len(out)]
 
 
 def put_head(
@@ -117,10 +144,6 @@ def put_head(
     entry = dict(optimizer.entries[last])
     for key, vector in _vectors(entry).items():
         own = state.get(key) or (weight if key == "master_param" else None)
-        parts: list[LazyArray] = [_Flat(own)] if own else []
-        rest = padded_length(weight) - sum(part.rows for part in parts)
         before = vector if name == last else zeros((0,), vector.dtype)
-        entry[key] = dynamic(
-            f"{name}_{key}", Joined([before, *parts, zeros((rest,), vector.dtype)])
-        )
+        entry[key] = dynamic(f"{name}_{key}", Joined([before, *_padded(own, weight, vector.dtype)]))
     return optimizer.with_entry(name, entry)

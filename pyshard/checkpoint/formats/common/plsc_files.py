@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pyshard.checkpoint.containers.paddle_file import NAME_TABLE, unwrap
-from pyshard.checkpoint.formats.common import fused, layer
+from pyshard.checkpoint.formats.common import fused, layer, plsc_schedules
 from pyshard.checkpoint.formats.common.folder import Folder, Series, require_same
 from pyshard.checkpoint.formats.common.shards import Shard, require_matrices
-from pyshard.checkpoint.inert.tree import Instance, checked
+from pyshard.checkpoint.inert.tree import checked
 from pyshard.checkpoint.optimizer_state import (
     Entry,
     Group,
@@ -55,6 +55,17 @@ def arrays(params: dict[str, Any]) -> dict[str, LazyArray]:
     return {key: array for key, value in params.items() if (array := unwrap(value))}
 
 
+def parameters(params: dict[str, Any]) -> dict[str, LazyArray]:
+    """As the optimizer has them: each once, though a model may hold it under two names."""
+    table = params.get(NAME_TABLE, {})
+    first_keys: dict[str, str] = {}
+    stored = arrays(params)
+    for key in stored:
+        variable = table.get(key)
+        first_keys.setdefault(variable if type(variable) is str else key, key)
+    return {key: stored[key] for key in first_keys.values()}
+
+
 def without_copies(params: dict[str, Any], key: str, variable: str) -> dict[str, Any]:
     """At sample ratio 1, `sub_weight` is the centres again. PLSC never loads it."""
     table = checked(params.get(NAME_TABLE, {}), dict)
@@ -63,6 +74,11 @@ def without_copies(params: dict[str, Any], key: str, variable: str) -> dict[str,
     kept = {name: value for name, value in params.items() if name not in copies - {key}}
     kept[NAME_TABLE] = {name: other for name, other in table.items() if name not in copies - {key}}
     return kept
+
+
+def settings_of(group: Group) -> dict[str, Any]:
+    rate = plsc_schedules.attributes(group.get("lr")).get("last_lr", group.get("lr"))
+    return plain_settings({**group, "lr": rate})
 
 
 def checked_optimizer(tree: Any) -> OptimizerState:
@@ -94,13 +110,11 @@ class Rank:
 
     @property
     def schedule(self) -> dict[str, Any]:
-        rate = self.group.get("lr")
-        return rate.state if isinstance(rate, Instance) and isinstance(rate.state, dict) else {}
+        return plsc_schedules.attributes(self.group.get("lr"))
 
     @property
     def settings(self) -> dict[str, Any]:
-        rate = self.schedule.get("last_lr", self.group.get("lr"))
-        return plain_settings({**self.group, "lr": rate})
+        return settings_of(self.group)
 
     @property
     def step(self) -> int | None:
@@ -201,7 +215,7 @@ def _unfused(
 ) -> OptimizerState:
     """The head's state gets an entry of its own, or else no stale copy of it is left."""
     weight = rank.tensors["weight"].array
-    backbone = list(arrays(params).values())
+    backbone = list(parameters(params).values())
     if rank.is_last and (taken := fused.take_head(optimizer, backbone, weight)):
         settings = optimizer.groups[0]
         rest, entry = taken

@@ -97,15 +97,19 @@ def _head_group(stored: OptimizerState, head: Head) -> Group:
         is_same_kind = ("betas" in backbone) == is_adam
         if is_same_kind or not head.optimizer_state:
             return _overridden(backbone, head.settings)
+    return new_group(head.settings, is_adam=is_adam)
 
+
+def new_group(settings: dict[str, Any], *, is_adam: bool) -> Group:
+    """With everything that torch's optimizers and schedulers read from one."""
     defaults = _ADAMW if is_adam else _SGD
-    guessed = {name: defaults[name] for name in ("lr", "weight_decay") if name not in head.settings}
+    guessed = {name: defaults[name] for name in ("lr", "weight_decay") if name not in settings}
     if guessed:
         warn(
             f"The source does not record its optimizer's settings, so the output has {guessed}. "
             "Loading it replaces the trainer's own: set them again afterwards if they differ."
         )
-    group = _overridden(defaults, head.settings) | _COMMON
+    group = _overridden(defaults, settings) | _COMMON
     if is_adam:
         group |= _ADAMW_FLAGS
     return group | {"initial_lr": group["lr"]}

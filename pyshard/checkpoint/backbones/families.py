@@ -1,0 +1,192 @@
+"""Each trainer's class for a network that we know, as a map from arcface_torch's names."""
+
+from dataclasses import replace
+
+from pyshard.checkpoint.backbones.family import Family, NameMap
+from pyshard.checkpoint.backbones.networks import IResNet, Mbf
+
+TORCH_IRESNET = Family(title="arcface_torch's iresnet", network=IResNet)
+TORCH_MBF = Family(title="arcface_torch's MobileFaceNet", network=Mbf)
+
+IR = Family(
+    title="the IR net of TFace, AdaFace and CVLface",
+    network=IResNet,
+    names=NameMap(
+        layers={
+            "conv1": "input_layer.0",
+            "bn1": "input_layer.1",
+            "prelu": "input_layer.2",
+            "block.bn1": "body.{block}.res_layer.0",
+            "block.conv1": "body.{block}.res_layer.1",
+            "block.bn2": "body.{block}.res_layer.2",
+            "block.prelu": "body.{block}.res_layer.3",
+            "block.conv2": "body.{block}.res_layer.4",
+            "block.bn3": "body.{block}.res_layer.5",
+            "block.downsample.0": "body.{block}.shortcut_layer.0",
+            "block.downsample.1": "body.{block}.shortcut_layer.1",
+            "bn2": "output_layer.0",
+            "fc": "output_layer.3",
+            "features": "output_layer.4",
+        }
+    ),
+    # Its first shortcut only subsamples, and its last norm has no scale or bias.
+    optional=(("layer1.0.downsample.",), ("features.weight", "features.bias")),
+)
+
+# What Paddle calls a layer's tensors in a state dict, and its variables if they get no name.
+_KEYS = {
+    "norm.running_mean": "{layer}._mean",
+    "norm.running_var": "{layer}._variance",
+    "slope.weight": "{layer}._weight",
+}
+_VARIABLES = {
+    "conv.weight": "{layer}.w_0",
+    "norm.weight": "{layer}.w_0",
+    "norm.bias": "{layer}.b_0",
+    "norm.running_mean": "{layer}.w_1",
+    "norm.running_var": "{layer}.w_2",
+    "slope.weight": "{layer}.w_0",
+    "linear.weight": "{layer}.w_0",
+    "linear.bias": "{layer}.b_0",
+}
+
+PLSC_IRESNET = Family(
+    title="PLSC's IResNet",
+    network=IResNet,
+    names=NameMap(leaves=_KEYS),
+    linear="columns",
+    variables=NameMap(
+        layers={
+            "conv": "conv2d_{count}",
+            "norm": "batch_norm2d_{count}",
+            "slope": "p_re_lu_{count}",
+            "fc": "linear_0",
+            "features": "batch_norm1d_0",
+        },
+        leaves=_VARIABLES,
+        shortcut_first=True,
+    ),
+    resets_last_scale=True,
+)
+PLSC_MBF = replace(
+    PLSC_IRESNET,
+    title="PLSC's MobileFaceNet_base",
+    network=Mbf,
+    builds=("mbf",),  # Its MobileFaceNet_large fails when it is built.
+    resets_last_scale=False,
+)
+
+
+def _fres_names(unit: str) -> NameMap:
+    return NameMap(
+        layers={
+            "conv1": "conv1",
+            "bn1": "bn_conv1",
+            "slope": "p_re_lu_{count}",
+            "block.bn1": f"bn_{unit}_before",
+            "block.conv1": f"res{unit}_branch2a",
+            "block.bn2": f"bn{unit}_branch2a",
+            "block.conv2": f"res{unit}_branch2b",
+            "block.bn3": f"bn{unit}_branch2b",
+            "block.downsample.0": f"res{unit}_branch1",
+            "block.downsample.1": f"bn{unit}_branch1",
+            "bn2": "bn_fc_1",
+            "features": "bn_fc_2",
+        },
+        leaves={
+            **_VARIABLES,
+            "conv.weight": "{layer}_weights",
+            "norm.weight": "{layer}_scale",
+            "norm.bias": "{layer}_offset",
+            "norm.running_mean": "{layer}_mean",
+            "norm.running_var": "{layer}_variance",
+        },
+    )
+
+
+def _plsc_23_names(block: str) -> NameMap:
+    return NameMap(
+        layers={
+            "conv1": "conv._conv",
+            "bn1": "conv._batch_norm",
+            "block.bn1": f"{block}._batch_norm",
+            "block.conv1": f"{block}.conv0._conv",
+            "block.bn2": f"{block}.conv0._batch_norm",
+            "block.prelu": f"{block}.prelu",
+            "block.conv2": f"{block}.conv1._conv",
+            "block.bn3": f"{block}.conv1._batch_norm",
+            "block.downsample.0": f"{block}.short._conv",
+            "block.downsample.1": f"{block}.short._batch_norm",
+            "bn2": "fc._batch_norm_1",
+            "fc": "fc.fc",
+            "features": "fc._batch_norm_2",
+        },
+        leaves=_KEYS,
+    )
+
+
+PLSC_23 = Family(
+    title="PLSC 2.3's IResNet",
+    network=IResNet,
+    names=_plsc_23_names("block_list.{block}"),
+    linear="columns",
+    copies=(_plsc_23_names("res{next_stage}_{ordinal}"), r"res\d_\d+\."),
+    variables=_fres_names("{next_stage}_{ordinal}"),
+)
+
+PLSC_22 = Family(
+    title="PLSC 2.2's FresResNet",
+    network=IResNet,
+    names=_fres_names("{next_stage}{letter}"),
+    linear="columns",
+    builds=("iresnet50", "iresnet100"),
+)
+PLSC_22_STATIC = replace(
+    PLSC_22,
+    title="PLSC 2.2's static FresResNet",
+    names=NameMap(
+        layers={
+            "conv": "conv2d_{count}",
+            "norm": "batch_norm_{count}",
+            "slope": "prelu_{count}",
+            "fc": "fc_0",
+        },
+        leaves=_VARIABLES,
+    ),
+    slopes="nhwc",
+)
+PLSC_22_STATIC_NCHW = replace(PLSC_22_STATIC, slopes="nchw")
+ARCFACE_PADDLE = replace(PLSC_22, title="arcface_paddle's FresResNet", slopes="shared")
+ARCFACE_PADDLE_STATIC = replace(
+    PLSC_22_STATIC, title="arcface_paddle's static FresResNet", slopes="shared"
+)
+
+MOBILEFACENET_128 = Family(
+    title="the MobileFaceNet_128 of arcface_paddle and PLSC 2.2",
+    network=Mbf,
+    names=NameMap(
+        layers={"norm": "batch_norm2d_{count}", "slope": "p_re_lu_{count}"},
+        leaves={
+            **_VARIABLES,
+            "conv.weight": "create_parameter_{parameter}.w_0",
+            "norm.weight": "create_parameter_{parameter}.w_0",
+            "norm.bias": "create_parameter_{parameter}.w_0",
+            "linear.weight": "create_parameter_{parameter}.w_0",
+        },
+    ),
+    linear="convolution",
+    builds=("mbf with scale 1",),
+)
+
+TORCH_FAMILIES = (TORCH_IRESNET, TORCH_MBF, IR)
+PADDLE_FAMILIES = (
+    PLSC_IRESNET,
+    PLSC_MBF,
+    PLSC_23,
+    PLSC_22,
+    PLSC_22_STATIC,
+    PLSC_22_STATIC_NCHW,
+    ARCFACE_PADDLE,
+    ARCFACE_PADDLE_STATIC,
+    MOBILEFACENET_128,
+)

@@ -1,0 +1,110 @@
+"""A backbone and its optimizer state, between a family's names and layout and arcface_torch's."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pyshard.checkpoint.backbones.family import Family
+from pyshard.checkpoint.backbones.networks import Network, Tensor
+from pyshard.checkpoint.backbones.recognition import Found
+from pyshard.checkpoint.run import Run, Tensors
+from pyshard.checkpoint.streaming import views
+from pyshard.checkpoint.streaming.lazy import Converted, InMemory, LazyArray, zeros
+
+_FLOAT32 = np.dtype(np.float32)
+_EPSILON = 1e-5
+_COUNTER = "num_batches_tracked"
+
+
+def _is_matrix(tensor: Tensor) -> bool:
+    return tensor.layer.kind == "linear" and tensor.leaf == "weight"
+
+
+def _as_torch(array: LazyArray, tensor: Tensor, family: Family) -> LazyArray:
+    if _is_matrix(tensor) and family.linear == "columns":
+        return views.transposed(array)
+    if tensor.layer.kind == "slope" and family.slopes == "shared":
+        return views.Repeated(array, tensor.shape)
+    return views.reshaped(array, tensor.shape)
+
+
+def _as_stored(array: LazyArray, tensor: Tensor, family: Family) -> LazyArray:
+    if _is_matrix(tensor) and family.linear == "columns":
+        return views.transposed(array)
+    return views.reshaped(array, family.shape(tensor))
+
+
+def _neutral(tensor: Tensor) -> LazyArray:
+    """The values with which a layer passes its input on unchanged."""
+    if tensor.layer.kind == "conv":
+        return InMemory(np.eye(tensor.shape[0], dtype=_FLOAT32).reshape(tensor.shape))
+    value = {"weight": 1, "running_var": 1 - _EPSILON}.get(tensor.leaf, 0)
+    return InMemory(np.full(tensor.shape, value, _FLOAT32))
+
+
+def _changed(moments: Tensors, change: Callable[..., LazyArray], *args: Any) -> Tensors:
+    return {name: change(array, *args) for name, array in moments.items()}
+
+
+def to_torch(run: Run, found: Found) -> Run:
+    """With every entry of arcface_torch's state dict, in its order."""
+    weights, moments = {}, {}
+    for tensor in found.network.tensors:
+        stored = found.keys.get(tensor.key)
+        if stored is None:
+            weights[tensor.key] = _neutral(tensor)
+        else:
+            weights[tensor.key] = _as_torch(run.weights[stored], tensor, found.family)
+        if stored in run.moments and tensor.is_parameter:
+            moments[tensor.key] = _changed(run.moments[stored], _as_torch, tensor, found.family)
+        if tensor.leaf == "running_var":
+            counter = run.weights.get((stored or "").replace(tensor.leaf, _COUNTER))
+            if counter is None or counter.shape != ():
+                counter = zeros((), np.int64)
+            weights[f"{tensor.layer.name}.{_COUNTER}"] = counter
+    return replace(run, weights=weights, moments=moments, variables={})
+
+
+def from_torch(run: Run, network: Network, family: Family) -> Run:
+    """The reverse. Each parameter gets optimizer state, since Paddle's trainers insist on it."""
+    names = family.names.of(network)
+    weights, moments = {}, {}
+    for tensor in network.tensors:
+        name = names[tensor.key]
+        weights[name] = _as_stored(run.weights[tensor.key], tensor, family)
+        if tensor.is_parameter:
+            stored = _changed(run.moments.get(tensor.key, {}), _as_stored, tensor, family)
+            nothing = zeros(family.shape(tensor), _FLOAT32)
+            moments[name] = {each: stored.get(each, nothing) for each in run.moment_names}
+
+    variables = family.variables.of(network) if family.variables else {}
+    table = {names[key]: variable for key, variable in variables.items()}
+    if family.copies:
+        copies = {new: names[key] for key, new in family.copies[0].of(network).items()}
+        weights = _with_copies(weights, copies)
+        table = {name: table[copies.get(name, name)] for name in weights}
+    return replace(run, weights=weights, moments=moments, variables=table)
+
+
+def _with_copies(weights: Tensors, originals: Mapping[str, str]) -> Tensors:
+    """The copies of the blocks' tensors come straight after the last block."""
+    copies = {name: weights[old] for name, old in originals.items() if name != old}
+    last = originals[next(reversed(copies))]
+    ordered = {}
+    for name, array in weights.items():
+        ordered[name] = array
+        if name == last:
+            ordered |= copies
+    return ordered
+
+
+def in_float32(run: Run) -> Run:
+    """Mixed precision is the trainer's business, and each takes float32."""
+
+    def widened(array: LazyArray) -> LazyArray:
+        return array if array.dtype in (_FLOAT32, np.int64) else Converted(array, _FLOAT32)
+
+    moments = {name: _changed(each, widened) for name, each in run.moments.items()}
+    return replace(run, weights=_changed(run.weights, widened), moments=moments)

@@ -1,0 +1,91 @@
+"""What a checkpoint holds beside the head, in a form that is no trainer's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from pyshard.checkpoint.streaming.lazy import LazyArray
+
+Tensors = dict[str, LazyArray]
+ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Polynomial(NamedTuple):
+    """A rate that rises evenly from 0 to `peak` at step `warmup`, and falls to 0 at `total`."""
+
+    peak: float
+    warmup: int
+    total: int
+    power: float
+
+    @staticmethod
+    def checked(peak: Any, warmup: Any, total: Any, power: Any) -> "Polynomial | None":
+        """From values in a file."""
+        values = peak, warmup, total, power
+        if not all(type(value) in (int, float) and 0 <= value < 2**63 for value in values):
+            return None
+        if int(warmup) >= int(total) or power > 64:
+            return None
+        return Polynomial(float(peak), int(warmup), int(total), float(power))
+
+    def rate(self, step: int) -> float:
+        """After that many steps."""
+        if step < self.warmup:
+            return self.peak * step / self.warmup
+        left = max(0, self.total - step) / (self.total - self.warmup)
+        return float(self.peak * left**self.power)
+
+    def __str__(self) -> str:
+        return f"from {self.peak:g} down to 0 at step {self.total:,}, with power {self.power:g}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    # The backbone's parameters and statistics, in the model's order.
+    weights: Tensors
+    # By a weight's name: its "momentum", or its ADAM_MOMENTS.
+    moments: dict[str, Tensors] = field(default_factory=dict)
+    # The optimizer's plain settings under torch's names, and Adam's count of updates.
+    settings: dict[str, Any] = field(default_factory=dict)
+    adam_step: int | None = None
+    # Of the backbone's gradient. Only PLSC records it, and it and arcface_torch usually have this.
+    clip_norm: float | None = 5.0
+    # How many of each are complete.
+    epochs: int | None = None
+    steps: int | None = None
+    # None if it is of another shape, or not recorded. The schedule has a step count of its own.
+    schedule: Polynomial | None = None
+    schedule_step: int | None = None
+    # Paddle's name for each weight's variable, where the weights go by other names.
+    variables: dict[str, str] = field(default_factory=dict)
+    # What the checkpoint holds but this cannot, as sentences.
+    lost: Sequence[str] = ()
+
+    @property
+    def is_adam(self) -> bool:
+        has_moments = any("exp_avg_sq" in each for each in self.moments.values())
+        return has_moments or "betas" in self.settings
+
+    @property
+    def moment_names(self) -> tuple[str, ...]:
+        return ADAM_MOMENTS if self.is_adam else ("momentum",)
+
+    @property
+    def rate(self) -> float | None:
+        rate = self.settings.get("lr")
+        return rate if isinstance(rate, int | float) else None
+
+    def for_head(self, settings: dict[str, Any]) -> "Run":
+        """With a head's settings. If its rate is another, its schedule is in proportion."""
+        own = replace(self, settings=self.settings | settings)
+        if ("betas" in settings) != self.is_adam:
+            return self
+        if self.schedule is None or not self.rate or own.rate in (None, self.rate):
+            return own
+        peak = self.schedule.peak * settings["lr"] / self.rate
+        return replace(own, schedule=self.schedule._replace(peak=peak))
+
+    @property
+    def position(self) -> int:
+        """Where in its schedule it is."""
+        return (self.steps or 0) if self.schedule_step is None else self.schedule_step

@@ -1,0 +1,71 @@
+"""A backbone from its stored weights alone."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from pyshard.checkpoint.backbones import networks
+from pyshard.checkpoint.backbones.locating import UnknownNetworkError
+from pyshard.checkpoint.backbones.names import is_nncf_key
+from pyshard.checkpoint.backbones.recognition import Found
+from pyshard.checkpoint.operations.one_save import Hold, on_one_save
+from pyshard.errors import warn
+from pyshard.models.iresnet import IResNet
+from pyshard.models.loading import fill, float_part
+from pyshard.models.mbf import Mbf
+from pyshard.models.modules import freeze
+from pyshard.models.stored import reading_network
+
+
+def build(found: Found) -> nn.Module:
+    """Ready to be filled. What the stored class lacks is frozen, so that it has no effect."""
+    network = found.network
+    model: nn.Module
+    # Initial values would take longer than the loading, and move the caller's random stream.
+    with torch.device("meta"):
+        if isinstance(network, networks.IResNet):
+            model = IResNet(network)
+        else:
+            assert isinstance(network, networks.Mbf)
+            model = Mbf(network)
+    model.to_empty(device="cpu")
+    for name, buffer in model.named_buffers():
+        if name.endswith("num_batches_tracked"):
+            buffer.zero_()
+    parameters = dict(model.named_parameters())
+    for key in found.lacking:
+        if key in parameters:
+            parameters[key].requires_grad_(False)
+        elif key.endswith("running_mean"):
+            freeze(model.get_submodule(key.rpartition(".")[0]))
+    return model.eval()
+
+
+def load_backbone(src: Any, *, key: str | None = None) -> nn.Module:
+    """Recognise the network in a run or a weights file, and return it loaded, in eval mode.
+
+    It is on the CPU, in float32, and has arcface_torch's key names, whichever trainer saved it.
+    A PyshardWarning says if it expects BGR images.
+
+    Args:
+        src: A file, a checkpoint's folder, an fsspec URL, or an opened Checkpoint.
+        key: The part that holds it, such as "state_dict.ema", if there are several networks.
+    """
+
+    def attempt(_: Hold) -> nn.Module:
+        with reading_network(src, key=key, trust=False) as (stored, found):
+            if any(map(is_nncf_key, stored.state)):
+                warn(
+                    f"{stored.name} is quantized, and only its float weights are loaded. For the "
+                    "quantizers, use restore_quantized."
+                )
+            model = build(found)
+            fill(model, float_part(stored.state), stored, strict=True)
+            return model
+
+    try:
+        return on_one_save([src], attempt)
+    except UnknownNetworkError as error:
+        error.args = (f"{error} Build the model yourself, and fill it with load_checkpoint.",)
+        raise
