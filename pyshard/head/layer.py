@@ -1,6 +1,7 @@
 """What a head is in every framework: its arguments, its step, and the loss at the end of it."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from pyshard.errors import ArgumentTypeError, integer, number
@@ -64,6 +65,10 @@ class HeadLayer(ABC):
         return int(self._shard.ranks.rank)
 
     @abstractmethod
+    def _mark(self) -> None:
+        """Tell `weight` which shard it is."""
+
+    @abstractmethod
     def _allocators(self, backend: Any) -> tuple[Allocator, Allocator]:
         """For the logits, and for the sampled rows."""
 
@@ -94,6 +99,14 @@ class HeadLayer(ABC):
         return f"{self.embedding_size}, {self.num_classes}, sample_rate={self.sample_rate}, {shard}"
 
 
+# What saving and loading need of a head. As its methods, these would be public.
+
+
 def own_shard(head: HeadLayer) -> Shard[Any]:
-    """As a method, this would be public."""
     return head._shard  # noqa: SLF001
+
+
+def reseed(head: HeadLayer, seed: int) -> None:
+    """Take samples as a head with that seed does."""
+    head._shard = replace(own_shard(head), seed=seed)  # noqa: SLF001
+    head._mark()  # noqa: SLF001

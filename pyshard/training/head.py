@@ -226,13 +226,6 @@ def resumable_state(head: PartialFC) -> dict[str, Any]:
     return state | {"draw": head._draw}  # noqa: SLF001
 
 
-def reseed(head: PartialFC, seed: int) -> None:
-    """Take samples as a head with that seed does."""
-    shard = replace(own_shard(head), seed=seed)
-    head._shard = shard  # noqa: SLF001
-    mark(head.weight, shard)
-
-
 def split(head: PartialFC, ranks: Ranks) -> None:
     """Keep this rank's classes of a whole head. One on the meta device draws them, on the host."""
     partition = Partition.balanced(head.num_classes, ranks.size)

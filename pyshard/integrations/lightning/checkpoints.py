@@ -152,7 +152,7 @@ class SavedFolder:
         heads = _named(self._heads)
         if len(heads) == len(source.heads) == 1:  # It may have been renamed.
             heads = {source.head_name: next(iter(heads.values()))}
-        places = {head.weight: indices.get(name) for name, head in heads.items()}
+        places = {id(head.weight): indices.get(name) for name, head in heads.items()}
         stored = OptimizerState(state)
         if not optimizer_state.load_shared(optimizer, stored, places, set(indices.values())):
             return

@@ -8,7 +8,7 @@ from pyshard.head.layer import own_shard
 from pyshard.training.collectives import Ranks
 from pyshard.training.ddp import exclude_from_ddp
 from pyshard.training.head import PartialFC, split
-from pyshard.training.state.capture import per_class_entries
+from pyshard.training.state.inventory import per_class_entries
 
 
 def heads_in(module: nn.Module) -> dict[str, PartialFC]:

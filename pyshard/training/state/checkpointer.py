@@ -22,14 +22,14 @@ from pyshard.errors import (
     listed,
     warn,
 )
+from pyshard.head.state.capture import capture
 from pyshard.storage.paths import PathLike, locate
 from pyshard.training.collectives import Ranks
 from pyshard.training.placement import require_same_processes
 from pyshard.training.preemption import HeldSignal
 from pyshard.training.state.background import BackgroundSave
-from pyshard.training.state.capture import capture
 from pyshard.training.state.host_copy import HostMemory
-from pyshard.training.state.inventory import Inventory
+from pyshard.training.state.inventory import TorchInventory
 from pyshard.training.state.loading import load_training_state
 
 # How long a rank waits for the slowest upload. A rank that dies is noticed at once.
@@ -142,7 +142,7 @@ class Checkpointer:
         self._meet("save")
         self.wait()
         number = self._agreed(step)
-        inventory = self._ranks.each(lambda: Inventory(state, self._ranks.group))
+        inventory = self._ranks.each(lambda: TorchInventory(state, self._ranks.group))
         snapshot = capture(inventory)
         snapshot = self._ranks.each(lambda: memory.copy(snapshot, inventory.device))
         if later := sorted(each for each in self._found - self._damaged if each > number):

@@ -1,12 +1,11 @@
-"""Saving training in three steps: capture, write and commit."""
+"""Saves torch's objects. `head.state.capture` does the work."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from pyshard.checkpoint.operations.snapshot import commit, write
-from pyshard.storage.paths import PathLike, locate
-from pyshard.training.state.capture import capture
-from pyshard.training.state.inventory import Inventory
+from pyshard.head.state.capture import save
+from pyshard.storage.paths import PathLike
+from pyshard.training.state.inventory import TorchInventory
 
 
 def save_training_state(path: PathLike, state: Mapping[str, Any], *, group: Any = None) -> None:
@@ -15,9 +14,4 @@ def save_training_state(path: PathLike, state: Mapping[str, Any], *, group: Any 
     A collective call. `state` names heads, objects with a `state_dict`, and plain values. Each
     rank writes its own classes and random state; all else is taken from rank 0.
     """
-    inventory = Inventory(state, group)
-    ranks = inventory.ranks
-    destination = ranks.each(lambda: locate(path, "path"))
-    snapshot = capture(inventory)
-    with write(snapshot, destination, ranks) as written:
-        commit(snapshot, written, ranks)
+    save(path, TorchInventory(state, group))

@@ -6,21 +6,23 @@ from typing import Any
 from pyshard.checkpoint import containers
 from pyshard.checkpoint.backbones import choosing
 from pyshard.checkpoint.backbones.choosing import Choice, SeveralFitError
-from pyshard.checkpoint.backbones.matching import Match
+from pyshard.checkpoint.backbones.matching import Match, Shape, match
 from pyshard.checkpoint.formats.plain import PLAIN
 from pyshard.checkpoint.opened import Opened
 from pyshard.errors import CheckpointError, WeightsError, listed, warn
-from pyshard.training.state import modules
+
+# Of each entry in a live module's state dict.
+Shapes = Mapping[str, Shape]
 
 
-def under_key(own: Mapping[str, Any], source: Opened, stored_key: str, name: str) -> Match:
+def under_key(own: Shapes, source: Opened, stored_key: str, name: str) -> Match:
     """What is stored under that key, or the part of it that fits. Errors speak of state[name]."""
     others = [key for key in source.contents.state if key != stored_key]
     return _match(own, _choose(own, source, stored_key, others), source, stored_key, name)
 
 
 def anywhere(
-    own: Mapping[str, Any],
+    own: Shapes,
     source: Opened,
     stored_key: str | None,
     name: str,
@@ -37,7 +39,7 @@ def anywhere(
             raise
         except WeightsError:
             return None
-        return modules.match(own, choice.part.state) if choice and choice.is_exact else None
+        return match(own, choice.part.state) if choice and choice.is_exact else None
     choice = _choose(own, source, stored_key, taken)
     found = _match(own, choice, source, stored_key, name)
     if choice is not None and choice.part.path[0] != stored_key:
@@ -48,9 +50,9 @@ def anywhere(
     return found
 
 
-def chosen(own: Mapping[str, Any], source: Opened, key: str, name: str) -> Match:
+def chosen(own: Shapes, source: Opened, key: str, name: str) -> Match:
     """The part that the user has named."""
-    choice = choosing.choose(modules.shapes(own), _tree(source), str(source.location), key=key)
+    choice = choosing.choose(own, _tree(source), str(source.location), key=key)
     return _match(own, choice, source, key, name)
 
 
@@ -62,12 +64,12 @@ def _tree(source: Opened) -> Any:
 
 
 def _choose(
-    own: Mapping[str, Any], source: Opened, stored_key: str | None, without: Collection[str]
+    own: Shapes, source: Opened, stored_key: str | None, without: Collection[str]
 ) -> Choice | None:
     if not own:
         return None
     return choosing.choose(
-        modules.shapes(own),
+        own,
         _tree(source),
         str(source.location),
         usual_key=stored_key,
@@ -75,12 +77,10 @@ def _choose(
     )
 
 
-def _match(
-    own: Mapping[str, Any], choice: Choice | None, source: Opened, stored_key: str, name: str
-) -> Match:
+def _match(own: Shapes, choice: Choice | None, source: Opened, stored_key: str, name: str) -> Match:
     # A module may have no tensors, and still have a state dict.
     stored = choice.part.state if choice else source.contents.state.get(stored_key)
-    found = modules.match(own, stored if isinstance(stored, dict) else {})
+    found = match(own, stored if isinstance(stored, dict) else {})
     problems = [f"{each.name} is missing" for each in found.missing]
     problems += [f"{each.name} is unexpected" for each in found.unexpected]
     for each in found.misshapen:

@@ -1,0 +1,149 @@
+"""From a framework's live objects to a snapshot, which holds nothing of that framework's."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from pyshard.checkpoint.contents import BUFFER, Contents, Head
+from pyshard.checkpoint.formats.native import PYSHARD
+from pyshard.checkpoint.leftovers import Leftovers
+from pyshard.checkpoint.operations.snapshot import (
+    RNG,
+    OwnShard,
+    ResumeRecord,
+    Snapshot,
+    commit,
+    write,
+)
+from pyshard.checkpoint.optimizer_state import HeadState, OptimizerState, our_name
+from pyshard.errors import ArgumentError, listed, warn
+from pyshard.head.layer import HeadLayer, own_shard
+from pyshard.head.passes import Array
+from pyshard.head.state import heads
+from pyshard.head.state.inventory import Inventory
+from pyshard.storage.paths import PathLike, locate
+
+
+def save(path: PathLike, inventory: Inventory) -> None:
+    """A collective call."""
+    ranks = inventory.ranks
+    destination = ranks.each(lambda: locate(path, "path"))
+    snapshot = capture(inventory)
+    with write(snapshot, destination, ranks) as written:
+        commit(snapshot, written, ranks)
+
+
+def capture(inventory: Inventory) -> Snapshot:
+    """A collective call. Tensors on the host are not copied."""
+    ranks = inventory.ranks
+    ranks.each(inventory.check)
+    gathered = inventory.gather_sharded()
+
+    def snapshot() -> Snapshot:
+        shards = {name: _shard(head, inventory) for name, head in inventory.heads.items()}
+        return Snapshot(
+            shards=shards,
+            shared=_shared(inventory, shards, gathered) if ranks.rank == 0 else None,
+            random_streams=inventory.trees.inert(inventory.random_streams(), RNG),
+        )
+
+    return ranks.each(snapshot)
+
+
+def _per_class_entries(head: HeadLayer, inventory: Inventory) -> dict[str, Array]:
+    return heads.per_class_entries(head, inventory.head_entries(head), inventory.trees)
+
+
+def _shard(head: HeadLayer, inventory: Inventory) -> OwnShard:
+    key, trees = inventory.optimizer_of(head), inventory.trees
+    state = {} if key is None else inventory.optimizer_entry(inventory.optimizers[key], head.weight)
+    rows = {name: value for name, value in state.items() if trees.is_tensor(value) and value.ndim}
+    if odd := [name for name, value in rows.items() if value.shape != head.weight.shape]:
+        raise ArgumentError(
+            f"The optimizer {key!r} keeps {listed(odd)} for the head, which has another shape than "
+            "the centres, and so cannot be resharded."
+        )
+    tensors = {"weight": trees.lazy(head.weight)}
+    for name in sorted(rows):
+        tensors[our_name(name)] = trees.lazy(rows[name])
+    for name, value in _per_class_entries(head, inventory).items():
+        tensors[BUFFER + name] = trees.lazy(value)
+    return OwnShard(head.partition, tensors)
+
+
+def _without_other_rows(
+    optimizer: OptimizerState, key: str, inventory: Inventory
+) -> OptimizerState:
+    """A head's other per-class parameters have rank 0's rows there, which no other rank may get."""
+    places = inventory.places_in(inventory.optimizers[key])
+    lost = {}
+    for head_name, head in inventory.heads.items():
+        if head.partition.world_size > 1:
+            entries = _per_class_entries(head, inventory)
+            for name, parameter in head.named_parameters():
+                if name in entries and id(parameter) in places:
+                    lost[places[id(parameter)]] = f"{head_name}.{name}"
+    if not any(optimizer.entries.get(index) for index in lost):
+        return optimizer
+    warn(
+        f"The state that {key!r} keeps for {listed(lost.values())} is not saved, and will start "
+        "afresh: of a head's parameters, only the centres have theirs resharded."
+    )
+    return optimizer.without_entries(lost)
+
+
+def _shared(
+    inventory: Inventory, shards: dict[str, OwnShard], gathered: Mapping[str, Any]
+) -> Contents:
+    inert = inventory.trees.inert
+    state = {key: inert(value, f"state[{key!r}]") for key, value in inventory.values.items()}
+    for key in inventory.objects:
+        live = gathered[key] if key in gathered else inventory.state_of(key)
+        state[key] = inert(live, f"state[{key!r}]")
+
+    head_indices = {}
+    head_states: dict[str, HeadState] = {}
+    for key, live_optimizer in inventory.optimizers.items():
+        head_indices[key] = inventory.head_indices(live_optimizer)
+        optimizer = OptimizerState(state[key])
+        for name, index in head_indices[key].items():
+            optimizer, head_state = optimizer.take_head(index)
+            if name in head_states and head_state.per_class:
+                warn(
+                    f"Two optimizers train the head {name!r}. The state that the second, {key!r}, "
+                    "keeps for its classes is not saved."
+                )
+                optimizer = optimizer.without_entries([index])
+            head_states.setdefault(name, head_state)
+        state[key] = _without_other_rows(optimizer, key, inventory).tree
+
+    roles = inventory.roles
+    outlines = {}
+    for name, live_head in inventory.heads.items():
+        head = _with_buffers(shards[name].outline(), live_head, inventory)
+        if name in head_states:
+            head = replace(head, step=head_states[name].step, settings=head_states[name].settings)
+        if inventory.optimizer_of(live_head) == roles["optimizer"]:
+            head = replace(head, parameter=head_indices[roles["optimizer"]][name])
+        outlines[name] = head
+
+    record = ResumeRecord(
+        plain_keys=list(inventory.values),
+        seeds={name: own_shard(head).seed for name, head in inventory.heads.items()},
+        head_indices=head_indices,
+        head_settings={name: heads.settings_of(head) for name, head in inventory.heads.items()},
+    )
+    return Contents(
+        heads=outlines,
+        framework=inventory.framework,
+        state=state,
+        roles=roles,
+        leftovers=Leftovers(origin=PYSHARD.origin, record=record),
+    )
+
+
+def _with_buffers(head: Head, live: HeadLayer, inventory: Inventory) -> Head:
+    buffers = inventory.head_entries(live)
+    for name in ("weight", *_per_class_entries(live, inventory)):
+        del buffers[name]
+    return replace(head, buffers=inventory.trees.inert(buffers, "The head"))

@@ -1,0 +1,158 @@
+"""What is in the dict that is passed to save or load."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
+
+from pyshard.checkpoint.operations.snapshot import RNG
+from pyshard.errors import ArgumentError, ArgumentTypeError
+from pyshard.head.layer import HeadLayer, own_shard
+from pyshard.head.passes import Array
+from pyshard.head.shard import shard_of
+from pyshard.head.state.trees import Trees
+from pyshard.head.team import Team
+
+
+class Inventory(ABC):
+    """A framework's subclass looks into its modules and optimizers."""
+
+    framework: ClassVar[str]
+    trees: ClassVar[Trees]
+    _head_type: ClassVar[type[HeadLayer]]
+    _module_type: ClassVar[type]
+    _optimizer_type: ClassVar[type]
+    _scheduler_type: ClassVar[type]
+
+    def __init__(self, state: Mapping[str, Any], group: Any) -> None:
+        if not isinstance(state, Mapping) or any(not isinstance(k, str) or k == RNG for k in state):
+            raise ArgumentTypeError(
+                f"state must be a dict, with strings other than {RNG!r} as keys."
+            )
+        # Also those inside modules, by their dotted path.
+        self.heads: dict[str, Any] = {}
+        # All else that has a state dict.
+        self.objects: dict[str, Any] = {}
+        self.values: dict[str, Any] = {}
+        for key, wrapped in state.items():
+            value = self._without_wrappers(wrapped)
+            if isinstance(value, self._head_type):
+                self.heads[key] = value
+            elif hasattr(value, "state_dict"):
+                self.objects[key] = value
+            else:
+                self.values[key] = value
+        self.modules = self._objects_of(self._module_type)
+        self.optimizers = self._objects_of(self._optimizer_type)
+        self.schedulers = self._objects_of(self._scheduler_type)
+        for key, module in self.modules.items():
+            for name, child in self._heads_in(module):
+                if child not in self.heads.values():
+                    self.heads[f"{key}.{name}"] = child
+
+        if self.heads and group is None:
+            self.ranks: Team = own_shard(next(iter(self.heads.values()))).ranks
+        else:
+            self.ranks = self._ranks_of(group)
+
+    @abstractmethod
+    def _without_wrappers(self, value: Any) -> Any: ...
+
+    @abstractmethod
+    def _descendants(self, module: Any) -> Iterable[tuple[str, Any]]:
+        """Under each of their dotted paths."""
+
+    @abstractmethod
+    def _ranks_of(self, group: Any) -> Team: ...
+
+    @abstractmethod
+    def parameters_of(self, optimizer: Any) -> list[Array]:
+        """In the order of the indices in its state."""
+
+    @abstractmethod
+    def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+        """In the form of torch's state dict."""
+
+    @abstractmethod
+    def optimizer_entry(self, optimizer: Any, parameter: Array) -> Mapping[str, Any]:
+        """What `optimizer_state` has for this parameter."""
+
+    @abstractmethod
+    def head_entries(self, head: Any) -> dict[str, Any]:
+        """Its state dict for any world size, with the count of draws."""
+
+    @abstractmethod
+    def random_streams(self) -> dict[str, Any]:
+        """Those of `head.streams`, and under the framework's name a tensor for its own."""
+
+    def gather_sharded(self) -> dict[str, Any]:
+        """A collective call. On rank 0, the state of the objects that the framework has split."""
+        return {}
+
+    def _objects_of(self, kind: type) -> dict[str, Any]:
+        return {key: value for key, value in self.objects.items() if isinstance(value, kind)}
+
+    def _heads_in(self, module: Any) -> list[tuple[str, Any]]:
+        return [pair for pair in self._descendants(module) if isinstance(pair[1], self._head_type)]
+
+    def check(self) -> None:
+        if not self.heads:
+            raise ArgumentError(
+                f"state holds no PartialFC head for {self.framework}, directly or inside a module. "
+                "pyshard.save_training_state and load_training_state take torch's, and "
+                "pyshard.paddle.save_training_state and load_training_state take Paddle's."
+            )
+        for name, head in self.heads.items():
+            if (head.rank, head.partition.world_size) != (self.ranks.rank, self.ranks.size):
+                raise ArgumentError(f"The head {name!r} is split over another process group.")
+        weights = {id(head.weight) for head in self.heads.values()}
+        for key, optimizer in self.optimizers.items():
+            if any(shard_of(p) and id(p) not in weights for p in self.parameters_of(optimizer)):
+                raise ArgumentError(
+                    f"The optimizer {key!r} trains a head that is not in state. Add it."
+                )
+
+    def state_of(self, key: str) -> Any:
+        """An object's live state dict. That of a module is without its heads."""
+        value = self.objects[key]
+        if key in self.optimizers:
+            return self.optimizer_state(value)
+        state = value.state_dict()
+        if key in self.modules:
+            prefixes = tuple(f"{name}." for name, _ in self._heads_in(value))
+            for name in [name for name in state if name.startswith(prefixes)]:
+                del state[name]
+        return state
+
+    def places_in(self, optimizer: Any) -> dict[int, int]:
+        """Each parameter's index, by its `id`."""
+        return {id(each): index for index, each in enumerate(self.parameters_of(optimizer))}
+
+    def head_indices(self, optimizer: Any) -> dict[str, int]:
+        """Of the heads that it trains, by name."""
+        places = self.places_in(optimizer)
+        indices = {name: places.get(id(head.weight)) for name, head in self.heads.items()}
+        return {name: index for name, index in indices.items() if index is not None}
+
+    def optimizer_of(self, head: Any) -> str | None:
+        """The key of the first that trains it."""
+        for key, optimizer in self.optimizers.items():
+            if id(head.weight) in self.places_in(optimizer):
+                return key
+        return None
+
+    def trains_only_heads(self, optimizer: Any) -> bool:
+        return all(map(shard_of, self.parameters_of(optimizer)))
+
+    @property
+    def roles(self) -> dict[str, str]:
+        """The keys of what other trainers' checkpoints have a place for. "" where there is none."""
+        usual_models = [key for key in self.modules if key in ("model", "backbone")]
+        for_backbones = [k for k, v in self.optimizers.items() if not self.trains_only_heads(v)]
+        # The likeliest first.
+        candidates: dict[str, list[str]] = {
+            "model": [*usual_models, *self.modules],
+            "optimizer": [*for_backbones, *self.optimizers],
+            "scheduler": list(self.schedulers),
+            "global_step": [key for key in ("global_step", "step") if key in self.values],
+        }
+        return {role: keys[0] if keys else "" for role, keys in candidates.items()}

@@ -1,0 +1,83 @@
+"""Finds the one save that all ranks restore."""
+
+from collections.abc import Callable
+from typing import Any
+
+from pyshard.checkpoint import detection
+from pyshard.checkpoint.opened import Checkpoint, Opened, Source, opened_expecting
+from pyshard.checkpoint.operations import steps
+from pyshard.checkpoint.operations.one_save import Hold, on_one_save
+from pyshard.errors import AmbiguousError, ArgumentError, ChangedError, CheckpointError
+from pyshard.head.layer import HeadLayer
+from pyshard.head.state.inventory import Inventory
+from pyshard.head.state.restoration import AnyInventory, Options, Restoration
+from pyshard.storage.paths import locate
+
+
+def load(
+    path: Source,
+    inventory: AnyInventory,
+    restoration: Callable[[Opened, AnyInventory, Options], Restoration[AnyInventory]],
+    options: Options,
+    *,
+    missing_ok: bool,
+) -> dict[str, Any] | None:
+    """A collective call. Returns the plain values, or None if it may be missing and is."""
+    ranks = inventory.ranks
+
+    def prepare(hold: Hold) -> Restoration[AnyInventory] | None:
+        if (source := _open(path, inventory, missing_ok, options)) is None:
+            return None
+        hold(source.reading.files)
+        return restoration(source, inventory, options)
+
+    def attempt(hold: Hold) -> dict[str, Any] | None:
+        nonlocal missing_ok
+        plan = ranks.each(lambda: prepare(hold))
+        _require_one_save(ranks.gather_objects(None if plan is None else plan.identity))
+        if plan is None:
+            return None
+        missing_ok = False  # If this fails part of the way, the run cannot start afresh.
+        return ranks.each(plan.apply)
+
+    return on_one_save([path], attempt, lambda flag: any(ranks.gather_objects(flag)))
+
+
+def _open(path: Source, inventory: Inventory, missing_ok: bool, options: Options) -> Opened | None:
+    inventory.check()
+    if options.key is not None and not inventory.modules:
+        raise ArgumentError("key chooses the backbone's weights, but state has no backbone.")
+    first = next(iter(inventory.heads.values()))
+    if missing_ok and _is_absent(path, first):
+        return None
+    try:
+        return opened_expecting(path, lambda: first.num_classes)
+    except AmbiguousError as error:
+        error.args = (f"{error} Give it to open_checkpoint, and load what that returns.",)
+        raise
+
+
+def _is_absent(source: Source, head: HeadLayer) -> bool:
+    if isinstance(source, Checkpoint | list | tuple):
+        return False
+    location = locate(source, "path")
+    if not detection.is_absent(location, (head.num_classes, head.embedding_size)):
+        return False
+    if saved := steps.committed(location):
+        raise CheckpointError(
+            f"{location} holds a Checkpointer's steps. Load them with Checkpointer.load, or name "
+            f"one, such as {steps.folder_of(location, saved[-1])}."
+        )
+    return True
+
+
+def _require_one_save(identities: list[str | None]) -> None:
+    for rank, found in enumerate(identities):
+        if found == identities[0]:
+            continue
+        if None in (found, identities[0]):
+            has, lacks = (0, rank) if found is None else (rank, 0)
+            problem = f"Rank {has} finds a checkpoint, but rank {lacks} does not."
+        else:
+            problem = f"Ranks 0 and {rank} find different saves."
+        raise ChangedError(f"{problem} They must share the folder, or have copies of one save.")

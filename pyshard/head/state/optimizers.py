@@ -1,0 +1,88 @@
+"""Which part of a stored optimizer is for which live parameter."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from pyshard.checkpoint.contents import Head
+from pyshard.checkpoint.optimizer_state import OptimizerState, our_name, plain_settings
+from pyshard.errors import is_or_are, listed, warn
+from pyshard.head.passes import Array
+from pyshard.head.state.heads import warn_of_changes
+
+
+def warn_of_other_kind(optimizer: Any) -> None:
+    warn(
+        f"The checkpoint's optimizer is of another kind, so this {type(optimizer).__name__} "
+        "starts afresh."
+    )
+
+
+def pair_up(
+    parameters: Sequence[Array],
+    stored: OptimizerState,
+    heads: Mapping[int, int | None],
+    stored_heads: Collection[int | None],
+) -> dict[int, Any]:
+    """The stored index for each live one that has one.
+
+    `heads` has the stored index for the `id` of each live head's weight. `stored_heads` are the
+    indices of all stored heads, whether or not they are loaded.
+    """
+    pairs = {}
+    ours = []
+    for index, parameter in enumerate(parameters):
+        if id(parameter) not in heads:
+            ours.append(index)
+        elif heads[id(parameter)] is not None:
+            pairs[index] = heads[id(parameter)]
+    theirs = stored.without(stored_heads).parameters
+    others = dict(zip(ours, theirs, strict=False))
+    shapes_fit = all(_fits(stored.entries.get(old, {}), parameters[i]) for i, old in others.items())
+    if len(ours) == len(theirs) and shapes_fit:
+        return pairs | others
+    if ours:
+        warn(
+            f"The optimizer has {len(ours)} parameters besides heads, which do not match the "
+            f"{len(theirs)} of the stored one. Their state starts afresh."
+        )
+    return pairs
+
+
+def _fits(entry: Mapping[str, Any], parameter: Array) -> bool:
+    buffers = [entry.get("momentum_buffer"), entry.get("exp_avg")]
+    shapes = [tuple(each.shape) for each in buffers if hasattr(each, "shape")]  # type: ignore[union-attr]
+    return all(shape == tuple(parameter.shape) for shape in shapes)
+
+
+def usable_names(optimizer: Any, torch_names: Sequence[str], head: Head) -> list[str]:
+    """Of the head's stored tensors, those that an optimizer which keeps `torch_names` can take."""
+    wanted = [our_name(name) for name in torch_names]
+    if unused := [name for name in head.optimizer_state if name not in wanted]:
+        warn(
+            f"This {type(optimizer).__name__} has no use for the head's {listed(unused)}, which "
+            f"{is_or_are(unused)} left out."
+        )
+    if missing := [name for name in wanted if name not in head.optimizer_state]:
+        warn(f"The checkpoint has no {listed(missing)} for the head, so that starts from zero.")
+    return [name for name in head.optimizer_state if name in wanted]
+
+
+def warn_of_other_settings(
+    key: str, groups: Sequence[tuple[Mapping[str, Any], Mapping[str, Any]]]
+) -> None:
+    """`groups` are pairs of the stored settings and the live ones."""
+    changes = {}
+    for saved, live in groups:
+        for name, old in plain_settings(saved).items():
+            if name in plain_settings(live) and not _is_close(old, live[name]):
+                changes[name] = old, live[name]
+    warn_of_changes(f"The optimizer {key!r}", changes)
+
+
+def _is_close(old: Any, new: Any) -> bool:
+    if isinstance(old, tuple | list) and isinstance(new, tuple | list):
+        return len(old) == len(new) and all(map(_is_close, old, new))
+    if isinstance(old, int | float) and isinstance(new, int | float):
+        return math.isclose(old, new, rel_tol=1e-6)
+    return False

@@ -1,0 +1,150 @@
+"""Between live state dicts and the inert trees that checkpoints hold."""
+
+import collections
+import pathlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from pyshard import private_api
+from pyshard.checkpoint.inert.tree import (
+    Global,
+    Instance,
+    Persistent,
+    StateDict,
+    Storage,
+    module_metadata,
+    rewrite,
+)
+from pyshard.checkpoint.streaming.lazy import InMemory, LazyArray
+from pyshard.checkpoint.streaming.reader import Reader
+from pyshard.checkpoint.streaming.source import MAX_NESTING
+from pyshard.errors import ArgumentTypeError, CheckpointError
+from pyshard.head.passes import Array
+
+ARRAY = Global("numpy", "asarray")
+SIZE = Global("torch", "Size")
+DEVICE = Global("torch", "device")
+_COUNTER = Global("collections", "Counter")
+_PATH = Global("pathlib", "Path")
+
+
+def _numpy_scalar(dtype: Instance, data: bytes) -> Any:
+    return np.frombuffer(data, np.dtype(dtype.args[0])).item()
+
+
+class Trees(ABC):
+    """A framework's subclass knows its tensors."""
+
+    # The only calls that are ever made for a checkpoint.
+    calls: ClassVar[dict[tuple[str, str], Callable[..., Any]]] = {
+        _COUNTER: collections.Counter,
+        _PATH: pathlib.Path,
+        ARRAY: lambda tensor: tensor.numpy(),
+        SIZE: tuple,
+        DEVICE: str,
+        ("builtins", "set"): set,
+        ("builtins", "frozenset"): frozenset,
+        ("_codecs", "encode"): lambda text, _: text.encode("latin-1"),
+        ("numpy.core.multiarray", "scalar"): _numpy_scalar,
+        ("numpy._core.multiarray", "scalar"): _numpy_scalar,
+    }
+
+    @abstractmethod
+    def is_tensor(self, value: Any) -> bool: ...
+
+    @abstractmethod
+    def lazy(self, tensor: Array) -> LazyArray: ...
+
+    @abstractmethod
+    def read_tensor(self, array: LazyArray, reader: Reader) -> Array:
+        """On the host."""
+
+    @abstractmethod
+    def read_into(self, array: LazyArray, out: Array, reader: Reader) -> None:
+        """`out` may be on any device, and of another float dtype."""
+
+    @abstractmethod
+    def _inert_own(self, value: Any, name: str) -> Any:
+        """For a tensor, or another of the framework's values. None for all else."""
+
+    def _live_global(self, node: Global) -> Any:
+        return node
+
+    def inert(self, value: Any, name: str, depth: int = 0) -> Any:
+        """Tensors are not copied. Errors call the value `name`."""
+        kind = type(value)
+        if depth > MAX_NESTING // 2:
+            raise ArgumentTypeError(
+                f"{name[:200]} contains itself, or is nested too deeply to store."
+            )
+        if value is None or kind in (bool, int, float, str, bytes):
+            return value
+        if (own := self._inert_own(value, name)) is not None:
+            return own
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            value = value.astype(value.dtype.newbyteorder("="), copy=False)
+            return Instance(ARRAY, (InMemory(value),))
+        if isinstance(value, np.number | np.bool_):
+            return self.inert(value.item(), name)
+        if isinstance(value, Mapping):
+            return self._inert_mapping(value, name, depth + 1)
+        if kind in (list, tuple, set, frozenset):
+            return kind(self.inert(item, f"{name}[{i}]", depth + 1) for i, item in enumerate(value))
+        if isinstance(value, pathlib.PurePath):
+            return Instance(_PATH, (str(value),))
+        raise ArgumentTypeError(
+            f"{name} is a {kind.__name__}, which cannot be stored without code. Use tensors, "
+            "arrays, numbers, strings, lists and dicts."
+        )
+
+    def _inert_mapping(self, mapping: Mapping[Any, Any], name: str, depth: int) -> Any:
+        entries = {}
+        for key, value in mapping.items():
+            entries[self.inert(key, name, depth)] = self.inert(value, f"{name}[{key!r}]", depth)
+        if type(mapping) is collections.OrderedDict:
+            ordered = StateDict(entries)
+            ordered.attributes = self.inert(vars(mapping) or None, name, depth)
+            return ordered
+        if type(mapping) is collections.Counter:
+            return Instance(_COUNTER, (entries,))
+        return entries
+
+    def materialise(self, tree: Any, name: str = "The checkpoint") -> Any:
+        """With host tensors and plain containers. An object of any other class is refused."""
+        with Reader() as reader:
+            return rewrite(tree, lambda node: self._live(node, name, reader))
+
+    def _live(self, node: Any, name: str, reader: Reader) -> Any:
+        """One node, whose children are live already."""
+        if isinstance(node, LazyArray):
+            return self.read_tensor(node, reader)
+        if isinstance(node, StateDict):
+            ordered = collections.OrderedDict(node)
+            if metadata := module_metadata(node):
+                private_api.set_state_metadata(ordered, collections.OrderedDict(metadata))
+            return ordered
+        if isinstance(node, Global):
+            return self._live_global(node)
+        if isinstance(node, Instance) and isinstance(node.callable, Global):
+            return self._call(node, name)
+        if isinstance(node, Instance | Storage | Persistent):
+            raise _needs_code(name, "torch.object")
+        return node
+
+    def _call(self, call: Instance, name: str) -> Any:
+        function = ".".join(call.callable)
+        if function == "numpy.dtype":  # The scalar that it belongs to looks inside it.
+            return call
+        if call.callable not in self.calls:
+            raise _needs_code(name, function)
+        try:
+            return self.calls[call.callable](*call.args)
+        except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+            raise CheckpointError(f"{name} holds a damaged {function}.") from error
+
+
+def _needs_code(name: str, kind: str) -> CheckpointError:
+    return CheckpointError(f"{name} holds a {kind}, which only running its code could restore.")
