@@ -2,6 +2,7 @@ from . import compat as compat
 from . import integrations as integrations
 from . import models as models
 from . import optim as optim
+from . import paddle as paddle
 from .checkpoint.opened import Checkpoint as Checkpoint
 from .checkpoint.opened import open_checkpoint as open_checkpoint
 from .checkpoint.operations.convert import convert as convert

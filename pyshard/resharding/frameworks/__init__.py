@@ -18,6 +18,7 @@ __all__ = [
     "HOST",
     "JAX",
     "NUMPY",
+    "PADDLE",
     "TORCH",
     "UNREACHABLE",
     "Device",

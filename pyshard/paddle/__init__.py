@@ -1,0 +1,19 @@
+"""The head, its optimizers and its checkpoints for Paddle 3. None of it needs torch."""
+
+from pyshard.paddle.head import PartialFC
+from pyshard.paddle.margins import ArcFace, CombinedMargin, CosFace, Margin
+from pyshard.paddle.optimizers import AdamW, Momentum
+from pyshard.paddle.state.loading import load_training_state
+from pyshard.paddle.state.saving import save_training_state
+
+__all__ = [
+    "AdamW",
+    "ArcFace",
+    "CombinedMargin",
+    "CosFace",
+    "Margin",
+    "Momentum",
+    "PartialFC",
+    "load_training_state",
+    "save_training_state",
+]

@@ -1,0 +1,177 @@
+"""The classification layer, split by class across ranks."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor, nn
+
+from pyshard import private_api
+from pyshard.errors import ArgumentError, ArgumentTypeError
+from pyshard.head import sampling
+from pyshard.head.layer import CENTRE_DTYPES, HeadLayer, real_dtype
+from pyshard.head.recycler import Recycler
+from pyshard.head.shard import Shard
+from pyshard.head.softmax import Allocator
+from pyshard.paddle import record, tensors
+from pyshard.paddle.backend import PaddleBackend
+from pyshard.paddle.batch import Gatherer
+from pyshard.paddle.centres import Centres, Parameter, mark
+from pyshard.paddle.collectives import Ranks
+from pyshard.paddle.margins import OPERATORS, ArcFace, Margin
+from pyshard.paddle.softmax import CosineSoftmax
+from pyshard.resharding.dtypes import dtype_name
+from pyshard.resharding.frameworks import PADDLE
+
+
+def _supported(dtype: Any) -> str:
+    if (name := dtype_name(dtype)) not in CENTRE_DTYPES:
+        raise ArgumentTypeError(
+            f"Centres must be float32, bfloat16 or float64, not {name}. For float16 arithmetic, "
+            "use paddle.amp.auto_cast."
+        )
+    return name
+
+
+class PartialFC(HeadLayer, private_api.PaddleStateEntries, nn.Layer):
+    """A margin softmax over classes that are split across the ranks of a process group.
+
+    `head(embeddings, labels)` is a collective call. It takes this rank's part of the batch, and
+    returns the mean loss over all of it. The gradient of the embeddings is multiplied by the world
+    size, which DataParallel's average undoes. DataParallel leaves the centres alone.
+
+    The arguments are those of `pyshard.PartialFC`, and a seed gives the same centres and samples.
+    """
+
+    _package = record.PACKAGE
+    _margin_type = Margin
+    _operators = OPERATORS
+
+    weight: Centres
+    margin: Margin
+    _shard: Shard[Ranks]
+
+    def __init__(
+        self,
+        embedding_size: int,
+        num_classes: int,
+        *,
+        margin: Margin | None = None,
+        sample_rate: float = 1.0,
+        seed: int = 0,
+        group: Any = None,
+        dtype: Any = None,
+        device: Any = None,
+        logit_budget: int = 1 << 30,
+    ) -> None:
+        super().__init__()
+        self._set_up(
+            embedding_size,
+            num_classes,
+            margin=margin,
+            sample_rate=sample_rate,
+            seed=seed,
+            logit_budget=logit_budget,
+            ranks=Ranks.of(group),
+        )
+        dtype = _supported(paddle.get_default_dtype() if dtype is None else dtype)
+        private_api.keep_from_paddle_amp(self)
+        self._gather = Gatherer()
+        self._memory = Recycler(), Recycler()
+        self._draw = 0
+        self.margin = ArcFace() if margin is None else margin
+        on_device = paddle.empty([1])
+        if device is not None:
+            on_device = on_device.to(device)
+            self.margin.to(device)
+        with PADDLE.operating_on(on_device):
+            centres = tensors.empty([len(self._shard.classes), self.embedding_size], dtype)
+        name = f"{self.full_name()}@rank@{self.rank:05}.w"
+        self.weight = Parameter.from_tensor(centres, name=name)
+        self.reset_parameters()
+
+    @property
+    def draw(self) -> int:
+        """How many training forwards there have been. Each has its own sample."""
+        return self._draw
+
+    def reset_parameters(self) -> None:
+        with PADDLE.operating_on(self.weight):
+            sampling.draw_centres(self.weight.detach(), self._shard, PaddleBackend(self.weight))
+        PADDLE.mark_written(self.weight)
+
+    def _mark(self) -> None:
+        mark(self.weight, self._shard)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        shape = [len(self._shard.classes), self.embedding_size] if name == "weight" else None
+        if shape and list(getattr(value, "shape", ())) != shape:
+            raise ArgumentError(
+                f"weight must be a Parameter of shape {shape}: this rank's classes."
+            )
+        super().__setattr__(name, value)
+        if shape:
+            self._mark()
+
+    def __setstate__(self, state: Any) -> None:
+        """A copy has a plain Parameter."""
+        super().__setstate__(state)
+        self._mark()
+
+    def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
+        weight = self.weight
+        _supported(weight.dtype)
+        self._shard.ranks.require_current()
+        self._require_eager()
+        narrow = real_dtype(weight)
+        # On the host, Paddle has no products of 16-bit floats.
+        if narrow == "float32" and not weight.place.is_cpu_place():
+            narrow = private_api.paddle_autocast_dtype() or narrow
+        with PADDLE.operating_on(weight):
+            return self._loss(embeddings, labels, narrow)
+
+    def _require_eager(self) -> None:
+        if not paddle.in_dynamic_mode():
+            raise ArgumentError(
+                "The head cannot be part of a static graph. Give paddle.jit.to_static the backbone "
+                "alone."
+            )
+        if self.training and private_api.is_in_paddle_recompute():
+            raise ArgumentError(
+                "recompute would run the head twice in a step, each time with another sample. Give "
+                "it the backbone alone: logit_budget bounds the head's own memory."
+            )
+
+    def _loss(self, embeddings: Tensor, labels: Tensor, narrow: str) -> Tensor:
+        weight = self.weight
+        backend = PaddleBackend(weight)
+        is_sampled = self.training and self.sample_rate < 1
+        draw = sampling.Draw(self._draw, self.sample_rate) if is_sampled else None
+        batch = self._gather(embeddings, labels, weight, self._shard, draw, backend)
+        if self.training:
+            self._draw += 1
+        if batch.needs_gradient and embeddings.stop_gradient:
+            embeddings = embeddings.detach()
+            embeddings.stop_gradient = False  # The others wait for our share.
+
+        has_backward = paddle.is_grad_enabled() and (batch.needs_gradient or weight.trainable)
+        step = self._step(backend, narrow, has_backward=has_backward)
+        others, cosines, norms = CosineSoftmax.apply(embeddings, weight, batch, step)
+        return self._mean_loss(others, cosines, self.margin(cosines, norms))
+
+    def _allocators(self, backend: PaddleBackend) -> tuple[Allocator, Allocator]:
+        for_logits, for_rows = (partial(backend.recycled, each) for each in self._memory)
+        return for_logits, for_rows
+
+    def _other_entries(self) -> dict[str, Tensor]:
+        """Not buffers, which DataParallel would broadcast and `to` would cast."""
+        name, draw = self.full_name(), tensors.from_numpy(np.array(self._draw, np.int64))
+        check = partial(record.require_own_record, shard=self._shard, name="weight")
+        return {
+            record.RECORD: record.entry(record.record_of(self._shard), f"{name}.classes", check),
+            "draw": record.entry(draw, f"{name}.draw", self._load_draw),
+        }
+
+    def _load_draw(self, value: Any) -> None:
+        self._draw = int(value.item())

@@ -1,0 +1,208 @@
+"""Paddle's Momentum and AdamW, with one fused pass for a head and no dense gradient."""
+
+import inspect
+import math
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+from paddle.optimizer import Optimizer
+
+from pyshard import private_api
+from pyshard.errors import ArgumentError, WeightsError, warn
+from pyshard.head import updates
+from pyshard.head.updates import Unsampled
+from pyshard.paddle import clipping, record, tensors
+from pyshard.paddle.centres import Centres
+from pyshard.paddle.settings import Group, settings_of
+from pyshard.paddle.trained import Share, TrainedHead
+from pyshard.resharding.dtypes import dtype_name
+from pyshard.resharding.frameworks import PADDLE
+
+_PREFIX = "pyshard_head"
+
+
+def _with_stand_ins(parameters: Any, found: list[Centres]) -> Any:
+    """A list of parameters or of groups, for Paddle to see. The heads are added to `found`."""
+    if isinstance(parameters, Tensor | Mapping) or not isinstance(parameters, Iterable):
+        return parameters  # Paddle says what is wrong with it.
+    result = []
+    for each in parameters:
+        if isinstance(each, Mapping) and "params" in each:
+            members = [each["params"]] if isinstance(each["params"], Tensor) else each["params"]
+            if not isinstance(members, set):
+                each = {**each, "params": _with_stand_ins(members, found)}
+        elif isinstance(each, Centres):
+            if any(each is other for other in found):
+                raise ArgumentError("The head is among the optimizer's parameters twice.")
+            found.append(each)
+            stand_in = each.pending.stand_in
+            stand_in.regularizer, stand_in.optimize_attr = each.regularizer, each.optimize_attr
+            each = stand_in
+        result.append(each)
+    return result
+
+
+def _copy_of(value: Any) -> Tensor:
+    return value.detach().clone() if isinstance(value, Tensor) else paddle.to_tensor(value)
+
+
+def _zero_unless_not_finite(parameters: Iterable[Tensor]) -> Tensor:
+    sums = [paddle.zeros([], "float32")]
+    for parameter in parameters:
+        gradient = None if parameter.stop_gradient else parameter.grad
+        if gradient is not None and gradient.is_dense():
+            if dtype_name(gradient.dtype) in ("float16", "bfloat16"):
+                gradient = gradient.astype("float32")
+            sums.append((gradient.sum() * 0).astype("float32"))
+    return paddle.stack(sums).sum()
+
+
+class ShardedOptimizer(Optimizer):
+    """It comes before one of Paddle's classes, which steps all parameters but the heads."""
+
+    def __init__(self, *args: Any, unsampled: Unsampled = "decay", **kwargs: Any) -> None:
+        updates.require_known(unsampled)
+        call = inspect.signature(super().__init__).bind(*args, **kwargs)
+        weights: list[Centres] = []
+        call.arguments["parameters"] = _with_stand_ins(call.arguments.get("parameters"), weights)
+        super().__init__(*call.args, **call.kwargs)
+        self._heads = [self._adopt(weight, unsampled) for weight in weights]
+        for head in self._heads:
+            head.weight.pending.optimizers.add(self)
+
+    def _adopt(self, weight: Centres, unsampled: Unsampled) -> TrainedHead:
+        stand_in = weight.pending.stand_in
+        groups = private_api.paddle_groups(self)
+        (group,) = [group for group in groups if any(p is stand_in for p in group["params"])]
+        weight.regularizer = stand_in.regularizer  # Paddle sets a group's on its parameters.
+        head = TrainedHead(weight, group, group.get("unsampled", unsampled))
+        head.require_supported(self)
+        clipping.require_known(group["grad_clip"])
+        rescale = private_api.paddle_setting(self, group, "rescale_grad")
+        if rescale not in (None, 1) and weight.place.is_cpu_place():
+            warn("On the host Paddle ignores rescale_grad, and so does the head. Scale the loss.")
+        return head
+
+    def step(self) -> None:
+        """A collective call. If any rank has a non-finite gradient, all of them skip it."""
+        groups = private_api.paddle_groups(self)
+        with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
+            for head in self._heads:
+                head.require_supported(self)
+            shares = [head.share() for head in self._heads]
+            if (norms := self._finite_norms(groups, shares)) is None:
+                if private_api.paddle_overflow(self) is None:
+                    updates.warn_of_skipped_step()
+                else:
+                    private_api.report_paddle_overflow(self)
+                return
+            clips = [self._clip_of(group, shares, norms) for group in groups]
+            with private_api.other_paddle_clips(self, clips):
+                super().step()
+            for head, share in zip(self._heads, shares, strict=True):
+                if share is not None:
+                    head.update(self, share)
+
+    def _finite_norms(self, groups: list[Group], shares: list[Share | None]) -> list[float] | None:
+        """Of each head's gradient over all ranks. None if any gradient is not finite."""
+        flag = _zero_unless_not_finite(each for group in groups for each in group["params"])
+        if private_api.paddle_overflow(self):
+            flag = flag + math.nan
+        totals = [flag.astype("float64")]
+        for head, share in zip(self._heads, shares, strict=True):
+            with PADDLE.operating_on(head.weight):
+                own = tensors.beside(flag, head.weight).astype("float64").reshape([1])
+                if share is not None:
+                    square = share.rows.squared_norm().astype("float64")
+                    own = own + square * share.factor.astype("float64") ** 2
+                totals.append(head.weight.pyshard.ranks.gather(own).sum())
+        squares = [total.item() for total in totals]
+        return list(map(math.sqrt, squares[1:])) if all(map(math.isfinite, squares)) else None
+
+    def _clip_of(self, group: Group, shares: list[Share | None], norms: list[float]) -> Any:
+        members = {id(parameter) for parameter in group["params"]}
+        heads = []
+        for head, share, norm in zip(self._heads, shares, norms, strict=True):
+            if share is not None and id(head.weight.pending.stand_in) in members:
+                heads.append(clipping.Clipped(head.weight, share, norm))
+        clip = group["grad_clip"]
+        if clip is None or not heads:
+            return clip
+        clipping.require_known(clip)
+        return partial(clipping.clip_with_heads, clip, heads)
+
+    def minimize(
+        self,
+        loss: Tensor,
+        startup_program: Any = None,
+        parameters: Any = None,
+        no_grad_set: Any = None,
+    ) -> tuple[list[Any], list[Any]]:
+        """`step`. As in Paddle's dynamic mode, the backward pass must have run."""
+        if parameters or no_grad_set:
+            raise ArgumentError(
+                "minimize steps all of this optimizer's parameters. To leave some out, set their "
+                "stop_gradient."
+            )
+        self.step()
+        return [], []
+
+    def clear_grad(self, set_to_zero: bool = True) -> None:
+        """A head is left with no gradient in either case, and then does not move in a step."""
+        super().clear_grad(set_to_zero)
+        for head in self._heads:
+            head.weight.clear_gradient(set_to_zero)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Paddle's, with this rank's part of each head's state."""
+        state = dict(super().state_dict())
+        for number, head in enumerate(self._heads):
+            own = {
+                "classes": record.record_of(head.weight.pyshard),
+                "step": tensors.from_numpy(np.array([head.step], np.int64)),
+            }
+            state |= {f"{_PREFIX}{number}.{k}": v for k, v in (own | head.state).items()}
+        return state
+
+    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        prefixes = [f"{_PREFIX}{number}." for number in range(len(self._heads))]
+        for head, prefix in zip(self._heads, prefixes, strict=True):
+            if f"{prefix}classes" not in state_dict:
+                raise WeightsError(
+                    "The state dict has no state for the head, so it is another optimizer's. "
+                    "pyshard.paddle.load_training_state reads other trainers' checkpoints."
+                )
+            shard = head.weight.pyshard
+            record.require_own_record(state_dict[f"{prefix}classes"], shard, prefix[:-1])
+        super().set_state_dict({k: v for k, v in state_dict.items() if not k.startswith(_PREFIX)})
+        for head, prefix in zip(self._heads, prefixes, strict=True):
+            names = updates.state_names(settings_of(self, head.group, head.weight))
+            names = [name for name in names if prefix + name in state_dict]
+            loaded = {name: _copy_of(state_dict[prefix + name]) for name in names}
+            head.state, head.step = loaded, int(state_dict[f"{prefix}step"].item())
+
+    load_state_dict = set_state_dict
+
+
+class Momentum(ShardedOptimizer, paddle.optimizer.Momentum):
+    """`paddle.optimizer.Momentum`, for heads with or without other parameters.
+
+    With `unsampled="decay"`, rows that were not sampled move as if their gradient were zero. With
+    "frozen" they and their velocity are left alone, which is faster.
+    """
+
+
+class AdamW(ShardedOptimizer, paddle.optimizer.AdamW):
+    """`paddle.optimizer.AdamW`, for heads with or without other parameters.
+
+    `unsampled` is as in Momentum.
+    """
+
+
+def trained_heads(optimizer: Optimizer) -> list[TrainedHead]:
+    """None for one of Paddle's own. As a method, this would be public."""
+    return optimizer._heads if isinstance(optimizer, ShardedOptimizer) else []  # noqa: SLF001

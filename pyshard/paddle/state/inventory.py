@@ -1,0 +1,56 @@
+"""Paddle's objects in the dict that is passed to save or load."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+from paddle.optimizer import Optimizer
+from paddle.optimizer.lr import LRScheduler
+
+from pyshard import private_api
+from pyshard.head.state.inventory import Inventory
+from pyshard.paddle.collectives import Ranks
+from pyshard.paddle.head import PartialFC
+from pyshard.paddle.record import RECORD
+from pyshard.paddle.state import optimizer_state, streams
+from pyshard.paddle.state.trees import TREES
+
+
+class PaddleInventory(Inventory):
+    framework = "paddle"
+    trees = TREES
+    _head_type = PartialFC
+    _module_type = nn.Layer
+    _optimizer_type = Optimizer
+    _scheduler_type = LRScheduler
+
+    def _without_wrappers(self, value: Any) -> Any:
+        while isinstance(value, paddle.DataParallel):
+            value = private_api.inside_data_parallel(value)
+        return value
+
+    def _descendants(self, module: nn.Layer) -> Iterable[tuple[str, Any]]:
+        return list(module.named_sublayers(remove_duplicate=False))
+
+    def _ranks_of(self, group: Any) -> Ranks:
+        return Ranks.of(group)
+
+    def parameters_of(self, optimizer: Optimizer) -> list[Tensor]:
+        return [member.parameter for member in optimizer_state.members(optimizer)]
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        names: dict[int, str] = {}
+        for key, layer in (self.heads | self.modules).items():
+            for name, parameter in layer.named_parameters():
+                names.setdefault(id(parameter), f"{key}.{name}")
+        return optimizer_state.in_torch_form(optimizer, names)
+
+    def optimizer_entry(self, optimizer: Optimizer, parameter: Tensor) -> Mapping[str, Any]:
+        return optimizer_state.entry_of(optimizer, optimizer_state.member_of(optimizer, parameter))
+
+    def head_entries(self, head: PartialFC) -> dict[str, Any]:
+        return {name: value for name, value in head.state_dict().items() if name != RECORD}
+
+    def random_streams(self) -> dict[str, Any]:
+        return streams.capture()

@@ -1,0 +1,78 @@
+"""`head.state.trees` for Paddle's values. A tensor on a GPU passes through the host whole."""
+
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from pyshard.checkpoint.inert import tree
+from pyshard.checkpoint.streaming.lazy import InMemory, LazyArray
+from pyshard.checkpoint.streaming.reader import Reader
+from pyshard.checkpoint.streaming.tensors import read_into
+from pyshard.errors import CheckpointError
+from pyshard.head.state.trees import ARRAY, Trees
+from pyshard.paddle.tensors import as_numpy, beside, empty_on_host
+from pyshard.resharding.frameworks import PADDLE
+
+# Paddle has no wider unsigned integers, and takes "uint16" to mean bfloat16.
+_DTYPES = {"bool", "uint8", "bfloat16", "complex64", "complex128", "float8_e4m3fn", "float8_e5m2"}
+_DTYPES |= {"int8", "int16", "int32", "int64", "float16", "float32", "float64"}
+
+
+def _read_array(node: Any) -> Any:
+    """One of NumPy's, which may be of a dtype that no tensor has."""
+    match node:
+        case tree.Instance(callable=function, args=(LazyArray() as array,)) if function == ARRAY:
+            return array.load()
+    return node
+
+
+class _PaddleTrees(Trees):
+    def is_tensor(self, value: Any) -> bool:
+        return isinstance(value, Tensor)
+
+    def lazy(self, tensor: Tensor) -> LazyArray:
+        return InMemory(as_numpy(tensor if tensor.place.is_cpu_place() else tensor.detach().cpu()))
+
+    def read_tensor(self, array: LazyArray, reader: Reader) -> Tensor:
+        if array.dtype.name not in _DTYPES:
+            raise CheckpointError(
+                f"A stored tensor is {array.dtype.name}, which Paddle does not have."
+            )
+        tensor = empty_on_host(array.shape, array.dtype.name)
+        self.read_into(array, tensor, reader)
+        return tensor
+
+    def read_into(self, array: LazyArray, out: Tensor, reader: Reader) -> None:
+        if out.place.is_cpu_place():
+            read_into(array, as_numpy(out), reader)
+        else:
+            on_host = empty_on_host(out.shape, out.dtype)
+            read_into(array, as_numpy(on_host), reader)
+            assign(on_host, out)
+        PADDLE.mark_written(out)
+
+    def _inert_own(self, value: Any, name: str) -> Any:
+        if isinstance(value, Tensor) and value.is_dense() and not value.is_dist():
+            return self.lazy(value)
+        if isinstance(value, list | tuple) and isinstance(value, getattr(paddle, "Size", ())):
+            return list(value)
+        return None
+
+    def materialise(self, stored: Any, name: str = "The checkpoint") -> Any:
+        return super().materialise(tree.rewrite(stored, _read_array), name)
+
+
+def like(value: Tensor, target: Tensor) -> Tensor:
+    """With the device, dtype and shape of `target`."""
+    with PADDLE.operating_on(target):
+        value = beside(value, target).astype(target.dtype)
+        return value if value.shape == target.shape else value.reshape(target.shape)
+
+
+def assign(value: Tensor, target: Tensor) -> None:
+    if 0 not in target.shape:
+        target.set_value(like(value, target))
+
+
+TREES = _PaddleTrees()
