@@ -82,7 +82,11 @@ def test_fp16_and_int8_weights_are_smaller(tmp_path, name):
     half = export(model, tmp_path / name, IMAGES, fp16=True)
     assert (half.precision, half.size < 0.6 * full) == ("fp16", True)
     torch.testing.assert_close(run(tmp_path / name, IMAGES), outputs(model), atol=2e-3, rtol=0)
-    small = export(quantize(model, [IMAGES]), tmp_path / name, IMAGES, overwrite=True)
+    # Or the sums would saturate on a processor without VNNI.
+    nncf = require("nncf", "This test")
+    seven_bits = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE)
+    quantize(model, [IMAGES], advanced_parameters=seven_bits)
+    small = export(model, tmp_path / name, IMAGES, overwrite=True)
     assert (small.precision, small.fallbacks, small.size < 0.45 * full) == ("int8", {}, True)
     assert torch.cosine_similarity(run(tmp_path / name, IMAGES), outputs(model)).min() > 0.999
 
