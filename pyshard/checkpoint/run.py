@@ -77,9 +77,9 @@ class Run:
 
     def for_head(self, settings: dict[str, Any]) -> "Run":
         """With a head's settings. If its rate is another, its schedule is in proportion."""
-        own = replace(self, settings=self.settings | settings)
-        if ("betas" in settings) != self.is_adam:
+        if ("betas" in settings) != self.is_adam:  # Those of another optimizer mean nothing here.
             return self
+        own = replace(self, settings=self.settings | settings)
         if self.schedule is None or not self.rate or own.rate in (None, self.rate):
             return own
         peak = self.schedule.peak * settings["lr"] / self.rate

@@ -42,7 +42,7 @@ def build(found: Found) -> nn.Module:
     return model.eval()
 
 
-def load_backbone(src: Any, *, key: str | None = None) -> nn.Module:
+def load_backbone(src: Any, *, key: str | None = None, trust: bool = False) -> nn.Module:
     """Recognise the network in a run or a weights file, and return it loaded, in eval mode.
 
     It is on the CPU, in float32, and has arcface_torch's key names, whichever trainer saved it.
@@ -51,10 +51,11 @@ def load_backbone(src: Any, *, key: str | None = None) -> nn.Module:
     Args:
         src: A file, a checkpoint's folder, an fsspec URL, or an opened Checkpoint.
         key: The part that holds it, such as "state_dict.ema", if there are several networks.
+        trust: Also read TorchScript and pickled modules, which can run any code.
     """
 
     def attempt(_: Hold) -> nn.Module:
-        with reading_network(src, key=key, trust=False) as (stored, found):
+        with reading_network(src, key=key, trust=trust) as (stored, found):
             if any(map(is_nncf_key, stored.state)):
                 warn(
                     f"{stored.name} is quantized, and only its float weights are loaded. For the "

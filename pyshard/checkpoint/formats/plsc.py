@@ -222,7 +222,8 @@ class Plsc(WritableFormat):
     def run(self, contents: Contents, weights: Tensors) -> Run:
         record = contents.record(_Record) or _new_record(contents)
         counters = paddle_tree(contents, Names(record.prefix).counters)
-        return plsc_run.read(weights, record.params, _backbone_optimizer(record), counters)
+        run = plsc_run.read(weights, record.params, _backbone_optimizer(record), counters)
+        return replace(run, settings=run.settings or contents.head.settings)
 
     def write(self, contents: Contents, sink: Sink, options: WriteOptions) -> None:
         record = contents.record(_Record) or _new_record(contents)

@@ -189,6 +189,7 @@ def translated(source: Contents, heads: Mapping[str, Head], target: WritableForm
     run = torch_form(source, backbone)
     transfer_notes.warn_of_leavings(source, found, backbone.weights, target)
     transfer_notes.warn_of_training(run, found, family)
+    transfer_notes.warn_of_counters(run)
     if target.framework == "torch":
         if target.roles is None or "scheduler" in target.roles:
             transfer_notes.warn_of_schedule(run, target)

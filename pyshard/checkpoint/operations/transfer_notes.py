@@ -39,10 +39,6 @@ def warn_of_training(run: Run, found: Found, family: Family) -> None:
         warn(sentence)
     if not run.moments and not run.lost:
         warn("The source has no optimizer state for the backbone, so that starts from zero.")
-    if run.epochs is None or run.steps is None:
-        counts = {"epoch": run.epochs, "step": run.steps}
-        missing = " or ".join(name for name, count in counts.items() if count is None)
-        warn(f"The source does not record its {missing}, so the count starts from 0.")
     if found.family.slopes == "shared":
         warn(
             f"{found.family.title} has one PReLU slope for each layer, which is repeated for each "
@@ -51,6 +47,12 @@ def warn_of_training(run: Run, found: Found, family: Family) -> None:
     is_trained = found.family in families.PADDLE_FAMILIES and not found.family.resets_last_scale
     if isinstance(found.network, IResNet) and is_trained and family is families.TORCH_IRESNET:
         warn("The last BatchNorm's scale keeps its trained values, which iresnet does not train.")
+
+
+def warn_of_counters(run: Run) -> None:
+    counts = {"epoch": run.epochs, "step": run.steps}
+    if missing := [name for name, count in counts.items() if count is None]:
+        warn(f"The source does not record its {' or '.join(missing)}, so the count starts from 0.")
 
 
 def warn_of_schedule(run: Run, target: WritableFormat) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pyshard.checkpoint.streaming import stored
 from pyshard.checkpoint.streaming.lazy import InMemory, LazyArray
 from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.checkpoint.streaming.source import Payload
@@ -44,7 +43,7 @@ class _Reshaped(_View):
 
 
 class _Transposed(_View):
-    """Any range of its rows takes a pass over the whole source."""
+    """Any range of rows takes a pass over the source, which beats a short read for each column."""
 
     def __init__(self, source: LazyArray) -> None:
         super().__init__(source, source.shape[::-1])
@@ -78,6 +77,4 @@ def flattened(source: LazyArray) -> LazyArray:
 
 
 def transposed(matrix: LazyArray) -> LazyArray:
-    if isinstance(matrix, InMemory | StoredArray):
-        return stored.transposed(matrix)
-    return _Transposed(matrix)
+    return InMemory(matrix.array.T) if isinstance(matrix, InMemory) else _Transposed(matrix)

@@ -25,24 +25,29 @@ from pyshard.checkpoint.streaming.lazy import InMemory, LazyArray
 
 # iresnet's, which an optimizer may or may not have been given.
 _FROZEN = "features.weight"
+_MASTER = "master_weight"
+# Adam's count of steps, and what Paddle keeps in its place.
+_COUNTS = ("step", "beta1_pow_acc", "beta2_pow_acc")
 _AFRESH = "It is left out, and starts again from zero."
 
 
 def _arrays(entry: Entry) -> Tensors:
-    """Without the step count."""
+    """Those of the parameter's shape."""
     return {
         our_name(name): value
         for name, value in entry.items()
-        if isinstance(value, LazyArray) and name != "step"
+        if isinstance(value, LazyArray) and name not in _COUNTS
     }
 
 
 def _entries_by_name(optimizer: OptimizerState, weights: Tensors) -> dict[str, Entry] | None:
     """torch goes by position. None unless the shapes bear out the model's order."""
+    # Paddle counts BatchNorm's statistics as parameters.
     names = torch_state.parameter_names(weights)
-    trained = [name for name in names if not name.endswith(_FROZEN)]
+    learnt = [name for name in names if not name.endswith(("._mean", "._variance"))]
+    trained = [name for name in learnt if not name.endswith(_FROZEN)]
     entries = [optimizer.entries.get(parameter, {}) for parameter in optimizer.parameters]
-    for order in (names, trained):
+    for order in (names, learnt, trained):
         if len(order) != len(entries):
             continue
         paired = dict(zip(order, entries, strict=True))
@@ -65,7 +70,13 @@ def _with_optimizer(run: Run, optimizer: OptimizerState) -> Run:
     if entries is None:
         lost.append(f"The optimizer's state is not in the order of the backbone. {_AFRESH}")
         return replace(run, lost=lost)
-    moments = {name: arrays for name, entry in entries.items() if (arrays := _arrays(entry))}
+    weights, moments = dict(run.weights), {}
+    for name, entry in entries.items():
+        arrays = _arrays(entry)
+        weights[name] = arrays.pop(_MASTER, weights[name])
+        if arrays:
+            moments[name] = arrays
+    run = replace(run, weights=weights)
     if any(set(each) not in ({"momentum"}, set(ADAM_MOMENTS)) for each in moments.values()):
         lost.append(f"The backbone's optimizer state is neither SGD's nor Adam's. {_AFRESH}")
         return replace(run, lost=lost)
@@ -116,7 +127,11 @@ def read(contents: Contents, weights: Tensors) -> Run:
     elif tree:
         run = replace(run, lost=[f"The optimizer's state is not in torch's form. {_AFRESH}"])
     scheduler = contents.role("scheduler")
-    return _with_schedule(run, scheduler) if isinstance(scheduler, dict) else run
+    if not isinstance(scheduler, dict):
+        return run
+    if run.steps is None:
+        run = replace(run, schedule_step=step_count(scheduler.get("last_epoch")))
+    return _with_schedule(run, scheduler)
 
 
 def _group(run: Run, with_defaults: bool) -> Group:
