@@ -21,11 +21,17 @@ def backbone(width: int, blocks: int, channels: int) -> nn.Module:
 
 
 def write_arcface_torch(
-    folder: Path, classes: int, width: int, ranks: int, blocks: int = 1, seed: int = 0
+    folder: Path,
+    classes: int,
+    width: int,
+    ranks: int,
+    blocks: int = 1,
+    seed: int = 0,
+    model: nn.Module | None = None,
 ) -> Path:
     torch.manual_seed(seed)
     folder.mkdir(parents=True)
-    model = backbone(width, blocks, 16)
+    model = model or backbone(width, blocks, 16)
     for rank, count in enumerate(Partition.balanced(classes, ranks).sizes):
         head = nn.ParameterDict({"weight": torch.rand(count, width) - 0.5})
         groups = [{"params": model.parameters()}, {"params": head.parameters()}]
