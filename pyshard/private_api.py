@@ -8,13 +8,15 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from functools import partial, wraps
 from importlib import import_module
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
+
+Kind = TypeVar("Kind", bound=type)
 
 # The child in which torch.compile keeps a module, and the one in which NNCF keeps its quantizers.
 COMPILED_CHILD = "_orig_mod"
@@ -391,8 +393,22 @@ def keep_from_paddle_amp(layer: Any) -> None:
     layer._cast_to_low_precision = False
 
 
-def inside_data_parallel(wrapper: Any) -> Any:
-    return wrapper._layers
+def paddle_graph_break(kind: Kind) -> Kind:
+    """For a class of Layer: `to_static` runs it as it is, unless it must make one whole graph."""
+    marker = getattr(sys.modules["paddle"].jit, "marker", None)
+    if marker is not None and hasattr(marker, "force_dynamic"):
+        marker.force_dynamic(kind)
+        # After the break, it would trace each function that is called.
+        untraced = import_module("paddle.jit.sot.utils").no_eval_frame
+        kind.forward = wraps(kind.forward)(untraced(kind.forward))  # type: ignore[attr-defined]
+    return kind
+
+
+def without_paddle_wrappers(value: Any) -> Any:
+    """What DataParallel, or fleet's `distributed_optimizer`, has wrapped."""
+    if isinstance(value, sys.modules["paddle"].DataParallel):
+        return without_paddle_wrappers(value._layers)
+    return value._inner_opt if type(value).__name__ == "HybridParallelOptimizer" else value
 
 
 def paddle_generator_states() -> list[tuple[Any, ...]]:

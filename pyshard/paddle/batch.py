@@ -10,7 +10,7 @@ from paddle import Tensor
 from pyshard.head import batch, packets
 from pyshard.head.layer import real_dtype
 from pyshard.head.packets import HEADER_LENGTH, Header
-from pyshard.paddle.tensors import beside
+from pyshard.paddle.tensors import beside, joined
 
 
 class Gatherer(batch.Gatherer):
@@ -31,36 +31,23 @@ class Gatherer(batch.Gatherer):
     def _exchange(
         self, header: Header, labels: Tensor, embeddings: Tensor, ranks: Any
     ) -> batch.Exchanged:
-        capacity, width = self._capacity, embeddings.shape[1]
-        per_integer = 8 // embeddings.element_size()
-        integers, sent = HEADER_LENGTH + capacity, min(labels.shape[0], capacity)
-        parts = [paddle.to_tensor(list(header), "int64")]
-        if capacity:
-            padded = paddle.full([capacity], packets.NO_LABEL, "int64")
-            length = -(-capacity * width // per_integer) * per_integer
-            floats = paddle.zeros([length], embeddings.dtype)
-            if sent:
-                padded[:sent] = labels[:sent]
-                floats[: sent * width] = embeddings[:sent].flatten()
-            # Only of whole tensors: Paddle's view of a slice, as another dtype, starts elsewhere.
-            parts += [padded, floats.view("int64")]
-        received = ranks.gather(paddle.concat(parts))
-        start = integers * per_integer
-        floats = received.view(embeddings.dtype)[:, start : start + capacity * width]
+        """In two parts, since Paddle's views of a tensor as another dtype cannot be relied on."""
+        capacity = max(self._capacity, 1)
+        sent = min(labels.shape[0], capacity)
+        integers = paddle.to_tensor([*header, *[packets.NO_LABEL] * capacity], "int64")
+        floats = paddle.zeros([capacity, embeddings.shape[1]], embeddings.dtype)
+        if sent:
+            integers[HEADER_LENGTH : HEADER_LENGTH + sent] = labels[:sent]
+            floats[:sent] = embeddings[:sent]
+        received = ranks.gather(integers)
         return batch.Exchanged(
-            headers=received[:, :HEADER_LENGTH],
-            labels=received[:, HEADER_LENGTH:integers].contiguous(),
-            embeddings=_unflattened(floats, capacity, width),
+            headers=received[:, :HEADER_LENGTH].contiguous(),
+            labels=received[:, HEADER_LENGTH:].contiguous(),
+            embeddings=ranks.gather(floats),
         )
 
     def _joined(self, parts: list[Tensor]) -> Tensor:
-        return paddle.concat(parts)
+        return joined(parts)
 
     def _on_host(self, numbers: Tensor) -> NDArray[np.int64]:
         return np.asarray(numbers.numpy())
-
-
-def _unflattened(floats: Tensor, rows: int, width: int) -> Tensor:
-    shape = [floats.shape[0], rows, width]
-    # To `reshape`, 0 means "as before".
-    return floats.reshape(shape) if rows else paddle.empty(shape, floats.dtype)

@@ -20,7 +20,7 @@ from pyshard.paddle.batch import Gatherer
 from pyshard.paddle.centres import Centres, Parameter, mark
 from pyshard.paddle.collectives import Ranks
 from pyshard.paddle.margins import OPERATORS, ArcFace, Margin
-from pyshard.paddle.softmax import CosineSoftmax
+from pyshard.paddle.softmax import cosine_softmax
 from pyshard.resharding.dtypes import dtype_name
 from pyshard.resharding.frameworks import PADDLE
 
@@ -34,6 +34,7 @@ def _supported(dtype: Any) -> str:
     return name
 
 
+@private_api.paddle_graph_break
 class PartialFC(HeadLayer, private_api.PaddleStateEntries, nn.Layer):
     """A margin softmax over classes that are split across the ranks of a process group.
 
@@ -115,8 +116,10 @@ class PartialFC(HeadLayer, private_api.PaddleStateEntries, nn.Layer):
             self._mark()
 
     def __setstate__(self, state: Any) -> None:
-        """A copy has a plain Parameter."""
+        """A copy has a plain Parameter, and after pickling a plain Tensor."""
         super().__setstate__(state)
+        if not isinstance(self.weight, Parameter):
+            self.weight = Parameter.from_tensor(self.weight, name=self.weight.name)
         self._mark()
 
     def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
@@ -157,7 +160,7 @@ class PartialFC(HeadLayer, private_api.PaddleStateEntries, nn.Layer):
 
         has_backward = paddle.is_grad_enabled() and (batch.needs_gradient or weight.trainable)
         step = self._step(backend, narrow, has_backward=has_backward)
-        others, cosines, norms = CosineSoftmax.apply(embeddings, weight, batch, step)
+        others, cosines, norms = cosine_softmax(embeddings, weight, batch, step)
         return self._mean_loss(others, cosines, self.margin(cosines, norms))
 
     def _allocators(self, backend: PaddleBackend) -> tuple[Allocator, Allocator]:

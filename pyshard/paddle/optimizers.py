@@ -162,7 +162,7 @@ class ShardedOptimizer(Optimizer):
         state = dict(super().state_dict())
         for number, head in enumerate(self._heads):
             own = {
-                "classes": record.record_of(head.weight.pyshard),
+                record.RECORD: record.record_of(head.weight.pyshard),
                 "step": tensors.from_numpy(np.array([head.step], np.int64)),
             }
             state |= {f"{_PREFIX}{number}.{k}": v for k, v in (own | head.state).items()}
@@ -171,13 +171,13 @@ class ShardedOptimizer(Optimizer):
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         prefixes = [f"{_PREFIX}{number}." for number in range(len(self._heads))]
         for head, prefix in zip(self._heads, prefixes, strict=True):
-            if f"{prefix}classes" not in state_dict:
+            if prefix + record.RECORD not in state_dict:
                 raise WeightsError(
                     "The state dict has no state for the head, so it is another optimizer's. "
                     "pyshard.paddle.load_training_state reads other trainers' checkpoints."
                 )
             shard = head.weight.pyshard
-            record.require_own_record(state_dict[f"{prefix}classes"], shard, prefix[:-1])
+            record.require_own_record(state_dict[prefix + record.RECORD], shard, prefix[:-1])
         super().set_state_dict({k: v for k, v in state_dict.items() if not k.startswith(_PREFIX)})
         for head, prefix in zip(self._heads, prefixes, strict=True):
             names = updates.state_names(settings_of(self, head.group, head.weight))

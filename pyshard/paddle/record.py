@@ -14,6 +14,10 @@ PACKAGE = "pyshard.paddle"
 RECORD = OWN_CLASSES
 
 
+def is_record(key: Any) -> bool:
+    return isinstance(key, str) and key.rpartition(".")[2] == RECORD
+
+
 def record_of(shard: Shard[Any]) -> Tensor:
     return from_numpy(np.array(Holding.of(shard), np.int64))
 

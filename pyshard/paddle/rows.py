@@ -6,6 +6,8 @@ from typing import NamedTuple
 import paddle
 from paddle import Tensor
 
+from pyshard.paddle.tensors import joined
+
 
 class Rows(NamedTuple):
     values: Tensor
@@ -50,5 +52,5 @@ class Rows(NamedTuple):
 
 
 def union(lists: Sequence[Tensor]) -> Tensor:
-    joined = paddle.concat(list(lists))
-    return paddle.unique(joined) if joined.shape[0] else joined
+    classes = joined(lists)
+    return paddle.unique(classes) if classes.shape[0] else classes

@@ -1,5 +1,6 @@
 """Joins the tiled softmax to Paddle's autograd."""
 
+import itertools
 from typing import Any
 
 import paddle
@@ -11,26 +12,45 @@ from pyshard.head import softmax
 from pyshard.head.batch import GlobalBatch
 from pyshard.paddle.centres import Centres
 from pyshard.paddle.rows import Rows
+from pyshard.paddle.tensors import joined
 from pyshard.resharding.frameworks import PADDLE
 
 
-class CosineSoftmax(paddle.autograd.PyLayer):
-    """To each sample's log sum exp of other classes' logits, own cosine, and embedding norm."""
+def cosine_softmax(
+    embeddings: Tensor, weight: Centres, batch: GlobalBatch, step: softmax.Step
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each sample's log sum exp of other classes' logits, own cosine, and embedding norm."""
+    results = _CosineSoftmax.apply(embeddings, weight, batch, step)
+    passes = itertools.count()
 
+    def refuse_a_second_pass(_: Tensor) -> None:
+        """Paddle frees a PyLayer's context after one, and would crash in the next."""
+        if next(passes):
+            raise UnavailableError(
+                "Paddle can go back through the head only once, even with retain_graph. Add up "
+                "the losses, and call backward on their sum."
+            )
+
+    if not results.stop_gradient:
+        results.register_hook(refuse_a_second_pass)
+    return results[0], results[1], results[2]
+
+
+class _CosineSoftmax(paddle.autograd.PyLayer):
     @staticmethod
     def forward(
         ctx: Any, embeddings: Tensor, weight: Centres, batch: GlobalBatch, step: softmax.Step
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> Tensor:
         centres = weight.detach().contiguous()
         saved = softmax.forward(step, batch.embeddings, batch.labels, centres, batch.index)
         ctx.saved, ctx.batch, ctx.step, ctx.embeddings_dtype = saved, batch, step, embeddings.dtype
         ctx.weight, ctx.version = weight, weight.inplace_version
         ctx.of_centres = not weight.stop_gradient
-        # The results will hold `ctx`, so it must not hold them.
-        return saved.others.clone(), saved.cosines.clone(), saved.norms.clone()
+        # As one: in Paddle 3.0, `paddle.grad` crashes on a PyLayer with several results.
+        return joined([saved.others[None], saved.cosines[None], saved.norms[None]])
 
     @staticmethod
-    def backward(ctx: Any, *d_results: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    def backward(ctx: Any, d_stacked: Tensor) -> tuple[Tensor | None, Tensor | None]:
         weight: Centres = ctx.weight
         if weight.inplace_version != ctx.version:
             raise UnavailableError(
@@ -41,6 +61,7 @@ class CosineSoftmax(paddle.autograd.PyLayer):
         wanted = private_api.inputs_of_paddle_grad()
         of_centres = ctx.of_centres and (wanted is None or any(each is weight for each in wanted))
         with PADDLE.operating_on(weight):
+            d_results = d_stacked[0], d_stacked[1], d_stacked[2]
             d_embeddings, d_centres = softmax.backward(
                 ctx.step, ctx.saved, ctx.batch, d_results, of_centres=of_centres
             )

@@ -35,6 +35,11 @@ def beside(tensor: Tensor, other: Tensor) -> Tensor:
     return tensor.cuda(other.place.gpu_device_id()) if other.place.is_gpu_place() else tensor.cpu()
 
 
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    """Along the first axis. Paddle 3.0 refuses to, if all of them are empty."""
+    return paddle.concat(list(parts)) if any(part.shape[0] for part in parts) else parts[0]
+
+
 class _Memory:
     """DLPack would make it read-only in Paddle 3.0, and NumPy would refuse bfloat16."""
 

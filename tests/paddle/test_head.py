@@ -1,5 +1,6 @@
 import copy
 import gc
+import pickle
 import weakref
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,6 +19,7 @@ from pyshard.paddle import ArcFace, CombinedMargin, CosFace, Margin, Momentum, P
 from pyshard.paddle import backend as backends
 from pyshard.resharding.frameworks import PADDLE
 from tests.paddle.data import CLASSES, WIDTH
+from tests.paddle.runs import Model
 from tests.paddle.support import (
     assert_close,
     backbone,
@@ -207,6 +209,23 @@ def test_a_step_between_the_two_passes_is_an_error():
         second.backward()
 
 
+def test_a_second_backward_pass_is_an_error_and_not_a_crash():
+    loss = PartialFC(WIDTH, CLASSES)(*batch())
+    loss.backward(retain_graph=True)
+    with pytest.raises(Exception, match="only once"):
+        loss.backward()
+
+
+@pytest.mark.skipif(paddle.__version__ < "3.3", reason="to_static cannot be told to leave it out")
+def test_to_static_leaves_the_head_out_or_refuses_it():
+    model = paddle.jit.to_static(Model(), full_graph=False)
+    eager = Model()
+    for step in range(2):
+        assert_close(model(*batch(step)), eager(*batch(step)))
+    with pytest.raises(PyshardError, match="backbone alone"):
+        paddle.jit.to_static(Model(), full_graph=True)(*batch())
+
+
 def test_recompute_around_the_head_is_refused():
     with pytest.raises(PyshardError, match="backbone alone"):
         recompute(PartialFC(WIDTH, CLASSES, sample_rate=0.5), *batch(), preserve_rng_state=False)
@@ -232,9 +251,9 @@ def test_a_copy_and_a_loaded_state_dict_go_on_with_the_same_samples(tmp_path):
     optimizer.step()
     paddle.save(first.state_dict(), str(tmp_path / "model.pdparams"))
     assert loaded.set_state_dict(paddle.load(str(tmp_path / "model.pdparams"))) == ([], [])
-    copied = copy.deepcopy(first)
+    copied, unpickled = copy.deepcopy(first), pickle.loads(pickle.dumps(first))
     expected = first.head(*batch(1)).item()
-    for other in (loaded, copied):
+    for other in (loaded, copied, unpickled):
         loss = other.head(*batch(1))
         loss.backward()
         assert loss.item() == expected

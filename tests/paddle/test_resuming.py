@@ -4,6 +4,7 @@ import numpy as np
 import paddle
 import pytest
 from paddle import nn
+from paddle.distributed import fleet
 
 import pyshard
 from pyshard import PyshardError, PyshardWarning
@@ -20,14 +21,17 @@ from tests.paddle.support import assert_close, batch, loss_scaler
 
 
 def go_on(folder):
+    fleet.init(is_collective=True)
     for kind in runs.OPTIONS:
         state = runs.whole(kind, seed=1)
+        if kind == "AdamW":
+            state["optimizer"] = fleet.distributed_optimizer(state["optimizer"])
         step = load(folder / kind, state)["step"]
         runs.train(state, range(step, step + 2))
         save(folder / kind, state | {"step": step + 2})
 
 
-def test_a_run_goes_from_one_rank_to_two_and_back(tmp_path):
+def test_a_run_goes_from_one_rank_to_two_and_back_also_under_fleet(tmp_path):
     for kind in runs.OPTIONS:
         state = runs.whole(kind)
         runs.train(state, range(3))
@@ -145,6 +149,8 @@ def test_what_does_not_fit_or_is_damaged_is_refused(tmp_path):
     assert load(tmp_path / "none", state, missing_ok=True) is None
     with pytest.raises(PyshardError, match="trains a head that is not in state"):
         save(tmp_path, state | {"model": runs.Model()})
+    with pytest.raises(PyshardError, match="not a wrapper or a state dict"):
+        save(tmp_path, state | {"optimizer": state["optimizer"].state_dict()})
     save(tmp_path, {"model": state["model"]})
     with pytest.raises(PyshardError, match="has 101 classes"):
         load(tmp_path, {"model": runs.Model(num_classes=100)})

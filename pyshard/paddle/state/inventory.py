@@ -3,16 +3,16 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import paddle
 from paddle import Tensor, nn
 from paddle.optimizer import Optimizer
 from paddle.optimizer.lr import LRScheduler
 
 from pyshard import private_api
+from pyshard.errors import ArgumentError
 from pyshard.head.state.inventory import Inventory
 from pyshard.paddle.collectives import Ranks
 from pyshard.paddle.head import PartialFC
-from pyshard.paddle.record import RECORD
+from pyshard.paddle.record import RECORD, is_record
 from pyshard.paddle.state import optimizer_state, streams
 from pyshard.paddle.state.trees import TREES
 
@@ -26,9 +26,19 @@ class PaddleInventory(Inventory):
     _scheduler_type = LRScheduler
 
     def _without_wrappers(self, value: Any) -> Any:
-        while isinstance(value, paddle.DataParallel):
-            value = private_api.inside_data_parallel(value)
-        return value
+        return private_api.without_paddle_wrappers(value)
+
+    def check(self) -> None:
+        super().check()
+        known = self.modules | self.optimizers
+        others = {key: self.state_of(key) for key in self.objects if key not in known}
+        for key, value in (others | self.values).items():
+            if isinstance(value, Mapping) and any(map(is_record, value)):
+                raise ArgumentError(
+                    f"state[{key!r}] holds one rank's part of a head or of its optimizer, which "
+                    "cannot be resharded there. Put the head and the optimizer themselves into "
+                    "state, not a wrapper or a state dict."
+                )
 
     def _descendants(self, module: nn.Layer) -> Iterable[tuple[str, Any]]:
         return list(module.named_sublayers(remove_duplicate=False))
