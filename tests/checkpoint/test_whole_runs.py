@@ -13,7 +13,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pyshard import convert, open_checkpoint
+from pyshard import convert, open_checkpoint, remap
 from pyshard.checkpoint.formats.common import fused
 from pyshard.errors import CheckpointError
 from pyshard.models import create_module, load_backbone
@@ -203,6 +203,47 @@ def test_state_beyond_one_buffer_is_split_as_paddle_splits_it(small_run, tmp_pat
         tmp_path / "plsc", tmp_path / "unsure", format="arcface-torch"
     )
     assert len(rank_0(tmp_path / "unsure")["state_optimizer"]["state"]) == 1
+
+
+def test_mixed_precision_has_a_buffer_for_each_dtype_and_master_weights(small_run, tmp_path):
+    convert(small_run, tmp_path, format="plsc")
+    params, optimizer = (unpickled(tmp_path / f"latest.{end}") for end in ("pdparams", "pdopt"))
+    momentum, start = optimizer["state"]["fused_param_0"]["exp_avg"][1], 0
+    halves, singles, masters = [], [], []
+    for key in list(params)[:-1]:
+        weight = params[key].reshape(-1)
+        own = momentum[start : start + weight.size]
+        start += -(-weight.size // 64) * 64
+        if f"{key.rpartition('.')[0]}._mean" in params:
+            singles.append(np.pad(own, (0, -weight.size % 64)))
+        else:
+            params[key] = params[key].astype(np.float16)
+            halves.append(np.pad(own, (0, -weight.size % 128)))
+            masters.append(np.pad(weight, (0, -weight.size % 128)))
+    optimizer["state"] = {
+        "fused_param_0": {
+            "exp_avg": np.concatenate(halves),
+            "master_param": np.concatenate(masters),
+        },
+        "fused_param_1": {"exp_avg": np.concatenate(singles)},
+    }
+    (group,) = optimizer["param_groups"]
+    group |= {"params": list(optimizer["state"]), "grad_clip": None}
+    (tmp_path / "latest.pdparams").write_bytes(pickle.dumps(params, protocol=4))
+    (tmp_path / "latest.pdopt").write_bytes(pickle.dumps(optimizer, protocol=4))
+    convert(tmp_path, tmp_path.with_name("from_halves"), format="arcface-torch")
+    assert_same_run(tmp_path.with_name("from_halves"), small_run)
+
+
+def test_a_run_is_translated_from_a_bucket_and_while_it_is_remapped(small_run, bucket, tmp_path):
+    convert(small_run, tmp_path / "plsc", format="plsc")
+    convert(tmp_path / "plsc", f"{bucket.url}/run", format="pyshard")
+    convert(f"{bucket.url}/run", tmp_path / "back", format="arcface-torch")
+    assert_same_run(tmp_path / "back", small_run)
+    remap(small_run, tmp_path / "fewer", [*range(10), -1], format="plsc")
+    assert_close(
+        load_backbone(tmp_path / "fewer").state_dict(), rank_0(small_run)["state_dict_backbone"]
+    )
 
 
 @pytest.mark.parametrize(("warmup", "step"), [(0, 3), (2, 3), (8, 3)])
