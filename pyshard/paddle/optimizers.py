@@ -101,11 +101,19 @@ class ShardedOptimizer(Optimizer):
                     private_api.report_paddle_overflow(self)
                 return
             clips = [self._clip_of(group, shares, norms) for group in groups]
-            with private_api.other_paddle_clips(self, clips):
-                super().step()
+            self._clip_and_step_others(groups, clips)
             for head, share in zip(self._heads, shares, strict=True):
                 if share is not None:
                     head.update(self, share)
+
+    def _clip_and_step_others(self, groups: list[Group], clips: list[Any]) -> None:
+        others = (each for group in groups for each in group["params"] if not each.stop_gradient)
+        if any(each.grad is not None for each in others):
+            with private_api.other_paddle_clips(self, clips):
+                super().step()
+        else:  # Paddle 3.0's AdamW fails with nothing to step.
+            for clip in filter(None, clips):
+                clip([])
 
     def _finite_norms(self, groups: list[Group], shares: list[Share | None]) -> list[float] | None:
         """Of each head's gradient over all ranks. None if any gradient is not finite."""

@@ -33,7 +33,12 @@ def cosine_softmax(
 
     if not results.stop_gradient:
         results.register_hook(refuse_a_second_pass)
-    return results[0], results[1], results[2]
+    return _thirds(results)
+
+
+def _thirds(vector: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    size = vector.shape[0] // 3
+    return (vector[:size], vector[size:-size], vector[-size:]) if size else (vector,) * 3
 
 
 class _CosineSoftmax(paddle.autograd.PyLayer):
@@ -47,10 +52,10 @@ class _CosineSoftmax(paddle.autograd.PyLayer):
         ctx.weight, ctx.version = weight, weight.inplace_version
         ctx.of_centres = not weight.stop_gradient
         # As one: in Paddle 3.0, `paddle.grad` crashes on a PyLayer with several results.
-        return joined([saved.others[None], saved.cosines[None], saved.norms[None]])
+        return joined([saved.others.detach(), saved.cosines, saved.norms])
 
     @staticmethod
-    def backward(ctx: Any, d_stacked: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    def backward(ctx: Any, d_results: Tensor) -> tuple[Tensor | None, Tensor | None]:
         weight: Centres = ctx.weight
         if weight.inplace_version != ctx.version:
             raise UnavailableError(
@@ -61,9 +66,8 @@ class _CosineSoftmax(paddle.autograd.PyLayer):
         wanted = private_api.inputs_of_paddle_grad()
         of_centres = ctx.of_centres and (wanted is None or any(each is weight for each in wanted))
         with PADDLE.operating_on(weight):
-            d_results = d_stacked[0], d_stacked[1], d_stacked[2]
             d_embeddings, d_centres = softmax.backward(
-                ctx.step, ctx.saved, ctx.batch, d_results, of_centres=of_centres
+                ctx.step, ctx.saved, ctx.batch, _thirds(d_results), of_centres=of_centres
             )
             if wanted is not None and all(each is weight for each in wanted):
                 d_embeddings = None

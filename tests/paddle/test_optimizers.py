@@ -178,9 +178,14 @@ WAYS_TO_STEP = {
 def test_a_loss_scale_changes_nothing(recipe, way):
     plain, run, scaler = Run(recipe), Run(recipe), loss_scaler(2.0**16)
     for step in range(2):
-        plain.loss(step).backward()
+        # The second step has a dense term too.
+        plain_sum, own_sum = (
+            each.loss(step) + 30 * (each.weight**2).sum() if step else each.loss(step)
+            for each in (plain, run)
+        )
+        plain_sum.backward()
         plain.optimizer.step()
-        loss = scaled(scaler, run.loss(step))
+        loss = scaled(scaler, own_sum)
         loss.backward()
         WAYS_TO_STEP[way](scaler, run, loss)
         for each in (plain, run):
@@ -240,6 +245,8 @@ def test_bfloat16_centres_follow_float32():
         optimizer = Momentum(1e-4, 0.9, head.parameters())
         for step in range(3):
             head(*batch(step, width=64)).backward()
+            if step == 1:  # Reading it takes the dense path.
+                assert_close(head.weight.grad, head.weight.grad.clone(), 0)
             optimizer.step()
             optimizer.clear_grad()
     assert heads[0].weight.dtype == paddle.bfloat16
