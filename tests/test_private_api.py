@@ -27,8 +27,8 @@ from tests.ranks import run_ranks
 def test_everything_in_the_module_has_a_test():
     module = ast.parse(Path(private_api.__file__).read_text())
     functions = [node.name for node in module.body if isinstance(node, ast.FunctionDef)]
-    files = Path(__file__), Path(__file__).parent / "models" / "test_private_nncf.py"
-    tests = "".join(file.read_text() for file in files)
+    files = "test_private_api.py", "models/test_private_nncf.py", "paddle/test_private_paddle.py"
+    tests = "".join((Path(__file__).parent / file).read_text() for file in files)
     untested = [name for name in functions if f"private_api.{name}(" not in tests]
     assert [name for name in untested if not name.startswith("_")] == []
 
