@@ -33,7 +33,14 @@ def describe(name, value):
 
 
 def public_names():
-    for module in (pyshard, pyshard.optim, pyshard.compat, pyshard.models, lightning):
+    for module in (
+        pyshard,
+        pyshard.optim,
+        pyshard.compat,
+        pyshard.models,
+        pyshard.paddle,
+        lightning,
+    ):
         for name in module.__all__:
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))
     for name, command in typer.main.get_command(app).commands.items():

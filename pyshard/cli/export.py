@@ -27,7 +27,9 @@ def _numbers(text: str | None, kind: type, option: str, example: str) -> list[An
     return numbers
 
 
-def _paths(paths: list[str]) -> tuple[str | None, str, str]:
+def _paths(*arguments: str | None) -> tuple[str | None, str, str]:
+    """It is the first that may be left out."""
+    paths = [each for each in arguments if each is not None]
     if len(paths) == 3:
         return paths[0], paths[1], paths[2]
     # Two are also what is left when OUT is forgotten.
@@ -53,15 +55,19 @@ def _libraries_hushed() -> Iterator[None]:
 
 
 def export(
-    paths: Annotated[
-        list[str],
+    config: Annotated[
+        str | None,
         Argument(
-            metavar="[CONFIG] CHECKPOINT OUT",
-            help="CHECKPOINT is a file, a checkpoint's folder or a URL. OUT is an .xml (OpenVINO) "
-            "or .onnx file. CONFIG is YAML or JSON, with backbone and input_size, for a network "
-            "that is not recognised.",
+            metavar="CONFIG",
+            help="YAML or JSON, with backbone and input_size. Leave it out for a stock network.",
         ),
-    ],
+    ] = None,
+    checkpoint: Annotated[
+        str | None, Argument(metavar="CHECKPOINT", help="A file, a checkpoint's folder or a URL.")
+    ] = None,
+    out: Annotated[
+        str | None, Argument(metavar="OUT", help="An .xml (OpenVINO) or .onnx file.")
+    ] = None,
     input_size: Annotated[
         str | None,
         Option(metavar="C,H,W", help="The size of one image, in place of the usual one."),
@@ -102,7 +108,7 @@ def export(
 
     It is int8 if the checkpoint is quantized.
     """
-    config, checkpoint, out = _paths(paths)
+    config, checkpoint, out = _paths(config, checkpoint, out)
     if int8 and (as_float or fp16):
         raise typer.BadParameter(f"pass --int8 or {'--float' if as_float else '--fp16'}, not both.")
     size = _numbers(input_size, int, "--input-size", "sizes such as 3,112,112")

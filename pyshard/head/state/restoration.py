@@ -45,6 +45,9 @@ class HeadPair(NamedTuple):
 class Restoration(ABC, Generic[AnyInventory]):
     """Making one checks that the checkpoint fits, and changes nothing."""
 
+    # Why another framework's backbone could not be translated, as sentences.
+    _obstacle = ""
+
     def __init__(self, source: Opened, inventory: AnyInventory, options: Options) -> None:
         self.identity = identity(source)
         self._source = source
@@ -137,9 +140,9 @@ class Restoration(ABC, Generic[AnyInventory]):
         for live, stored, _ in self._heads:
             key = inventory.optimizer_of(live)
             if key in absent and stored.optimizer_state and self._takes_rows(key):
-                warn(f"{reason}. {outcome}, but for the optimizer's state of the centres.")
-                return
-        warn(f"{reason}. {outcome}.")
+                outcome += ", but for the optimizer's state of the centres"
+                break
+        warn(f"{reason}. {outcome}. {self._obstacle}".rstrip())
 
     def _takes_rows(self, key: str) -> bool:
         return key in self._loaded_optimizers or self._is_portable(self._inventory.optimizers[key])

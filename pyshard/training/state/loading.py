@@ -6,18 +6,27 @@ from typing import Any
 import torch
 
 from pyshard.checkpoint.backbones.matching import Match
-from pyshard.checkpoint.opened import Source
+from pyshard.checkpoint.opened import Opened, Source
+from pyshard.checkpoint.operations.transfer import NotCarriedError
 from pyshard.checkpoint.optimizer_state import OptimizerState
 from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.head.state.loading import load
 from pyshard.head.state.module_parts import Shapes
 from pyshard.head.state.restoration import HeadPair, Options, Restoration
 from pyshard.training.rng import restore_streams
-from pyshard.training.state import modules, optimizer_state
+from pyshard.training.state import modules, optimizer_state, translating
 from pyshard.training.state.inventory import TorchInventory
 
 
 class _TorchRestoration(Restoration[TorchInventory]):
+    def __init__(self, source: Opened, inventory: TorchInventory, options: Options) -> None:
+        if source.contents.framework == "paddle" and inventory.modules:
+            try:
+                source = translating.for_torch(source, inventory)
+            except NotCarriedError as error:
+                self._obstacle = str(error)
+        super().__init__(source, inventory, options)
+
     def _has_own_form(self) -> bool:
         return self._contents.framework in ("torch", "")
 

@@ -1,0 +1,117 @@
+"""A Paddle run in the form that torch's live objects take, where its network is recognised."""
+
+from dataclasses import replace
+from typing import Any
+
+from pyshard.checkpoint.backbones import choosing, families
+from pyshard.checkpoint.backbones.names import plain_names
+from pyshard.checkpoint.contents import Contents
+from pyshard.checkpoint.formats.common import torch_run
+from pyshard.checkpoint.formats.common.format import ReadOptions
+from pyshard.checkpoint.formats.native import PYSHARD
+from pyshard.checkpoint.opened import Opened
+from pyshard.checkpoint.operations import transfer, transfer_notes
+from pyshard.checkpoint.operations.snapshot import ResumeRecord
+from pyshard.checkpoint.run import Run
+from pyshard.errors import warn
+from pyshard.head.shard import shard_of
+from pyshard.training.state import modules
+from pyshard.training.state.inventory import TorchInventory, parameters_of
+
+
+def _model_prefix(run: Run, inventory: TorchInventory) -> str | None:
+    """What the network's names begin with in the live backbone. None unless it fits exactly."""
+    wanted = modules.shapes(inventory.state_of(inventory.roles["model"]))
+    choice = choosing.choose(wanted, run.weights, "the run")
+    is_whole = choice is not None and choice.is_exact and not choice.part.prefix
+    return choice.part.model_prefix if choice and is_whole else None
+
+
+def _parameter_names(inventory: TorchInventory, prefix: str) -> list[str]:
+    """In the live optimizer's order, without heads. "" for one that is not the network's."""
+    if not inventory.optimizers:
+        return []
+    parameters = dict(inventory.modules[inventory.roles["model"]].named_parameters())
+    names = {}
+    for key, name in plain_names(parameters).items():
+        names[id(parameters[key])] = name.removeprefix(prefix)
+    everyone = parameters_of(inventory.optimizers[inventory.roles["optimizer"]])
+    return [names.get(id(each), "") for each in everyone if not shard_of(each)]
+
+
+def _scheduler_state(live: Any, run: Run, stored: dict[str, Any]) -> dict[str, Any] | None:
+    """The live one's, at the run's step. None for one that is made of others."""
+    state = live.state_dict()
+    if "base_lrs" not in state:
+        return None
+    # The stored lists have the backbone's group first, and a head's last.
+    groups = live.optimizer.param_groups
+    places = [-1 if group["params"] and shard_of(group["params"][0]) else 0 for group in groups]
+    stored = dict(stored)
+    for name in stored.keys() & {"base_lrs", "_last_lr"}:
+        stored[name] = [stored[name][place] for place in places]
+
+    if run.schedule and {"total_iters", "power"} <= state.keys():
+        # torch's PolynomialLR has no warm-up, and is the same once that is over.
+        is_same = "warmup_iters" in state or run.position >= run.schedule.warmup
+        if is_same:
+            return {name: stored.get(name, value) for name, value in state.items()}
+    warn(
+        f"The run's learning-rate schedule is not a {type(live).__name__}'s. This one keeps its "
+        f"own settings, and goes on from step {run.position:,}."
+    )
+    position = stored.keys() & {"last_epoch", "_step_count", "_last_lr"}
+    return {**state, **{name: stored[name] for name in position}}
+
+
+def _within_our_save(saved: Contents, run: Contents, inventory: TorchInventory) -> Contents:
+    """What `pyshard.paddle` saved keeps its plain values, its seeds and its random streams."""
+    record = saved.record(ResumeRecord)
+    assert saved.leftovers is not None
+    assert record is not None
+    paddles = inventory.modules | inventory.optimizers | inventory.schedulers
+    state = {key: value for key, value in saved.state.items() if key not in paddles}
+    state[saved.key_of("model")] = state[inventory.roles["model"]] = run.state["model"]
+    state |= dict.fromkeys(inventory.optimizers, run.state["optimizer"])
+    if "scheduler" in run.state:
+        state[inventory.roles["scheduler"]] = run.state["scheduler"]
+    else:
+        state.pop(saved.key_of("scheduler"), None)
+    indices = {
+        name: head.parameter for name, head in run.heads.items() if head.parameter is not None
+    }
+    record = replace(record, head_indices=dict.fromkeys(inventory.optimizers, indices))
+    leftovers = replace(saved.leftovers, record=record)
+    return replace(run, state=state, roles=saved.roles, leftovers=leftovers)
+
+
+def for_torch(source: Opened, inventory: TorchInventory) -> Opened:
+    """For an inventory that has a backbone.
+
+    Raises:
+        NotCarriedError: If the stored network is unknown, or the live one is another.
+    """
+    backbone = transfer.backbone_of(source.contents)
+    found = backbone.found
+    run = transfer.for_torch(transfer.torch_form(source.contents, backbone), found)
+    prefix = _model_prefix(run, inventory)
+    if prefix is None:
+        raise transfer.NotCarriedError(
+            f"Its backbone is {found.network.name} with embedding size "
+            f"{found.network.embedding_size}, which load_backbone would build."
+        )
+    if inventory.optimizers:
+        transfer_notes.warn_of_training(run, found, families.TORCH_IRESNET)
+    names = _parameter_names(inventory, prefix)
+    contents = torch_run.as_contents(run, source.heads, parameters=names, with_defaults=False)
+
+    state = dict(contents.state)
+    state["model"] = {prefix + name: array for name, array in run.weights.items()}
+    stored = state.pop("scheduler")
+    live = inventory.schedulers.get(inventory.roles["scheduler"])
+    if live is not None and (scheduler := _scheduler_state(live, run, stored)):
+        state["scheduler"] = scheduler
+    contents = replace(contents, state=state)
+    if source.contents.origin == PYSHARD.origin:
+        contents = _within_our_save(source.contents, contents, inventory)
+    return Opened(replace(source.reading, contents=contents), ReadOptions())
