@@ -9,5 +9,5 @@ import lazy_loader
 __version__ = "0.1.0"
 
 __getattr__, __dir__, _names = lazy_loader.attach_stub(__name__, __file__)
-_MODULES = ("compat", "integrations", "models", "optim", "paddle")
+_MODULES = ("compat", "data", "integrations", "models", "optim", "paddle")
 __all__ = [name for name in _names if name not in _MODULES]

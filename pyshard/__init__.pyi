@@ -1,4 +1,5 @@
 from . import compat as compat
+from . import data as data
 from . import integrations as integrations
 from . import models as models
 from . import optim as optim

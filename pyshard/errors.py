@@ -77,6 +77,10 @@ class WeightsError(CheckpointError, RuntimeError):
     """A file holds no weights, or not the model's. torch raises RuntimeError for that."""
 
 
+class DataError(PyshardError, ValueError):
+    """A training set or a verification file is damaged, or is something else."""
+
+
 class ConfigError(PyshardError, ValueError):
     """A configuration is malformed, or contradicts itself."""
 

@@ -12,6 +12,8 @@ _EXTRAS = {
     "onnx": "onnx",
     "onnxruntime": "onnx",
     "onnxscript": "onnx",
+    "PIL": "data",
+    "matplotlib": "plot",
     "fsspec": "url",
     "lightning": "lightning",
     "pytorch_lightning": "lightning",

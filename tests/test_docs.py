@@ -11,12 +11,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tomli
+import torch
 from PIL import Image
 
 from benchmarks.runs import write_arcface_torch
 from pyshard import PyshardWarning, convert, open_checkpoint
 from pyshard.checkpoint import formats
 from pyshard.models import dump_config, load_config
+from tests.checkpoint.full_runs import small_iresnet
+from tests.data_sets import records
 from tests.models.conftest import NO_COMPILER
 
 ROOT = Path(__file__).parent.parent
@@ -56,6 +59,14 @@ def run_page(page, folder):
     return output
 
 
+def write_data(folder):
+    sets = records.unpack(folder)
+    (sets / "header").rename(folder / "faces")
+    (sets / "bin_py2" / "pairs.bin").rename(folder / "lfw.bin")
+    torch.manual_seed(0)
+    torch.save(small_iresnet((1, 1, 1, 1), positions=1).state_dict(), folder / "backbone.pt")
+
+
 @pytest.mark.parametrize(
     "page",
     [p for p in PAGES if p not in ("tutorial.md", "frameworks.md") and blocks(p, "(?:sh|python)")],
@@ -66,6 +77,8 @@ def test_the_snippets_run(cases, s3_server, tmp_path, page):
     shutil.copytree(cases["paddle3_dynamic"].path, tmp_path / "paddle-run")
     (tmp_path / "old.txt").write_text("".join(f"person {n}\n" for n in range(1000)))
     (tmp_path / "new.txt").write_text("".join(f"person {n}\n" for n in range(500, 1200)))
+    if page == "data.md":
+        write_data(tmp_path)
     run_page(page, tmp_path)
 
 

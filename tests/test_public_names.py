@@ -37,6 +37,7 @@ def public_names():
         pyshard,
         pyshard.optim,
         pyshard.compat,
+        pyshard.data,
         pyshard.models,
         pyshard.paddle,
         lightning,

@@ -9,6 +9,7 @@ from typer import Argument, Option
 import pyshard
 from pyshard.cli import display
 from pyshard.cli.bench import bench
+from pyshard.cli.evaluate import evaluate
 from pyshard.cli.export import export
 from pyshard.cli.info import info
 from pyshard.cli.options import (
@@ -28,7 +29,8 @@ if TYPE_CHECKING:
     from pyshard.checkpoint.opened import Unopened
 
 app = typer.Typer(
-    help="Reshard, convert and check class-sharded (Partial FC) checkpoints, and export backbones.",
+    help="Reshard, convert and check class-sharded (Partial FC) checkpoints. Export and score "
+    "backbones.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -193,5 +195,6 @@ def verify(
 
 app.command()(remap)
 app.command()(export)
+app.command()(evaluate)
 app.command()(bench)
 app.command()(info)

@@ -75,17 +75,23 @@ def _head(name: str, head: dict[str, Any]) -> None:
 
 
 @contextmanager
-def progress(label: str, quiet: bool) -> Iterator[Callable[[int, int], object] | None]:
+def progress(
+    label: str, quiet: bool, *, in_bytes: bool = True
+) -> Iterator[Callable[[int, int], object] | None]:
     """On standard error, and only on a terminal."""
     if quiet or not sys.stderr.isatty():
         yield None
         return
     from rich import console, progress
 
-    columns = progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn()
+    columns = [progress.TextColumn("{task.description}", markup=False), progress.BarColumn()]
+    if in_bytes:
+        columns += [progress.DownloadColumn(), progress.TransferSpeedColumn()]
+    else:
+        columns.append(progress.MofNCompleteColumn())
     terminal = console.Console(stderr=True, markup=False, emoji=False, highlight=False)
     with progress.Progress(
-        label, *columns, progress.TimeRemainingColumn(), console=terminal, transient=True
+        *columns, progress.TimeRemainingColumn(), console=terminal, transient=True
     ) as bar:
         task = bar.add_task(label, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)

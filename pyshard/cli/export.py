@@ -1,30 +1,34 @@
 """The export command. Its docstring is the help text."""
 
-import io
-import logging
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from pyshard.cli import display
+from pyshard.cli import display, model_options
+from pyshard.cli.model_options import InputSize, Key, Trust
 from pyshard.cli.options import Events, Quiet, input_file
+from pyshard.errors import warn
 from pyshard.extras import import_optional
 
+# Of accuracy. A larger drop is more likely to have been meant in percent.
+_LARGE_DROP = 0.1
 
-def _numbers(text: str | None, kind: type, option: str, example: str) -> list[Any] | None:
+
+def _drop(text: str | None) -> float | None:
     if text is None:
         return None
+    number, percent, rest = text.strip().partition("%")
     try:
-        numbers = [kind(part) for part in re.split(r"\s*[,x]\s*|\s+", text.strip("[]() "))]
-        if kind is int and min(numbers) < 1:
-            raise ValueError
+        drop = float(number) / (100 if percent else 1)
     except ValueError:
-        raise typer.BadParameter(f"expected {example}, got {text!r}.", param_hint=option) from None
-    return numbers
+        drop = -1
+    if rest or not 0 <= drop <= 1:
+        problem = f"expected a fraction such as 0.005, or 0.5%, got {text!r}."
+        raise typer.BadParameter(problem, param_hint="--max-drop")
+    if drop > _LARGE_DROP and not percent:
+        warn(f"--max-drop {drop:g} lets accuracy fall by {drop:.0%}. For percent, write {drop:g}%.")
+    return drop
 
 
 def _paths(*arguments: str | None) -> tuple[str | None, str, str]:
@@ -36,22 +40,6 @@ def _paths(*arguments: str | None) -> tuple[str | None, str, str]:
     if len(paths) == 2 and not paths[0].lower().endswith((".yaml", ".yml", ".json")):
         return None, paths[0], paths[1]
     raise typer.BadParameter("expected CHECKPOINT OUT, or CONFIG CHECKPOINT OUT.")
-
-
-@contextmanager
-def _libraries_hushed() -> Iterator[None]:
-    """NNCF and the converters print progress to standard output, and log each route's failure."""
-    logger = logging.getLogger("torch")
-    loggers = [logger, *(logger.getChild(name) for name in ("onnx", "_dynamo", "export", "fx"))]
-    levels = [each.level for each in loggers]
-    for each in loggers:
-        each.setLevel(logging.CRITICAL)
-    try:
-        with redirect_stdout(io.StringIO()):
-            yield
-    finally:
-        for each, level in zip(loggers, levels, strict=True):
-            each.setLevel(level)
 
 
 def export(
@@ -68,10 +56,7 @@ def export(
     out: Annotated[
         str | None, Argument(metavar="OUT", help="An .xml (OpenVINO) or .onnx file.")
     ] = None,
-    input_size: Annotated[
-        str | None,
-        Option(metavar="C,H,W", help="The size of one image, in place of the usual one."),
-    ] = None,
+    input_size: InputSize = None,
     images: Annotated[
         str | None, input_file("A .npy of normalised images, to check and calibrate on.")
     ] = None,
@@ -91,17 +76,17 @@ def export(
     tolerance: Annotated[
         float | None, Option(min=0, metavar="X", help="The largest relative error against torch.")
     ] = None,
-    trust: Annotated[
-        bool, Option("--trust", help="Read TorchScript and pickled modules, which can run code.")
-    ] = False,
+    trust: Trust = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace OUT if it exists.")] = False,
     quiet: Quiet = False,
     events: Events = None,
-    key: Annotated[
+    key: Key = None,
+    pairs: Annotated[
+        list[str] | None, input_file("Score the export on a file such as lfw.bin. Repeatable.")
+    ] = None,
+    max_drop: Annotated[
         str | None,
-        Option(
-            metavar="NAME", help="The part of CHECKPOINT, such as state_dict.ema, if several fit."
-        ),
+        Option(metavar="X", help="Refuse an export that loses more accuracy: 0.005, or 0.5%."),
     ] = None,
 ) -> None:
     """Write a backbone as OpenVINO IR or ONNX, checked against torch.
@@ -111,11 +96,14 @@ def export(
     config, checkpoint, out = _paths(config, checkpoint, out)
     if int8 and (as_float or fp16):
         raise typer.BadParameter(f"pass --int8 or {'--float' if as_float else '--fp16'}, not both.")
-    size = _numbers(input_size, int, "--input-size", "sizes such as 3,112,112")
-    per_channel = "one number, or one for each channel"
-    means = _numbers(mean, float, "--mean", per_channel)
-    scales = _numbers(scale, float, "--scale", per_channel)
+    if max_drop is not None and not pairs:
+        raise typer.BadParameter("--max-drop needs --pairs to measure the accuracy on.")
+    drop = _drop(max_drop)
+    size = model_options.sizes(input_size)
+    means = model_options.per_channel(mean, "--mean")
+    scales = model_options.per_channel(scale, "--scale")
     import_optional("torch", "Export")
+    from pyshard.models.evaluation.gate import Gate
     from pyshard.models.exporting.pipeline import Export
     from pyshard.models.exporting.recipe import Recipe
 
@@ -124,9 +112,9 @@ def export(
         precision = "int8"
     elif as_float:
         precision = "float"
-    with display.events(events), _libraries_hushed():
+    with display.events(events), model_options.libraries_hushed():
         recipe = Recipe(config, checkpoint, input_size=size, images=images, key=key, trust=trust)
-        report = Export(
+        job = Export(
             out,
             recipe.example,
             fp16=fp16,
@@ -134,11 +122,19 @@ def export(
             scale=scales,
             tolerance=tolerance,
             overwrite=overwrite,
-        ).run(lambda: recipe.build(precision), validate=None)
+        )
+        if pairs:
+            with display.progress("Scoring", quiet, in_bytes=False) as progress:
+                gate = Gate(pairs, drop, recipe, mean=means, scale=scales, progress=progress)
+                report = job.run(lambda: recipe.build(precision, gate.measure_source), gate.check)
+            comparisons = gate.comparisons
+        else:
+            report, comparisons = job.run(lambda: recipe.build(precision), validate=None), []
     if not quiet:
         display.show(
             f"Wrote {' and '.join(map(str, report.files))}: {report.precision}, "
             f"{display.size(report.size)}, by the {report.route} route.",
             f"Against torch: cosine {report.cosine:.5f} or more, relative error "
             f"{report.error:.2g} or less.",
+            *comparisons,
         )

@@ -57,6 +57,8 @@ class Stored:
     framework: str = "torch"
     # The keys of other parts that have more of the model's tensors.
     better: Sequence[str] = ()
+    # Whether it is known to have been trained on BGR images.
+    is_bgr: bool = False
 
     @property
     def is_compressed(self) -> bool:
@@ -104,7 +106,9 @@ def _described(choice: Choice, name: str, framework: str = "torch") -> Stored:
     part = choice.part
     if not choice.is_usual and part.key:
         name = f"{part.key!r} in {name}"
-    stored = Stored(name=name, state=part.state, framework=framework, better=choice.better)
+    stored = Stored(
+        name=name, state=part.state, framework=framework, better=choice.better, is_bgr=choice.is_bgr
+    )
     # A description of quantizers that lies beside a float part is some other part's.
     if not choice.is_usual and not any(map(is_nncf_key, part.state)):
         return stored

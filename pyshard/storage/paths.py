@@ -29,16 +29,14 @@ def shown(source: PathLike) -> str:
     return urls.without_secrets(text) if is_url(source) else text
 
 
-def as_path(path: Any, name: str) -> Path:
+def as_path(path: Any, name: str, *, is_read: bool = False) -> Path:
     """A path on this machine. Errors call it `name`."""
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"{name} must be a path, got {type(path).__name__}.")
     text = os.fsdecode(path)
     if is_url(path):
-        raise ArgumentError(
-            f"{name} must be a local path, not the URL {shown(path)}. Write to a local path, and "
-            "copy the result there."
-        )
+        remedy = "Download it." if is_read else "Write to a local path, and copy the result there."
+        raise ArgumentError(f"{name} must be a local path, not the URL {shown(path)}. {remedy}")
     if not text or "\0" in text:
         raise ArgumentError(f"{name} must be a path, got {text!r}.")
     if flattened := _FLATTENED_URL.match(text):

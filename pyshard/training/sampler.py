@@ -128,7 +128,9 @@ class ElasticBatchSampler(Sampler[list[int]]):
         self._is_resuming = False
         # Unlike NumPy's newer generators, this one gives the same order in every release.
         random = np.random.RandomState(divmod(key("order", self.seed, epoch), 2**32))
-        order = random.permutation(self.num_samples)
+        # The order of `permutation`, in half the memory.
+        order = np.arange(self.num_samples, dtype=np.min_scalar_type(self.num_samples))
+        random.shuffle(order)
         for offset in self._offsets(self._start):
             batch = order[offset : offset + self.global_batch_size]
             own = Partition.balanced(len(batch), self._ranks.size).range(self._ranks.rank)

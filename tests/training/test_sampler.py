@@ -1,9 +1,11 @@
 import itertools
 
+import numpy as np
 import pytest
 from torch.utils.data import DataLoader
 
 from pyshard import ElasticBatchSampler
+from pyshard.head.keys import key
 from pyshard.training.collectives import Ranks
 from tests.ranks import CONTEXT
 
@@ -70,3 +72,10 @@ def test_advance_overrides_the_count_for_a_prefetcher_of_ones_own():
     assert next(iter(resumed)) == prefetched[2] + prefetched[3]
     with pytest.raises(ValueError, match="30 samples, and now has 31"):
         ElasticBatchSampler(31, 5).load_state_dict(sampler.state_dict())
+
+
+@pytest.mark.parametrize("count", [255, 256, 70_000])
+def test_a_seed_keeps_its_order_whatever_type_holds_it(count):
+    random = np.random.RandomState(divmod(key("order", 3, 0), 2**32))
+    (batch,) = ElasticBatchSampler(count, count, seed=3)
+    assert batch == random.permutation(count).tolist()

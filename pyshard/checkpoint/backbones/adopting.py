@@ -44,7 +44,7 @@ def _as_torch(located: Located) -> Part:
     return replace(part, state=state)
 
 
-def _notes(located: Located, source: Any, beside: Beside) -> list[str]:
+def _of_bgr(located: Located, source: Any, beside: Beside) -> list[str]:
     return colours.notes(located, source.companions.get if isinstance(source, Contents) else beside)
 
 
@@ -54,13 +54,15 @@ def network(source: Any, name: str, *, key: str | None, beside: Beside) -> Choic
     if located is None:
         return None
     _, place, _ = choosing.start(source, None)
+    notes = _of_bgr(located, source, beside)
     return Choice(
         _as_torch(located),
         is_usual=located.part.state is place.state and not located.found.prefix,
         is_exact=True,
         better=[],
         found=located.found,
-        notes=_notes(located, source, beside),
+        notes=notes,
+        is_bgr=bool(notes),
     )
 
 
@@ -83,7 +85,8 @@ def _translated(
     part = _as_torch(located)
     inner = choosing.choose(wanted, part.state, name)
     assert inner is not None
-    notes = _notes(located, source, beside)
+    notes = _of_bgr(located, source, beside)
+    is_bgr = bool(notes)
     if located.found.lacks_shortcut:
         notes.append(
             f"{name} holds an IR net, whose first shortcut only subsamples. The model has a "
@@ -91,7 +94,7 @@ def _translated(
             "gives one that can also be trained."
         )
     part = replace(part, state=inner.part.state)
-    return Choice(part, True, inner.is_exact, [], found=located.found, notes=notes)
+    return Choice(part, True, inner.is_exact, [], found=located.found, notes=notes, is_bgr=is_bgr)
 
 
 def choose(

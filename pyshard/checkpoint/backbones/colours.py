@@ -34,7 +34,7 @@ def notes(located: Located, beside: Beside) -> list[str]:
     """A sentence if it is known to be BGR."""
     if evidence := _evidence(located, beside):
         return [
-            f"The backbone expects BGR images, not RGB: {evidence}. Reverse the channels of RGB "
-            "images before it sees them."
+            f"The backbone expects BGR images, not RGB: {evidence}. In your own code, reverse the "
+            "channels of RGB images before it sees them."
         ]
     return []

@@ -1,8 +1,8 @@
-"""The backbone that a checkpoint and perhaps a configuration describe, for `pyshard export`."""
+"""The backbone that a checkpoint and perhaps a configuration describe, for the commands."""
 
 import dataclasses
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -58,6 +58,8 @@ class Recipe:
     ) -> None:
         self._checkpoint, self._key, self._trust = checkpoint, key, trust
         self._backbone: ModuleConfig | None = None
+        # Known once it is built.
+        self.is_bgr = False
         if config is None:
             size = self._recognised_size(input_size, images)
         else:
@@ -84,7 +86,7 @@ class Recipe:
                 with reading_network(self._checkpoint, key=self._key, trust=self._trust) as pair:
                     network = pair[1].network
         except UnknownNetworkError as error:
-            error.args = (f"{error} Name its class in a CONFIG, before the checkpoint.",)
+            error.args = (f"{error} Name its class in a CONFIG, as --help shows.",)
             raise
         if given is not None or images is not None:
             return given
@@ -106,18 +108,26 @@ class Recipe:
             with reading(source, model, key=key, strict=True, trust=trust) as stored:
                 yield model, stored
 
-    def build(self, precision: str | None) -> tuple[nn.Module, str]:
-        """`precision` is "float", "int8", or None for the checkpoint's own."""
+    def build(
+        self, precision: str | None, on_loaded: Callable[[nn.Module], None] = lambda _: None
+    ) -> tuple[nn.Module, str]:
+        """`precision` is "float", "int8", or None for the checkpoint's own.
+
+        `on_loaded` sees the model before any calibration.
+        """
         with self._reading() as (model, stored):
+            self.is_bgr = stored.is_bgr
             is_quantized = stored.is_compressed or any(map(is_nncf_key, stored.state))
             if precision == "int8" and not is_quantized and self._images is None:
                 raise ArgumentError(
                     f"{stored.name} is not quantized, so --int8 needs --images to calibrate on."
                 )
             if is_quantized and precision != "float":
-                return quantization.restore(model, stored, self.example), stored.framework
-            fill(model, float_part(stored.state), stored, strict=True)
-        if precision == "int8" and self._images is not None:
+                model = quantization.restore(model, stored, self.example)
+            else:
+                fill(model, float_part(stored.state), stored, strict=True)
+        on_loaded(model)
+        if precision == "int8" and not is_quantized and self._images is not None:
             quantization.quantize(model, self._images.split(_BATCH))
         return model, stored.framework
 

@@ -1,0 +1,131 @@
+"""The evaluate command. Its docstring is the help text."""
+
+import json
+import math
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from pyshard.cli import display, model_options
+from pyshard.cli.model_options import InputSize, Key, Trust
+from pyshard.cli.options import Quiet, input_file
+from pyshard.extras import import_optional
+
+if TYPE_CHECKING:
+    from pyshard.data.scores import Scores
+    from pyshard.models.evaluation.embedder import Embedder, Pairs
+
+_USUAL_FARS = [0.01, 0.001]
+
+
+def _of_checkpoint(
+    model: str, given: dict[str, Any], batch_size: int, device: str | None, **recipe_options: Any
+) -> "Embedder":
+    import_optional("torch", "Evaluating a checkpoint")
+    from pyshard.models.evaluation import modules
+    from pyshard.models.evaluation.embedder import Input
+    from pyshard.models.exporting.recipe import Recipe
+
+    place = modules.device_named(device or "cpu")
+    recipe = Recipe(checkpoint=model, input_size=given.get("size"), images=None, **recipe_options)
+    module, _ = recipe.build(precision=None)
+    found: dict[str, Any] = {"size": recipe.example.shape[1:], "is_bgr": recipe.is_bgr}
+    return modules.embedder(module, Input(**found | given), batch_size, place)
+
+
+def _result(pairs: "Pairs", scores: "Scores", fars: list[float]) -> dict[str, Any]:
+    rates = {f"{far:g}": scores.tar(far) for far in fars}
+    return {
+        "file": pairs.name,
+        "pairs": len(pairs.same),
+        "accuracy": scores.accuracy,
+        "std": scores.std,
+        "tar": {far: None if math.isnan(rate) else rate for far, rate in rates.items()},
+    }
+
+
+def _show_table(results: list[dict[str, Any]]) -> None:
+    rows = [("File", "Pairs", "Accuracy", *(f"TAR at FAR {far}" for far in results[0]["tar"]))]
+    for result in results:
+        accuracy = f"{result['accuracy']:.2%} +- {result['std']:.2%}"
+        rates = ("-" if rate is None else f"{rate:.2%}" for rate in result["tar"].values())
+        rows.append((result["file"], f"{result['pairs']:,}", accuracy, *rates))
+    display.table(rows)
+
+
+def evaluate(
+    model: Annotated[
+        str, Argument(metavar="MODEL", help="A checkpoint, an .onnx file, or OpenVINO's .xml.")
+    ],
+    pairs: Annotated[list[str], Argument(metavar="PAIRS", help="Files such as lfw.bin.")],
+    config: Annotated[
+        str | None, input_file("With backbone and input_size, unless it is a stock network.")
+    ] = None,
+    far: Annotated[
+        list[float] | None,
+        Option(
+            min=0, max=1, metavar="X", help="A false-accept rate to give the TAR at. Repeatable."
+        ),
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON, in place of the table.")] = False,
+    plot: Annotated[
+        str | None, Option(metavar="FILE", help="Draw the ROC curves, as .png, .svg or .pdf.")
+    ] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the plot.")] = False,
+    batch_size: Annotated[int, Option(min=1, metavar="N", help="Images at a time.")] = 64,
+    device: Annotated[
+        str | None, Option(metavar="DEV", help="For a checkpoint, such as cuda. By default cpu.")
+    ] = None,
+    input_size: InputSize = None,
+    mean: Annotated[
+        str | None, Option(metavar="X[,X,X]", help="Subtract this from the pixels, not 127.5.")
+    ] = None,
+    scale: Annotated[
+        str | None, Option(metavar="X[,X,X]", help="Then divide by this, not by 127.5.")
+    ] = None,
+    bgr: Annotated[bool, Option("--bgr", help="The model takes BGR images.")] = False,
+    key: Key = None,
+    trust: Trust = False,
+    quiet: Quiet = False,
+) -> None:
+    """Score a model on verification pairs, by insightface's ten-fold accuracy."""
+    from pyshard.models.evaluation import files
+    from pyshard.models.evaluation.embedder import Pairs
+    from pyshard.models.evaluation.roc import RocPlot
+    from pyshard.storage.paths import as_path, shown
+
+    given = {
+        "size": model_options.sizes(input_size),
+        "mean": model_options.per_channel(mean, "--mean"),
+        "scale": model_options.per_channel(scale, "--scale"),
+        "is_bgr": bgr,
+    }
+    given = {name: value for name, value in given.items() if value}
+    is_file = PurePath(model).suffix.lower() in files.LOADERS
+    if is_file and (config or key or device not in (None, "cpu")):
+        raise typer.BadParameter("--config, --key and --device are for a checkpoint.")
+    if any(map(math.isnan, far or ())):
+        raise typer.BadParameter("expected a rate from 0 to 1.", param_hint="--far")
+    drawing = None if plot is None else RocPlot(plot, overwrite=overwrite)
+    sets = [Pairs(path) for path in pairs]
+
+    with model_options.libraries_hushed():
+        if is_file:
+            embedder = files.embedder(as_path(model, "MODEL", is_read=True), batch_size, **given)
+        else:
+            options = {"config": config, "key": key, "trust": trust}
+            embedder = _of_checkpoint(model, given, batch_size, device, **options)
+        scores = []
+        for each in sets:
+            with display.progress(display.inert(each.name), quiet, in_bytes=False) as progress:
+                scores.append(embedder.score(each, progress))
+
+    results = [_result(*pair, far or _USUAL_FARS) for pair in zip(sets, scores, strict=True)]
+    if as_json:
+        print(json.dumps({"model": shown(model), "results": results}, indent=2))
+    else:
+        _show_table(results)
+    if drawing is not None:
+        drawing.write({display.inert(p.name): s for p, s in zip(sets, scores, strict=True)})

@@ -1,0 +1,60 @@
+"""What the commands that run a backbone share."""
+
+import io
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+InputSize = Annotated[
+    str | None, Option(metavar="C,H,W", help="The size of one image, in place of the usual one.")
+]
+Key = Annotated[
+    str | None,
+    Option(
+        metavar="NAME", help="The part of the checkpoint, such as state_dict.ema, if several fit."
+    ),
+]
+Trust = Annotated[
+    bool, Option("--trust", help="Read TorchScript and pickled modules, which can run code.")
+]
+
+
+def _numbers(text: str | None, kind: type, option: str, example: str) -> list[Any] | None:
+    if text is None:
+        return None
+    try:
+        numbers = [kind(part) for part in re.split(r"\s*[,x]\s*|\s+", text.strip("[]() "))]
+        if kind is int and min(numbers) < 1:
+            raise ValueError
+    except ValueError:
+        raise typer.BadParameter(f"expected {example}, got {text!r}.", param_hint=option) from None
+    return numbers
+
+
+def sizes(text: str | None) -> list[int] | None:
+    return _numbers(text, int, "--input-size", "sizes such as 3,112,112")
+
+
+def per_channel(text: str | None, option: str) -> list[float] | None:
+    return _numbers(text, float, option, "one number, or one for each channel")
+
+
+@contextmanager
+def libraries_hushed() -> Iterator[None]:
+    """NNCF and the converters print progress to standard output, and log each route's failure."""
+    logger = logging.getLogger("torch")
+    loggers = [logger, *(logger.getChild(name) for name in ("onnx", "_dynamo", "export", "fx"))]
+    levels = [each.level for each in loggers]
+    for each in loggers:
+        each.setLevel(logging.CRITICAL)
+    try:
+        with redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        for each, level in zip(loggers, levels, strict=True):
+            each.setLevel(level)

@@ -1,0 +1,136 @@
+"""MXNet's RecordIO: frames that make up records, each with a header, labels and a payload."""
+
+import os
+import struct
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pyshard.errors import DataError, storage_errors
+
+_MAGIC = 0xCED7230A
+_FRAME = struct.Struct("<II")
+_HEADER = struct.Struct("<IfQQ")
+_FLOAT = struct.Struct("<f")
+# A frame, and as much of its record as has the class in it, whichever way that is stored.
+_START = struct.Struct("<IIIfQQf")
+_LENGTH_BITS = 29
+_WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
+
+
+class BadRecordError(Exception):
+    """Its message goes on from the record's name, which only the caller knows."""
+
+
+class TruncatedError(BadRecordError):
+    def __init__(self) -> None:
+        super().__init__("is cut off by the end of the file")
+
+
+class Record(NamedTuple):
+    label: float
+    payload: bytes
+    # How many labels it has as an array.
+    flag: int
+    id: int
+
+    @property
+    def is_marker(self) -> bool:
+        """insightface's header, and the range of each identity, have two numbers and no image."""
+        return self.flag > 0 and not self.payload.strip(b"\0")
+
+
+def _parsed(data: bytes) -> Record:
+    if len(data) < _HEADER.size:
+        raise BadRecordError("is too short for a header")
+    flag, label, number, _ = _HEADER.unpack_from(data)
+    start = _HEADER.size + _FLOAT.size * flag
+    if start > len(data):
+        raise BadRecordError(f"is too short for its {flag} labels")
+    if flag:
+        (label,) = _FLOAT.unpack_from(data, _HEADER.size)
+    return Record(label, data[start:], flag, number)
+
+
+class RecordFile:
+    """Reads by position, so forked processes share it. A pickled one opens the file again.
+
+    It is not mapped: the kernel would read far ahead of each random record, and a file that
+    shrank would kill the process.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with storage_errors("read", path):
+            self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self.size = os.fstat(self._descriptor).st_size
+
+    def __getstate__(self) -> tuple[Path, int]:
+        return self.path, self.size
+
+    def __setstate__(self, state: Any) -> None:
+        path, size = state
+        RecordFile.__init__(self, path)
+        if self.size != size:
+            raise DataError(f"{path} has changed since the dataset was opened. Open it again.")
+
+    def _read(self, offset: int, length: int) -> bytes:
+        data = os.pread(self._descriptor, length, offset)
+        if len(data) < length:
+            raise TruncatedError
+        return data
+
+    def joined(self, offset: int) -> tuple[bytes, int]:
+        """A record's bytes, and where the next begins."""
+        parts: list[bytes] = []
+        while True:
+            magic, word = _FRAME.unpack(self._read(offset, _FRAME.size))
+            part, length = divmod(word, 1 << _LENGTH_BITS)
+            if magic != _MAGIC or part not in ((_MIDDLE, _LAST) if parts else (_WHOLE, _FIRST)):
+                raise BadRecordError("breaks off" if parts else "does not begin there")
+            parts.append(self._read(offset + _FRAME.size, length))
+            offset += _FRAME.size + length + -length % 4
+            if part in (_WHOLE, _LAST):
+                # The writer splits a record wherever the magic occurs in it, and leaves that out.
+                return _MAGIC.to_bytes(4, "little").join(parts), offset
+
+    def record(self, offset: int) -> Record:
+        return _parsed(self.joined(offset)[0])
+
+    def _usual(self, offset: int) -> tuple[float, int, int] | None:
+        """The label, and the payload's offset and length. None unless it is in one sound frame."""
+        start = os.pread(self._descriptor, _START.size, offset)
+        if len(start) < _START.size:
+            return None
+        magic, length, flag, label, _, _, first = _START.unpack(start)
+        skipped = _HEADER.size + _FLOAT.size * flag
+        if magic != _MAGIC or length >> _LENGTH_BITS or length < skipped:
+            return None
+        return first if flag else label, offset + _FRAME.size + skipped, length - skipped
+
+    def sample(self, offset: int) -> tuple[float, bytes]:
+        """The label and the payload of `record`, in less time."""
+        if (usual := self._usual(offset)) is None:
+            return self.record(offset)[:2]
+        label, start, length = usual
+        return label, self._read(start, length)
+
+    def label(self, offset: int) -> float:
+        usual = self._usual(offset)
+        return self.record(offset).label if usual is None else usual[0]
+
+    def walk(self) -> Iterator[tuple[int, Record]]:
+        """Each record with its offset, in the file's order."""
+        offset = number = 0
+        while offset < self.size:
+            try:
+                data, following = self.joined(offset)
+                yield offset, _parsed(data)
+            except BadRecordError as error:
+                raise DataError(
+                    f"{self.path} is damaged, or not a RecordIO file: record number {number:,}, "
+                    f"at byte {offset:,}, {error}. Copy it again."
+                ) from None
+            offset, number = following, number + 1

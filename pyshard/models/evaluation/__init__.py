@@ -1,0 +1,1 @@
+"""Scoring a model on verification pairs, for `pyshard evaluate` and `pyshard export`."""
