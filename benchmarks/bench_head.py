@@ -3,9 +3,11 @@
 import sys
 
 import pytest
+import torch
 
 from benchmarks import heads
 from benchmarks.memory import peak_bytes
+from pyshard import PartialFC, optim
 from pyshard.bench.head import PRODUCTS, Training
 
 
@@ -21,6 +23,29 @@ def test_frozen_step_over_its_products(compare, sizes, shape):
     training = Training.usual(shape.sizes(sizes.classes, sizes.width), "cpu")
     contenders = {who: heads.WAYS[who](training) for who in ("pyshard, frozen", PRODUCTS)}
     compare(f"a frozen step over its products: {training.sizes}", contenders, over=PRODUCTS)
+
+
+@pytest.mark.parametrize("size", [128, 512])
+def test_outputs_over_a_plain_step(compare, sizes, size):
+    """With frozen rows, whose step is the shortest."""
+    head = PartialFC(sizes.width, sizes.classes, sample_rate=0.1)
+    optimizer = optim.SGD(head.parameters(), 0.01, momentum=0.9, unsampled="frozen")
+    embeddings = torch.randn(size, sizes.width, requires_grad=True)
+    labels = torch.randint(sizes.classes, [size])
+
+    def step(details=False, label_smoothing=0.0):
+        head.label_smoothing = label_smoothing
+        found = head(embeddings, labels, details=details)
+        (found.loss if details else found).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    contenders = {
+        "plain": step,
+        "details": lambda: step(details=True),
+        "label smoothing": lambda: step(label_smoothing=0.1),
+    }
+    compare(f"the head's outputs, batch {size}", contenders, over="plain", rounds=15)
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,7 @@ class Rule(Enum):
     AMSGRAD = 3
 
 CHUNK: int
+CLASS_BASE: int
 
 def run_pass(name: str, fields: dict[str, Any], queue: Queue) -> None:
     """Run the record of this name in `pyshard.head.passes`, given with views for its arrays."""

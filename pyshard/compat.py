@@ -63,13 +63,19 @@ class PartialFC_V2(PartialFC):
         self.num_local = len(self.weight)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def forward(self, local_embeddings: Tensor, local_labels: Tensor) -> Tensor:
+    def forward(
+        self,
+        local_embeddings: Tensor,
+        local_labels: Tensor,
+        *,
+        weights: Tensor | None = None,
+        details: bool = False,
+    ) -> Any:
         if isinstance(local_labels, Tensor):
             local_labels = _as_integers(local_labels.reshape(-1), self.num_classes)
         is_half = self.fp16 and self.weight.is_cuda
         with torch.autocast(self.weight.device.type, torch.float16, enabled=is_half):
-            loss: Tensor = super().forward(local_embeddings, local_labels)
-        return loss
+            return super().forward(local_embeddings, local_labels, weights=weights, details=details)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

@@ -92,6 +92,9 @@ Pass exponentiate(const Arguments& a) {
   p.logits = a.floats("logits", narrow, {p.samples, p.padded});
   p.peaks = a.floats("peaks", real, {p.samples});
   if (a.has("statistics")) p.statistics = a.floats("statistics", real, {kStatistics, p.samples});
+  if (a.has("nearest")) p.nearest = a.floats("nearest", real, {kNearest, p.samples});
+  if (a.has("index")) p.index = a.integers("index", p.count);
+  p.first_class = a.get<int64_t>("first_class");
   require(0 < p.count && p.count <= p.padded && p.padded <= INT32_MAX, "count does not fit");
   require(p.padded % 8 == 0 && reinterpret_cast<uintptr_t>(p.logits) % 16 == 0,
           "the rows of logits are not aligned");
@@ -243,6 +246,17 @@ Pass add_own_gradient(const Arguments& a) {
   return p;
 }
 
+Pass add_common_gradient(const Arguments& a) {
+  const SampleArguments s = samples_of(a, "rows", "weight", "rows");
+  auto p = sample_pass<AddCommonGradient>(s);
+  p.centres = tile_centres(a);
+  require(p.centres.count == p.samples && p.centres.width == p.width, "rows do not fit");
+  p.d_unit = a.floats("d_unit", s.real, {p.width});
+  p.rows = s.matrix("rows");
+  p.row_norms = s.vector("row_norms");
+  return p;
+}
+
 Pass project_embeddings(const Arguments& a) {
   const SampleArguments s = samples_of(a, "units", "units", "units");
   auto p = sample_pass<ProjectEmbeddings>(s);
@@ -311,6 +325,7 @@ void run_pass(const std::string& name, const py::dict& fields, const Queue& queu
       {"WeighUnits", weigh_units},
       {"ProjectCentres", project_centres},
       {"AddOwnGradient", add_own_gradient},
+      {"AddCommonGradient", add_common_gradient},
       {"ProjectEmbeddings", project_embeddings},
       {"Update", update}};
   submit(kReaders.at(name)(Arguments(fields, queue.device)), queue);
@@ -326,6 +341,7 @@ void bind_passes(py::module_& module) {
       .value("AMSGRAD", Rule::kAmsGrad)
       .finalize();
   module.attr("CHUNK") = kChunk;
+  module.attr("CLASS_BASE") = kClassBase;
   module.def("run_pass", run_pass, py::arg("name"), py::arg("fields"), py::arg("queue"));
 }
 

@@ -56,6 +56,10 @@ struct TileCentres {
 // The rows of a rank's statistics.
 enum Statistic { kPeak, kSum, kCosine, kStatistics };
 
+// The rows of each sample's nearest class so far. Its number is in two parts that a float holds.
+enum Nearest { kBest, kClassHigh, kClassLow, kNearest };
+constexpr int64_t kClassBase = 1 << 20;
+
 // These three move nearly all the bytes, and are written for each back end.
 
 struct GatherCentres {
@@ -73,11 +77,28 @@ struct Exponentiate {
   double scale, filter_threshold;
   const int64_t* slots;
   void *logits, *peaks, *statistics;
+  // For predictions. `nearest` is null if none are wanted.
+  void* nearest;
+  const int64_t* index;
+  int64_t first_class;
 
   Size size() const { return {samples, 8 * padded}; }
 
   // The sample's own class among the tile's columns, if it is from 0 to `count`.
   PYSHARD_INLINE int64_t own_column(int64_t sample) const { return slots[sample] - first_slot; }
+
+  template <class Real>
+  PYSHARD_INLINE bool is_nearer(int64_t sample, Real cosine) const {
+    return cosine > row_of<Real>(nearest, kBest, samples)[sample];
+  }
+
+  template <class Real>
+  PYSHARD_INLINE void record_nearest(int64_t sample, Real cosine, int64_t column) const {
+    const int64_t number = first_class + (index ? index[column] : first_slot + column);
+    row_of<Real>(nearest, kBest, samples)[sample] = cosine;
+    row_of<Real>(nearest, kClassHigh, samples)[sample] = Real(number / kClassBase);
+    row_of<Real>(nearest, kClassLow, samples)[sample] = Real(number % kClassBase);
+  }
 
   template <class Real>
   PYSHARD_INLINE void record(int64_t sample, Real peak, Real sum) const {
@@ -151,6 +172,13 @@ struct WeighUnits : SamplePass {
 struct AddOwnGradient : SamplePass {
   const void *weight, *units, *d_cosines;
   const int64_t *classes, *slots;
+  void *rows, *row_norms;
+};
+
+// Its `samples` are a tile's centres.
+struct AddCommonGradient : SamplePass {
+  TileCentres centres;
+  const void* d_unit;
   void *rows, *row_norms;
 };
 

@@ -15,6 +15,6 @@ namespace pyshard {
 using Pass =
     std::variant<DrawCentres, MarkSample, ListSample, PrepareSamples, GatherCentres, Exponentiate,
                  CombineRanks, TileFactors, StartUnitGradient, AddUnitGradient, WeighUnits,
-                 ProjectCentres, AddOwnGradient, ProjectEmbeddings, Update>;
+                 ProjectCentres, AddOwnGradient, AddCommonGradient, ProjectEmbeddings, Update>;
 
 }  // namespace pyshard

@@ -137,6 +137,20 @@ PYSHARD_INLINE void run_sample(const AddOwnGradient& p, int64_t i, const Team& t
 }
 
 template <class Stored, class Narrow, class Team>
+PYSHARD_INLINE void run_sample(const AddCommonGradient& p, int64_t i, const Team& team) {
+  using Real = RealFor<Stored>;
+  const Stored* centre = p.centres.row<Stored>(i);
+  const Real* d_unit = row_of<Real>(p.d_unit);
+  Real* row = row_of<Real>(p.rows, i, p.width);
+  const Real inverse = inverse_of_norm(norm_of(team, centre, p.width));
+  const Real radial = dot(team, d_unit, centre, p.width) * inverse * inverse;
+  team.each(p.width,
+            [&](int64_t k) { row[k] += inverse * (d_unit[k] - radial * widened(centre[k])); });
+  const Real norm = norm_of(team, row, p.width);
+  if (team.is_leader()) row_of<Real>(p.row_norms)[i] = norm;
+}
+
+template <class Stored, class Narrow, class Team>
 PYSHARD_INLINE void run_sample(const ProjectEmbeddings& p, int64_t i, const Team& team) {
   using Real = RealFor<Stored>;
   const Real* d_unit = row_of<Real>(p.d_units, i, p.width);

@@ -98,6 +98,16 @@ PYSHARD_INLINE float exp_of_negative(float x) {
 
 PYSHARD_INLINE double exp_of_negative(double x) { return exp(x); }
 
+// Few tiles have a nearer class than those before them, so its column is seldom looked for.
+template <class Narrow>
+PYSHARD_INLINE void find_nearest(const Exponentiate& pass, int64_t sample, const Narrow* row) {
+  const auto best = Lanes{}.max(pass.count, [&](int64_t k) { return widened(row[k]); });
+  if (!pass.is_nearer(sample, best)) return;
+  const int64_t column =
+      Lanes{}.find(0, pass.count - 1, [&](int64_t k) { return widened(row[k]) == best; });
+  pass.record_nearest(sample, best, column);
+}
+
 template <class Narrow, bool kFilters>
 void exponentiate(const Exponentiate pass, int64_t begin, int64_t end) {
   using Real = RealFor<Narrow>;
@@ -105,6 +115,7 @@ void exponentiate(const Exponentiate pass, int64_t begin, int64_t end) {
   const auto is_filtered = [=](Real cosine) { return kFilters && cosine > threshold; };
   for (int64_t sample = begin; sample < end; ++sample) {
     Narrow* row = row_of<Narrow>(pass.logits, sample, pass.padded);
+    if (pass.nearest) find_nearest(pass, sample, row);
     const int64_t own = pass.own_column(sample);
     if (own >= 0 && own < pass.count) row[own] = convert<Narrow>(-Real(INFINITY));
 

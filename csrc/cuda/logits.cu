@@ -31,7 +31,35 @@ __device__ __forceinline__ Pack<Narrow, N> masked(Pack<Narrow, N> pack, int firs
   return pack;
 }
 
-template <class Narrow, bool kFilters>
+// Few tiles have a nearer class than those before them, so its column is seldom looked for.
+template <class Narrow, int N, class Row>
+__device__ __forceinline__ void find_nearest(const Exponentiate& p, int64_t sample,
+                                             const Row& row) {
+  using Real = RealFor<Narrow>;
+  const int count = p.count;
+  Real best = -INFINITY;
+  row.visit([&](int k, const Pack<Narrow, N>& pack) {
+#pragma unroll
+    for (int e = 0; e < N; ++e) {
+      if (k * N + e < count) best = max_of(widened(pack.at[e]), best);
+    }
+  });
+  best = ThreadBlock::reduce(best, Max{});
+  if (!p.is_nearer(sample, best)) return;
+
+  int column = count - 1;
+  row.visit([&](int k, const Pack<Narrow, N>& pack) {
+#pragma unroll
+    for (int e = 0; e < N; ++e) {
+      if (widened(pack.at[e]) == best) column = min_of(k * N + e, column);
+    }
+  });
+  // Past this barrier, every thread has compared with the earlier best.
+  column = -ThreadBlock::reduce(-column, Max{});
+  if (threadIdx.x == 0) p.record_nearest(sample, best, column);
+}
+
+template <class Narrow, bool kFilters, bool kPredicts>
 __global__ void __launch_bounds__(kMaxThreads)
     exponentiate_kernel(const __grid_constant__ Exponentiate p) {
   using Real = RealFor<Narrow>;
@@ -46,6 +74,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     const int own = column >= 0 && column < count ? column : -1;
     const auto row = hold<ThreadBlock, kHeld>(
         p.padded / N, [=](int k) { return load_pack<Narrow, N>(logits + k * N); });
+    if constexpr (kPredicts) find_nearest<Narrow, N>(p, sample, row);
 
     Real highest = -1;
     row.visit([&](int k, const Pack<Narrow, N>& loaded) {
@@ -76,16 +105,21 @@ __global__ void __launch_bounds__(kMaxThreads)
   }
 }
 
+template <class Narrow, bool kPredicts>
+void launch_rows(const Exponentiate& p, Stream stream) {
+  const int64_t warps = ceil_div(p.padded * sizeof(Narrow), 16 * kHeld * kWarp);
+  const int threads = min_of<int64_t>(warps * kWarp, kMaxThreads);
+  launch_kernel(p.filter_threshold != 0 ? exponentiate_kernel<Narrow, true, kPredicts>
+                                        : exponentiate_kernel<Narrow, false, kPredicts>,
+                p.samples, threads, stream, p);
+}
+
 }  // namespace
 
 void launch(const Exponentiate& p, Stream stream) {
   visit_float(p.precision.narrow, [&](auto narrow) {
-    using Narrow = decltype(narrow);
-    const int64_t warps = ceil_div(p.padded * sizeof(Narrow), 16 * kHeld * kWarp);
-    const int threads = min_of<int64_t>(warps * kWarp, kMaxThreads);
-    launch_kernel(p.filter_threshold != 0 ? exponentiate_kernel<Narrow, true>
-                                          : exponentiate_kernel<Narrow, false>,
-                  p.samples, threads, stream, p);
+    if (p.nearest) return launch_rows<decltype(narrow), true>(p, stream);
+    launch_rows<decltype(narrow), false>(p, stream);
   });
 }
 

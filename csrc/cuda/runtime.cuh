@@ -67,6 +67,7 @@ void launch(const AddUnitGradient& pass, Stream stream);
 void launch(const WeighUnits& pass, Stream stream);
 void launch(const ProjectCentres& pass, Stream stream);
 void launch(const AddOwnGradient& pass, Stream stream);
+void launch(const AddCommonGradient& pass, Stream stream);
 void launch(const ProjectEmbeddings& pass, Stream stream);
 void launch(const Update& pass, Stream stream);
 

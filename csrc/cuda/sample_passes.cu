@@ -71,6 +71,7 @@ void launch(const StartUnitGradient& pass, Stream stream) { launch_samples(pass,
 void launch(const AddUnitGradient& pass, Stream stream) { launch_samples(pass, stream); }
 void launch(const WeighUnits& pass, Stream stream) { launch_samples(pass, stream); }
 void launch(const AddOwnGradient& pass, Stream stream) { launch_samples(pass, stream); }
+void launch(const AddCommonGradient& pass, Stream stream) { launch_samples(pass, stream); }
 void launch(const ProjectEmbeddings& pass, Stream stream) { launch_samples(pass, stream); }
 
 void launch(const TileFactors& pass, Stream stream) {

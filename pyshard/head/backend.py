@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import Any, Literal, Protocol
 
 from pyshard import _C
+from pyshard.head.arrays import Arrays
 from pyshard.head.passes import Array
 from pyshard.resharding.frameworks import Framework
 
 Side = Literal["left", "right"] | None
 
 
-class Backend(Protocol):
+class Backend(Arrays, Protocol):
     """A framework on one device. Dtypes go by name, such as "float32"."""
 
     @property

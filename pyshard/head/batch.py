@@ -1,6 +1,7 @@
 """From each rank's batch to the global one and its sample: one collective, and one wait."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -23,6 +24,21 @@ _EXACT_UP_TO = {"bfloat16": 2**8, "float16": 2**11, "float32": 2**24, "float64":
 
 
 @dataclass(frozen=True, kw_only=True)
+class Request:
+    """One rank's call. The arguments are as the user gave them, and not yet checked."""
+
+    embeddings: Any
+    labels: Any
+    weights: Any = None
+    details: bool = False
+    ignore_index: int | None = None
+    # What else all ranks must agree on, in words.
+    purpose: str = ""
+    # Raises if another argument is wrong.
+    check: Callable[[], object] = bool
+
+
+@dataclass(frozen=True, kw_only=True)
 class GlobalBatch:
     ranks: Team
     samples: Partition
@@ -31,6 +47,11 @@ class GlobalBatch:
     needs_gradient: bool
     # This rank's sampled classes, counted from its first. None is all.
     index: Array | None
+    # None if no rank has any.
+    weights: Array | None
+    # On the host. None unless a sample is ignored.
+    is_counted: NDArray[np.bool_] | None
+    wants_details: bool
 
     @property
     def own(self) -> slice:
@@ -90,6 +111,9 @@ class Gatherer(ABC):
         """Real embeddings with no gradient, and a vector of int64, both on the weight's device."""
 
     @abstractmethod
+    def _replaced(self, labels: Array, old: int, new: int) -> Array: ...
+
+    @abstractmethod
     def _exchange(self, header: Header, labels: Array, embeddings: Array, ranks: Any) -> Exchanged:
         """Packets of `_capacity` rows, between several ranks."""
 
@@ -102,8 +126,7 @@ class Gatherer(ABC):
 
     def __call__(
         self,
-        embeddings: Any,
-        labels: Any,
+        request: Request,
         weight: Array,
         shard: Shard[Any],
         draw: sampling.Draw | None,
@@ -114,19 +137,29 @@ class Gatherer(ABC):
         """A collective call. One rank's wrong batch raises the same error on all."""
         ranks, num_classes = shard.ranks, shard.partition.num_classes
         use = "unsampled" if draw is None else "sampled"
-        settings = f"{num_classes} x {weight.shape[1]} {use} {weight.dtype} centres"
+        settings = (
+            f"{num_classes} x {weight.shape[1]} {use} {weight.dtype} centres{request.purpose}"
+        )
         fingerprint = key(settings) >> 1
         try:
-            self._check(embeddings, labels, weight, num_classes)
-            needs_gradient = int(self._needs_gradient(embeddings))
-            header = Header(embeddings.shape[0], needs_gradient, fingerprint, unverified)
-            own = embeddings, labels
+            self._check(request, weight, num_classes)
+            header = Header(
+                size=request.embeddings.shape[0],
+                needs_gradient=int(self._needs_gradient(request.embeddings)),
+                fingerprint=fingerprint,
+                unverified=unverified,
+                has_weights=int(request.weights is not None),
+                wants_details=int(bool(request.details)),
+            )
+            own = request.embeddings, request.labels
         except PyshardError:
             if ranks.size == 1:
                 raise
             header = Header(packets.REFUSED, 0, fingerprint, unverified)
             own = backend.empty([0, weight.shape[1]], "float32"), backend.empty([0], "int64")
         own_embeddings, own_labels = self._converted(*own, weight)
+        if request.ignore_index is not None:
+            own_labels = self._replaced(own_labels, request.ignore_index, packets.IGNORED)
 
         while True:
             if ranks.size == 1:
@@ -142,13 +175,18 @@ class Gatherer(ABC):
                 kinds = " and ".join(dict.fromkeys(ranks.gather_objects(settings)))
                 raise ArgumentError(f"Every rank's head must be the same, but they have {kinds}.")
             if packets.REFUSED in sizes:
-                ranks.together(lambda: self._check(embeddings, labels, weight, num_classes))
+                ranks.together(lambda: self._check(request, weight, num_classes))
             self._capacity = packets.next_capacity(self._capacity, sizes)
             if max(sizes) <= exchanged.labels.shape[1]:
                 break
 
         packets.require_valid_labels(report.labels, sizes, num_classes)
         packets.warn_of_equal_shards(report.headers)
+        is_counted = packets.without_padding(report.labels, sizes) != packets.IGNORED
+        weights = None
+        if any(each.has_weights for each in report.headers) and any(sizes):
+            real = dtype_name(own_embeddings.dtype)
+            weights = self._all_weights(request.weights, sizes, real, ranks, backend)
         return GlobalBatch(
             ranks=ranks,
             samples=Partition(sizes),
@@ -156,9 +194,38 @@ class Gatherer(ABC):
             labels=self._without_padding(exchanged.labels, sizes),
             needs_gradient=any(each.needs_gradient for each in report.headers),
             index=sampling.list_sample(marks, report.sampled, backend) if marks else None,
+            weights=weights,
+            is_counted=None if is_counted.all() else is_counted,
+            wants_details=any(each.wants_details for each in report.headers),
         )
 
-    def _check(self, embeddings: Any, labels: Any, weight: Array, num_classes: int) -> None:
+    def _all_weights(
+        self, own: Array | None, sizes: list[int], real: str, ranks: Team, backend: Backend
+    ) -> Array:
+        """A collective call. Those of a rank that has none are 1."""
+        padded = backend.zeros([max(sizes)], real)
+        if size := sizes[ranks.rank]:
+            padded[:size] = 1.0 if own is None else backend.cast(own.detach(), real).flatten()
+        return self._without_padding(ranks.gather(padded), sizes)
+
+    def _check(self, request: Request, weight: Array, num_classes: int) -> None:
+        request.check()
+        self._check_samples(request.embeddings, request.labels, weight, num_classes)
+        if request.weights is not None:
+            self._check_weights(request.weights, request.embeddings.shape[0])
+
+    def _check_weights(self, weights: Any, size: int) -> None:
+        if not isinstance(weights, self.tensor_type):
+            raise ArgumentTypeError(f"weights must be a tensor, got {type(weights).__name__}.")
+        if (shape := tuple(weights.shape)) not in ((size,), (size, 1)):
+            raise ArgumentError(
+                f"weights must have shape ({size},), one for each embedding, got {shape}. To weigh "
+                "classes, pass class_weights[labels]."
+            )
+        if self._needs_gradient(weights):
+            raise ArgumentError("weights get no gradient from the head. Pass weights.detach().")
+
+    def _check_samples(self, embeddings: Any, labels: Any, weight: Array, num_classes: int) -> None:
         for name, tensor in (("embeddings", embeddings), ("labels", labels)):
             if not isinstance(tensor, self.tensor_type):
                 raise ArgumentTypeError(f"{name} must be a tensor, got {type(tensor).__name__}.")

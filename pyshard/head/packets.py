@@ -17,6 +17,8 @@ from pyshard.errors import OutOfRangeError, warn
 REFUSED = -1
 # The label in a packet's unused rows.
 NO_LABEL = -1
+# What `ignore_index` becomes, since it may be a class's number. No one would give it by mistake.
+IGNORED = -(2**62)
 
 
 class Header(NamedTuple):
@@ -25,6 +27,9 @@ class Header(NamedTuple):
     fingerprint: int  # A hash of the settings that all ranks must share.
     # A hash of the centres if they were just loaded from a state dict, or else 0.
     unverified: int
+    # If any rank has weights or wants details, all take part.
+    has_weights: int = 0
+    wants_details: int = 0
 
 
 HEADER_LENGTH = len(Header._fields)
@@ -49,13 +54,18 @@ def warn_of_equal_shards(headers: Sequence[Header]) -> None:
             return
 
 
-def require_valid_labels(labels: NDArray[np.int64], sizes: Sequence[int], num_classes: int) -> None:
+def without_padding(labels: NDArray[np.int64], sizes: Sequence[int]) -> NDArray[np.int64]:
     """`labels` has a row for each rank, whose first `sizes[rank]` entries count."""
+    return np.concatenate([row[:size] for row, size in zip(labels, sizes, strict=True)])
+
+
+def require_valid_labels(labels: NDArray[np.int64], sizes: Sequence[int], num_classes: int) -> None:
+    """`labels` is as in `without_padding`."""
     is_used = np.arange(labels.shape[1]) < np.array(sizes)[:, None]
-    is_wrong = is_used & ((labels < 0) | (labels >= num_classes))
+    is_wrong = is_used & (labels != IGNORED) & ((labels < 0) | (labels >= num_classes))
     if is_wrong.any():
         rank, place = np.argwhere(is_wrong)[0]
         raise OutOfRangeError(
             f"Labels must be from 0 to {num_classes - 1}, but rank {rank} has "
-            f"{labels[rank, place]}. Is num_classes right?"
+            f"{labels[rank, place]}. Is num_classes right? To leave samples out, set ignore_index."
         )

@@ -22,6 +22,10 @@ CHUNK = _C.CHUNK
 # The rows of a rank's statistics. For each sample, the exponentials of the other classes' logits
 # add up to exp(PEAK) * SUM. COSINE is with its own centre, or 0 if another rank has that.
 PEAK, SUM, COSINE = range(STATISTICS := 3)
+# The rows of each sample's nearest class so far: its cosine, and its number as
+# CLASS_HIGH * CLASS_BASE + CLASS_LOW, since one float32 could not hold every number.
+BEST, CLASS_HIGH, CLASS_LOW = range(NEAREST := 3)
+CLASS_BASE = _C.CLASS_BASE
 # A vector is divided by its norm, or by this if that is less.
 MIN_NORM = 1e-12
 
@@ -91,6 +95,7 @@ class Exponentiate:
 
     The sample's own class and the padding become 0, and do not count. A cosine above a
     `filter_threshold` that is not 0 counts as a cosine of 0, and becomes 0: it has no gradient.
+    For `nearest`, every cosine counts as it is, and of equal ones the first.
     """
 
     logits: Array  # [B, padded] narrow
@@ -101,6 +106,10 @@ class Exponentiate:
     filter_threshold: float
     peaks: Array  # [B]: each row's highest logit, and at least -scale
     statistics: Array | None
+    nearest: Array | None = None  # [NEAREST, B]
+    # With `first_class`, each column's class. If it is None, the slots are the rank's classes.
+    index: Array | None = None  # [count]
+    first_class: int = 0
 
 
 @dataclass(slots=True, kw_only=True)
@@ -181,6 +190,17 @@ class AddOwnGradient:
     slots: Array
     d_cosines: Array
     rows: Array  # [s, D]
+    row_norms: Array
+
+
+@dataclass(slots=True, kw_only=True)
+class AddCommonGradient:
+    """Adds a gradient that all the unit centres share to that of `weight[index]`."""
+
+    weight: Array
+    index: Array | None
+    d_unit: Array  # [D]
+    rows: Array  # [count, D]
     row_norms: Array
 
 

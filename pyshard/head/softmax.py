@@ -5,15 +5,15 @@ sum of the exponentials of its other logits. The margin is then ordinary autogra
 `passes` explains the arrays.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pyshard.head import passes, tiles
 from pyshard.head.backend import Backend
-from pyshard.head.batch import GlobalBatch
 from pyshard.head.passes import Array
 from pyshard.head.shard import Shard
+from pyshard.head.tally import Tally
 from pyshard.head.tiles import Tile
 
 ITEMSIZE = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
@@ -36,6 +36,9 @@ class Step:
     # For the two arrays that grow with the sample.
     allocate_logits: Allocator
     allocate_rows: Allocator
+    # Whether to find each sample's nearest class, and its mean cosine.
+    predicts: bool = False
+    smooths: bool = False
 
 
 class Saved(NamedTuple):
@@ -54,14 +57,14 @@ class Saved(NamedTuple):
     # The exponentials of the first tiles, one after another, and a row of peaks for each.
     kept_logits: Array
     kept_peaks: Array
+    predictions: Array | None = None
+    # Those of `tally.Smoothing`.
+    means: Array | None = None
+    share: Array | None = None
+    centre_sum: Array | None = None
 
 
-class CentreGradient(NamedTuple):
-    rows: Array
-    row_norms: Array
-
-
-class _Tiles:
+class Tiles:
     """A step's tiles, with memory for one."""
 
     def __init__(self, step: Step, weight: Array, index: Array | None, batch_size: int) -> None:
@@ -99,14 +102,13 @@ class _Tiles:
         return memory.reshape([self.batch_size, tile.padded])
 
 
-def forward(step: Step, embeddings: Array, labels: Array, weight: Array, index: Array) -> Saved:
-    """A collective call. `embeddings` and `labels` are those of the global batch."""
+def _start(step: Step, embeddings: Array, weight: Array, index: Array, cut: Tiles) -> Saved:
+    """Not yet filled."""
     backend = step.backend
     size, width = embeddings.shape
-    cut = _Tiles(step, weight, index, size)
     room = step.logit_budget // ITEMSIZE[step.narrow]
     kept = [tile for tile in cut.all if (tile.start + tile.padded) * size <= room]
-    saved = Saved(
+    return Saved(
         others=backend.empty([size], step.real),
         cosines=backend.empty([size], step.real),
         norms=backend.empty([size], step.real),
@@ -120,16 +122,15 @@ def forward(step: Step, embeddings: Array, labels: Array, weight: Array, index: 
         kept_logits=step.allocate_logits([sum(tile.padded for tile in kept) * size], step.narrow),
         kept_peaks=backend.empty([len(kept), size], step.real),
     )
-    if size == 0:
-        return saved
 
-    statistics = backend.empty([passes.STATISTICS, size], step.real)
-    backend.run(
+
+def _prepare(step: Step, saved: Saved, embeddings: Array, labels: Array, statistics: Array) -> None:
+    step.backend.run(
         passes.PrepareSamples(
             embeddings=embeddings,
             labels=labels,
-            weight=weight,
-            index=index,
+            weight=saved.weight,
+            index=saved.sample_index,
             first_class=step.shard.classes.start,
             scale=step.scale,
             classes=saved.classes,
@@ -141,29 +142,62 @@ def forward(step: Step, embeddings: Array, labels: Array, weight: Array, index: 
             statistics=statistics,
         )
     )
+
+
+def forward(step: Step, embeddings: Array, labels: Array, weight: Array, index: Array) -> Saved:
+    """A collective call. `embeddings` and `labels` are those of the global batch."""
+    backend = step.backend
+    size, width = embeddings.shape
+    cut = Tiles(step, weight, index, size)
+    saved = _start(step, embeddings, weight, index, cut)
+    if size == 0:
+        return saved._replace(predictions=backend.empty([0], "int64"))
+
+    tally = Tally(backend, (size, width), step.real, predicts=step.predicts, smooths=step.smooths)
+    _prepare(step, saved, embeddings, labels, tally.statistics)
+    kept = saved.kept_peaks.shape[0]
     for number, tile in enumerate(cut.all):
-        peaks = saved.kept_peaks[number] if number < len(kept) else backend.empty([size], step.real)
-        logits = cut.logits(tile, saved.kept_logits)
-        _exponentiate(step, saved, tile, cut.gather(tile), logits, peaks, statistics)
+        peaks = saved.kept_peaks[number] if number < kept else backend.empty([size], step.real)
+        centres = cut.gather(tile)
+        exponentiate(step, saved, tile, centres, cut.logits(tile, saved.kept_logits), peaks, tally)
+        tally.add_centres(centres)
+    tally.exchange(step.shard.ranks, saved.units, cut.sampled)
     backend.run(
         passes.CombineRanks(
-            statistics=step.shard.ranks.gather(statistics),
-            others=saved.others,
-            cosines=saved.cosines,
+            statistics=tally.statistics_of_ranks(), others=saved.others, cosines=saved.cosines
         )
     )
-    return saved
+    smoothing = tally.smoothing()
+    return saved._replace(
+        predictions=tally.predictions(), **smoothing._asdict() if smoothing else {}
+    )
 
 
-def _exponentiate(
+def cosines_by_tile(
+    step: Step, embeddings: Array, labels: Array, weight: Array
+) -> Iterator[tuple[Tile, Array]]:
+    """With all of this rank's centres. Each tile's take the memory of the last."""
+    size = embeddings.shape[0]
+    cut = Tiles(step, weight, None, size)
+    saved = _start(step, embeddings, weight, None, cut)
+    statistics = step.backend.empty([passes.STATISTICS, size], step.real)
+    _prepare(step, saved, embeddings, labels, statistics)
+    for tile in cut.all:
+        cosines = cut.logits(tile, saved.kept_logits)
+        step.backend.multiply(saved.narrow_units, cut.gather(tile), cosines, transposed="right")
+        yield tile, cosines[:, : tile.count]
+
+
+def exponentiate(
     step: Step,
     saved: Saved,
     tile: Tile,
     centres: Array,
     logits: Array,
     peaks: Array,
-    statistics: Array | None,
+    tally: Tally | None,
 ) -> None:
+    index, nearest = saved.sample_index, tally.nearest if tally else None
     step.backend.multiply(saved.narrow_units, centres, logits, transposed="right")
     step.backend.run(
         passes.Exponentiate(
@@ -174,144 +208,9 @@ def _exponentiate(
             scale=step.scale,
             filter_threshold=step.filter_threshold,
             peaks=peaks,
-            statistics=statistics,
+            statistics=tally.statistics if tally else None,
+            nearest=nearest,
+            index=None if index is None or nearest is None else index[tile.start : tile.stop],
+            first_class=step.shard.classes.start,
         )
     )
-
-
-class _Backward:
-    """One backward pass. After `run`, it holds the gradients that were asked for."""
-
-    def __init__(self, step: Step, saved: Saved, *, of_units: bool, of_centres: bool) -> None:
-        self._step, self._saved = step, saved
-        self._tiles = _Tiles(step, saved.weight, saved.sample_index, saved.units.shape[0])
-        backend, size, width = step.backend, self._tiles.batch_size, self._tiles.width
-        self._factors = backend.empty([size], step.real)
-        self._largest = backend.empty([1], step.real)
-        self._narrow_samples = backend.empty([size, width], step.narrow)
-
-        # This rank's share of the gradient of every sample's unit vector.
-        self.d_units: Array | None = backend.empty([size, width], step.real) if of_units else None
-        self.d_centres: CentreGradient | None = None
-        sampled = self._tiles.sampled
-        if of_centres and size == 0:
-            self.d_centres = CentreGradient(
-                backend.zeros([sampled, width], step.real), backend.zeros([sampled], step.real)
-            )
-        elif of_centres:
-            self.d_centres = CentreGradient(
-                step.allocate_rows([sampled, width], step.real), backend.empty([sampled], step.real)
-            )
-
-    def run(self, d_others: Array, d_cosines: Array) -> None:
-        saved, backend = self._saved, self._step.backend
-        if self.d_units is not None:
-            backend.run(
-                passes.StartUnitGradient(
-                    weight=saved.weight,
-                    classes=saved.classes,
-                    d_cosines=d_cosines,
-                    d_units=self.d_units,
-                )
-            )
-        for number, tile in enumerate(self._tiles.all):
-            self._add_tile(number, tile, d_others)
-        if self.d_centres is not None:
-            backend.run(
-                passes.AddOwnGradient(
-                    weight=saved.weight,
-                    units=saved.units,
-                    classes=saved.classes,
-                    slots=saved.slots,
-                    d_cosines=d_cosines,
-                    rows=self.d_centres.rows,
-                    row_norms=self.d_centres.row_norms,
-                )
-            )
-
-    def _add_tile(self, number: int, tile: Tile, d_others: Array) -> None:
-        step, saved = self._step, self._saved
-        centres = self._tiles.gather(tile)
-        exponentials = self._tiles.logits(tile, saved.kept_logits)
-        if number < saved.kept_peaks.shape[0]:
-            peaks = saved.kept_peaks[number]
-        else:
-            peaks = step.backend.empty([self._tiles.batch_size], step.real)
-            _exponentiate(step, saved, tile, centres, exponentials, peaks, statistics=None)
-        step.backend.run(
-            passes.TileFactors(
-                d_others=d_others,
-                others=saved.others,
-                peaks=peaks,
-                scale=step.scale,
-                factors=self._factors,
-                largest=self._largest,
-            )
-        )
-        if self.d_units is not None:
-            self._add_to_units(exponentials, centres)
-        if self.d_centres is not None:
-            # The unit centres have served, so the product takes their memory.
-            self._set_rows(tile, exponentials, product=centres, gradient=self.d_centres)
-
-    def _add_to_units(self, exponentials: Array, centres: Array) -> None:
-        backend, product = self._step.backend, self._narrow_samples
-        backend.multiply(exponentials, centres, product)
-        backend.run(
-            passes.AddUnitGradient(product=product, factors=self._factors, d_units=self.d_units)
-        )
-
-    def _set_rows(
-        self, tile: Tile, exponentials: Array, product: Array, gradient: CentreGradient
-    ) -> None:
-        backend, weighed = self._step.backend, self._narrow_samples
-        backend.run(
-            passes.WeighUnits(
-                units=self._saved.units, factors=self._factors, largest=self._largest, out=weighed
-            )
-        )
-        backend.multiply(exponentials, weighed, product, transposed="left")
-        weight, index = self._tiles.stored(tile)
-        backend.run(
-            passes.ProjectCentres(
-                weight=weight,
-                index=index,
-                product=product,
-                largest=self._largest,
-                rows=gradient.rows[tile.start : tile.stop],
-                row_norms=gradient.row_norms[tile.start : tile.stop],
-            )
-        )
-
-
-class Gradients(NamedTuple):
-    """None for what was not asked for."""
-
-    # Of this rank's samples.
-    embeddings: Array | None
-    centres: CentreGradient | None
-
-
-def backward(
-    step: Step, saved: Saved, batch: GlobalBatch, d_results: Sequence[Array], *, of_centres: bool
-) -> Gradients:
-    """A collective call. `d_results` are the gradients of `others`, `cosines` and `norms`."""
-    d_others, d_cosines, d_norms = (each.contiguous() for each in d_results)
-    work = _Backward(step, saved, of_units=batch.needs_gradient, of_centres=of_centres)
-    work.run(d_others, d_cosines)
-    if work.d_units is None:
-        return Gradients(None, work.d_centres)
-    own, d_own_units = batch.own, batch.return_gradient(work.d_units)
-    d_embeddings = step.backend.empty(d_own_units.shape, step.real)
-    step.backend.run(
-        passes.ProjectEmbeddings(
-            d_units=d_own_units,
-            d_norms=d_norms[own],
-            units=saved.units[own],
-            inverse_norms=saved.inverse_norms[own],
-            # Data parallelism will average the backbone's gradients, where they should add up.
-            factor=step.shard.ranks.size,
-            out=d_embeddings,
-        )
-    )
-    return Gradients(d_embeddings, work.d_centres)

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 import paddle
+from numpy.typing import NDArray
 from paddle import Tensor
 
 from pyshard import _C, devices
 from pyshard.errors import UnavailableError, warn
 from pyshard.head import passes, recycler
 from pyshard.head.backend import Side, run_natively
-from pyshard.paddle.tensors import beside
+from pyshard.paddle.tensors import beside, from_numpy
 from pyshard.resharding.frameworks import HOST, PADDLE
 
 # `matmul` takes `out` from this release on.
@@ -50,7 +51,7 @@ class PaddleBackend:
     """A `pyshard.head.backend.Backend`, to be used inside `PADDLE.operating_on(like)`."""
 
     def __init__(self, like: Tensor) -> None:
-        place = like.place
+        self._like, place = like, like.place
         _require_usable(place)
         self.is_host: bool = place.is_cpu_place()
         self._device: int = HOST if self.is_host else place.gpu_device_id()
@@ -75,6 +76,25 @@ class PaddleBackend:
             paddle.matmul(left, right, **sides, out=out)
         else:
             out[...] = paddle.matmul(left, right, **sides)
+
+    def cast(self, array: Tensor, dtype: str) -> Tensor:
+        return beside(array, self._like).astype(dtype)
+
+    def from_host(self, array: NDArray[Any]) -> Tensor:
+        return beside(from_numpy(array), self._like)
+
+    def concatenate(self, parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+        return paddle.concat(list(parts), axis)
+
+    def column_sums(self, matrix: Tensor, dtype: str) -> Tensor:
+        return matrix.sum(0, dtype=dtype)
+
+    def take_along(self, array: Tensor, index: Tensor, axis: int) -> Tensor:
+        return paddle.take_along_axis(array.contiguous(), index, axis, broadcast=False)
+
+    def highest(self, matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        values, columns = paddle.topk(matrix, count)
+        return values, columns
 
     def run(self, work: Any) -> None:
         if self._is_native:

@@ -28,6 +28,11 @@ class Gatherer(batch.Gatherer):
         labels = beside(labels.detach(), weight).astype("int64")
         return embeddings.detach().astype(real_dtype(weight)), labels.flatten().contiguous()
 
+    def _replaced(self, labels: Tensor, old: int, new: int) -> Tensor:
+        if not labels.shape[0]:
+            return labels
+        return paddle.where(labels == old, paddle.full_like(labels, new), labels)
+
     def _exchange(
         self, header: Header, labels: Tensor, embeddings: Tensor, ranks: Any
     ) -> batch.Exchanged:

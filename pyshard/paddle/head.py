@@ -10,8 +10,10 @@ from paddle import Tensor, nn
 from pyshard import private_api
 from pyshard.errors import ArgumentError, ArgumentTypeError
 from pyshard.head import sampling
+from pyshard.head.batch import Request
 from pyshard.head.layer import CENTRE_DTYPES, HeadLayer, real_dtype
 from pyshard.head.recycler import Recycler
+from pyshard.head.search import Nearest
 from pyshard.head.shard import Shard
 from pyshard.head.softmax import Allocator
 from pyshard.paddle import record, tensors
@@ -65,6 +67,8 @@ class PartialFC(HeadLayer, private_api.PaddleStateEntries, nn.Layer):
         dtype: Any = None,
         device: Any = None,
         logit_budget: int = 1 << 30,
+        label_smoothing: float = 0.0,
+        ignore_index: int | None = None,
     ) -> None:
         super().__init__()
         self._set_up(
@@ -74,6 +78,8 @@ class PartialFC(HeadLayer, private_api.PaddleStateEntries, nn.Layer):
             sample_rate=sample_rate,
             seed=seed,
             logit_budget=logit_budget,
+            label_smoothing=label_smoothing,
+            ignore_index=ignore_index,
             ranks=Ranks.of(group),
         )
         dtype = _supported(paddle.get_default_dtype() if dtype is None else dtype)
@@ -122,7 +128,26 @@ class PartialFC(HeadLayer, private_api.PaddleStateEntries, nn.Layer):
             self.weight = Parameter.from_tensor(self.weight, name=self.weight.name)
         self._mark()
 
-    def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
+    def forward(
+        self,
+        embeddings: Tensor,
+        labels: Tensor,
+        *,
+        weights: Tensor | None = None,
+        details: bool = False,
+    ) -> Any:
+        narrow = self._narrow_dtype()
+        with PADDLE.operating_on(self.weight):
+            return self._loss(self._request(embeddings, labels, weights, details), narrow)
+
+    def topk(self, embeddings: Tensor, k: int) -> Nearest:
+        """As in `pyshard.PartialFC`."""
+        narrow = self._narrow_dtype()
+        with PADDLE.operating_on(self.weight), paddle.no_grad():
+            return self._topk(embeddings, k, self._shard, PaddleBackend(self.weight), narrow)
+
+    def _narrow_dtype(self) -> str:
+        """That of the products, once the head is seen to be usable here."""
         weight = self.weight
         _supported(weight.dtype)
         self._shard.ranks.require_current()
@@ -131,8 +156,7 @@ class PartialFC(HeadLayer, private_api.PaddleStateEntries, nn.Layer):
         # On the host, Paddle has no products of 16-bit floats.
         if narrow == "float32" and not weight.place.is_cpu_place():
             narrow = private_api.paddle_autocast_dtype() or narrow
-        with PADDLE.operating_on(weight):
-            return self._loss(embeddings, labels, narrow)
+        return narrow
 
     def _require_eager(self) -> None:
         if not paddle.in_dynamic_mode():
@@ -146,12 +170,12 @@ class PartialFC(HeadLayer, private_api.PaddleStateEntries, nn.Layer):
                 "it the backbone alone: logit_budget bounds the head's own memory."
             )
 
-    def _loss(self, embeddings: Tensor, labels: Tensor, narrow: str) -> Tensor:
-        weight = self.weight
+    def _loss(self, request: Request, narrow: str) -> Any:
+        weight, embeddings = self.weight, request.embeddings
         backend = PaddleBackend(weight)
         is_sampled = self.training and self.sample_rate < 1
         draw = sampling.Draw(self._draw, self.sample_rate) if is_sampled else None
-        batch = self._gather(embeddings, labels, weight, self._shard, draw, backend)
+        batch = self._gather(request, weight, self._shard, draw, backend)
         if self.training:
             self._draw += 1
         if batch.needs_gradient and embeddings.stop_gradient:
@@ -159,9 +183,9 @@ class PartialFC(HeadLayer, private_api.PaddleStateEntries, nn.Layer):
             embeddings.stop_gradient = False  # The others wait for our share.
 
         has_backward = paddle.is_grad_enabled() and (batch.needs_gradient or weight.trainable)
-        step = self._step(backend, narrow, has_backward=has_backward)
-        others, cosines, norms = cosine_softmax(embeddings, weight, batch, step)
-        return self._mean_loss(others, cosines, self.margin(cosines, norms))
+        step = self._step(backend, narrow, has_backward=has_backward, predicts=batch.wants_details)
+        results = cosine_softmax(embeddings, weight, batch, step)
+        return self._loss_function(backend, self.margin)(batch, results, details=request.details)
 
     def _allocators(self, backend: PaddleBackend) -> tuple[Allocator, Allocator]:
         for_logits, for_rows = (partial(backend.recycled, each) for each in self._memory)

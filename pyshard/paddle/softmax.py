@@ -1,6 +1,7 @@
 """Joins the tiled softmax to Paddle's autograd."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import paddle
@@ -8,8 +9,9 @@ from paddle import Tensor
 
 from pyshard import private_api
 from pyshard.errors import UnavailableError
-from pyshard.head import softmax
+from pyshard.head import gradients, softmax
 from pyshard.head.batch import GlobalBatch
+from pyshard.head.loss import Results
 from pyshard.paddle.centres import Centres
 from pyshard.paddle.rows import Rows
 from pyshard.paddle.tensors import joined
@@ -18,9 +20,11 @@ from pyshard.resharding.frameworks import PADDLE
 
 def cosine_softmax(
     embeddings: Tensor, weight: Centres, batch: GlobalBatch, step: softmax.Step
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Each sample's log sum exp of other classes' logits, own cosine, and embedding norm."""
-    results = _CosineSoftmax.apply(embeddings, weight, batch, step)
+) -> Results:
+    with paddle.no_grad():
+        centres = weight.detach().contiguous()
+        saved = softmax.forward(step, batch.embeddings, batch.labels, centres, batch.index)
+    results = _CosineSoftmax.apply(embeddings, weight, batch, step, lambda: saved)
     passes = itertools.count()
 
     def refuse_a_second_pass(_: Tensor) -> None:
@@ -33,26 +37,38 @@ def cosine_softmax(
 
     if not results.stop_gradient:
         results.register_hook(refuse_a_second_pass)
-    return _thirds(results)
+    return Results(*_parts(results, saved))._replace(
+        share=saved.share, predictions=saved.predictions
+    )
 
 
-def _thirds(vector: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    size = vector.shape[0] // 3
-    return (vector[:size], vector[size:-size], vector[-size:]) if size else (vector,) * 3
+def _differentiable(saved: softmax.Saved) -> list[Tensor]:
+    vectors = [saved.others.detach(), saved.cosines, saved.norms]
+    return vectors if saved.means is None else [*vectors, saved.means]
+
+
+def _parts(vector: Tensor, saved: softmax.Saved) -> list[Tensor]:
+    """The reverse of joining those."""
+    size, count = saved.others.shape[0], len(_differentiable(saved))
+    return [vector[n * size : (n + 1) * size] if size else vector for n in range(count)]
 
 
 class _CosineSoftmax(paddle.autograd.PyLayer):
     @staticmethod
     def forward(
-        ctx: Any, embeddings: Tensor, weight: Centres, batch: GlobalBatch, step: softmax.Step
+        ctx: Any,
+        embeddings: Tensor,
+        weight: Centres,
+        batch: GlobalBatch,
+        step: softmax.Step,
+        get_saved: Callable[[], softmax.Saved],
     ) -> Tensor:
-        centres = weight.detach().contiguous()
-        saved = softmax.forward(step, batch.embeddings, batch.labels, centres, batch.index)
+        saved = get_saved()  # Paddle would take a tuple of tensors for more inputs.
         ctx.saved, ctx.batch, ctx.step, ctx.embeddings_dtype = saved, batch, step, embeddings.dtype
         ctx.weight, ctx.version = weight, weight.inplace_version
         ctx.of_centres = not weight.stop_gradient
         # As one: in Paddle 3.0, `paddle.grad` crashes on a PyLayer with several results.
-        return joined([saved.others.detach(), saved.cosines, saved.norms])
+        return joined(_differentiable(saved))
 
     @staticmethod
     def backward(ctx: Any, d_results: Tensor) -> tuple[Tensor | None, Tensor | None]:
@@ -66,8 +82,8 @@ class _CosineSoftmax(paddle.autograd.PyLayer):
         wanted = private_api.inputs_of_paddle_grad()
         of_centres = ctx.of_centres and (wanted is None or any(each is weight for each in wanted))
         with PADDLE.operating_on(weight):
-            d_embeddings, d_centres = softmax.backward(
-                ctx.step, ctx.saved, ctx.batch, _thirds(d_results), of_centres=of_centres
+            d_embeddings, d_centres = gradients.backward(
+                ctx.step, ctx.saved, ctx.batch, _parts(d_results, ctx.saved), of_centres=of_centres
             )
             if wanted is not None and all(each is weight for each in wanted):
                 d_embeddings = None

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from pyshard import _C, devices
@@ -58,6 +59,25 @@ class TorchBackend:
     def multiply(self, left: Tensor, right: Tensor, out: Tensor, transposed: Side = None) -> None:
         left = left.T if transposed == "left" else left
         torch.mm(left, right.T if transposed == "right" else right, out=out)
+
+    def cast(self, array: Tensor, dtype: str) -> Tensor:
+        return array.to(self.device, getattr(torch, dtype), non_blocking=self.device.type == "cuda")
+
+    def from_host(self, array: NDArray[Any]) -> Tensor:
+        return self.cast(torch.from_numpy(array), array.dtype.name)
+
+    def concatenate(self, parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+        return torch.cat(list(parts), axis)
+
+    def column_sums(self, matrix: Tensor, dtype: str) -> Tensor:
+        return matrix.sum(0, dtype=getattr(torch, dtype))
+
+    def take_along(self, array: Tensor, index: Tensor, axis: int) -> Tensor:
+        return array.gather(axis, index)
+
+    def highest(self, matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        values, columns = matrix.topk(count)
+        return values, columns
 
     def run(self, work: Any) -> None:
         if not self._is_native:

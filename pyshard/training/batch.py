@@ -28,6 +28,9 @@ class Gatherer(batch.Gatherer):
         real = arithmetic_dtype(weight.dtype)
         return embeddings.detach().to(real), labels.reshape(-1).contiguous()
 
+    def _replaced(self, labels: Tensor, old: int, new: int) -> Tensor:
+        return labels.masked_fill(labels == old, new)
+
     def _exchange(
         self, header: Header, labels: Tensor, embeddings: Tensor, ranks: Any
     ) -> batch.Exchanged:

@@ -1,5 +1,7 @@
 """The classification layer, split by class across ranks."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,7 +11,10 @@ from torch import Tensor, nn
 
 from pyshard.errors import ArgumentError, ArgumentTypeError
 from pyshard.head import sampling
+from pyshard.head.batch import Request
 from pyshard.head.layer import CENTRE_DTYPES, HeadLayer, own_shard
+from pyshard.head.loss import Results
+from pyshard.head.search import Nearest
 from pyshard.head.shard import Shard, require_own
 from pyshard.head.softmax import Allocator
 from pyshard.partition import Partition
@@ -58,6 +63,9 @@ class PartialFC(HeadLayer, nn.Module):
         group: By default all processes, or this one alone if there is no process group.
         dtype: Of the centres. With bfloat16 the arithmetic is still float32, outside autocast.
         logit_budget: Bytes of logits to keep for the backward pass. The rest are computed again.
+        label_smoothing: This share of the target is spread evenly over the classes that a step
+            looks at.
+        ignore_index: Samples with this label do not count.
     """
 
     _package = "pyshard"
@@ -82,6 +90,8 @@ class PartialFC(HeadLayer, nn.Module):
         dtype: torch.dtype | None = None,
         device: torch.device | str | int | None = None,
         logit_budget: int = 1 << 30,
+        label_smoothing: float = 0.0,
+        ignore_index: int | None = None,
     ) -> None:
         super().__init__()
         self._set_up(
@@ -91,6 +101,8 @@ class PartialFC(HeadLayer, nn.Module):
             sample_rate=sample_rate,
             seed=seed,
             logit_budget=logit_budget,
+            label_smoothing=label_smoothing,
+            ignore_index=ignore_index,
             ranks=first_ranks(group),
         )
         dtype = dtype or torch.get_default_dtype()
@@ -138,7 +150,40 @@ class PartialFC(HeadLayer, nn.Module):
         return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def forward(self, embeddings: Tensor, labels: Tensor) -> Tensor:
+    def forward(
+        self,
+        embeddings: Tensor,
+        labels: Tensor,
+        *,
+        weights: Tensor | None = None,
+        details: bool = False,
+    ) -> Any:
+        """The mean loss over all ranks' samples.
+
+        Args:
+            weights: One for each sample. The mean is then sum(weights * losses) / sum(weights).
+            details: Return `.loss`, and for this rank's samples `.losses`, `.cosines` and
+                `.predictions`.
+        """
+        with self._computing() as narrow:
+            return self._loss(self._request(embeddings, labels, weights, details), narrow)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def topk(self, embeddings: Tensor, k: int) -> Nearest:
+        """Each embedding's k highest cosines over all ranks' classes, and those classes.
+
+        A collective call. Nothing is sampled, and there is no margin and no gradient.
+        """
+        with self._computing() as narrow, torch.no_grad():
+            backend = TorchBackend(self.weight.device)
+            return self._topk(embeddings, k, self._shard_on_device(), backend, dtype_name(narrow))
+
+    def _shard_on_device(self) -> Shard[Ranks]:
+        return replace(self._shard, ranks=self._shard.ranks.on(self.weight.device))
+
+    @contextmanager
+    def _computing(self) -> Iterator[torch.dtype]:
+        """Gives the dtype of the products."""
         weight, device = self.weight, self.weight.device.type
         _require_supported(weight.dtype)
         require_same_processes(self._shard.ranks, "head")
@@ -151,9 +196,9 @@ class PartialFC(HeadLayer, nn.Module):
         if torch.is_autocast_enabled(device) and dtype != torch.float64:
             dtype = torch.get_autocast_dtype(device)
         with nncf_tracing(enabled=False), torch.autocast(device, enabled=False):
-            return self._loss(embeddings, labels, dtype)
+            yield dtype
 
-    def _loss(self, embeddings: Tensor, labels: Tensor, narrow: torch.dtype) -> Tensor:
+    def _loss(self, request: Request, narrow: torch.dtype) -> Any:
         weight, margin = self.weight.contiguous(), self.margin
         backend = TorchBackend(weight.device)
         is_sampled = self.training and self.sample_rate < 1
@@ -163,27 +208,29 @@ class PartialFC(HeadLayer, nn.Module):
         draw = None
         if is_sampled:
             draw = sampling.Draw(repeated.draw if repeated else self.draw, self.sample_rate)
-        shard = replace(self._shard, ranks=self._shard.ranks.on(weight.device))
-        batch = self._gather(
-            embeddings, labels, weight, shard, draw, backend, unverified=self._unverified
-        )
+        shard = self._shard_on_device()
+        batch = self._gather(request, weight, shard, draw, backend, unverified=self._unverified)
         if self._unverified:
             self._unverified = 0
         if self.training and not repeated:
             self._draw.add_(1)
+        embeddings = request.embeddings
         if batch.needs_gradient and not embeddings.requires_grad:
             embeddings = embeddings.detach().requires_grad_()  # The others wait for our share.
 
         has_backward = torch.is_grad_enabled() and (batch.needs_gradient or weight.requires_grad)
-        step = self._step(backend, dtype_name(narrow), has_backward=has_backward)
-        others, cosines, norms = CosineSoftmax.apply(embeddings, weight, batch, step)  # type: ignore[no-untyped-call]
-        if repeated:
+        step = self._step(
+            backend, dtype_name(narrow), has_backward=has_backward, predicts=batch.wants_details
+        )
+        results = Results(*CosineSoftmax.apply(embeddings, weight, batch, step))  # type: ignore[no-untyped-call]
+
+        def apply_margin(cosines: Tensor, norms: Tensor) -> Any:
+            if not repeated:
+                return margin(cosines, norms)
             buffers = replay.copies(repeated.margin_buffers)
-            targets = torch.func.functional_call(margin, buffers, (cosines, norms))
-        else:
-            targets = margin(cosines, norms)
-        loss: Tensor = self._mean_loss(others, cosines, targets)
-        return loss
+            return torch.func.functional_call(margin, buffers, (cosines, norms))
+
+        return self._loss_function(backend, apply_margin)(batch, results, details=request.details)
 
     def _allocators(self, backend: TorchBackend) -> tuple[Allocator, Allocator]:
         for_logits, for_rows = (partial(each.empty, device=backend.device) for each in self._memory)

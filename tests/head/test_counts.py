@@ -27,7 +27,9 @@ class Counts:
     products: list[bool]  # Whether each is aligned.
 
 
-def count_step(classes, size, width=512, rate=0.5, dtype=torch.float16, scaled=False, **options):
+def count_step(
+    classes, size, width=512, rate=0.5, dtype=torch.float16, scaled=False, details=False, **options
+):
     """Forward, backward, clipping, and the optimizer's check."""
     device = f"cuda:{dist.get_rank()}" if dist.is_initialized() else "cuda"
     head = PartialFC(width, classes, sample_rate=rate, device=device, **options)
@@ -38,7 +40,7 @@ def count_step(classes, size, width=512, rate=0.5, dtype=torch.float16, scaled=F
         head(x, labels)  # The first step's ranks must learn each other's batch sizes.
     with standin.launches() as launches:
         with torch.autocast("cuda", dtype):
-            loss = head(x, labels)
+            loss = head(x, labels, details=True).loss if details else head(x, labels)
         scaler.scale(loss).backward()
         scaler.unscale_(optimizer)
         optim.clip_grad_norm_([head.weight], 5)
@@ -85,6 +87,11 @@ def test_launches_for_one_tile_and_for_each_further_one(monkeypatch, logit_budge
     assert one.launches <= 70
     assert four.launches - one.launches <= 3 * 10
     assert one.waits == four.waits == 2
+
+
+def test_details_and_smoothing_take_no_further_product_or_wait():
+    plain, more = count_step(80, 4), count_step(80, 4, details=True, label_smoothing=0.1)
+    assert (more.products, more.waits) == (plain.products, plain.waits)
 
 
 def test_two_ranks_wait_no_more_than_one_does():

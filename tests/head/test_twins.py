@@ -90,7 +90,37 @@ def test_every_pass_of_a_step_agrees(
     )
     step(head, 41, narrow)
     unused = {passes.MarkSample, passes.ListSample} if rate == 1 else set()
-    assert compared == plain.TWINS.keys() - unused
+    assert compared == plain.TWINS.keys() - unused - {passes.AddCommonGradient}
+
+
+@pytest.mark.parametrize(("stored", "narrow"), [(F64, F64), (F32, F32), (BF16, F16)], ids=str)
+@pytest.mark.parametrize("rate", [0.5, 1])
+def test_predictions_and_smoothing_agree(device, compared, monkeypatch, stored, narrow, rate):
+    monkeypatch.setattr(tiles, "_MAX_CLASSES", tiles.ALIGNMENT)
+    head = PartialFC(37, 151, sample_rate=rate, dtype=stored, device=device, label_smoothing=0.2)
+    with torch.autocast(head.weight.device.type, narrow, enabled=narrow.itemsize == 2):
+        head(*batch(21, 37, 151, device=device), details=True).loss.backward()
+    assert passes.AddCommonGradient in compared
+
+
+def test_the_nearest_class_is_the_first_of_equals_and_exact_beyond_float32(device, compared):
+    cosines = torch.full([3, 4096], -0.5)
+    cosines[0, [7, 3000]], cosines[1, 4000], cosines[:, 4001:] = 0.25, 0.5, 0.9
+    work = passes.Exponentiate(
+        logits=cosines.to(device),
+        slots=torch.full([3], -1, device=device),
+        first_slot=64,
+        count=4001,
+        scale=1,
+        filter_threshold=0.1,
+        peaks=torch.empty(3, device=device),
+        statistics=None,
+        nearest=torch.tensor([[0.0, 0, -0.5], [0, 0, 0], [0, 0, 5]], device=device),
+        first_class=2**33 + 1,
+    )
+    TorchBackend(work.peaks.device).run(work)
+    high, low = work.nearest[1:].long()
+    assert (high * passes.CLASS_BASE + low).tolist() == [2**33 + 72, 2**33 + 4065, 5]
 
 
 def test_every_record_has_a_twin():

@@ -1,6 +1,7 @@
 """A run goes from Paddle on three ranks to torch on two, and the other way."""
 
 import numpy as np
+import paddle
 import pytest
 import torch
 
@@ -81,3 +82,22 @@ def test_each_framework_refuses_the_others_head(tmp_path):
         pyshard.save_training_state(tmp_path, runs.head_alone("Momentum"))
     with pytest.raises(pyshard.PyshardError, match=r"pyshard\.save_training_state"):
         pyshard.paddle.save_training_state(tmp_path, in_torch.head_alone("Momentum"))
+
+
+@pytest.mark.parametrize("ignored", [0, 4, 12])
+def test_both_heads_have_the_same_outputs(ignored):
+    options = {"sample_rate": 0.5, "label_smoothing": 0.2, "ignore_index": 3}
+    ours, theirs = pyshard.paddle.PartialFC(9, 101, **options), pyshard.PartialFC(9, 101, **options)
+    random = np.random.default_rng(0)
+    x, weights = random.normal(size=(12, 9)).astype(np.float32), random.random(12)
+    labels = np.where(np.arange(12) < ignored, 3, random.integers(4, 101, 12))
+    results = []
+    for head, to_tensor in ((ours, paddle.to_tensor), (theirs, torch.tensor)):
+        embeddings = to_tensor(x)
+        embeddings.requires_grad_(True)
+        found = head(embeddings, to_tensor(labels), weights=to_tensor(weights), details=True)
+        found.loss.backward()
+        tensors = [*found, *head.topk(embeddings, 5), embeddings.grad, head.weight.grad + 0]
+        results.append([each.detach().numpy() for each in tensors])
+    for actual, expected in zip(*results, strict=True):
+        assert_close(actual, expected)

@@ -227,8 +227,9 @@ def test_to_static_leaves_the_head_out_or_refuses_it():
 
 
 def test_recompute_around_the_head_is_refused():
+    head = PartialFC(WIDTH, CLASSES, sample_rate=0.5)
     with pytest.raises(PyshardError, match="backbone alone"):
-        recompute(PartialFC(WIDTH, CLASSES, sample_rate=0.5), *batch(), preserve_rng_state=False)
+        recompute(lambda x, labels: head(x, labels), *batch(), preserve_rng_state=False)
 
 
 def test_slices_must_be_views():

@@ -42,6 +42,20 @@ def train_unevenly(num_classes, dtype):
     return results, head.weight.numpy()
 
 
+def outputs():
+    """Of a weighted, smoothed step with ignored samples. Rank 0 has none of the batch."""
+    head = PartialFC(WIDTH, CLASSES, sample_rate=0.5, label_smoothing=0.1, ignore_index=-100)
+    rank, is_split = dist.get_rank(), dist.get_world_size() > 1
+    rows = [slice(0), slice(9), slice(9, None)][rank] if is_split else slice(None)
+    embeddings, _ = batch(rows=rows)
+    labels = paddle.to_tensor(np.where(np.arange(12) % 4, batch()[1].numpy(), -100)[rows])
+    weights = paddle.to_tensor(np.arange(1.0, 13)[rows])
+    found = head(embeddings, labels, weights=weights, details=True)
+    found.loss.backward()
+    own = [*found[1:], *head.topk(embeddings, 40), head.weight.grad]
+    return found.loss.item(), [each.numpy() for each in own]
+
+
 def train_in_groups():
     """Ranks 0 and 2 share a head, and rank 1 has its own."""
     pair, single = dist.new_group([0, 2]), dist.new_group([1])
@@ -123,6 +137,7 @@ def everything(folder):
     return {
         **{kind: train_whole(kind) for kind in runs.OPTIONS},
         **{case: train_unevenly(*case) for case in UNEVEN},
+        "outputs": outputs(),
         "groups": train_in_groups(),
         "overflow": overflow_on_one_rank(),
         "errors": errors(folder),
@@ -170,3 +185,10 @@ def test_a_mistake_raises_on_every_rank(of_ranks):
         assert {
             expected: found for expected, found in errors.items() if expected not in found
         } == {}
+
+
+def test_details_weights_smoothing_and_topk_are_those_of_one_process(of_ranks):
+    (losses, arrays), (loss, expected) = zip(*of_ranks["outputs"], strict=True), outputs()
+    assert losses == pytest.approx([loss] * 3)
+    for parts, whole in zip(zip(*arrays, strict=True), expected, strict=True):
+        assert_close(np.concatenate(parts), whole)

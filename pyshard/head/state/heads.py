@@ -21,6 +21,7 @@ def settings_of(head: HeadLayer) -> dict[str, Any]:
     # ArcFace and CosFace are CombinedMargin with particular numbers.
     kind = next(kind for kind in type(head.margin).__mro__ if "forward" in vars(kind))
     settings = {"sample_rate": float(head.sample_rate), "margin": kind.__name__}
+    settings["label_smoothing"] = head.label_smoothing
     for name, value in margins.settings_of(head.margin).items():
         if type(value) in _PLAIN:
             settings[f"margin.{name}"] = value

@@ -26,6 +26,7 @@ TWINS: dict[type, Callable[[Any], None]] = {
     passes.WeighUnits: softmax.weigh_units,
     passes.ProjectCentres: softmax.project_centres,
     passes.AddOwnGradient: softmax.add_own_gradient,
+    passes.AddCommonGradient: softmax.add_common_gradient,
     passes.ProjectEmbeddings: softmax.project_embeddings,
     passes.Update: update.update,
 }

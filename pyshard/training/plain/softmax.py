@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from pyshard.head import passes
-from pyshard.head.passes import COSINE, PEAK, SUM
+from pyshard.head.passes import BEST, CLASS_BASE, COSINE, PEAK, SUM
 
 
 def _norms(rows: Tensor) -> Tensor:
@@ -67,8 +67,19 @@ def gather_centres(work: passes.GatherCentres) -> None:
     work.out[len(units) :].zero_()
 
 
+def _find_nearest(work: passes.Exponentiate, nearest: Tensor, cosines: Tensor) -> None:
+    columns = cosines.argmax(1)
+    best = cosines.gather(1, columns[:, None])[:, 0]
+    classes = columns + work.first_slot if work.index is None else work.index[columns]
+    classes = classes + work.first_class
+    parts = (classes // CLASS_BASE).to(best.dtype), (classes % CLASS_BASE).to(best.dtype)
+    nearest.copy_(torch.where(best > nearest[BEST], torch.stack([best, *parts]), nearest))
+
+
 def exponentiate(work: passes.Exponentiate) -> None:
     cosines = work.logits[:, : work.count].to(work.peaks.dtype, copy=True)
+    if work.nearest is not None:
+        _find_nearest(work, work.nearest, cosines)
     slots = torch.arange(work.count, device=cosines.device) + work.first_slot
     cosines.masked_fill_(slots == work.slots[:, None], -torch.inf)
     is_filtered = cosines > work.filter_threshold if work.filter_threshold else None
@@ -130,6 +141,12 @@ def add_own_gradient(work: passes.AddOwnGradient) -> None:
     slots = work.slots.clamp_min(0)
     work.rows.index_add_(0, slots, _tangent(work.units, centres, inverse * work.d_cosines))
     work.row_norms.index_copy_(0, slots, _norms(work.rows.index_select(0, slots)))
+
+
+def add_common_gradient(work: passes.AddCommonGradient) -> None:
+    units, inverse = _unit_centres(work.weight, work.index)
+    work.rows.add_(_tangent(work.d_unit.expand_as(units), units, inverse))
+    work.row_norms.copy_(_norms(work.rows))
 
 
 def project_embeddings(work: passes.ProjectEmbeddings) -> None:
