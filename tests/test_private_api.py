@@ -344,5 +344,10 @@ def test_paddle_notices_a_tensor_that_was_marked_as_written():
 def test_paddle_operators_run_on_the_guarded_place():
     with private_api.paddle_place_guard(paddle, paddle.CPUPlace()):
         assert paddle.empty([1]).place.is_cpu_place()
-    with pytest.raises(ValueError, match="Place Type"), private_api.paddle_place_guard(paddle, 0):
-        paddle.empty([1])
+        # Paddle keeps the wrong place when it raises, and the outer guard puts that right.
+        with (
+            pytest.raises(ValueError, match="Place Type"),
+            private_api.paddle_place_guard(paddle, 0),
+        ):
+            paddle.empty([1])
+    assert paddle.rand([1]).place.is_cpu_place()

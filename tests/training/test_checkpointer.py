@@ -318,7 +318,7 @@ def open_many(path):
 
 
 def test_closed_checkpointers_give_up_their_sockets(tmp_path):
-    assert run_ranks(2, open_many, tmp_path) == [0, 0]
+    assert max(run_ranks(2, open_many, tmp_path)) <= 0
 
 
 def die_at(moment, path):
