@@ -5,18 +5,15 @@ Each has a test that fails when it changes. Importing this module imports no fra
 
 import inspect
 import sys
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial, wraps
+from functools import partial
 from importlib import import_module
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
-
-Kind = TypeVar("Kind", bound=type)
 
 # The child in which torch.compile keeps a module, and the one in which NNCF keeps its quantizers.
 COMPILED_CHILD = "_orig_mod"
@@ -24,7 +21,7 @@ NNCF_HOOKS = "__nncf_hooks"
 _NNCF_MODES = "nncf.torch.function_hook.hook_executor_mode"
 
 
-def _callers() -> Iterator[tuple[str, FrameType]]:
+def callers() -> Iterator[tuple[str, FrameType]]:
     """Each with its module's name, from the innermost."""
     frame = inspect.currentframe()
     while frame is not None:
@@ -53,7 +50,7 @@ _CLIPPING_MODULES = ("torch.nn.utils.clip_grad", "accelerate.accelerator")
 
 def calling_clippers() -> set[str]:
     """The functions of torch's and Accelerate's clipping that the caller is inside, by name."""
-    return {frame.f_code.co_name for module, frame in _callers() if module in _CLIPPING_MODULES}
+    return {frame.f_code.co_name for module, frame in callers() if module in _CLIPPING_MODULES}
 
 
 def sparse_values(tensor: "Tensor") -> "Tensor":
@@ -225,7 +222,7 @@ _DCP_MODULES = {f"torch.distributed.checkpoint.{name}" for name in ("planner_hel
 
 def is_called_by_dcp() -> bool:
     """Whether DCP is planning a save or a load, or copying the state for `async_save`."""
-    return any(module in _DCP_MODULES for module, _ in _callers())
+    return any(module in _DCP_MODULES for module, _ in callers())
 
 
 def is_sharded_by_torch(tensor: Any) -> bool:
@@ -257,7 +254,7 @@ def parameters_of_running_ddp() -> list["Tensor"]:
 
 def parameters_of_new_ddp() -> list["Tensor"]:
     """Those that DDP is about to overwrite with rank 0's, if the caller is in its constructor."""
-    for module, frame in _callers():
+    for module, frame in callers():
         if module == "torch.nn.parallel.distributed" and frame.f_code.co_name == "__init__":
             return list(getattr(frame.f_locals["self"], "_module_parameters", ()))
     return []
@@ -288,7 +285,7 @@ def calling_loader() -> LoaderProgress | None:
 
 def is_starting_loader_worker() -> bool:
     """Whether the caller is a process that a DataLoader has just forked."""
-    for module, frame in _callers():
+    for module, frame in callers():
         if module == "torch.utils.data.dataloader":
             return frame.f_code.co_name == "__init__"
     return False
@@ -316,7 +313,7 @@ def is_lightning_imported() -> bool:
 
 def _trainer_frames() -> Iterator[FrameType]:
     modules = [f"{package}.trainer.trainer" for package in _LIGHTNING]
-    return (frame for module, frame in _callers() if module in modules)
+    return (frame for module, frame in callers() if module in modules)
 
 
 def calling_trainer() -> Any:
@@ -340,8 +337,8 @@ _RANK_0_SAVERS = {
 
 def calling_saver() -> str | None:
     """The name of the function that the caller is inside, if it writes only rank 0's state."""
-    callers = ((module, frame.f_code.co_name) for module, frame in _callers())
-    return next((_RANK_0_SAVERS[each] for each in callers if each in _RANK_0_SAVERS), None)
+    names = ((module, frame.f_code.co_name) for module, frame in callers())
+    return next((_RANK_0_SAVERS[each] for each in names if each in _RANK_0_SAVERS), None)
 
 
 def saves_every_shard(strategy: Any) -> bool:
@@ -349,7 +346,7 @@ def saves_every_shard(strategy: Any) -> bool:
 
 
 def is_called_by_accelerates_loader() -> bool:
-    return any(module == "accelerate.data_loader" for module, _ in _callers())
+    return any(module == "accelerate.data_loader" for module, _ in callers())
 
 
 # Python
@@ -363,7 +360,7 @@ def before_thread_pools_close(call: Callable[[], None]) -> None:
     threading._register_atexit(call)  # type: ignore[attr-defined]
 
 
-# Paddle: tensors and layers
+# Paddle, for resharding. The head's part is in paddle/private_api.py.
 
 
 def mark_paddle_tensor_written(tensor: Any) -> None:
@@ -374,194 +371,6 @@ def mark_paddle_tensor_written(tensor: Any) -> None:
 def paddle_place_guard(paddle: Any, place: Any) -> Any:
     """A context manager in which Paddle's operators run on that place."""
     return paddle.base.framework._dygraph_place_guard(place)
-
-
-def paddle_parameter_type() -> Any:
-    """Its public name came after 3.0."""
-    return sys.modules["paddle"].base.framework.EagerParamBase
-
-
-def paddle_autocast_dtype() -> str | None:
-    """None outside `auto_cast`."""
-    base = sys.modules["paddle"].base
-    tracer = base.framework._dygraph_tracer()
-    return None if tracer._amp_level == base.core.AmpLevel.O0 else str(tracer._amp_dtype)
-
-
-def keep_from_paddle_amp(layer: Any) -> None:
-    """`amp.decorate` then leaves its parameters as they are."""
-    layer._cast_to_low_precision = False
-
-
-def paddle_graph_break(kind: Kind) -> Kind:
-    """For a class of Layer: `to_static` runs it as it is, unless it must make one whole graph."""
-    marker = getattr(sys.modules["paddle"].jit, "marker", None)
-    if marker is not None and hasattr(marker, "force_dynamic"):
-        marker.force_dynamic(kind)
-        # After the break, it would trace each function that is called.
-        untraced = import_module("paddle.jit.sot.utils").no_eval_frame
-        kind.forward = wraps(kind.forward)(untraced(kind.forward))  # type: ignore[attr-defined]
-    return kind
-
-
-def without_paddle_wrappers(value: Any) -> Any:
-    """What DataParallel, or fleet's `distributed_optimizer`, has wrapped."""
-    if isinstance(value, sys.modules["paddle"].DataParallel):
-        return without_paddle_wrappers(value._layers)
-    return value._inner_opt if type(value).__name__ == "HybridParallelOptimizer" else value
-
-
-def paddle_generator_states() -> list[tuple[Any, ...]]:
-    """As plain values: a device, a seed, an offset, and the bytes of the host's engine."""
-    return [state.__getstate__() for state in sys.modules["paddle"].get_rng_state()]
-
-
-def set_paddle_generator_states(values: Sequence[tuple[Any, ...]]) -> None:
-    paddle = sys.modules["paddle"]
-    kind, states = paddle.base.core.GeneratorState, []
-    for each in values:
-        states.append(kind.__new__(kind))
-        states[-1].__setstate__(each)
-    paddle.set_rng_state(states)
-
-
-def inputs_of_paddle_grad() -> list[Any] | None:
-    """The tensors whose gradients `paddle.grad` is after, if the caller is inside that."""
-    for module, frame in _callers():
-        if (module, frame.f_code.co_name) == ("paddle.base.dygraph.base", "grad"):
-            inputs = frame.f_locals["inputs"]
-            return list(inputs) if isinstance(inputs, list | tuple) else [inputs]
-    return None
-
-
-def is_in_paddle_recompute() -> bool:
-    return any(module.startswith("paddle.distributed.fleet.recompute") for module, _ in _callers())
-
-
-def calling_paddle_clip() -> Any:
-    """The `ClipGradBy...` that the caller is inside, if there is one."""
-    frames = (frame for module, frame in _callers() if module == "paddle.nn.clip")
-    return next((frame.f_locals.get("self") for frame in frames), None)
-
-
-class PaddleStateEntries:
-    """For a Layer with entries that are neither parameters nor buffers. They come first.
-
-    An outer layer calls neither its children's `state_dict` nor their `set_state_dict`. To load, it
-    makes a state dict, and calls `set_value` on each entry.
-    """
-
-    def _other_entries(self) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def _state_dict_impl(
-        self,
-        destination: Any = None,
-        include_sublayers: bool = True,
-        structured_name_prefix: str = "",
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        destination = OrderedDict() if destination is None else destination
-        for name, tensor in self._other_entries().items():
-            destination[structured_name_prefix + name] = tensor
-        inherited = super()._state_dict_impl  # type: ignore[misc]
-        return inherited(destination, include_sublayers, structured_name_prefix, *args, **kwargs)
-
-
-class PaddleGradientReads:
-    """For a Parameter that must know who reads its gradient by another name than `grad`."""
-
-    def _before_optimizer_reads(self) -> None:
-        raise NotImplementedError
-
-    def _before_clip_grad_norm_reads(self) -> None:
-        raise NotImplementedError
-
-    def _grad_ivar(self) -> Any:
-        self._before_optimizer_reads()
-        return super()._grad_ivar()  # type: ignore[misc]
-
-    @property
-    def grad_(self) -> Any:
-        self._before_clip_grad_norm_reads()
-        return super().grad_  # type: ignore[misc]
-
-
-# Paddle: optimizers
-
-
-def paddle_groups(optimizer: Any) -> list[dict[str, Any]]:
-    """Each has `params` and `grad_clip`. A plain list of parameters is one group."""
-    groups = optimizer._param_groups
-    if groups and isinstance(groups[0], dict):
-        return list(groups)
-    return [{"params": groups, "grad_clip": optimizer._grad_clip}]
-
-
-def _has_groups(optimizer: Any) -> bool:
-    return isinstance(optimizer._param_groups[0], dict)
-
-
-def paddle_setting(optimizer: Any, group: dict[str, Any], name: str) -> Any:
-    """By the name of the constructor's argument, or "regularization_coeff" for Momentum's decay."""
-    # With groups, the attributes hold the settings of whichever was stepped last.
-    if _has_groups(optimizer) and name in (settings := optimizer._default_dict | group):
-        return settings[name]
-    return getattr(optimizer, f"_{name}", None)
-
-
-def paddle_l2_coefficient(regularizer: Any) -> float:
-    return float(regularizer._coeff)
-
-
-def paddle_scheduler(optimizer: Any) -> Any:
-    """None if its learning rate is a number."""
-    return None if isinstance(optimizer._learning_rate, float) else optimizer._learning_rate
-
-
-@contextmanager
-def other_paddle_clips(optimizer: Any, clips: Sequence[Any]) -> Iterator[None]:
-    """For a while, each of `paddle_groups` has a callable, or None, in place of its `grad_clip`."""
-    places = [(vars(optimizer), "_grad_clip")]
-    if _has_groups(optimizer):
-        places = [(group, "grad_clip") for group in optimizer._param_groups]
-    before = [holder[name] for holder, name in places]
-    for (holder, name), clip in zip(places, clips, strict=True):
-        holder[name] = clip
-    try:
-        yield
-    finally:
-        for (holder, name), clip in zip(places, before, strict=True):
-            holder[name] = clip
-
-
-def paddle_overflow(optimizer: Any) -> bool | None:
-    """What GradScaler has found. None if none steps this optimizer."""
-    found = optimizer._get_auxiliary_var("found_inf")
-    return None if found is None else bool(found)
-
-
-def report_paddle_overflow(optimizer: Any) -> None:
-    """GradScaler reads this after the step, to adjust its scale."""
-    optimizer._set_auxiliary_var("found_inf", True)
-
-
-def paddle_accumulators(optimizer: Any, parameter: Any, *, create: bool = False) -> dict[str, Any]:
-    """The optimizer's own tensors for it, such as "velocity" and "master_weight"."""
-    # `set_state_dict` only holds what it is given, until the tensors are made.
-    is_held = any(name.startswith(f"{parameter.name}_") for name in optimizer._accumulators_holder)
-    if create or is_held:
-        block = sys.modules["paddle"].base.framework.default_main_program().global_block()
-        optimizer._create_accumulators(block, [parameter])
-    master = getattr(optimizer, "_master_weights", {}).get(parameter.name)
-    found = {} if master is None else {"master_weight": master}
-    owner = parameter if master is None else master
-    prefix = "" if optimizer._name is None else f"{optimizer._name}_"
-    for name, tensors in optimizer._accumulators.items():
-        if owner.name in tensors:
-            found[name.removeprefix(prefix)] = tensors[owner.name]
-    return found
 
 
 # NNCF

@@ -24,13 +24,22 @@ from pyshard import private_api
 from tests.ranks import run_ranks
 
 
-def test_everything_in_the_module_has_a_test():
-    module = ast.parse(Path(private_api.__file__).read_text())
+@pytest.mark.parametrize("path", ["private_api.py", "paddle/private_api.py"])
+def test_everything_in_the_module_has_a_test(path):
+    module = ast.parse((Path(private_api.__file__).parent / path).read_text())
     functions = [node.name for node in module.body if isinstance(node, ast.FunctionDef)]
     files = "test_private_api.py", "models/test_private_nncf.py", "paddle/test_private_paddle.py"
     tests = "".join((Path(__file__).parent / file).read_text() for file in files)
     untested = [name for name in functions if f"private_api.{name}(" not in tests]
     assert [name for name in untested if not name.startswith("_")] == []
+
+
+def test_callers_come_innermost_first():
+    def inner():
+        return [(module, frame.f_code.co_name) for module, frame in private_api.callers()]
+
+    ours = [name for module, name in inner() if module == __name__ and name[0] != "<"]
+    assert ours == ["inner", "test_callers_come_innermost_first"]
 
 
 def test_norms_and_scaling_of_many_tensors():

@@ -4,9 +4,9 @@ from typing import Any
 
 from paddle import Tensor, nn
 
-from pyshard import private_api
 from pyshard.errors import ArgumentError
 from pyshard.head.shard import Shard
+from pyshard.paddle import private_api
 from pyshard.paddle.collectives import Ranks
 from pyshard.paddle.gradient import Gradient
 

@@ -12,8 +12,8 @@ from weakref import WeakSet
 import paddle
 from paddle import Tensor
 
-from pyshard import private_api
 from pyshard.head.layer import real_dtype
+from pyshard.paddle import private_api
 from pyshard.paddle.rows import Rows, union
 from pyshard.paddle.tensors import beside
 from pyshard.resharding.frameworks import PADDLE

@@ -7,7 +7,6 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
-from pyshard import private_api
 from pyshard.errors import ArgumentError, ArgumentTypeError
 from pyshard.head import sampling
 from pyshard.head.batch import Request
@@ -16,7 +15,7 @@ from pyshard.head.recycler import Recycler
 from pyshard.head.search import Nearest
 from pyshard.head.shard import Shard
 from pyshard.head.softmax import Allocator
-from pyshard.paddle import record, tensors
+from pyshard.paddle import private_api, record, tensors
 from pyshard.paddle.backend import PaddleBackend
 from pyshard.paddle.batch import Gatherer
 from pyshard.paddle.centres import Centres, Parameter, mark

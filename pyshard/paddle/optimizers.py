@@ -11,11 +11,10 @@ import paddle
 from paddle import Tensor
 from paddle.optimizer import Optimizer
 
-from pyshard import private_api
 from pyshard.errors import ArgumentError, WeightsError, warn
 from pyshard.head import updates
 from pyshard.head.updates import Unsampled
-from pyshard.paddle import clipping, record, tensors
+from pyshard.paddle import clipping, private_api, record, tensors
 from pyshard.paddle.centres import Centres
 from pyshard.paddle.settings import Group, settings_of
 from pyshard.paddle.trained import Share, TrainedHead

@@ -6,7 +6,7 @@ from paddle import Tensor
 from paddle.optimizer import Adam, AdamW, Momentum, Optimizer
 from paddle.regularizer import L2Decay
 
-from pyshard import private_api
+from pyshard.paddle import private_api
 
 Group = dict[str, Any]
 

@@ -7,11 +7,11 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from pyshard import private_api
 from pyshard.errors import UnavailableError
 from pyshard.head import gradients, softmax
 from pyshard.head.batch import GlobalBatch
 from pyshard.head.loss import Results
+from pyshard.paddle import private_api
 from pyshard.paddle.centres import Centres
 from pyshard.paddle.rows import Rows
 from pyshard.paddle.tensors import joined

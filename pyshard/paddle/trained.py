@@ -7,11 +7,10 @@ from paddle import Tensor
 from paddle.optimizer import Momentum, Optimizer
 from paddle.regularizer import L2Decay
 
-from pyshard import private_api
 from pyshard.errors import ArgumentError
 from pyshard.head import updates
 from pyshard.head.updates import Unsampled
-from pyshard.paddle import tensors
+from pyshard.paddle import private_api, tensors
 from pyshard.paddle.backend import PaddleBackend
 from pyshard.paddle.centres import Centres
 from pyshard.paddle.rows import Rows

@@ -6,7 +6,7 @@ from paddle import nn
 from paddle.amp.auto_cast import amp_initialize
 from paddle.distributed.fleet.utils import recompute
 
-from pyshard import private_api
+from pyshard.paddle import private_api
 from tests.paddle.support import loss_scaler
 
 

@@ -116,7 +116,7 @@ def test_master_weights_come_back(tmp_path):
         net, head = nn.Linear(2, 2), PartialFC(WIDTH, CLASSES)
         net.to(dtype="bfloat16")
         optimizer = Momentum(parameters=[net.weight, head.weight], multi_precision=True)
-        masters = pyshard.private_api.paddle_accumulators(optimizer, net.weight, create=True)
+        masters = pyshard.paddle.private_api.paddle_accumulators(optimizer, net.weight, create=True)
         return {"net": net, "head": head, "optimizer": optimizer}, masters["master_weight"]
 
     (saved, expected), (state, master) = build(), build()

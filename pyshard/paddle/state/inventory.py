@@ -7,9 +7,9 @@ from paddle import Tensor, nn
 from paddle.optimizer import Optimizer
 from paddle.optimizer.lr import LRScheduler
 
-from pyshard import private_api
 from pyshard.errors import ArgumentError
 from pyshard.head.state.inventory import Inventory
+from pyshard.paddle import private_api
 from pyshard.paddle.collectives import Ranks
 from pyshard.paddle.head import PartialFC
 from pyshard.paddle.record import RECORD, is_record

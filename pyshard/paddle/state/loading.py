@@ -6,7 +6,6 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
-from pyshard import private_api
 from pyshard.checkpoint.backbones.matching import Match, match
 from pyshard.checkpoint.opened import Source
 from pyshard.checkpoint.optimizer_state import OptimizerState
@@ -15,6 +14,7 @@ from pyshard.head.state import module_parts
 from pyshard.head.state.loading import load
 from pyshard.head.state.module_parts import Shapes
 from pyshard.head.state.restoration import HeadPair, Options, Restoration
+from pyshard.paddle import private_api
 from pyshard.paddle.state import optimizer_state, streams
 from pyshard.paddle.state.inventory import PaddleInventory
 from pyshard.paddle.state.trees import like

@@ -9,7 +9,6 @@ import numpy as np
 from paddle import Tensor
 from paddle.optimizer import Adam, AdamW, Momentum, Optimizer
 
-from pyshard import private_api
 from pyshard.checkpoint.contents import Head
 from pyshard.checkpoint.optimizer_state import OptimizerState, is_optimizer, step_count, torch_name
 from pyshard.checkpoint.streaming.lazy import Slice
@@ -18,6 +17,7 @@ from pyshard.errors import warn
 from pyshard.head.shard import shard_of
 from pyshard.head.state import optimizers
 from pyshard.head.updates import state_names
+from pyshard.paddle import private_api
 from pyshard.paddle.optimizers import trained_heads
 from pyshard.paddle.settings import Group, settings_of
 from pyshard.paddle.state.trees import TREES, assign

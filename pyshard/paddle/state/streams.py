@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import paddle
 
-from pyshard import private_api
 from pyshard.head import streams
+from pyshard.paddle import private_api
 from pyshard.paddle.tensors import from_numpy
 
 

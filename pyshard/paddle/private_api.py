@@ -1,0 +1,202 @@
+"""What the head uses of Paddle that Paddle does not promise to keep. Each has a test."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import wraps
+from importlib import import_module
+from typing import Any, TypeVar
+
+import paddle
+
+from pyshard.private_api import callers
+
+Kind = TypeVar("Kind", bound=type)
+
+# Tensors and layers
+
+
+def paddle_parameter_type() -> Any:
+    """Its public name came after 3.0."""
+    return paddle.base.framework.EagerParamBase
+
+
+def paddle_autocast_dtype() -> str | None:
+    """None outside `auto_cast`."""
+    tracer = paddle.base.framework._dygraph_tracer()
+    return None if tracer._amp_level == paddle.base.core.AmpLevel.O0 else str(tracer._amp_dtype)
+
+
+def keep_from_paddle_amp(layer: Any) -> None:
+    """`amp.decorate` then leaves its parameters as they are."""
+    layer._cast_to_low_precision = False
+
+
+def paddle_graph_break(kind: Kind) -> Kind:
+    """For a class of Layer: `to_static` runs it as it is, unless it must make one whole graph."""
+    marker = getattr(paddle.jit, "marker", None)
+    if marker is not None and hasattr(marker, "force_dynamic"):
+        marker.force_dynamic(kind)
+        # After the break, it would trace each function that is called.
+        untraced = import_module("paddle.jit.sot.utils").no_eval_frame
+        kind.forward = wraps(kind.forward)(untraced(kind.forward))  # type: ignore[attr-defined]
+    return kind
+
+
+def without_paddle_wrappers(value: Any) -> Any:
+    """What DataParallel, or fleet's `distributed_optimizer`, has wrapped."""
+    if isinstance(value, paddle.DataParallel):
+        return without_paddle_wrappers(value._layers)
+    return value._inner_opt if type(value).__name__ == "HybridParallelOptimizer" else value
+
+
+def paddle_generator_states() -> list[tuple[Any, ...]]:
+    """As plain values: a device, a seed, an offset, and the bytes of the host's engine."""
+    return [state.__getstate__() for state in paddle.get_rng_state()]
+
+
+def set_paddle_generator_states(values: Sequence[tuple[Any, ...]]) -> None:
+    kind, states = paddle.base.core.GeneratorState, []
+    for each in values:
+        states.append(kind.__new__(kind))
+        states[-1].__setstate__(each)
+    paddle.set_rng_state(states)
+
+
+def inputs_of_paddle_grad() -> list[Any] | None:
+    """The tensors whose gradients `paddle.grad` is after, if the caller is inside that."""
+    for module, frame in callers():
+        if (module, frame.f_code.co_name) == ("paddle.base.dygraph.base", "grad"):
+            inputs = frame.f_locals["inputs"]
+            return list(inputs) if isinstance(inputs, list | tuple) else [inputs]
+    return None
+
+
+def is_in_paddle_recompute() -> bool:
+    return any(module.startswith("paddle.distributed.fleet.recompute") for module, _ in callers())
+
+
+def calling_paddle_clip() -> Any:
+    """The `ClipGradBy...` that the caller is inside, if there is one."""
+    frames = (frame for module, frame in callers() if module == "paddle.nn.clip")
+    return next((frame.f_locals.get("self") for frame in frames), None)
+
+
+class PaddleStateEntries:
+    """For a Layer with entries that are neither parameters nor buffers. They come first.
+
+    An outer layer calls neither its children's `state_dict` nor their `set_state_dict`. To load, it
+    makes a state dict, and calls `set_value` on each entry.
+    """
+
+    def _other_entries(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _state_dict_impl(
+        self,
+        destination: Any = None,
+        include_sublayers: bool = True,
+        structured_name_prefix: str = "",
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        destination = OrderedDict() if destination is None else destination
+        for name, tensor in self._other_entries().items():
+            destination[structured_name_prefix + name] = tensor
+        inherited = super()._state_dict_impl  # type: ignore[misc]
+        return inherited(destination, include_sublayers, structured_name_prefix, *args, **kwargs)
+
+
+class PaddleGradientReads:
+    """For a Parameter that must know who reads its gradient by another name than `grad`."""
+
+    def _before_optimizer_reads(self) -> None:
+        raise NotImplementedError
+
+    def _before_clip_grad_norm_reads(self) -> None:
+        raise NotImplementedError
+
+    def _grad_ivar(self) -> Any:
+        self._before_optimizer_reads()
+        return super()._grad_ivar()  # type: ignore[misc]
+
+    @property
+    def grad_(self) -> Any:
+        self._before_clip_grad_norm_reads()
+        return super().grad_  # type: ignore[misc]
+
+
+# Optimizers
+
+
+def paddle_groups(optimizer: Any) -> list[dict[str, Any]]:
+    """Each has `params` and `grad_clip`. A plain list of parameters is one group."""
+    groups = optimizer._param_groups
+    if groups and isinstance(groups[0], dict):
+        return list(groups)
+    return [{"params": groups, "grad_clip": optimizer._grad_clip}]
+
+
+def _has_groups(optimizer: Any) -> bool:
+    return isinstance(optimizer._param_groups[0], dict)
+
+
+def paddle_setting(optimizer: Any, group: dict[str, Any], name: str) -> Any:
+    """By the name of the constructor's argument, or "regularization_coeff" for Momentum's decay."""
+    # With groups, the attributes hold the settings of whichever was stepped last.
+    if _has_groups(optimizer) and name in (settings := optimizer._default_dict | group):
+        return settings[name]
+    return getattr(optimizer, f"_{name}", None)
+
+
+def paddle_l2_coefficient(regularizer: Any) -> float:
+    return float(regularizer._coeff)
+
+
+def paddle_scheduler(optimizer: Any) -> Any:
+    """None if its learning rate is a number."""
+    return None if isinstance(optimizer._learning_rate, float) else optimizer._learning_rate
+
+
+@contextmanager
+def other_paddle_clips(optimizer: Any, clips: Sequence[Any]) -> Iterator[None]:
+    """For a while, each of `paddle_groups` has a callable, or None, in place of its `grad_clip`."""
+    places = [(vars(optimizer), "_grad_clip")]
+    if _has_groups(optimizer):
+        places = [(group, "grad_clip") for group in optimizer._param_groups]
+    before = [holder[name] for holder, name in places]
+    for (holder, name), clip in zip(places, clips, strict=True):
+        holder[name] = clip
+    try:
+        yield
+    finally:
+        for (holder, name), clip in zip(places, before, strict=True):
+            holder[name] = clip
+
+
+def paddle_overflow(optimizer: Any) -> bool | None:
+    """What GradScaler has found. None if none steps this optimizer."""
+    found = optimizer._get_auxiliary_var("found_inf")
+    return None if found is None else bool(found)
+
+
+def report_paddle_overflow(optimizer: Any) -> None:
+    """GradScaler reads this after the step, to adjust its scale."""
+    optimizer._set_auxiliary_var("found_inf", True)
+
+
+def paddle_accumulators(optimizer: Any, parameter: Any, *, create: bool = False) -> dict[str, Any]:
+    """The optimizer's own tensors for it, such as "velocity" and "master_weight"."""
+    # `set_state_dict` only holds what it is given, until the tensors are made.
+    is_held = any(name.startswith(f"{parameter.name}_") for name in optimizer._accumulators_holder)
+    if create or is_held:
+        block = paddle.base.framework.default_main_program().global_block()
+        optimizer._create_accumulators(block, [parameter])
+    master = getattr(optimizer, "_master_weights", {}).get(parameter.name)
+    found = {} if master is None else {"master_weight": master}
+    owner = parameter if master is None else master
+    prefix = "" if optimizer._name is None else f"{optimizer._name}_"
+    for name, tensors in optimizer._accumulators.items():
+        if owner.name in tensors:
+            found[name.removeprefix(prefix)] = tensors[owner.name]
+    return found
