@@ -8,6 +8,9 @@ from pyshard.checkpoint.streaming.lazy import LazyArray
 
 Tensors = dict[str, LazyArray]
 ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
+# Sentences for `Run.lost` that the readers share.
+AFRESH = "It is left out, and starts again from zero."
+ONE_GROUP = "The backbone's parameter groups become one, with the first one's settings."
 
 
 class Polynomial(NamedTuple):

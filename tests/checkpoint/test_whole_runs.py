@@ -185,6 +185,23 @@ def test_a_torch_run_comes_back_from_plsc_as_it_was(tmp_path, make_optimizer, fo
         assert value == pytest.approx(scheduler.get(name, 0)), name
 
 
+@allow(ANY)
+@pytest.mark.parametrize(
+    ("format", "prefix"),
+    [("arcface-torch-2021", ""), ("arcface-torch-2022", ""), ("cvlface", "net."), ("dcp", "")],
+)
+def test_a_paddle_runs_backbone_reaches_the_other_torch_trainers(
+    small_run, tmp_path, format, prefix
+):
+    convert(small_run, tmp_path / "plsc", format="plsc")
+    said = messages(tmp_path / "plsc", tmp_path / "torch", format=format, world_size=3)
+    assert "holds the head alone" not in said
+    expected = rank_0(small_run)["state_dict_backbone"]
+    stored = open_checkpoint(tmp_path / "torch", num_classes=open_checkpoint(small_run).num_classes)
+    assert list(stored.model_state) == [prefix + name for name in expected]
+    assert_close(load_backbone(stored).state_dict(), expected, rtol=0, atol=0)
+
+
 def test_state_beyond_one_buffer_is_split_as_paddle_splits_it(small_run, tmp_path, monkeypatch):
     monkeypatch.setattr(fused, "FULL_BYTES", 1 << 20)
     convert(small_run, tmp_path / "plsc", format="plsc")

@@ -11,13 +11,12 @@ from pyshard.checkpoint.optimizer_state import (
     OptimizerState,
     step_count,
 )
-from pyshard.checkpoint.run import ADAM_MOMENTS, Run, Tensors
+from pyshard.checkpoint.run import ADAM_MOMENTS, AFRESH, ONE_GROUP, Run, Tensors
 
 _MASTER = plsc_files.PLSC_NAMES["master_weight"]
 _MOMENTUM = {"lr": 0.1, "momentum": 0.9, "weight_decay": 5e-4}
 _ADAMW = {"lr": 0.1, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
 _FLAGS = {"use_master_param": True, "lr_func": None, "exp_avg_force_fp32": False}
-_AFRESH = "It is left out, and starts again from zero."
 
 
 def _entries_by_key(params: dict[str, Any], optimizer: OptimizerState) -> dict[str, Entry] | None:
@@ -76,10 +75,10 @@ def read(weights: Tensors, params: dict[str, Any], optimizer: OptimizerState, co
         run = replace(run, schedule=schedule, schedule_step=step)
     lost = []
     if any(plsc_files.settings_of(group) != run.settings for group in others):
-        lost.append("The backbone's parameter groups become one, with the first one's settings.")
+        lost.append(ONE_GROUP)
     entries = _entries_by_key(params, optimizer) if optimizer.entries else {}
     if entries is None:
-        lost.append(f"The files do not show how the optimizer's state is fused. {_AFRESH}")
+        lost.append(f"The files do not show how the optimizer's state is fused. {AFRESH}")
     return _with_entries(replace(run, lost=lost), entries or {})
 
 

@@ -20,7 +20,7 @@ from pyshard.checkpoint.optimizer_state import (
     step_count,
     torch_name,
 )
-from pyshard.checkpoint.run import ADAM_MOMENTS, Polynomial, Run, Tensors
+from pyshard.checkpoint.run import ADAM_MOMENTS, AFRESH, ONE_GROUP, Polynomial, Run, Tensors
 from pyshard.checkpoint.streaming.lazy import InMemory, LazyArray
 
 # iresnet's, which an optimizer may or may not have been given.
@@ -28,7 +28,6 @@ _FROZEN = "features.weight"
 _MASTER = "master_weight"
 # Adam's count of steps, and what Paddle keeps in its place.
 _COUNTS = ("step", "beta1_pow_acc", "beta2_pow_acc")
-_AFRESH = "It is left out, and starts again from zero."
 
 
 def _arrays(entry: Entry) -> Tensors:
@@ -62,13 +61,13 @@ def _with_optimizer(run: Run, optimizer: OptimizerState) -> Run:
     run = replace(run, settings=plain_settings(first))
     lost = []
     if any(plain_settings(group) != run.settings for group in others):
-        lost.append("The backbone's parameter groups become one, with the first one's settings.")
+        lost.append(ONE_GROUP)
     if run.is_adam and run.settings.get("weight_decay") and not _is_decoupled(first):
         lost.append("Adam becomes AdamW, whose weight decay is decoupled.")
 
     entries = _entries_by_name(optimizer, run.weights)
     if entries is None:
-        lost.append(f"The optimizer's state is not in the order of the backbone. {_AFRESH}")
+        lost.append(f"The optimizer's state is not in the order of the backbone. {AFRESH}")
         return replace(run, lost=lost)
     weights, moments = dict(run.weights), {}
     for name, entry in entries.items():
@@ -78,7 +77,7 @@ def _with_optimizer(run: Run, optimizer: OptimizerState) -> Run:
             moments[name] = arrays
     run = replace(run, weights=weights)
     if any(set(each) not in ({"momentum"}, set(ADAM_MOMENTS)) for each in moments.values()):
-        lost.append(f"The backbone's optimizer state is neither SGD's nor Adam's. {_AFRESH}")
+        lost.append(f"The backbone's optimizer state is neither SGD's nor Adam's. {AFRESH}")
         return replace(run, lost=lost)
     steps = (step_count(entries[name].get("step")) for name in moments)
     return replace(run, moments=moments, adam_step=next(steps, None), lost=lost)
@@ -125,7 +124,7 @@ def read(contents: Contents, weights: Tensors) -> Run:
         if (optimizer := torch_state.backbone_optimizer(contents)).groups:
             run = _with_optimizer(run, optimizer)
     elif tree:
-        run = replace(run, lost=[f"The optimizer's state is not in torch's form. {_AFRESH}"])
+        run = replace(run, lost=[f"The optimizer's state is not in torch's form. {AFRESH}"])
     scheduler = contents.role("scheduler")
     if not isinstance(scheduler, dict):
         return run
