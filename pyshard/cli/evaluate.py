@@ -11,6 +11,7 @@ from typer import Argument, Option
 from pyshard.cli import display, model_options
 from pyshard.cli.model_options import InputSize, Key, Trust
 from pyshard.cli.options import Quiet, input_file
+from pyshard.errors import warn
 from pyshard.extras import import_optional
 
 if TYPE_CHECKING:
@@ -25,14 +26,20 @@ def _of_checkpoint(
 ) -> "Embedder":
     import_optional("torch", "Evaluating a checkpoint")
     from pyshard.models.evaluation import modules
-    from pyshard.models.evaluation.embedder import Input
     from pyshard.models.exporting.recipe import Recipe
+    from pyshard.models.inputs import Input
 
     place = modules.device_named(device or "cpu")
     recipe = Recipe(checkpoint=model, input_size=given.get("size"), images=None, **recipe_options)
     module, _ = recipe.build(precision=None)
     found: dict[str, Any] = {"size": recipe.example.shape[1:], "is_bgr": recipe.is_bgr}
-    return modules.embedder(module, Input(**found | given), batch_size, place)
+    input = Input(**found | given)
+    if not input.is_bgr and recipe.has_bgr_weights():
+        warn(
+            "These weights were trained on BGR images, and are given RGB ones. Pass --bgr, unless "
+            "the configured class reverses the channels itself."
+        )
+    return modules.embedder(module, input, batch_size, place)
 
 
 def _result(pairs: "Pairs", scores: "Scores", fars: list[float]) -> dict[str, Any]:

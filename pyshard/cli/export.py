@@ -58,7 +58,7 @@ def export(
     ] = None,
     input_size: InputSize = None,
     images: Annotated[
-        str | None, input_file("A .npy of normalised images, to check and calibrate on.")
+        str | None, input_file("To check and calibrate on: a .rec, or a .npy of normalised images.")
     ] = None,
     int8: Annotated[
         bool, Option("--int8", help="Quantize a float checkpoint, calibrating on --images.")
@@ -113,7 +113,16 @@ def export(
     elif as_float:
         precision = "float"
     with display.events(events), model_options.libraries_hushed():
-        recipe = Recipe(config, checkpoint, input_size=size, images=images, key=key, trust=trust)
+        recipe = Recipe(
+            config,
+            checkpoint,
+            input_size=size,
+            images=images,
+            key=key,
+            trust=trust,
+            mean=means,
+            scale=scales,
+        )
         job = Export(
             out,
             recipe.example,
@@ -125,7 +134,7 @@ def export(
         )
         if pairs:
             with display.progress("Scoring", quiet, in_bytes=False) as progress:
-                gate = Gate(pairs, drop, recipe, mean=means, scale=scales, progress=progress)
+                gate = Gate(pairs, drop, recipe, progress)
                 report = job.run(lambda: recipe.build(precision, gate.measure_source), gate.check)
             comparisons = gate.comparisons
         else:

@@ -1,4 +1,4 @@
-"""The small text files that people type and read."""
+"""The small files that people type and read."""
 
 import json
 
@@ -19,10 +19,14 @@ def decode(data: bytes) -> str:
         raise Undecodable(error.object.count(b"\n", 0, error.start) + 1) from error
 
 
-def write_text(staging: Staging, text: str) -> None:
-    """As UTF-8. A file name in the text that is not UTF-8 becomes an escape."""
+def write_bytes(staging: Staging, data: bytes) -> None:
     with staging as draft:
         with draft.create(staging.name) as file:
-            file.write(0, text.encode(errors="backslashreplace"))
+            file.write(0, data)
         draft.sync_file(staging.name)
         staging.commit()
+
+
+def write_text(staging: Staging, text: str) -> None:
+    """As UTF-8. A file name in the text that is not UTF-8 becomes an escape."""
+    write_bytes(staging, text.encode(errors="backslashreplace"))

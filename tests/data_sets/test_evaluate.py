@@ -16,7 +16,7 @@ from torch import nn
 from pyshard.data import score_pairs
 from pyshard.models import export, quantization
 from tests.checkpoint.full_runs import randomised, small_iresnet
-from tests.data_sets.records import png
+from tests.data_sets.records import png, write_records
 from tests.models.test_recognised import ir_state, prefixed
 
 SIZE = 16
@@ -93,6 +93,34 @@ def test_a_stock_network_needs_no_configuration_and_gets_its_own_colours(run, pa
         run(f"evaluate {each} {line}")[1] for each in ("adaface.pt", "plain.pt --bgr", "plain.pt")
     ]
     assert tables[0] == tables[1] != tables[2]
+
+
+class Holder(nn.Module):
+    """A class of the user's own, with exactly an IR net's names."""
+
+    def __init__(self):
+        super().__init__()
+        for key, value in ir_state().items():
+            *path, name = key.split(".")
+            module = self
+            for part in path:
+                if not hasattr(module, part):
+                    module.add_module(part, nn.Module())
+                module = getattr(module, part)
+            module.register_buffer(name, value)
+
+    def forward(self, x):
+        return x.flatten(1)
+
+
+def test_bgr_weights_in_a_class_of_ones_own_are_not_given_rgb_silently(run, pairs, tmp_path):
+    torch.save(prefixed("model.", ir_state()), tmp_path / "adaface.pt")
+    config = {"backbone": {"name": f"{__name__}.Holder"}, "input_size": [3, SIZE, SIZE]}
+    (tmp_path / "own.json").write_text(json.dumps(config))
+    line = "evaluate adaface.pt pairs.bin --config own.json"
+    status, _, errors = run(line)
+    assert (status, "Pass --bgr" in errors) == (0, True), errors
+    assert run(f"{line} --bgr")[::2] == (0, "")
 
 
 @pytest.mark.parametrize("name", ["net.onnx", "net.xml"])
@@ -177,3 +205,21 @@ def test_an_export_that_calibration_has_spoilt_is_refused(run, model, pairs, tmp
     assert not list(tmp_path.glob("*out*"))
     status, _, errors = run(f"{line} 0.5")
     assert (status, "For percent, write 0.5%" in errors) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("options", "mean", "scale"),
+    [("--images train.rec", 127.5, 127.5), ("--images . --mean 100 --scale 50", 100, 50)],
+)
+def test_an_export_calibrates_on_records_from_all_over_the_set(
+    run, model, tmp_path, monkeypatch, options, mean, scale
+):
+    greys = np.arange(600) // 3
+    records = [(n, 0, png(np.full((5, 7, 3), grey))) for n, grey in enumerate(greys)]
+    write_records(tmp_path / "train.rec", records)
+    seen = []
+    monkeypatch.setattr(quantization, "quantize", lambda _, batches: seen.extend(batches))
+    status, _, errors = run(f"export net.json net.pt out.xml --int8 {options}")
+    assert status == 0, errors
+    expected = torch.tensor((greys[::2] - mean) / scale).float().view(-1, 1, 1, 1)
+    torch.testing.assert_close(torch.cat(seen), expected.expand(-1, 3, SIZE, SIZE))

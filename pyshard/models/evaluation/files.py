@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from pyshard.errors import ModelError, PyshardError, storage_errors, warn
-from pyshard.models.evaluation.embedder import USUAL_SIZE, Embedder, Floats, Input
+from pyshard.models import runtimes
+from pyshard.models.evaluation.embedder import Embedder
 from pyshard.models.extras import require
+from pyshard.models.inputs import USUAL_SIZE, Floats, Input
 
 _ARITHMETIC = {"Sub", "Subtract", "Mul", "Multiply", "Div", "Divide", "Add"}
-_FATAL_ONLY = 4
 
 
 class _Loaded(NamedTuple):
@@ -33,9 +34,7 @@ def _run_onnx(session: Any, batch: Floats) -> Any:
 
 def _load_onnx(path: Path) -> _Loaded:
     onnx, runtime = (require(name, "Evaluating an ONNX file") for name in ("onnx", "onnxruntime"))
-    options = runtime.SessionOptions()
-    options.log_severity_level = _FATAL_ONLY  # Its errors are raised as well as logged.
-    session = runtime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    session = runtimes.onnx_session(runtime, path)
     port = session.get_inputs()[0]
     nodes = onnx.load(path, load_external_data=False).graph.node
     return _Loaded(
@@ -51,11 +50,8 @@ def _run_openvino(compiled: Any, batch: Floats) -> Any:
 
 
 def _load_openvino(path: Path) -> _Loaded:
-    core = require("openvino", "Evaluating an OpenVINO model").Core()
-    core.set_property({"ENABLE_MMAP": False})
-    model = core.read_model(path)
-    # Left to itself OpenVINO computes in bfloat16 where it can, and each machine would score apart.
-    compiled = core.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    openvino = require("openvino", "Evaluating an OpenVINO model")
+    model, compiled = runtimes.openvino_model(openvino, path)
     port, place = model.inputs[0], ["pyshard", "settings"]
     return _Loaded(
         run=partial(_run_openvino, compiled),

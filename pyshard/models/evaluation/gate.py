@@ -10,7 +10,7 @@ from torch import nn
 
 from pyshard.errors import ArgumentError, ModelError
 from pyshard.models.evaluation import files, modules
-from pyshard.models.evaluation.embedder import Input, Pairs, Progress
+from pyshard.models.evaluation.embedder import Pairs, Progress
 from pyshard.models.exporting.recipe import Recipe
 
 _BATCH_SIZE = 32
@@ -26,23 +26,18 @@ class Comparison(NamedTuple):
 
 
 class Gate:
-    """With no `max_drop`, it only measures. `mean` and `scale` are those of the export."""
+    """With no `max_drop`, it only measures."""
 
     def __init__(
         self,
         paths: Sequence[str],
         max_drop: float | None,
         recipe: Recipe,
-        *,
-        mean: Sequence[float] | None,
-        scale: Sequence[float] | None,
         progress: Progress | None,
     ) -> None:
         self._sets = [Pairs(path) for path in paths]
         self._max_drop, self._recipe, self._progress = max_drop, recipe, progress
-        self._input = Input(size=recipe.example.shape[1:])
-        if mean or scale:
-            self._input = replace(self._input, mean=mean or [0], scale=scale or [1])
+        self._input = recipe.input_of_size(recipe.example.shape[1:])
         self._before: list[float] = []
         self.comparisons: list[Comparison] = []
         for pairs in self._sets:

@@ -9,7 +9,8 @@ from torch import nn
 
 from pyshard.errors import ArgumentError, ModelError
 from pyshard.models import modules
-from pyshard.models.evaluation.embedder import Embedder, Floats, Input
+from pyshard.models.evaluation.embedder import Embedder
+from pyshard.models.inputs import Floats, Input
 
 
 def device_named(name: str) -> torch.device:

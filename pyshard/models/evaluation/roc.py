@@ -9,6 +9,7 @@ from pyshard.data.scores import Scores
 from pyshard.errors import ArgumentError
 from pyshard.extras import import_optional
 from pyshard.storage.paths import PathLike, locate
+from pyshard.storage.text import write_bytes
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -41,10 +42,4 @@ class RocPlot:
         axes.grid(alpha=0.3)
         data = io.BytesIO()
         figure.savefig(data, format=self._suffix[1:], dpi=150)
-
-        staging = self._staging
-        with staging as draft:
-            with draft.create(staging.name) as file:
-                file.write(0, data.getvalue())
-            draft.sync_file(staging.name)
-            staging.commit()
+        write_bytes(self._staging, data.getvalue())

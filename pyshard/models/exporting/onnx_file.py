@@ -9,12 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pyshard.models import runtimes
 from pyshard.models.exporting.target import Runner, Target
 from pyshard.models.exporting.traced import INPUT_NAME, Traced
 from pyshard.models.extras import require
-
-# Its errors are raised as well as logged.
-_FATAL_ONLY = 4
 
 
 class OnnxFile(Target):
@@ -41,9 +39,7 @@ class OnnxFile(Target):
         path.write_bytes(model.SerializeToString())
 
     def load(self, path: Path) -> tuple[Runner, Counter[str]]:
-        options = self._runtime.SessionOptions()
-        options.log_severity_level = _FATAL_ONLY
-        session = self._runtime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        session = runtimes.onnx_session(self._runtime, path)
         operators = Counter(node.op_type for node in self._onnx.load(path).graph.node)
         return partial(_run, session), operators
 

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from pyshard.models import runtimes
 from pyshard.models.exporting.target import Runner, Target
 from pyshard.models.exporting.traced import INPUT_NAME, Traced
 from pyshard.models.extras import require
@@ -45,11 +46,7 @@ class OpenVinoIr(Target):
         self._openvino.save_model(model, path, compress_to_fp16=fp16)
 
     def load(self, path: Path) -> tuple[Runner, Counter[str]]:
-        core = self._openvino.Core()
-        core.set_property({"ENABLE_MMAP": False})  # The file may be replaced by the next route's.
-        model = core.read_model(path)
-        # Left to itself OpenVINO computes in bfloat16 where it can, which would hide real errors.
-        compiled = core.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+        model, compiled = runtimes.openvino_model(self._openvino, path)
         operators = Counter(node.get_type_name() for node in model.get_ops())
         return partial(_run, compiled), operators
 

@@ -2,27 +2,27 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from pyshard.checkpoint.backbones.locating import UnknownNetworkError
 from pyshard.checkpoint.backbones.names import is_nncf_key
-from pyshard.checkpoint.containers import numpy_file
-from pyshard.checkpoint.streaming.lazy import LazyArray
-from pyshard.checkpoint.streaming.source import SourceFile
-from pyshard.errors import ArgumentError, ConfigError, PyshardWarning
-from pyshard.models import quantization, recognised
+from pyshard.checkpoint.backbones.networks import Network
+from pyshard.errors import ArgumentError, ConfigError, PyshardWarning, WeightsError
+from pyshard.models import inputs, quantization, recognised
 from pyshard.models.config import load_config
+from pyshard.models.exporting import samples
 from pyshard.models.loading import fill, float_part
 from pyshard.models.module_config import ModuleConfig, as_module_config
 from pyshard.models.names import suggestion
 from pyshard.models.registry import ModuleRegistry
 from pyshard.models.stored import Stored, reading, reading_network
-from pyshard.storage.paths import PathLike, locate, shown
+from pyshard.storage.paths import PathLike, shown
 
 _BATCH = 8
 
@@ -43,8 +43,16 @@ def _configured(source: PathLike) -> tuple[ModuleConfig, Any]:
     return dataclasses.replace(backbone, load_path=None, save_path=None), config.get("input_size")
 
 
+class _Stock(NamedTuple):
+    network: Network
+    is_bgr: bool
+
+
 class Recipe:
-    """Without a configuration, the network is recognised from the checkpoint."""
+    """Without a configuration, the network is recognised from the checkpoint.
+
+    `mean` and `scale` are those of the export.
+    """
 
     def __init__(
         self,
@@ -55,40 +63,62 @@ class Recipe:
         images: PathLike | None,
         key: str | None,
         trust: bool,
+        mean: Sequence[float] | None = None,
+        scale: Sequence[float] | None = None,
     ) -> None:
         self._checkpoint, self._key, self._trust = checkpoint, key, trust
-        self._backbone: ModuleConfig | None = None
+        self.input_of_size = partial(inputs.before_export, mean=mean, scale=scale)
         # Known once it is built.
         self.is_bgr = False
+        is_array = images is not None and not samples.are_records(images)
+        self._backbone: ModuleConfig | None = None
         if config is None:
-            size = self._recognised_size(input_size, images)
+            size = self._recognised_size(input_size, may_be_none=is_array)
         else:
             self._backbone, size = _configured(config)
             size = input_size or size
-            is_left_to_images = size is None and images is not None
+            is_left_to_images = size is None and is_array
             if not is_left_to_images and not _is_shape(size):
                 found = "none" if size is None else repr(size)
                 raise ConfigError(
                     f"{shown(config)} needs an input_size such as [3, 112, 112], but has {found}. "
                     "Set it there, or pass --input-size."
                 )
-        self._images = None if images is None else _read_images(images, size)
-        if self._images is None:
-            noise = torch.rand([2, *(size or ())], generator=torch.Generator().manual_seed(0))
-            self.example = 2 * noise - 1
-        else:
-            self.example = self._images[:_BATCH]
 
-    def _recognised_size(self, given: list[int] | None, images: PathLike | None) -> Any:
+        self._images: torch.Tensor | None = None
+        if images is None:
+            noise = torch.rand([2, *size], generator=torch.Generator().manual_seed(0))
+            self.example = 2 * noise - 1
+            return
+        if is_array:
+            self._images = samples.from_array(images, size)
+        else:
+            input = dataclasses.replace(self.input_of_size(size), is_bgr=self.has_bgr_weights())
+            self._images = samples.from_records(images, input)
+        self.example = self._images[:_BATCH]
+
+    @cached_property
+    def _stock(self) -> _Stock:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", PyshardWarning)  # `build` gives them.
+            with reading_network(self._checkpoint, key=self._key, trust=self._trust) as pair:
+                stored, found = pair
+                return _Stock(found.network, stored.is_bgr)
+
+    def has_bgr_weights(self) -> bool:
+        """Unlike `is_bgr`, it is known before building, and also for a class of the user's own."""
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", PyshardWarning)  # `build` gives them.
-                with reading_network(self._checkpoint, key=self._key, trust=self._trust) as pair:
-                    network = pair[1].network
+            return self._stock.is_bgr
+        except WeightsError:
+            return False
+
+    def _recognised_size(self, given: list[int] | None, *, may_be_none: bool) -> Any:
+        try:
+            network = self._stock.network
         except UnknownNetworkError as error:
             error.args = (f"{error} Name its class in a CONFIG, as --help shows.",)
             raise
-        if given is not None or images is not None:
+        if given is not None or may_be_none:
             return given
         if network.input_size is None:
             raise ArgumentError(
@@ -134,18 +164,3 @@ class Recipe:
 
 def _is_shape(size: Any) -> bool:
     return isinstance(size, list) and bool(size) and all(type(n) is int and n > 0 for n in size)
-
-
-def _read_images(path: PathLike, size: Any) -> torch.Tensor:
-    file = SourceFile(locate(path, "images"))
-    array = numpy_file.load(file)
-    if not isinstance(array, LazyArray):
-        raise file.error("is an archive. Save the images as one array, with numpy.save.")
-    if array.dtype.kind != "f" or len(array.shape) < 2 or 0 in array.shape:
-        raise file.error(
-            f"holds {array.dtype} of shape {array.shape}, but must hold a batch of images as the "
-            "backbone takes them: normalised floats, channels first."
-        )
-    if size is not None and list(array.shape[1:]) != size:
-        raise file.error(f"holds images of size {list(array.shape[1:])}, but input_size is {size}.")
-    return torch.from_numpy(array.load()).float()
