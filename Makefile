@@ -56,7 +56,7 @@ format: $(VENV)/.tools
 	$(BIN)/clang-format -i $(SOURCES)
 
 bench: install
-	$(BIN)/pytest benchmarks -m "not gpu" --benchmark-quiet --figures results/figures.json $(ARGS)
+	$(BIN)/pytest benchmarks -m "not gpu" --timeout=0 --benchmark-quiet --figures results/figures.json $(ARGS)
 	$(BIN)/python -m benchmarks.plots results/figures.json docs/plots
 
 sanitize: install

@@ -5,95 +5,119 @@ torchrun --nproc-per-node 2 examples/train.py examples/faces.yaml --data DIR --o
 
 import argparse
 import os
+import time
 from pathlib import Path
 
-import numpy as np
 import torch
 import torch.distributed as dist
-from faces import accuracy, read_folder
+from faces import Augment, open_faces
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 import pyshard
-from pyshard.models import ModuleConfig, create_module, load_config
+from pyshard.models import create_module, load_config
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("config", type=Path)
-    parser.add_argument("--data", type=Path, required=True, help="a folder for each person")
-    parser.add_argument("--output", type=Path, required=True, help="the checkpoint's folder")
-    parser.add_argument("--init", type=Path, help="fine-tune this checkpoint's backbone and head")
-    arguments = parser.parse_args()
-    config, output = load_config(arguments.config), arguments.output
+def log(message: str) -> None:
+    if dist.get_rank() == 0:
+        print(message, flush=True)
 
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    rank, seed, steps = dist.get_rank(), config["seed"], config["steps"]
-    pyshard.seed_all(seed + rank)
-    log = print if rank == 0 else lambda *_, **__: None
 
-    names, training, held_out = read_folder(
-        arguments.data, config["input_size"], config["held_out"]
+class Meter:
+    """Sums stay on the device, so that only a report waits for it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.sums, self.start = torch.zeros(3, device=device), time.monotonic()
+
+    def add(self, losses: torch.Tensor, is_right: torch.Tensor) -> None:
+        self.sums += torch.stack([torch.ones_like(losses), losses, is_right]).sum(1)
+
+    def report(self) -> str:
+        """Of all ranks' images since the last report."""
+        dist.all_reduce(self.sums)
+        images, loss, right = self.sums.tolist()
+        speed = images / (time.monotonic() - self.start)
+        self.sums, self.start = torch.zeros_like(self.sums), time.monotonic()
+        return f"loss {loss / images:.3f}, accuracy {right / images:.1%}, {speed:,.0f} images/s"
+
+
+def train(arguments: argparse.Namespace, device: torch.device) -> None:
+    config = load_config(arguments.config)
+    seed, steps, dtype = config["seed"], config["steps"], getattr(torch, config["precision"])
+    pyshard.seed_all(seed + dist.get_rank())
+
+    faces = open_faces(arguments.data, Augment(config["input_size"], config["jitter"]))
+    sampler = pyshard.ElasticBatchSampler(len(faces), config["batch_size"], seed=seed)
+    loader = DataLoader(
+        faces, batch_sampler=sampler, num_workers=config["workers"], pin_memory=device.type != "cpu"
     )
-    sampler = pyshard.ElasticBatchSampler(
-        len(training), min(config["batch_size"], len(training)), seed=seed
-    )
-    loader = DataLoader(training, batch_sampler=sampler, num_workers=config["workers"])
-
-    backbone = create_module(ModuleConfig(**config["backbone"])).to(device)
-    model = DistributedDataParallel(backbone)
+    backbone = DistributedDataParallel(create_module(config["backbone"]).to(device))
     head = pyshard.PartialFC(
         config["backbone"]["params"]["embedding_size"],
-        len(names),
+        faces.num_classes,
         margin=pyshard.ArcFace(**config["margin"]),
         sample_rate=config["sample_rate"],
         seed=seed,
         device=device,
     )
-    parameters = [*model.parameters(), *head.parameters()]
+    parameters = [*backbone.parameters(), *head.parameters()]
     optimizer = pyshard.optim.SGD(
-        parameters, config["lr"], 0.9, weight_decay=config["weight_decay"]
+        parameters, config["lr"], momentum=0.9, weight_decay=config["weight_decay"]
     )
-    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, config["lr"], steps)
+    scaler = torch.amp.GradScaler(device.type, growth_interval=100, enabled=dtype == torch.float16)
+    weights = {"backbone": backbone, "head": head}
+    state = weights | {"optimizer": optimizer, "scaler": scaler, "sampler": sampler}
 
-    weights = {"backbone": model, "head": head}
-    state = weights | {"optimizer": optimizer, "scheduler": scheduler, "sampler": sampler}
-    step = 0
-    if saved := pyshard.load_training_state(output, state, missing_ok=True):
-        step = saved["step"]
-        log(f"resumed at step {step} on {dist.get_world_size()} ranks")
-    elif arguments.init:
-        pyshard.load_training_state(arguments.init, weights)
-    if rank == 0:  # For `pyshard remap --old-names` and `pyshard export --images`.
-        output.mkdir(parents=True, exist_ok=True)
-        (output / "identities.txt").write_text("".join(f"{name}\n" for name in names), "utf-8")
-        np.save(output / "images.npy", next(iter(DataLoader(training, 256, shuffle=True)))[0])
+    with pyshard.Checkpointer(arguments.output, keep=config["keep"]) as checkpointer:
+        step = 0
+        if saved := checkpointer.load(state):
+            step = saved["global_step"]
+            log(f"resumed at step {step} on {dist.get_world_size()} ranks")
+        elif arguments.init:
+            pyshard.load_training_state(arguments.init, weights)
 
-    while step < steps:
-        for images, labels in loader:
-            loss = head(model(images.to(device)), labels)
-            loss.backward()
-            pyshard.optim.clip_grad_norm_(parameters, 5)
-            optimizer.step()
-            optimizer.zero_grad()
-            scheduler.step()
-            step += 1
-            if step % config["save_every"] == 0 or step == steps:
-                pyshard.save_training_state(output, state | {"step": step})
-                log(f"step {step}: loss {loss.item():.3f}", flush=True)
-            if step == steps:
-                break
+        meter = Meter(device)
+        while step < steps:
+            for batch in loader:
+                images, labels = (each.to(device, non_blocking=True) for each in batch)
+                with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+                    found = head(backbone(images), labels, details=True)
+                scaler.scale(found.loss).backward()
+                scaler.unscale_(optimizer)
+                pyshard.optim.clip_grad_norm_(backbone.parameters(), 5)
+                optimizer.param_groups[0]["lr"] = config["lr"] * (1 - step / steps)
+                scaler.step(optimizer)
+                scaler.update()
+                optimizer.zero_grad()
+                meter.add(found.losses, found.predictions == labels)
 
-    if rank == 0:
-        backbone.eval()
-        log(f"verification accuracy: {accuracy(lambda x: backbone(x.to(device)), held_out):.2%}")
-    dist.barrier()
+                step += 1
+                is_last = checkpointer.should_stop() or step == steps
+                if step % config["log_every"] == 0 or is_last:
+                    log(f"step {step}: {meter.report()}")
+                if step % config["save_every"] == 0 or is_last:
+                    checkpointer.save(step, state | {"global_step": step, "epoch": sampler.epoch})
+                if is_last:
+                    return
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("config", type=Path)
+    parser.add_argument("--data", type=Path, required=True, help=".rec, or a folder per person")
+    parser.add_argument("--output", required=True, help="a folder or URL for the checkpoints")
+    parser.add_argument("--init", help="fine-tune this checkpoint's backbone and head")
+    arguments = parser.parse_args()
+
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    train(arguments, device)
+    # Only now: if DDP outlives the group, gloo can deadlock as it shuts down.
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
-    # Only now: if DDP outlives the group, gloo can deadlock as it shuts down.
-    dist.destroy_process_group()

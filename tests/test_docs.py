@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 import tomli
 import torch
-from PIL import Image
 
 from benchmarks.runs import write_arcface_torch
 from pyshard import PyshardWarning, convert, open_checkpoint
@@ -21,6 +20,7 @@ from pyshard.models import dump_config, load_config
 from tests.checkpoint.full_runs import small_iresnet
 from tests.data_sets import records
 from tests.models.conftest import NO_COMPILER
+from tests.test_examples import SMALL, write_people
 
 ROOT = Path(__file__).parent.parent
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -116,26 +116,15 @@ def test_the_table_of_folders_is_in_the_order_that_the_import_check_keeps():
 
 
 def test_the_tutorial_trains_survives_a_kill_fine_tunes_and_exports(tmp_path):
-    random = np.random.default_rng(0)
-    for person in range(1, 41):
-        (folder := tmp_path / "orl" / f"s{person}").mkdir(parents=True)
-        face = random.uniform(40, 215, (4, 4))
-        for number in range(6):
-            pixels = (face + random.normal(0, 8, face.shape)).clip(0, 255).astype(np.uint8)
-            Image.fromarray(pixels).resize((24, 24)).save(folder / f"{number}.pgm")
+    write_people(tmp_path / "orl", 40)
     config = shutil.copytree(ROOT / "examples", tmp_path / "examples") / "faces.yaml"
-    backbone = {
-        "name": "mobilefacenet",
-        "params": {"embedding_size": 32, "width": 0.25, "depth": 0.1, "input_size": [32, 32]},
-    }
-    small = {"backbone": backbone, "input_size": [3, 32, 32], "steps": 60, "save_every": 5}
-    dump_config(load_config(config) | small, config)
+    dump_config(load_config(config) | SMALL | {"steps": 60, "save_every": 5}, config)
     output = run_page("tutorial.md", tmp_path)
     assert re.search(r"resumed at step [1-5]?\d on 2 ranks", output)
-    accuracies = [float(x) for x in re.findall(r"accuracy: ([\d.]+)%", output)]
-    assert len(accuracies) == 4
+    accuracies = [float(x) for x in re.findall(r"pairs.bin +240 +([\d.]+)%", output)]
+    assert len(accuracies) == 2
     assert min(accuracies) > 75
-    assert open_checkpoint(tmp_path / "runs" / "forty").num_classes == 40
+    assert open_checkpoint(tmp_path / "runs/forty/step-000000060").num_classes == 40
 
 
 @pytest.mark.parametrize("page", PAGES)
