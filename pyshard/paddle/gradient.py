@@ -12,6 +12,7 @@ from weakref import WeakSet
 import paddle
 from paddle import Tensor
 
+from pyshard.errors import warn
 from pyshard.head.layer import real_dtype
 from pyshard.paddle import private_api
 from pyshard.paddle.rows import Rows, union
@@ -30,6 +31,8 @@ class Gradient:
     def __init__(self, weight: Tensor) -> None:
         self.optimizers: WeakSet[Any] = WeakSet()
         self.rows: Rows | None = None
+        # Whether a pass that gave details has not been gone back through.
+        self.is_awaited = False
         # The classes of the rows that have gone into the dense part. None is all.
         self._expanded: list[Tensor | None] = []
         with PADDLE.operating_on(weight):
@@ -46,6 +49,16 @@ class Gradient:
     def clear(self) -> None:
         self.rows, self._expanded = None, []
         self.stand_in.grad.fill_(1)
+
+    def warn_if_missing(self, weight: Tensor) -> None:
+        """Unlike torch, Paddle lets `backward` pass on a tensor that has no gradient."""
+        if self.is_awaited and self.rows is None and _dense(weight) is None:
+            self.is_awaited = False
+            warn(
+                "The head has no gradient, so this step does not train it. Of what details=True "
+                "returns, only `loss` has one: call backward on that. To weigh samples, pass "
+                "`weights`."
+            )
 
     def add(self, rows: Rows, weight: Tensor) -> None:
         self._apply_factor(weight)

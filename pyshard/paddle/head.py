@@ -182,6 +182,8 @@ class PartialFC(HeadLayer, private_api.PaddleStateEntries, nn.Layer):
             embeddings.stop_gradient = False  # The others wait for our share.
 
         has_backward = paddle.is_grad_enabled() and (batch.needs_gradient or weight.trainable)
+        if request.details and self.training and has_backward:
+            weight.pending.is_awaited = True
         step = self._step(backend, narrow, has_backward=has_backward, predicts=batch.wants_details)
         results = cosine_softmax(embeddings, weight, batch, step)
         return self._loss_function(backend, self.margin)(batch, results, details=request.details)

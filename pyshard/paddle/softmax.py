@@ -73,6 +73,7 @@ class _CosineSoftmax(paddle.autograd.PyLayer):
     @staticmethod
     def backward(ctx: Any, d_results: Tensor) -> tuple[Tensor | None, Tensor | None]:
         weight: Centres = ctx.weight
+        weight.pending.is_awaited = False
         if weight.inplace_version != ctx.version:
             raise UnavailableError(
                 "The centres have changed since the forward pass, so its gradient is lost. Call "

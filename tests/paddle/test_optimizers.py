@@ -294,3 +294,17 @@ class Unknown(nn.clip.ClipGradBase):
 def test_what_the_head_would_not_get_is_refused_or_named(build, message):
     with pytest.raises((PyshardError, PyshardWarning), match=message):
         build(PartialFC(WIDTH, CLASSES).weight)
+
+
+@pytest.mark.parametrize("kind", [Momentum, paddle.optimizer.Momentum])
+def test_a_step_after_backward_on_the_detached_losses_warns(kind):
+    head = PartialFC(WIDTH, CLASSES)
+    optimizer = kind(0.1, parameters=head.parameters())
+    head(*batch(), details=True).losses.mean().backward()
+    with pytest.warns(PyshardWarning, match="only `loss` has one"):
+        optimizer.step()
+    before = head.weight.numpy()
+    head(*batch(), details=True).loss.backward()
+    head(*batch(), details=True)
+    optimizer.step()
+    assert (head.weight.numpy() != before).any()
