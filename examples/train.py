@@ -6,7 +6,9 @@ torchrun --nproc-per-node 2 examples/train.py examples/faces.yaml --data DIR --o
 import argparse
 import os
 import time
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,6 +18,27 @@ from torch.utils.data import DataLoader
 
 import pyshard
 from pyshard.models import create_module, load_config
+
+
+@dataclass
+class Config:
+    """faces.yaml explains these."""
+
+    backbone: dict[str, Any]
+    input_size: list[int]
+    jitter: float
+    margin: dict[str, Any]
+    sample_rate: float
+    precision: str
+    batch_size: int
+    steps: int
+    lr: float
+    weight_decay: float
+    log_every: int
+    save_every: int
+    keep: int
+    workers: int
+    seed: int
 
 
 def log(message: str) -> None:
@@ -41,37 +64,37 @@ class Meter:
         return f"loss {loss / images:.3f}, accuracy {right / images:.1%}, {speed:,.0f} images/s"
 
 
-def train(arguments: argparse.Namespace, device: torch.device) -> None:
-    config = load_config(arguments.config)
-    seed, steps, dtype = config["seed"], config["steps"], getattr(torch, config["precision"])
+def train(config: Config, arguments: argparse.Namespace, device: torch.device) -> None:
+    seed, steps, dtype = config.seed, config.steps, getattr(torch, config.precision)
     pyshard.seed_all(seed + dist.get_rank())
 
-    faces = open_faces(arguments.data, Augment(config["input_size"], config["jitter"]))
-    sampler = pyshard.ElasticBatchSampler(len(faces), config["batch_size"], seed=seed)
+    faces = open_faces(arguments.data, Augment(config.input_size, config.jitter))
+    sampler = pyshard.ElasticBatchSampler(len(faces), config.batch_size, seed=seed)
     loader = DataLoader(
-        faces, batch_sampler=sampler, num_workers=config["workers"], pin_memory=device.type != "cpu"
+        faces, batch_sampler=sampler, num_workers=config.workers, pin_memory=device.type != "cpu"
     )
-    backbone = DistributedDataParallel(create_module(config["backbone"]).to(device))
+    backbone = DistributedDataParallel(create_module(config.backbone).to(device))
     head = pyshard.PartialFC(
-        config["backbone"]["params"]["embedding_size"],
+        config.backbone["params"]["embedding_size"],
         faces.num_classes,
-        margin=pyshard.ArcFace(**config["margin"]),
-        sample_rate=config["sample_rate"],
+        margin=pyshard.ArcFace(**config.margin),
+        sample_rate=config.sample_rate,
         seed=seed,
         device=device,
     )
     parameters = [*backbone.parameters(), *head.parameters()]
     optimizer = pyshard.optim.SGD(
-        parameters, config["lr"], momentum=0.9, weight_decay=config["weight_decay"]
+        parameters, config.lr, momentum=0.9, weight_decay=config.weight_decay
     )
     scaler = torch.amp.GradScaler(device.type, growth_interval=100, enabled=dtype == torch.float16)
     weights = {"backbone": backbone, "head": head}
     state = weights | {"optimizer": optimizer, "scaler": scaler, "sampler": sampler}
 
-    with pyshard.Checkpointer(arguments.output, keep=config["keep"]) as checkpointer:
+    with pyshard.Checkpointer(arguments.output, keep=config.keep) as checkpointer:
         step = 0
         if saved := checkpointer.load(state):
             step = saved["global_step"]
+            optimizer.param_groups[0]["weight_decay"] = config.weight_decay  # Not the saved one.
             log(f"resumed at step {step} on {dist.get_world_size()} ranks")
         elif arguments.init:
             pyshard.load_training_state(arguments.init, weights)
@@ -85,7 +108,7 @@ def train(arguments: argparse.Namespace, device: torch.device) -> None:
                 scaler.scale(found.loss).backward()
                 scaler.unscale_(optimizer)
                 pyshard.optim.clip_grad_norm_(backbone.parameters(), 5)
-                optimizer.param_groups[0]["lr"] = config["lr"] * (1 - step / steps)
+                optimizer.param_groups[0]["lr"] = config.lr * (1 - step / steps)
                 scaler.step(optimizer)
                 scaler.update()
                 optimizer.zero_grad()
@@ -93,9 +116,9 @@ def train(arguments: argparse.Namespace, device: torch.device) -> None:
 
                 step += 1
                 is_last = checkpointer.should_stop() or step == steps
-                if step % config["log_every"] == 0 or is_last:
+                if step % config.log_every == 0 or is_last:
                     log(f"step {step}: {meter.report()}")
-                if step % config["save_every"] == 0 or is_last:
+                if step % config.save_every == 0 or is_last:
                     checkpointer.save(step, state | {"global_step": step, "epoch": sampler.epoch})
                 if is_last:
                     return
@@ -108,13 +131,19 @@ def main() -> None:
     parser.add_argument("--output", required=True, help="a folder or URL for the checkpoints")
     parser.add_argument("--init", help="fine-tune this checkpoint's backbone and head")
     arguments = parser.parse_args()
+    try:
+        config = Config(**load_config(arguments.config))
+    except (TypeError, pyshard.PyshardError) as error:
+        parser.error(f"{arguments.config}: {error}")
+    if "RANK" not in os.environ:
+        parser.error("start it with torchrun, also for one process.")
 
     device = torch.device("cpu")
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    train(arguments, device)
+    train(config, arguments, device)
     # Only now: if DDP outlives the group, gloo can deadlock as it shuts down.
     dist.destroy_process_group()
 

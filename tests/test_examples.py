@@ -16,9 +16,10 @@ import torch
 import torch.distributed as dist
 from PIL import Image
 
-from pyshard import open_checkpoint
+from pyshard import ArcFace, PartialFC, load_training_state, open_checkpoint
 from pyshard.data import RecordDataset, read_pairs
 from pyshard.models import create_module, dump_config, load_config
+from pyshard.optim import SGD
 from tests import standin
 from tests.ranks import run_ranks
 
@@ -71,11 +72,10 @@ def train(folder, device="cpu", terminate_at=None):
                 os.kill(os.getpid(), signal.SIGTERM)
 
         module.Meter.add = add_and_terminate
-    arguments = argparse.Namespace(
-        config=folder / "config.yaml", data=folder / "people", output=folder / "run", init=None
-    )
+    config = module.Config(**load_config(folder / "config.yaml"))
+    arguments = argparse.Namespace(data=folder / "people", output=folder / "run", init=None)
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        module.train(arguments, torch.device(device))
+        module.train(config, arguments, torch.device(device))
     return output.getvalue()
 
 
@@ -84,12 +84,29 @@ def test_a_folder_is_learnt_across_a_pre_emption_and_a_change_of_ranks(tmp_path)
     write_config(tmp_path, steps=40, jitter=0.02)
     before, silent = run_ranks(2, train, tmp_path, "cpu", 7)
     assert ([step for step, *_ in re.findall(REPORT, before)], silent) == (["5", "7"], "")
+    write_config(tmp_path, steps=40, jitter=0.02, weight_decay=1e-4)
     (after,) = run_ranks(1, train, tmp_path)
     assert "resumed at step 7 on 1 ranks" in after
     first, *_, last = re.findall(REPORT, before + after)
     assert float(first[2]) < 70 < float(last[2]) <= 100
     assert float(last[1]) < float(first[1])
     assert [path.name for path in (tmp_path / "run").iterdir()] == ["step-000000040"]
+    head = PartialFC(32, 4, margin=ArcFace(scale=16, margin=0.3))
+    optimizer = SGD(head.parameters(), 0.1, momentum=0.9)
+    load_training_state(tmp_path / "run/step-000000040", {"head": head, "optimizer": optimizer})
+    assert optimizer.param_groups[0]["weight_decay"] == 1e-4
+
+
+@pytest.mark.parametrize(("changes", "problem"), [({"warmup": 5}, "'warmup'"), ({}, "torchrun,")])
+def test_an_unknown_setting_or_a_plain_start_is_refused(
+    tmp_path, monkeypatch, capsys, changes, problem
+):
+    write_config(tmp_path, **changes)
+    line = ["train.py", str(tmp_path / "config.yaml"), "--data", "people", "--output", "run"]
+    monkeypatch.setattr(sys, "argv", line)
+    with pytest.raises(SystemExit, match="2"):
+        example("train").main()
+    assert problem in capsys.readouterr().err
 
 
 def linear(embedding_size):
