@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -71,10 +72,8 @@ def evaluate(
         str | None, input_file("With backbone and input_size, unless it is a stock network.")
     ] = None,
     far: Annotated[
-        list[float] | None,
-        Option(
-            min=0, max=1, metavar="X", help="A false-accept rate to give the TAR at. Repeatable."
-        ),
+        list[str] | None,
+        Option(metavar="X", help="A false-accept rate to give the TAR at. Repeatable."),
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON, in place of the table.")] = False,
     plot: Annotated[
@@ -113,8 +112,11 @@ def evaluate(
     is_file = PurePath(model).suffix.lower() in files.LOADERS
     if is_file and (config or key or device not in (None, "cpu")):
         raise typer.BadParameter("--config, --key and --device are for a checkpoint.")
-    if any(map(math.isnan, far or ())):
-        raise typer.BadParameter("expected a rate from 0 to 1.", param_hint="--far")
+    if folder := next(filter(os.path.isdir, pairs), None):
+        raise typer.BadParameter(
+            f"{folder!r} is a folder. Give one MODEL, and after it only files such as lfw.bin."
+        )
+    fars = [model_options.fraction(each, "--far") for each in far or ()] or _USUAL_FARS
     drawing = None if plot is None else RocPlot(plot, overwrite=overwrite)
     sets = [Pairs(path) for path in pairs]
 
@@ -129,9 +131,10 @@ def evaluate(
             with display.progress(display.inert(each.name), quiet, in_bytes=False) as progress:
                 scores.append(embedder.score(each, progress))
 
-    results = [_result(*pair, far or _USUAL_FARS) for pair in zip(sets, scores, strict=True)]
+    results = [_result(*pair, fars) for pair in zip(sets, scores, strict=True)]
     if as_json:
-        print(json.dumps({"model": shown(model), "results": results}, indent=2))
+        size = list(embedder.input.size)
+        print(json.dumps({"model": shown(model), "input_size": size, "results": results}, indent=2))
     else:
         _show_table(results)
     if drawing is not None:

@@ -1,5 +1,6 @@
 """The export command. Its docstring is the help text."""
 
+from contextlib import nullcontext
 from typing import Annotated
 
 import typer
@@ -18,15 +19,8 @@ _LARGE_DROP = 0.1
 def _drop(text: str | None) -> float | None:
     if text is None:
         return None
-    number, percent, rest = text.strip().partition("%")
-    try:
-        drop = float(number) / (100 if percent else 1)
-    except ValueError:
-        drop = -1
-    if rest or not 0 <= drop <= 1:
-        problem = f"expected a fraction such as 0.005, or 0.5%, got {text!r}."
-        raise typer.BadParameter(problem, param_hint="--max-drop")
-    if drop > _LARGE_DROP and not percent:
+    drop = model_options.fraction(text, "--max-drop")
+    if drop > _LARGE_DROP and "%" not in text:
         warn(f"--max-drop {drop:g} lets accuracy fall by {drop:.0%}. For percent, write {drop:g}%.")
     return drop
 
@@ -138,7 +132,8 @@ def export(
                 report = job.run(lambda: recipe.build(precision, gate.measure_source), gate.check)
             comparisons = gate.comparisons
         else:
-            report, comparisons = job.run(lambda: recipe.build(precision), validate=None), []
+            with nullcontext() if quiet else display.status("Exporting, which can take minutes"):
+                report, comparisons = job.run(lambda: recipe.build(precision), validate=None), []
     if not quiet:
         display.show(
             f"Wrote {' and '.join(map(str, report.files))}: {report.precision}, "

@@ -44,6 +44,18 @@ def per_channel(text: str | None, option: str) -> list[float] | None:
     return _numbers(text, float, option, "one number, or one for each channel")
 
 
+def fraction(text: str, option: str) -> float:
+    number, percent, rest = text.strip().partition("%")
+    try:
+        value = float(number) / (100 if percent else 1)
+    except ValueError:
+        value = -1
+    if rest or not 0 <= value <= 1:
+        problem = f"expected a fraction such as 0.005, or 0.5%, got {text!r}."
+        raise typer.BadParameter(problem, param_hint=option)
+    return value
+
+
 @contextmanager
 def libraries_hushed() -> Iterator[None]:
     """NNCF and the converters print progress to standard output, and log each route's failure."""

@@ -84,7 +84,12 @@ def test_a_checkpoint_is_scored_on_each_image_and_its_mirror(run, model, pairs):
 def test_a_stock_network_needs_no_configuration_and_gets_its_own_colours(run, pairs, tmp_path):
     model = randomised(small_iresnet((1, 1, 1, 1), positions=1))
     torch.save(model.state_dict(), tmp_path / "stock.pt")
-    assert_scores(run("evaluate stock.pt pairs.bin --json --far 0.3"), reference(model, pairs))
+    outcome = run("evaluate stock.pt pairs.bin --json --far 30%")
+    assert_scores(outcome, reference(model, pairs))
+    printed = json.loads(outcome[1])
+    assert (printed["input_size"], list(printed["results"][0]["tar"])) == ([3, 16, 16], ["0.3"])
+    assert "16 x 16 is taken" in outcome[2]
+    assert run("evaluate stock.pt pairs.bin --input-size 3,14,14")[::2] == (0, "")
     state = ir_state()
     torch.save(state, tmp_path / "plain.pt")
     torch.save(prefixed("model.", state), tmp_path / "adaface.pt")
@@ -165,6 +170,8 @@ def test_the_table_and_the_plot_show_each_file_by_its_own_name(run, model, pairs
     [
         ("evaluate pairs.bin net.pt", 1, "net.pt is truncated, or not a verification file"),
         ("evaluate net.pt pairs.bin", 1, "Name its class in a CONFIG"),
+        ("evaluate net.pt . pairs.bin", 2, "Give one MODEL"),
+        ("evaluate net.pt pairs.bin --far nan", 2, "0.005, or 0.5%"),
         ("evaluate absent.onnx pairs.bin", 1, "absent.onnx"),
         ("evaluate empty.onnx pairs.bin", 1, "empty.onnx cannot be loaded"),
         ("evaluate empty.xml pairs.bin", 1, "empty.xml cannot be loaded"),

@@ -13,7 +13,7 @@ from torch import nn
 from pyshard.checkpoint.backbones.locating import UnknownNetworkError
 from pyshard.checkpoint.backbones.names import is_nncf_key
 from pyshard.checkpoint.backbones.networks import Network
-from pyshard.errors import ArgumentError, ConfigError, PyshardWarning, WeightsError
+from pyshard.errors import ArgumentError, ConfigError, PyshardWarning, WeightsError, warn
 from pyshard.models import inputs, quantization, recognised
 from pyshard.models.config import load_config
 from pyshard.models.exporting import samples
@@ -124,6 +124,13 @@ class Recipe:
             raise ArgumentError(
                 f"The {network.name} in {shown(self._checkpoint)} is for images that are not "
                 "square. Pass their size as --input-size."
+            )
+        _, *sides = network.input_size
+        if tuple(sides) != inputs.USUAL_SIZE[1:]:
+            warn(
+                f"The weights in {shown(self._checkpoint)} fit images of several sizes, and "
+                f"{sides[0]} x {sides[1]} is taken. Pass the size that they were trained on as "
+                "--input-size."
             )
         return list(network.input_size)
 
