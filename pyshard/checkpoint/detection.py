@@ -146,6 +146,11 @@ def _read_from_member(location: Location, only: Format | None, options: ReadOpti
             _warn_of_prefix(options, f"the file {location.name} is named")
         return PLAIN.read_member(folder, location.name, options)
     chosen = _choose(found, location, options)
+    if location.name == chosen.format.exported_backbone:
+        warn(
+            f"The whole checkpoint in {location.parent} is read, and its backbone is the one in "
+            f"the ranks' files, whatever {location.name} holds. Name the folder to mean that."
+        )
     return _read_chosen(folder, chosen, options)
 
 

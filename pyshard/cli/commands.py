@@ -24,6 +24,7 @@ from pyshard.cli.options import (
     reads_checkpoint,
 )
 from pyshard.cli.remap import remap
+from pyshard.errors import AmbiguousError
 
 if TYPE_CHECKING:
     from pyshard.checkpoint.opened import Unopened
@@ -62,9 +63,15 @@ def inspect(
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show what a checkpoint holds. Reads headers only."""
-    from pyshard.checkpoint.operations.summary import summarise
+    from pyshard.checkpoint.operations.summary import summarise, summarise_weights
 
-    summary = summarise(source.opened)
+    try:
+        summary = summarise(source.opened)
+    except AmbiguousError as error:
+        lacks_centres = error.option == "key" and source.options.key is None
+        if not lacks_centres or (weights := summarise_weights(source.path)) is None:
+            raise
+        summary = weights
     if as_json:
         print(json.dumps(summary, indent=2))
     else:

@@ -42,21 +42,23 @@ def size(count: float) -> str:
 
 
 def checkpoint(summary: dict[str, Any]) -> None:
-    backbone_tensors = summary["backbone_tensors"]
-    rows = [
-        ("Path", summary["path"]),
-        ("Format", summary["format"]),
-        ("Ranks", summary["world_size"]),
-        ("Files", f"{summary['files']}, {size(summary['bytes'])}"),
-        ("Backbone", f"{backbone_tensors} tensors" if backbone_tensors else "none"),
-    ]
+    rows = [("Path", summary["path"])]
+    if summary["heads"]:
+        backbone_tensors = summary["backbone_tensors"]
+        rows += [
+            ("Format", summary["format"]),
+            ("Ranks", summary["world_size"]),
+            ("Files", f"{summary['files']}, {size(summary['bytes'])}"),
+            ("Backbone", f"{backbone_tensors} tensors" if backbone_tensors else "none"),
+        ]
     if network := summary["network"]:
         name = f"{network['name']}, embedding size {network['embedding_size']}"
         rows.append(("Network", f"{name}, stored as {network['stored_as']}"))
     for label, key in (("Epoch", "epoch"), ("Step", "global_step")):
         if key in summary:
             rows.append((label, summary[key]))
-    rows.append(("State", ", ".join(summary["state"]) or "none"))
+    if summary["heads"]:
+        rows.append(("State", ", ".join(summary["state"]) or "none"))
     table(rows)
     for name, head in summary["heads"].items():
         _head(name, head)

@@ -113,6 +113,7 @@ def read_pairs(path: PathLike) -> tuple[list[bytes], NDArray[np.bool_]]:
             # Python 2's strings are the images' bytes.
             return _parts(_Unpickler(file, encoding="bytes").load())
         except _MALFORMED as error:
+            reason = str(error)[:200].rstrip(".")
             raise DataError(
-                f"{path} is truncated, or not a verification file such as lfw.bin: {error!s:.200}."
+                f"{path} is truncated, or not a verification file such as lfw.bin: {reason}."
             ) from None

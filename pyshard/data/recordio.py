@@ -129,8 +129,11 @@ class RecordFile:
                 data, following = self.joined(offset)
                 yield offset, _parsed(data)
             except BadRecordError as error:
+                remedy = "Copy it again."
+                if self.path.suffix == ".bin":
+                    remedy = "A file of pairs, such as lfw.bin, is for read_pairs."
                 raise DataError(
                     f"{self.path} is damaged, or not a RecordIO file: record number {number:,}, "
-                    f"at byte {offset:,}, {error}. Copy it again."
+                    f"at byte {offset:,}, {error}. {remedy}"
                 ) from None
             offset, number = following, number + 1

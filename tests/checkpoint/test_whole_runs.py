@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import shutil
 import subprocess
 import sys
 import types
@@ -13,7 +14,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pyshard import convert, open_checkpoint, remap
+from pyshard import PyshardWarning, convert, open_checkpoint, remap
 from pyshard.checkpoint.formats.common import fused
 from pyshard.errors import CheckpointError
 from pyshard.models import create_module, load_backbone
@@ -432,6 +433,20 @@ pyshard.convert("plsc", "back", format="arcface-torch")
 """
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True, capture_output=True)
     assert_same_run(tmp_path / "back", small_run)
+
+
+def test_inspect_names_the_network_in_a_file_with_no_head(run, full_run, tmp_path):
+    shutil.copy(full_run("plsc23_r18").path / "latest.pdparams", tmp_path)
+    assert "iresnet18, embedding size 64" in run("inspect latest.pdparams")[1]
+    assert json.loads(run("inspect latest.pdparams --json")[1])["heads"] == {}
+    assert run("inspect latest.pdparams --key centres")[0] == 1
+    torch.save({"a": torch.ones(3, 4), "b": torch.ones(3, 4)}, tmp_path / "other.pt")
+    assert "--key" in run("inspect other.pt")[2]
+
+
+def test_naming_the_exported_backbone_does_not_pass_for_choosing_it(cases):
+    with pytest.warns(PyshardWarning, match="whatever model.pt holds"):
+        open_checkpoint(cases["torch_v2_sgd"].path / "model.pt")
 
 
 def test_inspect_names_the_network(run, full_run):

@@ -194,6 +194,7 @@ class ArcfaceTorch(WritableFormat):
     tensors = ("weight", "momentum", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")
     roles = ("model", "optimizer", "scheduler", "epoch", "global_step")
     repeats_state = True
+    exported_backbone = _MODEL
 
     def detect(self, folder: Folder) -> dict[str, list[str]]:
         names = folder.members(_FILES)

@@ -2,10 +2,14 @@
 
 from typing import Any
 
+from pyshard.checkpoint import containers
 from pyshard.checkpoint.backbones import colours, locating
 from pyshard.checkpoint.contents import Head, describe
 from pyshard.checkpoint.opened import Opened
-from pyshard.errors import WeightsError
+from pyshard.checkpoint.streaming.source import SourceFile
+from pyshard.errors import WeightsError, probing
+from pyshard.storage.paths import PathLike, locate
+from pyshard.storage.store import Location
 
 
 def provenance(source: Opened) -> list[str]:
@@ -37,7 +41,7 @@ def summarise(source: Opened) -> dict[str, Any]:
         summary |= heads[source.head_name]
     summary["heads"] = heads
     summary["backbone_tensors"] = len(source.backbone)
-    network, notes = _network(source)
+    network, notes = _network(contents, source.location, contents.companions.get)
     summary["network"] = network
     summary["state"] = [str(key) for key in contents.state]
     summary |= contents.counters()
@@ -47,10 +51,22 @@ def summarise(source: Opened) -> dict[str, Any]:
     return summary
 
 
-def _network(source: Opened) -> tuple[dict[str, Any] | None, list[str]]:
+def summarise_weights(path: PathLike) -> dict[str, Any] | None:
+    """Of a file with no head. None unless it holds a network that is recognised."""
+    location = locate(path, "The source")
+    with probing():
+        network, notes = _network(containers.load(SourceFile(location)), location, lambda _: None)
+        if network is not None:
+            return {"path": str(location), "heads": {}, "network": network, "notes": notes}
+    return None
+
+
+def _network(
+    source: Any, location: Location, beside: colours.Beside
+) -> tuple[dict[str, Any] | None, list[str]]:
     """None unless exactly one is recognised. With notes on it."""
     try:
-        located = locating.locate(source.contents, str(source.location))
+        located = locating.locate(source, str(location))
     except WeightsError:
         located = None
     if located is None:
@@ -61,7 +77,7 @@ def _network(source: Opened) -> tuple[dict[str, Any] | None, list[str]]:
         "embedding_size": network.embedding_size,
         "stored_as": located.found.family.title,
     }
-    return described, colours.notes(located, source.contents.companions.get)
+    return described, colours.notes(located, beside)
 
 
 def _summarise_head(head: Head) -> dict[str, Any]:

@@ -69,12 +69,12 @@ def warn_of_schedule(run: Run, target: WritableFormat) -> None:
         )
     elif target.framework == "torch":
         warn(
-            "The learning-rate schedule is not a polynomial of the step, and does not carry over. "
+            "The source records no polynomial learning-rate schedule, so none carries over. "
             f"The trainer's own goes on from step {run.position:,}, at {rate}."
         )
     else:
         warn(
-            "The learning-rate schedule is not a polynomial of the step, and does not carry over. "
+            "The source records no polynomial learning-rate schedule, so none carries over. "
             f"PLSC takes its schedule from the checkpoint, so it will stay at {rate}. To use the "
             "one in its configuration, load the output as pretrained_model instead."
         )

@@ -1,5 +1,6 @@
 """What is in the dict that is passed to save or load."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
@@ -24,6 +25,8 @@ class Inventory(ABC):
     _scheduler_type: ClassVar[type]
 
     def __init__(self, state: Mapping[str, Any], group: Any) -> None:
+        if isinstance(state, str | os.PathLike):
+            raise ArgumentTypeError("state must be a dict, not a path. The path comes before it.")
         if not isinstance(state, Mapping) or any(not isinstance(k, str) or k == RNG for k in state):
             raise ArgumentTypeError(
                 f"state must be a dict, with strings other than {RNG!r} as keys."
@@ -98,6 +101,7 @@ class Inventory(ABC):
         if not self.heads:
             raise ArgumentError(
                 f"state holds no PartialFC head for {self.framework}, directly or inside a module. "
+                "Put in the head itself, not its state dict. "
                 "pyshard.save_training_state and load_training_state take torch's, and "
                 "pyshard.paddle.save_training_state and load_training_state take Paddle's."
             )

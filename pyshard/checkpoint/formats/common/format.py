@@ -39,6 +39,8 @@ class Format(ABC):
     framework: str
     # False for a format that is used only when asked for, or found by another one's `read`.
     automatic = True
+    # A file that the trainer exports beside the checkpoint, and does not resume from.
+    exported_backbone: str | None = None
 
     @property
     def origin(self) -> str:
