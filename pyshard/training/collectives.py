@@ -1,11 +1,14 @@
 """One of torch's process groups, or the lack of one."""
 
+import atexit
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -26,6 +29,17 @@ _HOST = torch.device("cpu")
 # The GPU of this process's latest call to NCCL, for later calls that bring only host data. NCCL
 # hangs if some ranks keep their GPU and others change it.
 _latest_gpu: torch.device | None = None
+
+
+@cache
+def _pause_at_exit() -> None:
+    """Let gloo's threads finish before Python shuts down.
+
+    They free a call's tensors after the call has returned, and need the GIL for that. Asking for
+    it during the shutdown aborts the process, even after `destroy_process_group`, so a script that
+    ends with a save would sometimes fail. torch has no call that waits for them.
+    """
+    atexit.register(time.sleep, 0.1)
 
 
 def _newest(*names: str) -> Any:
@@ -58,6 +72,7 @@ class Ranks(Team):
         if dist.is_available() and dist.is_initialized():
             if (rank := dist.get_rank(group)) < 0:
                 raise ArgumentError("This process is not a member of the group that it passed.")
+            _pause_at_exit()
             return Ranks(rank, dist.get_world_size(group), group)
         if os.environ.get("WORLD_SIZE", "1").strip() not in ("", "0", "1"):
             raise UnavailableError(
