@@ -1,6 +1,6 @@
 """The native engine. Private: the Python layer validates arguments before they get here."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import Any
 
@@ -64,8 +64,10 @@ class Rule(Enum):
 CHUNK: int
 CLASS_BASE: int
 
-def run_pass(name: str, fields: dict[str, Any], queue: Queue) -> None:
-    """Run the record of this name in `pyshard.head.passes`, given with views for its arrays."""
+def run_pass(
+    record: Any, to_dlpack: Callable[[Any], object], is_torch: bool, queue: Queue, /
+) -> None:
+    """Run one of the records of `pyshard.head.passes`, whose arrays `to_dlpack` exports."""
 
 def read_spans(fd: int, offsets: ArrayLike, buffer: NDArray[Any]) -> bool:
     """Fill equal parts of the buffer from these file offsets. False if the file ends too soon."""

@@ -7,6 +7,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
 from functools import partial
 from importlib import import_module
 from types import FrameType
@@ -153,6 +154,12 @@ def forward_pre_hooks(module: "nn.Module") -> list[Callable[..., Any]]:
     return list(module._forward_pre_hooks.values())
 
 
+def has_hooks(module: "nn.Module") -> bool:
+    """Whether calling it would call any of its own."""
+    forward = module._forward_pre_hooks or module._forward_hooks
+    return bool(forward or module._backward_pre_hooks or module._backward_hooks)
+
+
 def add_state_dict_hook(module: "nn.Module", hook: Callable[..., None]) -> None:
     """torch's public method for this came with 2.5."""
     module._register_state_dict_hook(hook)
@@ -170,6 +177,26 @@ def set_state_metadata(state: Any, metadata: Any) -> None:
 def step_without_hooks(kind: Any, optimizer: Any) -> None:
     """The `step` of a torch optimizer class, without the wrapper that torch gives it."""
     inspect.unwrap(kind.step)(optimizer)
+
+
+class _ForGradScalerAlone:
+    """Lightning takes the same answer to mean that it may neither unscale nor clip, and raises."""
+
+    def __get__(self, optimizer: Any, kind: Any = None) -> bool:
+        asker = sys._getframe(1).f_globals.get("__name__")
+        return asker == "torch.amp.grad_scaler" and bool(optimizer._is_on_gpu())
+
+
+class TakesFoundInf:
+    """For an optimizer that on a GPU takes `found_inf` and `grad_scale`, as the fused ones do.
+
+    GradScaler then calls `step` without waiting to see whether it should.
+    """
+
+    _step_supports_amp_scaling = _ForGradScalerAlone()
+
+    def _is_on_gpu(self) -> bool:
+        raise NotImplementedError
 
 
 # torch: activation checkpointing
@@ -236,6 +263,16 @@ def default_store() -> Any:
     from torch.distributed import distributed_c10d
 
     return distributed_c10d._get_default_store()
+
+
+def timeout_of(group: Any) -> timedelta:
+    """How long a process group's calls wait for the other ranks."""
+    from torch.distributed import default_pg_timeout
+
+    backend = group._get_backend(group._device_types[0])
+    options = getattr(getattr(backend, "wrapped_pg", backend), "options", None)
+    timeout: timedelta = getattr(options, "_timeout", default_pg_timeout)
+    return timeout
 
 
 def hide_from_ddp(root: "nn.Module", names: Iterable[str]) -> None:

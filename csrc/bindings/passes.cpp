@@ -3,7 +3,7 @@
 #include <pybind11/stl.h>
 
 #include <map>
-#include <numeric>
+#include <optional>
 
 #include "bindings/arguments.h"
 #include "bindings/module.h"
@@ -19,6 +19,113 @@ Precision checked_precision(Scalar stored, Scalar narrow) {
           "there is no kernel for these dtypes");
   return {stored, narrow};
 }
+
+// For a pass that does not touch the stored centres.
+Precision precision_for(Scalar narrow) { return checked_precision(real_for(narrow), narrow); }
+
+// What several passes take.
+
+KeyPrefix key_prefix(const Arguments& a) {
+  const auto text = a.get<std::string>("key_prefix");
+  require(text.size() <= KeyPrefix::kCapacity, "key_prefix is too long");
+  KeyPrefix prefix{};
+  prefix.length = static_cast<int>(text.copy(prefix.text, text.size()));
+  return prefix;
+}
+
+int64_t capacity_of(const Arguments& a) { return a.length(a.has("index") ? "index" : "weight"); }
+
+// For a pass that reads `count` slots from `first` on, of which the last may be padding.
+SampledCentres sampled_centres(const Arguments& a, int64_t first, int64_t count) {
+  const int64_t rows = a.length("weight"), width = a.length("weight", 1);
+  require(0 <= first && 0 <= count && count <= capacity_of(a) - first, "the slots do not exist");
+  const int64_t* index = a.optional_integers("index", {capacity_of(a)});
+  if (index) a.require_range("index", index + first, count, 0, rows + 1);
+  return {a.floats("weight", a.scalar("weight"), {rows, width}), index, rows, width};
+}
+
+// None of which is padding.
+const int64_t* own_slots(const Arguments& a, const SampledCentres& centres, int64_t samples) {
+  const int64_t* slots = a.integers("slots", {samples});
+  a.require_range("slots", slots, samples, kWrongLabel, capacity_of(a));
+  for (int64_t i = 0; a.is_on_host() && i < samples; ++i) {
+    if (slots[i] < 0) continue;
+    const int64_t row = centres.class_of(slots[i]);
+    require(0 <= row && row < centres.num_classes, "index is out of range");
+  }
+  return slots;
+}
+
+Results results_of(const Arguments& a, Scalar real, int64_t samples) {
+  return {a.floats("results", real, {kResults, samples}), samples};
+}
+
+Statistics statistics_of(const Arguments& a, Scalar real, int64_t ranks, int64_t samples) {
+  const int64_t rows = samples ? (a.length("statistics", 1) - 1) / samples : int64_t{kStatistics};
+  require(rows == kCosineSum || rows == kBest || rows == kStatistics, "statistics do not fit");
+  return {a.floats("statistics", real, {ranks, 1 + rows * samples}), rows, samples};
+}
+
+FactoredGradient factored_gradient(const Arguments& a, int64_t sampled, int64_t width) {
+  const Scalar narrow = a.scalar("products");
+  const int64_t padded = a.length("products"), labels = a.length("label_rows");
+  require(narrow != real_for(narrow) && sampled <= padded, "products do not fit");
+  const auto float32 = [&](const char* name, Arguments::Shape shape) {
+    return reinterpret_cast<float*>(a.floats(name, Scalar::kFloat32, shape));
+  };
+  FactoredGradient g{};
+  g.products = a.floats("products", narrow, {padded, width});
+  g.centres = a.floats("centres", narrow, {padded, width});
+  if (!a.is_on_host()) g.checksums = a.integers("checksums", {sampled});
+  g.inverse_norms = float32("inverse_norms", {sampled});
+  g.common = a.optional_float32("common", {width});
+  g.factors = float32("factors", {sampled, kFactors});
+  g.label_rows = float32("label_rows", {labels, width});
+  g.label_places = a.integers("label_places", {sampled});
+  a.require_range("label_places", g.label_places, sampled, -1, labels);
+  return g;
+}
+
+// Starts a pass that has a row of `matrix`, or a number, for each sample.
+template <class P>
+P sample_pass(const Arguments& a, const char* matrix, Precision precision) {
+  P pass{};
+  static_cast<SamplePass&>(pass) = {precision, a.length(matrix), a.length(matrix, 1)};
+  return pass;
+}
+
+char* rows_of(const Arguments& a, const char* name, const SamplePass& p, Scalar scalar) {
+  return a.floats(name, scalar, {p.samples, p.width});
+}
+
+// Row `tile` of the peaks.
+char* tile_peaks(const Arguments& a, Scalar real, int64_t samples, int64_t tile) {
+  const int64_t tiles = a.length("peaks"), size = real == Scalar::kFloat64 ? 8 : 4;
+  require(0 <= tile && tile < tiles, "there is no such tile");
+  return a.floats("peaks", real, {tiles, samples}) + tile * samples * size;
+}
+
+TileProduct tile_product(const Arguments& a, const SamplePass& p, int64_t tile) {
+  if (!a.has("product")) return {};
+  const Scalar narrow = p.precision.narrow;
+  return {rows_of(a, "product", p, narrow), tile_peaks(a, real_for(narrow), p.samples, tile),
+          tile == 0};
+}
+
+template <class P>
+void read_logits(const Arguments& a, P& p) {
+  p.precision = precision_for(a.scalar("logits"));
+  p.samples = a.length("logits");
+  p.padded = a.length("logits", 1);
+  p.count = a.get<int64_t>("count");
+  p.first_class = a.get<int64_t>("first_class");
+  p.logits = a.floats("logits", p.precision.narrow, {p.samples, p.padded});
+  require(0 < p.count && p.count <= p.padded && p.padded <= INT32_MAX, "count does not fit");
+  require(p.padded % 8 == 0 && reinterpret_cast<uintptr_t>(p.logits) % 16 == 0,
+          "the rows of logits are not aligned");
+}
+
+// The passes.
 
 Pass draw_centres(const Arguments& a) {
   const int64_t rows = a.length("out"), width = a.length("out", 1);
@@ -37,298 +144,319 @@ Pass mark_sample(const Arguments& a) {
   p.first_class = a.get<int64_t>("first_class");
   p.num_classes = a.length("marks");
   p.num_labels = a.length("labels");
-  p.key = a.get<uint64_t>("key");
+  p.prefix = key_prefix(a);
+  p.draws = a.integers("draws", {});
   p.threshold = a.get<uint64_t>("threshold");
-  p.labels = a.integers("labels", p.num_labels);
+  p.labels = a.integers("labels", {p.num_labels});
+  p.ignored_label = a.get<std::optional<int64_t>>("ignore_index").value_or(-1);
   p.marks = a.bytes("marks", p.num_classes);
-  p.counts = a.integers("counts", p.size().items);
+  p.counts = a.integers("counts", {p.size().items});
   return p;
 }
 
 Pass list_sample(const Arguments& a) {
   ListSample p{};
   p.num_classes = a.length("marks");
-  p.sampled = a.length("index");
+  p.capacity = a.length("index");
   p.marks = a.bytes("marks", p.num_classes);
-  p.counts = a.indices("counts", p.size().items, 0, kChunk + 1);
-  p.index = a.integers("index", p.sampled);
-  require(!a.is_on_host() ||
-              std::accumulate(p.counts, p.counts + p.size().items, int64_t{0}) == p.sampled,
-          "index does not fit the counts");
+  p.counts = a.integers("counts", {p.size().items});
+  a.require_range("counts", p.counts, p.size().items, 0, kChunk + 1);
+  p.index = a.integers("index", {p.capacity});
+  p.sampled = a.optional_integers("sampled", {});
   return p;
 }
 
-TileCentres tile_centres(const Arguments& a) {
-  const int64_t rows = a.length("weight"), width = a.length("weight", 1);
-  TileCentres centres{a.floats("weight", a.scalar("weight"), {rows, width}), nullptr, rows, width};
-  if (a.has("index")) {
-    centres.count = a.length("index");
-    centres.index = a.indices("index", centres.count, 0, rows);
-  }
-  return centres;
+Pass prepare_samples(const Arguments& a) {
+  const Precision precision = checked_precision(a.scalar("weight"), a.scalar("narrow_units"));
+  const Scalar real = real_for(precision.stored);
+  auto p = sample_pass<PrepareSamples>(a, "embeddings", precision);
+  p.embeddings = rows_of(a, "embeddings", p, real);
+  p.labels = a.integers("labels", {p.samples});
+  p.centres = sampled_centres(a, 0, 0);
+  require(p.centres.width == p.width, "weight has the wrong shape");
+  p.capacity = capacity_of(a);
+  p.sampled = a.optional_integers("sampled", {});
+  p.first_class = a.get<int64_t>("first_class");
+  p.all_classes = a.get<int64_t>("all_classes");
+  p.ignores = a.has("ignore_index");
+  if (p.ignores) p.ignore_index = a.get<int64_t>("ignore_index");
+  p.scale = a.get<double>("scale");
+  p.slots = a.integers("slots", {p.samples});
+  p.units = rows_of(a, "units", p, real);
+  p.narrow_units = rows_of(a, "narrow_units", p, precision.narrow);
+  p.results = results_of(a, real, p.samples);
+  p.statistics = statistics_of(a, real, 1, p.samples);
+  return p;
 }
 
 Pass gather_centres(const Arguments& a) {
   GatherCentres p{};
   p.precision = checked_precision(a.scalar("weight"), a.scalar("out"));
-  p.centres = tile_centres(a);
+  p.first_slot = a.get<int64_t>("first_slot");
+  p.count = a.get<int64_t>("count");
+  p.centres = sampled_centres(a, p.first_slot, p.count);
   p.padded = a.length("out");
-  require(p.centres.count <= p.padded, "out is too short");
+  require(p.count <= p.padded, "out is too short");
   p.out = a.floats("out", p.precision.narrow, {p.padded, p.centres.width});
+  const Scalar real = real_for(p.precision.stored);
+  p.inverse_norms = a.optional_floats("inverse_norms", real, {capacity_of(a)});
+  p.checksums = a.optional_integers("checksums", {capacity_of(a)});
   return p;
 }
 
 Pass exponentiate(const Arguments& a) {
-  const Scalar narrow = a.scalar("logits"), real = real_for(narrow);
   Exponentiate p{};
-  p.precision = checked_precision(real, narrow);
-  p.samples = a.length("logits");
-  p.padded = a.length("logits", 1);
+  read_logits(a, p);
+  const Scalar real = p.precision.stored;
   p.first_slot = a.get<int64_t>("first_slot");
-  p.count = a.get<int64_t>("count");
+  p.sampled = a.optional_integers("sampled", {});
   p.scale = a.get<double>("scale");
   p.filter_threshold = a.get<double>("filter_threshold");
-  p.slots = a.integers("slots", p.samples);
-  p.logits = a.floats("logits", narrow, {p.samples, p.padded});
-  p.peaks = a.floats("peaks", real, {p.samples});
-  if (a.has("statistics")) p.statistics = a.floats("statistics", real, {kStatistics, p.samples});
-  if (a.has("nearest")) p.nearest = a.floats("nearest", real, {kNearest, p.samples});
-  if (a.has("index")) p.index = a.integers("index", p.count);
-  p.first_class = a.get<int64_t>("first_class");
-  require(0 < p.count && p.count <= p.padded && p.padded <= INT32_MAX, "count does not fit");
-  require(p.padded % 8 == 0 && reinterpret_cast<uintptr_t>(p.logits) % 16 == 0,
-          "the rows of logits are not aligned");
+  p.slots = a.integers("slots", {p.samples});
+  if (a.has("peaks")) p.peaks = tile_peaks(a, real, p.samples, a.get<int64_t>("tile"));
+  if (a.has("statistics")) p.statistics = statistics_of(a, real, 1, p.samples);
+  if (a.has("index")) {
+    p.index = a.integers("index", {a.length("index")});
+    require(0 <= p.first_slot && p.first_slot <= a.length("index") - p.count, "index is too short");
+  }
+  return p;
+}
+
+Pass keep_nearest(const Arguments& a) {
+  KeepNearest p{};
+  read_logits(a, p);
+  p.k = a.length("cosines", 1);
+  require(p.k > 0, "cosines are empty");
+  p.cosines = a.floats("cosines", p.precision.stored, {p.samples, p.k});
+  p.classes = a.integers("classes", {p.samples, p.k});
+  return p;
+}
+
+Pass combine_ranks(const Arguments& a) {
+  const Scalar real = real_for(a.scalar("results"));
+  CombineRanks p{};
+  static_cast<SamplePass&>(p) = {{real, real}, a.length("results", 1), 1};
+  p.ranks = a.length("statistics");
+  p.statistics = statistics_of(a, real, p.ranks, p.samples);
+  p.results = results_of(a, real, p.samples);
+  p.predictions = a.optional_integers("predictions", {p.samples});
+  require(p.ranks > 0 && (!p.predictions || p.statistics.has_nearest()), "statistics do not fit");
+  return p;
+}
+
+Margin margin_of(const Arguments& a) {
+  Margin m{};
+  m.m1 = a.get<double>("m1");
+  m.m2 = a.get<double>("m2");
+  m.m3 = a.get<double>("m3");
+  m.batch_mean = a.optional_float32("batch_mean", {});
+  m.batch_std = a.optional_float32("batch_std", {});
+  require(!m.batch_mean == !m.batch_std, "AdaFace has two statistics");
+  m.h = a.get<double>("h");
+  m.momentum = a.get<double>("momentum");
+  return m;
+}
+
+Pass cross_entropy(const Arguments& a) {
+  CrossEntropy p{};
+  p.real = real_for(a.scalar("results"));
+  p.samples = a.length("slots");
+  p.ranks = a.length("statistics");
+  p.rank = a.get<int64_t>("rank");
+  p.own_start = a.get<int64_t>("own_start");
+  p.own_stop = a.get<int64_t>("own_stop");
+  p.results = results_of(a, p.real, p.samples);
+  p.statistics = statistics_of(a, p.real, p.ranks, p.samples);
+  p.labels = a.integers("labels", {p.samples});
+  p.slots = a.integers("slots", {p.samples});
+  p.weights = a.optional_floats("weights", p.real, {p.samples});
+  p.targets = a.optional_floats("targets", p.real, {p.samples});
+  if (!p.targets) p.margin = margin_of(a.nested("margin"));
+  p.straight_through = a.get<bool>("straight_through");
+  p.scale = a.get<double>("scale");
+  p.label_smoothing = a.get<double>("label_smoothing");
+  p.loss = a.floats("loss", p.real, {});
+  p.largest = a.floats("largest", p.real, {});
+  p.fault = a.optional_float32("fault", {});
+  if (p.fault) p.cause = a.integers("cause", {kCauses});
+  p.draws = a.optional_integers("draws", {});
+  require(0 <= p.rank && p.rank < p.ranks && p.own_stop <= p.samples, "there is no such rank");
+  require(p.label_smoothing == 0 || p.statistics.rows > kCosineSum, "statistics do not fit");
+  return p;
+}
+
+Pass next_tile(const Arguments& a) {
+  const Scalar narrow = a.scalar(a.has("weighed") ? "weighed" : "product"), real = real_for(narrow);
+  const int64_t tile = a.get<int64_t>("tile");
+  auto p = sample_pass<NextTile>(a, "units", precision_for(narrow));
+  p.results = results_of(a, real, p.samples);
+  p.last = tile_product(a, p, tile - 1);
+  if (p.last.product) p.d_units = rows_of(a, "d_units", p, real);
+  p.units = rows_of(a, "units", p, real);
+  p.peaks = tile_peaks(a, real, p.samples, tile);
+  p.largest = a.floats("largest", real, {});
+  p.weighed = a.optional_floats("weighed", narrow, {p.samples, p.width});
   return p;
 }
 
 Pass project_centres(const Arguments& a) {
   ProjectCentres p{};
-  p.precision = checked_precision(a.scalar("weight"), a.scalar("product"));
-  p.centres = tile_centres(a);
-  const Scalar real = real_for(p.precision.stored);
-  const int64_t count = p.centres.count, width = p.centres.width, padded = a.length("product");
-  require(count <= padded, "product is too short");
-  p.product = a.floats("product", p.precision.narrow, {padded, width});
-  p.largest = a.floats("largest", real, {1});
-  p.rows = a.floats("rows", real, {count, width});
-  p.row_norms = a.floats("row_norms", real, {count});
+  p.precision = precision_for(a.scalar("product"));
+  const Scalar narrow = p.precision.narrow, real = p.precision.stored;
+  const int64_t padded = a.length("product"), sampled = a.length("row_norms");
+  p.first_slot = a.get<int64_t>("first_slot");
+  p.count = a.get<int64_t>("count");
+  p.width = a.length("product", 1);
+  require(0 <= p.first_slot && 0 <= p.count && p.count <= min_of(padded, sampled - p.first_slot),
+          "the slots do not exist");
+  p.centres = a.floats("centres", narrow, {padded, p.width});
+  p.inverse_norms = a.floats("inverse_norms", real, {sampled});
+  p.d_loss = a.floats("d_loss", real, {});
+  p.largest = a.floats("largest", real, {});
+  p.common = a.optional_floats("common", real, {p.width});
+  p.product = a.floats("product", narrow, {padded, p.width});
+  p.row_norms = a.floats("row_norms", real, {sampled});
+  if (narrow == real) return p;
+  const Arguments& factored = a.nested("factored");
+  p.factors = reinterpret_cast<float*>(factored.floats("factors", real, {sampled, kFactors}));
+  p.label_places = factored.integers("label_places", {sampled});
   return p;
 }
 
-// Reads the arrays of a pass that has a row, or a number, for each sample.
-class SampleArguments {
- public:
-  SampleArguments(const Arguments& a, int64_t samples, int64_t width, Scalar stored, Scalar narrow)
-      : base{checked_precision(stored, narrow), samples, width}, real(real_for(stored)), a_(a) {}
-
-  char* vector(const char* name) const { return a_.floats(name, real, {base.samples}); }
-  char* matrix(const char* name) const { return a_.floats(name, real, {base.samples, base.width}); }
-  char* narrow(const char* name) const {
-    return a_.floats(name, base.precision.narrow, {base.samples, base.width});
-  }
-  char* weight() const {
-    return a_.floats("weight", base.precision.stored, {a_.length("weight"), base.width});
-  }
-  const int64_t* classes() const {
-    return a_.indices("classes", base.samples, -1, a_.length("weight"));
-  }
-
-  const SamplePass base;
-  const Scalar real;
-
- private:
-  const Arguments& a_;
-};
-
-// For a pass whose size is that of `matrix`, and whose types are those of the other two arrays.
-SampleArguments samples_of(const Arguments& a, const char* matrix, const char* stored,
-                           const char* narrow) {
-  return {a, a.length(matrix), a.length(matrix, 1), a.scalar(stored), a.scalar(narrow)};
-}
-
+// What both passes at the end of the backward pass take.
 template <class P>
-P sample_pass(const SampleArguments& s) {
-  P pass{};
-  static_cast<SamplePass&>(pass) = s.base;
-  return pass;
-}
-
-Pass prepare_samples(const Arguments& a) {
-  const SampleArguments s = samples_of(a, "embeddings", "weight", "narrow_units");
-  auto p = sample_pass<PrepareSamples>(s);
-  p.embeddings = s.matrix("embeddings");
-  p.weight = s.weight();
-  p.labels = a.integers("labels", p.samples);
-  p.first_class = a.get<int64_t>("first_class");
-  p.num_classes = a.length("weight");
-  if (a.has("index")) {
-    p.sampled = a.length("index");
-    p.index = a.indices("index", p.sampled, 0, p.num_classes);
-  }
-  p.scale = a.get<double>("scale");
-  p.classes = a.integers("classes", p.samples);
-  p.slots = a.integers("slots", p.samples);
-  p.units = s.matrix("units");
-  p.narrow_units = s.narrow("narrow_units");
-  p.norms = s.vector("norms");
-  p.inverse_norms = s.vector("inverse_norms");
-  p.statistics = a.floats("statistics", s.real, {kStatistics, p.samples});
-  return p;
-}
-
-// For a pass with no matrix of samples.
-SampleArguments vectors_of(const Arguments& a, const char* vector) {
-  return {a, a.length(vector), 1, a.scalar(vector), a.scalar(vector)};
-}
-
-Pass combine_ranks(const Arguments& a) {
-  const SampleArguments s = vectors_of(a, "others");
-  auto p = sample_pass<CombineRanks>(s);
-  p.ranks = a.length("statistics");
-  p.statistics = a.floats("statistics", s.real, {p.ranks, kStatistics, p.samples});
-  p.others = s.vector("others");
-  p.cosines = s.vector("cosines");
-  return p;
-}
-
-Pass tile_factors(const Arguments& a) {
-  const SampleArguments s = vectors_of(a, "others");
-  auto p = sample_pass<TileFactors>(s);
-  p.scale = a.get<double>("scale");
-  p.d_others = s.vector("d_others");
-  p.others = s.vector("others");
-  p.peaks = s.vector("peaks");
-  p.factors = s.vector("factors");
-  p.largest = a.floats("largest", s.real, {1});
-  return p;
-}
-
-Pass start_unit_gradient(const Arguments& a) {
-  const SampleArguments s = samples_of(a, "d_units", "weight", "d_units");
-  auto p = sample_pass<StartUnitGradient>(s);
-  p.weight = s.weight();
-  p.d_cosines = s.vector("d_cosines");
-  p.classes = s.classes();
-  p.d_units = s.matrix("d_units");
-  return p;
-}
-
-Pass add_unit_gradient(const Arguments& a) {
-  const SampleArguments s = samples_of(a, "d_units", "d_units", "product");
-  auto p = sample_pass<AddUnitGradient>(s);
-  p.product = s.narrow("product");
-  p.factors = s.vector("factors");
-  p.d_units = s.matrix("d_units");
-  return p;
-}
-
-Pass weigh_units(const Arguments& a) {
-  const SampleArguments s = samples_of(a, "units", "units", "out");
-  auto p = sample_pass<WeighUnits>(s);
-  p.units = s.matrix("units");
-  p.factors = s.vector("factors");
-  p.largest = a.floats("largest", s.real, {1});
-  p.out = s.narrow("out");
+P last_pass(const Arguments& a, Scalar narrow) {
+  auto p = sample_pass<P>(a, "units", checked_precision(a.scalar("weight"), narrow));
+  const Scalar real = real_for(narrow);
+  p.results = results_of(a, real, p.samples);
+  p.centres = sampled_centres(a, 0, 0);
+  require(p.centres.width == p.width, "weight has the wrong shape");
+  p.slots = own_slots(a, p.centres, p.samples);
+  p.units = rows_of(a, "units", p, real);
+  p.d_loss = a.floats("d_loss", real, {});
+  p.d_cosines = a.optional_floats("d_cosines", real, {p.samples});
   return p;
 }
 
 Pass add_own_gradient(const Arguments& a) {
-  const SampleArguments s = samples_of(a, "units", "weight", "units");
-  auto p = sample_pass<AddOwnGradient>(s);
-  const int64_t sampled = a.length("rows");
-  p.weight = s.weight();
-  p.units = s.matrix("units");
-  p.d_cosines = s.vector("d_cosines");
-  p.classes = s.classes();
-  p.slots = a.indices("slots", p.samples, -1, sampled);
-  p.rows = a.floats("rows", s.real, {sampled, p.width});
-  p.row_norms = a.floats("row_norms", s.real, {sampled});
-  return p;
-}
-
-Pass add_common_gradient(const Arguments& a) {
-  const SampleArguments s = samples_of(a, "rows", "weight", "rows");
-  auto p = sample_pass<AddCommonGradient>(s);
-  p.centres = tile_centres(a);
-  require(p.centres.count == p.samples && p.centres.width == p.width, "rows do not fit");
-  p.d_unit = a.floats("d_unit", s.real, {p.width});
-  p.rows = s.matrix("rows");
-  p.row_norms = s.vector("row_norms");
+  const Arguments* factored = a.has("factored") ? &a.nested("factored") : nullptr;
+  const Scalar real = real_for(a.scalar("weight"));
+  auto p = last_pass<AddOwnGradient>(a, factored ? factored->scalar("products") : real);
+  const int64_t sampled = capacity_of(a);
+  if (factored) {
+    p.factored = factored_gradient(*factored, sampled, p.width);
+    require(factored->length("label_rows") == p.samples, "label_rows has the wrong shape");
+  } else {
+    p.rows = a.floats("rows", real, {sampled, p.width});
+  }
+  p.row_norms = a.floats("row_norms", real, {sampled});
   return p;
 }
 
 Pass project_embeddings(const Arguments& a) {
-  const SampleArguments s = samples_of(a, "units", "units", "units");
-  auto p = sample_pass<ProjectEmbeddings>(s);
+  const Scalar real = real_for(a.scalar("weight"));
+  auto p = last_pass<ProjectEmbeddings>(a, a.has("product") ? a.scalar("product") : real);
+  p.last = tile_product(a, p, a.length("peaks") - 1);
+  p.d_units = rows_of(a, "d_units", p, real);
+  p.centre_sum = a.optional_floats("centre_sum", real, {p.width});
+  p.d_norms = a.optional_floats("d_norms", real, {p.samples});
   p.factor = a.get<double>("factor");
-  p.d_units = s.matrix("d_units");
-  p.d_norms = s.vector("d_norms");
-  p.units = s.matrix("units");
-  p.inverse_norms = s.vector("inverse_norms");
-  p.out = s.matrix("out");
   return p;
 }
 
-Coefficients<double> coefficients_of(const py::object& record) {
-  const auto field = [&](const char* name) { return record.attr(name).cast<double>(); };
-  Coefficients<double> c{};
-  c.lr = field("lr");
-  c.gradient_factor = field("gradient_factor");
-  c.decay = field("decay");
-  c.keep_first = field("keep_first");
-  c.take_first = field("take_first");
-  c.keep_second = field("keep_second");
-  c.take_second = field("take_second");
-  c.gradient_share = field("gradient_share");
-  c.momentum_share = field("momentum_share");
-  c.root_correction = field("root_correction");
-  c.eps = field("eps");
-  return c;
+Pass expand_gradient(const Arguments& a) {
+  const Arguments& factored = a.nested("factored");
+  auto p = sample_pass<ExpandGradient>(a, "rows", precision_for(factored.scalar("products")));
+  p.factored = factored_gradient(factored, p.samples, p.width);
+  p.rows = reinterpret_cast<float*>(rows_of(a, "rows", p, Scalar::kFloat32));
+  return p;
+}
+
+Pass flag_non_finite(const Arguments& a) {
+  FlagNonFinite p{};
+  p.real = real_for(a.scalar("values"));
+  p.count = a.length("values");
+  p.values = a.floats("values", p.real, {p.count});
+  p.found_inf = a.optional_float32("found_inf", {});
+  p.skip = reinterpret_cast<float*>(a.floats("flags", Scalar::kFloat32, {2}));
+  p.unreported = p.skip + 1;
+  return p;
+}
+
+Pass prepare_update(const Arguments& a) {
+  PrepareUpdate p{};
+  p.real = real_for(a.scalar("coefficients"));
+  p.rule = a.get<Rule>("rule");
+  p.lr = a.get<double>("lr");
+  p.weight_decay = a.get<double>("weight_decay");
+  p.momentum = a.get<double>("momentum");
+  p.dampening = a.get<double>("dampening");
+  std::tie(p.beta1, p.beta2) = a.get<std::pair<double, double>>("betas");
+  p.eps = a.get<double>("eps");
+  p.nesterov = a.get<bool>("nesterov");
+  p.maximize = a.get<bool>("maximize");
+  p.lr_on_device = a.optional_floats("lr_on_device", p.real, {});
+  p.factor = a.optional_floats("factor", p.real, {});
+  p.skip = a.optional_float32("skip", {});
+  p.step = a.optional_float32("step", {});
+  p.coefficients = a.floats("coefficients", p.real, {kCoefficients});
+  p.key = a.optional_integers("key", {});
+  if (p.key) p.prefix = key_prefix(a);
+  return p;
 }
 
 Pass update(const Arguments& a) {
+  const Arguments* factored = a.has("factored") ? &a.nested("factored") : nullptr;
+  const Scalar stored = a.scalar("weight"), real = real_for(stored);
   Update u{};
   u.rule = a.get<Rule>("rule");
-  u.scalar = a.scalar("weight");
-  const Scalar real = checked_precision(u.scalar, real_for(u.scalar)).narrow;
+  u.precision = checked_precision(stored, factored ? factored->scalar("products") : real);
   u.rows = a.length("weight");
   u.width = a.length("weight", 1);
   constexpr const char* kNames[kMaxArrays] = {"weight", "first", "second", "peak"};
   for (int k = 0; k < kMaxArrays; ++k) {
     const bool is_used = k < array_count(u.rule);
     require(a.has(kNames[k]) == is_used, "the optimizer's state does not fit its rule");
-    u.arrays[k] = is_used ? a.floats(kNames[k], u.scalar, {u.rows, u.width}) : u.arrays[0];
+    u.arrays[k] = is_used ? a.floats(kNames[k], stored, {u.rows, u.width}) : u.arrays[0];
   }
-  u.sampled = a.has("index") ? a.length("index") : u.rows;
-  if (a.has("index")) u.index = a.indices("index", u.sampled, 0, u.rows);
-  u.gradient = a.floats("gradient", real, {u.sampled, u.width});
-  if (a.has("factor")) u.factor = a.floats("factor", real, {1});
+  u.sampled = capacity_of(a);
+  u.index = sampled_centres(a, 0, u.sampled).index;
+  if (factored) {
+    u.factored = factored_gradient(*factored, u.sampled, u.width);
+  } else {
+    u.gradient = a.floats("gradient", real, {u.sampled, u.width});
+  }
   u.every_row = a.get<bool>("every_row");
-  u.key = a.get<uint64_t>("key");
+  u.coefficients = a.floats("coefficients", real, {kCoefficients});
+  u.skip = a.optional_float32("skip", {});
+  u.key = a.optional_integers("key", {});
   u.first_class = a.get<int64_t>("first_class");
-  u.coefficients = coefficients_of(a.get<py::object>("coefficients"));
   return u;
 }
 
-void run_pass(const std::string& name, const py::dict& fields, const Queue& queue) {
-  static const std::map<std::string, Pass (*)(const Arguments&)> kReaders = {
+void run_pass(const py::object& record, const py::object& to_dlpack, bool is_torch,
+              const Queue& queue) {
+  static const std::map<std::string_view, Pass (*)(const Arguments&)> kReaders = {
       {"DrawCentres", draw_centres},
       {"MarkSample", mark_sample},
       {"ListSample", list_sample},
       {"PrepareSamples", prepare_samples},
       {"GatherCentres", gather_centres},
       {"Exponentiate", exponentiate},
+      {"KeepNearest", keep_nearest},
       {"CombineRanks", combine_ranks},
-      {"TileFactors", tile_factors},
-      {"StartUnitGradient", start_unit_gradient},
-      {"AddUnitGradient", add_unit_gradient},
-      {"WeighUnits", weigh_units},
+      {"CrossEntropy", cross_entropy},
+      {"NextTile", next_tile},
       {"ProjectCentres", project_centres},
       {"AddOwnGradient", add_own_gradient},
-      {"AddCommonGradient", add_common_gradient},
       {"ProjectEmbeddings", project_embeddings},
+      {"ExpandGradient", expand_gradient},
+      {"FlagNonFinite", flag_non_finite},
+      {"PrepareUpdate", prepare_update},
       {"Update", update}};
-  submit(kReaders.at(name)(Arguments(fields, queue.device)), queue);
+  const Framework framework{to_dlpack, is_torch, queue};
+  const Arguments arguments(record, framework);
+  submit(kReaders.at(Py_TYPE(record.ptr())->tp_name)(arguments), queue);
 }
 
 }  // namespace
@@ -342,7 +470,7 @@ void bind_passes(py::module_& module) {
       .finalize();
   module.attr("CHUNK") = kChunk;
   module.attr("CLASS_BASE") = kClassBase;
-  module.def("run_pass", run_pass, py::arg("name"), py::arg("fields"), py::arg("queue"));
+  module.def("run_pass", run_pass);
 }
 
 }  // namespace pyshard

@@ -29,6 +29,7 @@ Scalar scalar_of(const py::dtype& dtype) {
 }
 
 View classes_first(View view, int axis) {
+  if (axis == kAxesAsTheyAre) return view;
   require(axis >= 0 && axis < static_cast<int>(view.shape.size()), "the axis is out of range");
   for (auto* values : {&view.shape, &view.strides}) {
     std::rotate(values->begin(), values->begin() + axis, values->begin() + axis + 1);

@@ -3,6 +3,7 @@
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 
+#include <climits>
 #include <utility>
 #include <vector>
 
@@ -14,6 +15,8 @@ namespace py = pybind11;
 
 // The device of memory that is neither the host's nor CUDA's. A view of it is only for checks.
 constexpr int kUnreachable = -2;
+// In place of the class axis, for an array that need not have one.
+constexpr int kAxesAsTheyAre = INT_MIN;
 
 // An array of any framework, with its class axis first. It keeps the array's memory alive.
 struct View {

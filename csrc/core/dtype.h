@@ -55,6 +55,14 @@ PYSHARD_INLINE float exponential(float x) { return expf(x); }
 PYSHARD_INLINE double exponential(double x) { return exp(x); }
 PYSHARD_INLINE float logarithm(float x) { return logf(x); }
 PYSHARD_INLINE double logarithm(double x) { return log(x); }
+PYSHARD_INLINE float logarithm_of_1_plus(float x) { return log1pf(x); }
+PYSHARD_INLINE double logarithm_of_1_plus(double x) { return log1p(x); }
+PYSHARD_INLINE float sine_of(float x) { return sinf(x); }
+PYSHARD_INLINE double sine_of(double x) { return sin(x); }
+PYSHARD_INLINE float cosine_of(float x) { return cosf(x); }
+PYSHARD_INLINE double cosine_of(double x) { return cos(x); }
+PYSHARD_INLINE float arc_cosine(float x) { return acosf(x); }
+PYSHARD_INLINE double arc_cosine(double x) { return acos(x); }
 
 PYSHARD_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 

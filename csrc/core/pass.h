@@ -7,14 +7,15 @@
 #include <variant>
 
 #include "core/head.h"
+#include "core/loss.h"
 #include "core/random.h"
 #include "core/update.h"
 
 namespace pyshard {
 
-using Pass =
-    std::variant<DrawCentres, MarkSample, ListSample, PrepareSamples, GatherCentres, Exponentiate,
-                 CombineRanks, TileFactors, StartUnitGradient, AddUnitGradient, WeighUnits,
-                 ProjectCentres, AddOwnGradient, AddCommonGradient, ProjectEmbeddings, Update>;
+using Pass = std::variant<DrawCentres, MarkSample, ListSample, PrepareSamples, GatherCentres,
+                          Exponentiate, CombineRanks, CrossEntropy, NextTile, ProjectCentres,
+                          AddOwnGradient, ProjectEmbeddings, ExpandGradient, KeepNearest,
+                          FlagNonFinite, PrepareUpdate, Update>;
 
 }  // namespace pyshard

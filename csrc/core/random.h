@@ -1,7 +1,7 @@
 // Random numbers as integer hashes of their position, so that no rank count or device changes them.
 #pragma once
 
-#include "core/dtype.h"
+#include "core/keys.h"
 
 namespace pyshard {
 
@@ -47,29 +47,33 @@ constexpr int64_t kChunk = 8192;
 
 struct MarkSample {
   int64_t first_class, num_classes, num_labels;
-  uint64_t key;
+  KeyPrefix prefix;
+  const int64_t* draws;
   uint64_t threshold;  // The rate, times 2^53.
   const int64_t* labels;
+  int64_t ignored_label;
   uint8_t* marks;
   int64_t* counts;
 
   PYSHARD_INLINE Size size() const { return {ceil_div(num_classes, kChunk), 8 * kChunk}; }
 
-  PYSHARD_INLINE bool is_drawn(int64_t i) const {
+  PYSHARD_INLINE uint64_t make_key() const { return stream_key(prefix, *draws); }
+
+  PYSHARD_INLINE bool is_drawn(uint64_t key, int64_t i) const {
     return hash64(key, first_class + i) >> 11 < threshold;
   }
 
   // Whether a label is one of this rank's classes [begin, end).
   PYSHARD_INLINE bool is_among(int64_t label, int64_t begin, int64_t end) const {
-    return label >= first_class + begin && label < first_class + end;
+    return label >= first_class + begin && label < first_class + end && label != ignored_label;
   }
 };
 
 struct ListSample {
-  int64_t num_classes, sampled;
+  int64_t num_classes, capacity;
   const uint8_t* marks;
   const int64_t* counts;
-  int64_t* index;
+  int64_t *index, *sampled;
 
   PYSHARD_INLINE Size size() const { return {ceil_div(num_classes, kChunk), 4 * kChunk}; }
 };

@@ -1,6 +1,7 @@
 // One optimizer step on a shard whose gradient is given for some of its rows.
 #pragma once
 
+#include "core/head.h"
 #include "core/random.h"
 
 namespace pyshard {
@@ -22,7 +23,7 @@ PYSHARD_INLINE constexpr int array_count(Rule rule) {
   }
 }
 
-// pyshard/head/passes.py explains these.
+// pyshard/head/passes.py explains these, and the fields of the passes below.
 template <class Real>
 struct Coefficients {
   Real lr, gradient_factor, decay;
@@ -30,42 +31,98 @@ struct Coefficients {
   Real gradient_share, momentum_share;
   Real root_correction, eps;
 };
+constexpr int64_t kCoefficients = sizeof(Coefficients<float>) / sizeof(float);
+
+struct FlagNonFinite {
+  Scalar real;
+  int64_t count;
+  const void* values;
+  const float* found_inf;
+  float *skip, *unreported;
+
+  PYSHARD_INLINE Size size() const { return {1, 0}; }
+};
+
+template <class Real, class Team>
+PYSHARD_INLINE void run_whole(const FlagNonFinite& p, const Team& team) {
+  const Real zero_if_finite =
+      team.sum(p.count, [&](int64_t i) { return row_of<Real>(p.values)[i] * 0; });
+  if (!team.is_leader()) return;
+  const bool skips = zero_if_finite != 0 || (p.found_inf && *p.found_inf != 0);
+  *p.skip = skips;
+  if (skips && !p.found_inf) *p.unreported += 1;
+}
+
+struct PrepareUpdate {
+  Scalar real;
+  Rule rule;
+  double lr, weight_decay, momentum, dampening, beta1, beta2, eps;
+  bool nesterov, maximize;
+  const void *lr_on_device, *factor;
+  const float* skip;
+  float* step;
+  KeyPrefix prefix;
+  void* coefficients;
+  int64_t* key;
+
+  PYSHARD_INLINE Size size() const { return {1, 0}; }
+};
+
+template <class Real, class Team>
+PYSHARD_INLINE void run_whole(const PrepareUpdate& p, const Team& team) {
+  if (!team.is_leader()) return;
+  if (p.step && !(p.skip && *p.skip != 0)) *p.step += 1;
+  const double step = p.step ? *p.step : 0;
+  if (p.key) *p.key = stream_key(p.prefix, static_cast<uint64_t>(step));
+
+  const double lr = p.lr_on_device ? *row_of<Real>(p.lr_on_device) : p.lr;
+  Coefficients<Real> c{};
+  c.gradient_factor = (p.maximize ? -1 : 1) * (p.factor ? *row_of<Real>(p.factor) : 1);
+  if (p.rule == Rule::kPlainSgd || p.rule == Rule::kMomentumSgd) {
+    c.lr = lr;
+    c.decay = p.weight_decay;
+    c.keep_first = p.momentum;
+    c.take_first = 1 - p.dampening;
+    c.gradient_share = p.nesterov ? 1 : 0;
+    c.momentum_share = p.nesterov ? p.momentum : 1;
+  } else {
+    c.lr = lr / (1 - pow(p.beta1, step));
+    c.decay = 1 - lr * p.weight_decay;
+    c.keep_first = p.beta1;
+    c.take_first = 1 - p.beta1;
+    c.keep_second = p.beta2;
+    c.take_second = 1 - p.beta2;
+    c.root_correction = 1 / square_root(1 - pow(p.beta2, step));
+    c.eps = p.eps;
+  }
+  *static_cast<Coefficients<Real>*>(p.coefficients) = c;
+}
 
 struct Update {
   Rule rule;
-  Scalar scalar;
-  char* arrays[kMaxArrays];  // Each is [rows, width], compact. The centres fill unused places.
-  const char* gradient;      // [sampled, width], in the type of the arithmetic.
-  const char* factor;        // One number of that type, which multiplies the gradient, or null.
-  const int64_t* index;      // The ascending rows of the gradient, or null if it has them all.
+  Precision precision;
+  char* arrays[kMaxArrays];   // Each is [rows, width], compact. The centres fill unused places.
+  const void* gradient;       // [sampled, width], in the type of the arithmetic.
+  FactoredGradient factored;  // In its place, if the precision is of 16-bit products.
+  const int64_t* index;       // As in SampledCentres.
   int64_t rows, sampled, width;
-  bool every_row;  // Whether rows with no gradient move too, as if it were zero.
-  uint64_t key;    // With the class number, this decides the rounding.
+  bool every_row;
+  const void* coefficients;
+  const float* skip;
+  const int64_t* key;
   int64_t first_class;
-  Coefficients<double> coefficients;
 
   PYSHARD_INLINE Size size() const {
     return {every_row ? rows : sampled, 4 * width * array_count(rule)};
   }
-};
 
-template <class Real>
-PYSHARD_INLINE Coefficients<Real> narrowed(const Update& u) {
-  const Coefficients<double>& c = u.coefficients;
-  Coefficients<Real> result;
-  result.lr = c.lr;
-  result.gradient_factor = Real(c.gradient_factor) * (u.factor ? load<Real>(u.factor) : 1);
-  result.decay = c.decay;
-  result.keep_first = c.keep_first;
-  result.take_first = c.take_first;
-  result.keep_second = c.keep_second;
-  result.take_second = c.take_second;
-  result.gradient_share = c.gradient_share;
-  result.momentum_share = c.momentum_share;
-  result.root_correction = c.root_correction;
-  result.eps = c.eps;
-  return result;
-}
+  PYSHARD_INLINE bool is_skipped() const { return skip && *skip != 0; }
+
+  // Decides the rounding of a row's first element.
+  PYSHARD_INLINE uint32_t seed(int64_t row) const {
+    return key ? static_cast<uint32_t>(hash64(*key, first_class + row)) : 0;
+  }
+};
 
 // Rounds up with a probability equal to the fraction lost, so that small steps add up.
 template <class T, class Real>
@@ -109,19 +166,18 @@ PYSHARD_INLINE void update_element(const Coefficients<Real>& c, uint32_t seed, R
   weight = rounded<T>(w, noise);
 }
 
-// Calls `f(rule, element)` with values of types that name the update's rule and element type.
+// Calls `f(rule, stored, narrow)` with values of types that name the update's rule and precision.
 template <class F>
 void visit_update(const Update& u, F&& f) {
-  const auto with_rule = [&](auto element) {
-    if (u.rule == Rule::kPlainSgd) f(std::integral_constant<Rule, Rule::kPlainSgd>{}, element);
-    if (u.rule == Rule::kMomentumSgd)
-      f(std::integral_constant<Rule, Rule::kMomentumSgd>{}, element);
-    if (u.rule == Rule::kAdamW) f(std::integral_constant<Rule, Rule::kAdamW>{}, element);
-    if (u.rule == Rule::kAmsGrad) f(std::integral_constant<Rule, Rule::kAmsGrad>{}, element);
-  };
-  if (u.scalar == Scalar::kBFloat16) with_rule(BFloat16{});
-  if (u.scalar == Scalar::kFloat32) with_rule(float{});
-  if (u.scalar == Scalar::kFloat64) with_rule(double{});
+  visit_precision(u.precision, [&](auto stored, auto narrow) {
+    const auto try_rule = [&](auto rule) {
+      if (u.rule == rule()) f(rule, stored, narrow);
+    };
+    try_rule(std::integral_constant<Rule, Rule::kPlainSgd>{});
+    try_rule(std::integral_constant<Rule, Rule::kMomentumSgd>{});
+    try_rule(std::integral_constant<Rule, Rule::kAdamW>{});
+    try_rule(std::integral_constant<Rule, Rule::kAmsGrad>{});
+  });
 }
 
 }  // namespace pyshard

@@ -1,7 +1,9 @@
 // The head's passes, as plain loops that the compiler vectorizes for the including file.
 #pragma once
 
+#include "core/loss.h"
 #include "core/sample_passes.h"
+#include "core/update.h"
 
 namespace pyshard::cpu {
 namespace {
@@ -48,30 +50,47 @@ void run_range(const P pass, int64_t begin, int64_t end) {
   });
 }
 
-// Row `i` of a tile, while a later one is fetched: the hardware cannot foresee a jump to it.
-template <class Stored>
-PYSHARD_INLINE const Stored* next_centre(const TileCentres& centres, int64_t i) {
-  constexpr int64_t kRowsAhead = 2, kMaxBytes = 2048;
-  if (i + kRowsAhead < centres.count) {
-    const char* later = reinterpret_cast<const char*>(centres.row<Stored>(i + kRowsAhead));
-    const int64_t bytes = min_of<int64_t>(centres.width * sizeof(Stored), kMaxBytes);
-    for (int64_t line = 0; line < bytes; line += 64) __builtin_prefetch(later + line, 0, 2);
-  }
-  return centres.row<Stored>(i);
+// For a pass that one team takes whole.
+template <class P>
+auto run_range(const P& pass, int64_t, int64_t) -> decltype(void(pass.real)) {
+  if (pass.real == Scalar::kFloat64) return run_whole<double>(pass, Lanes{});
+  run_whole<float>(pass, Lanes{});
 }
+
+// Fetches the start of a row ahead of its use: the hardware cannot foresee a jump to it.
+PYSHARD_INLINE void prefetch_row(const void* row, int64_t bytes) {
+  for (int64_t line = 0; line < min_of<int64_t>(bytes, 2048); line += 64) {
+    __builtin_prefetch(static_cast<const char*>(row) + line, 0, 2);
+  }
+}
+constexpr int64_t kRowsAhead = 2;
 
 template <class Stored, class Narrow>
 void gather_centres(const GatherCentres pass, int64_t begin, int64_t end) {
+  using Real = RealFor<Stored>;
   const int64_t width = pass.centres.width;
+  const auto centre_at = [&](int64_t i) {
+    return i < pass.count ? pass.centres.row<Stored>(pass.first_slot + i) : nullptr;
+  };
   for (int64_t i = begin; i < end; ++i) {
+    if (const Stored* later = centre_at(i + kRowsAhead))
+      prefetch_row(later, width * sizeof(Stored));
     Narrow* out = row_of<Narrow>(pass.out, i, width);
-    if (i >= pass.centres.count) {
+    Real inverse = 0;
+    uint64_t checksum = 0;
+    if (const Stored* centre = centre_at(i)) {
+      inverse = inverse_of_norm(norm_of(Lanes{}, centre, width));
+      Lanes{}.each(width,
+                   [&](int64_t k) { out[k] = convert<Narrow>(widened(centre[k]) * inverse); });
+      if (pass.checksums) {
+        checksum = Lanes{}.sum(width, [&](int64_t k) { return checksum_term(centre[k], k); });
+      }
+    } else {
       memset(out, 0, width * sizeof(Narrow));
-      continue;
     }
-    const Stored* centre = next_centre<Stored>(pass.centres, i);
-    const auto inverse = inverse_of_norm(norm_of(Lanes{}, centre, width));
-    Lanes{}.each(width, [&](int64_t k) { out[k] = convert<Narrow>(widened(centre[k]) * inverse); });
+    if (i >= pass.count) continue;
+    if (pass.inverse_norms) row_of<Real>(pass.inverse_norms)[pass.first_slot + i] = inverse;
+    if (pass.checksums) pass.checksums[pass.first_slot + i] = checksum;
   }
 }
 
@@ -100,11 +119,12 @@ PYSHARD_INLINE double exp_of_negative(double x) { return exp(x); }
 
 // Few tiles have a nearer class than those before them, so its column is seldom looked for.
 template <class Narrow>
-PYSHARD_INLINE void find_nearest(const Exponentiate& pass, int64_t sample, const Narrow* row) {
-  const auto best = Lanes{}.max(pass.count, [&](int64_t k) { return widened(row[k]); });
+PYSHARD_INLINE void find_nearest(const Exponentiate& pass, int64_t sample, const Narrow* row,
+                                 int64_t count) {
+  const auto best = Lanes{}.max(count, [&](int64_t k) { return widened(row[k]); });
   if (!pass.is_nearer(sample, best)) return;
   const int64_t column =
-      Lanes{}.find(0, pass.count - 1, [&](int64_t k) { return widened(row[k]) == best; });
+      Lanes{}.find(0, count - 1, [&](int64_t k) { return widened(row[k]) == best; });
   pass.record_nearest(sample, best, column);
 }
 
@@ -113,24 +133,25 @@ void exponentiate(const Exponentiate pass, int64_t begin, int64_t end) {
   using Real = RealFor<Narrow>;
   const Real scale = pass.scale, threshold = pass.filter_threshold;
   const auto is_filtered = [=](Real cosine) { return kFilters && cosine > threshold; };
+  const int64_t count = pass.columns();
   for (int64_t sample = begin; sample < end; ++sample) {
     Narrow* row = row_of<Narrow>(pass.logits, sample, pass.padded);
-    if (pass.nearest) find_nearest(pass, sample, row);
+    if (pass.statistics.has_nearest()) find_nearest(pass, sample, row, count);
     const int64_t own = pass.own_column(sample);
-    if (own >= 0 && own < pass.count) row[own] = convert<Narrow>(-Real(INFINITY));
+    if (own >= 0 && own < count) row[own] = convert<Narrow>(-Real(INFINITY));
 
-    const Real highest = Lanes{}.max(pass.count, [&](int64_t k) {
+    const Real highest = Lanes{}.max(count, [&](int64_t k) {
       const Real cosine = widened(row[k]);
       return is_filtered(cosine) ? 0 : cosine;
     });
     const Real peak = scale * max_of(highest, Real(-1));
-    const Real sum = Lanes{}.sum(pass.count, [&](int64_t k) {
+    const Real sum = Lanes{}.sum(count, [&](int64_t k) {
       const Real cosine = widened(row[k]);
       const Real value = exp_of_negative(scale * (is_filtered(cosine) ? 0 : cosine) - peak);
       row[k] = convert<Narrow>(is_filtered(cosine) ? 0 : value);
       return value;
     });
-    memset(row + pass.count, 0, (pass.padded - pass.count) * sizeof(Narrow));
+    memset(row + count, 0, (pass.padded - count) * sizeof(Narrow));
     pass.record(sample, peak, sum);
   }
 }
@@ -142,30 +163,58 @@ void run_range(const Exponentiate& pass, int64_t begin, int64_t end) {
   });
 }
 
-template <class Stored, class Narrow>
+template <class Narrow, bool kHasCommon>
 void project_centres(const ProjectCentres pass, int64_t begin, int64_t end) {
-  using Real = RealFor<Stored>;
-  const int64_t width = pass.centres.width;
+  using Real = RealFor<Narrow>;
+  const int64_t width = pass.width;
+  const Real of_product = *row_of<Real>(pass.d_loss) * *row_of<Real>(pass.largest);
+  const Real* common = row_of<Real>(pass.common);
   for (int64_t i = begin; i < end; ++i) {
-    const Stored* centre = next_centre<Stored>(pass.centres, i);
-    const Narrow* product = row_of<Narrow>(pass.product, i, width);
-    Real* row = row_of<Real>(pass.rows, i, width);
-    const Real inverse = inverse_of_norm(norm_of(Lanes{}, centre, width));
-    const Real radial = dot(Lanes{}, product, centre, width) * inverse * inverse;
-    const Real factor = *row_of<Real>(pass.largest) * inverse;
+    const Narrow* centre = row_of<Narrow>(pass.centres, i, width);
+    Narrow* product = row_of<Narrow>(pass.product, i, width);
+    const auto d_unit = [&](int64_t k) {
+      return of_product * widened(product[k]) + (kHasCommon ? common[k] : -Real(0));
+    };
+    const Real inverse = row_of<Real>(pass.inverse_norms)[pass.first_slot + i];
+    const Real radial =
+        Lanes{}.sum(width, [&](int64_t k) { return d_unit(k) * widened(centre[k]); });
     const Real squares = Lanes{}.sum(width, [&](int64_t k) {
-      const Real tangent = widened(product[k]) - radial * widened(centre[k]);
-      row[k] = tangent * factor;
+      const Real tangent = d_unit(k) - radial * widened(centre[k]);
+      if constexpr (sizeof(Narrow) > 2) product[k] = tangent * inverse;
       return tangent * tangent;
     });
-    row_of<Real>(pass.row_norms)[i] = square_root(squares) * factor;
+    pass.record(i, inverse, of_product, radial, squares);
   }
 }
 
 void run_range(const ProjectCentres& pass, int64_t begin, int64_t end) {
-  visit_precision(pass.precision, [&](auto stored, auto narrow) {
-    project_centres<decltype(stored), decltype(narrow)>(pass, begin, end);
+  visit_float(pass.precision.narrow, [&](auto narrow) {
+    if (pass.common) return project_centres<decltype(narrow), true>(pass, begin, end);
+    project_centres<decltype(narrow), false>(pass, begin, end);
   });
+}
+
+// After the first tiles, few stretches of a row have a cosine to keep.
+template <class Narrow>
+void keep_nearest(const KeepNearest pass, int64_t begin, int64_t end) {
+  using Real = RealFor<Narrow>;
+  constexpr int64_t kStretch = 256;
+  for (int64_t sample = begin; sample < end; ++sample) {
+    for (int64_t first = 0; first < pass.count; first += kStretch) {
+      const Narrow* row = row_of<Narrow>(pass.logits, sample, pass.padded) + first;
+      const int64_t count = min_of(kStretch, pass.count - first);
+      const Real highest = Lanes{}.max(count, [&](int64_t k) { return widened(row[k]); });
+      for (int64_t k = 0; k < count && highest > pass.threshold<Real>(sample); ++k) {
+        const Real cosine = widened(row[k]);
+        if (cosine > pass.threshold<Real>(sample)) pass.keep(sample, cosine, first + k);
+      }
+    }
+  }
+}
+
+void run_range(const KeepNearest& pass, int64_t begin, int64_t end) {
+  visit_float(pass.precision.narrow,
+              [&](auto narrow) { keep_nearest<decltype(narrow)>(pass, begin, end); });
 }
 
 }  // namespace

@@ -2,52 +2,69 @@
 #pragma once
 
 #include "core/update.h"
+#include "cpu/head_loops.h"
 
 namespace pyshard::cpu {
 namespace {
 
-constexpr int64_t kRowsAhead = 2;
-
+// Not inlined, since several precisions share each of these.
 template <Rule kRule, bool kHasGradient, class T, class Real>
-void update_row(const Coefficients<Real> c, uint32_t seed, int64_t width,
-                const Real* __restrict gradient, T* __restrict weight, T* __restrict first,
-                T* __restrict second, T* __restrict peak) {
+__attribute__((noinline)) void update_row(const Coefficients<Real> c, uint32_t seed, int64_t width,
+                                          const Real* __restrict gradient, T* __restrict weight,
+                                          T* __restrict first, T* __restrict second,
+                                          T* __restrict peak) {
   for (int64_t i = 0; i < width; ++i) {
     update_element<kRule>(c, seed + static_cast<uint32_t>(i), kHasGradient ? gradient[i] : Real{},
                           weight[i], first[i], second[i], peak[i]);
   }
 }
 
-template <Rule kRule, class T>
+template <Rule kRule, class T, class Narrow>
 void update_rows(const Update& u, int64_t begin, int64_t end) {
   using Real = RealFor<T>;
-  const auto c = narrowed<Real>(u);
+  const auto c = *static_cast<const Coefficients<Real>*>(u.coefficients);
   const bool is_sparse = u.index && u.every_row, skips = u.index && !u.every_row;
   int64_t slot = is_sparse ? first_not_below(u.index, u.sampled, begin) : begin;
   for (int64_t i = begin; i < end; ++i) {
-    const int64_t row = skips ? u.index[i] : i, bytes = u.width * sizeof(T);
-    const auto at = [&](int k) { return reinterpret_cast<T*>(u.arrays[k] + row * bytes); };
-    const auto seed = static_cast<uint32_t>(hash64(u.key, u.first_class + row));
-    if (skips && i + kRowsAhead < end) {  // The hardware cannot foresee a jump to another row.
+    const int64_t row = skips ? u.index[i] : i;
+    if (row == u.rows) return;  // The rest is padding.
+    const auto at = [&](int k) { return row_of<T>(u.arrays[k], row, u.width); };
+    const auto update = [&](const Real* gradient, int64_t first, int64_t count) {
+      update_row<kRule, true>(c, u.seed(row) + static_cast<uint32_t>(first), count, gradient,
+                              at(0) + first, at(1) + first, at(2) + first, at(3) + first);
+    };
+    if (skips && i + kRowsAhead < end) {
       for (int k = 0; k < array_count(kRule); ++k) {
-        const char* next = u.arrays[k] + u.index[i + kRowsAhead] * bytes;
-        for (int64_t line = 0; line < min_of<int64_t>(bytes, 2048); line += 64) {
-          __builtin_prefetch(next + line, 1, 2);
-        }
+        prefetch_row(row_of<T>(u.arrays[k], u.index[i + kRowsAhead], u.width), u.width * sizeof(T));
       }
     }
-    if (!is_sparse || (slot < u.sampled && u.index[slot] == row)) {
-      const Real* gradient = reinterpret_cast<const Real*>(u.gradient) + slot++ * u.width;
-      update_row<kRule, true>(c, seed, u.width, gradient, at(0), at(1), at(2), at(3));
-    } else {
-      update_row<kRule, false, T, Real>(c, seed, u.width, nullptr, at(0), at(1), at(2), at(3));
+
+    if (is_sparse && (slot == u.sampled || u.index[slot] != row)) {
+      update_row<kRule, false, T, Real>(c, u.seed(row), u.width, nullptr, at(0), at(1), at(2),
+                                        at(3));
+      continue;
     }
+    if constexpr (sizeof(Narrow) > 2) {
+      update(row_of<Real>(u.gradient, slot, u.width), 0, u.width);
+    } else if (const int64_t place = u.factored.label_places[slot]; place >= 0) {
+      update(u.factored.label_rows + place * u.width, 0, u.width);
+    } else {
+      constexpr int64_t kPiece = 512;
+      float piece[kPiece];
+      for (int64_t first = 0; first < u.width; first += kPiece) {
+        const int64_t count = min_of(kPiece, u.width - first);
+        expand_row<Narrow>(u.factored, slot, u.width, first, count, piece, Lanes{});
+        update(piece, first, count);
+      }
+    }
+    ++slot;
   }
 }
 
 void run_range(const Update& u, int64_t begin, int64_t end) {
-  visit_update(u, [&](auto rule, auto element) {
-    update_rows<decltype(rule)::value, decltype(element)>(u, begin, end);
+  if (u.is_skipped()) return;
+  visit_update(u, [&](auto rule, auto stored, auto narrow) {
+    update_rows<decltype(rule)::value, decltype(stored), decltype(narrow)>(u, begin, end);
   });
 }
 

@@ -1,5 +1,5 @@
-// From a tile's cosines to their exponentials, in place. A block takes a sample's row, and keeps it
-// in registers between finding the maximum and using it, so each logit is read and written once.
+// The passes over a tile's cosines. A block takes a sample's row, and keeps it in registers between
+// finding the maximum and using it, so each logit is read once, and written at most once.
 #include "cuda/pack.h"
 #include "cuda/teams.cuh"
 
@@ -33,10 +33,9 @@ __device__ __forceinline__ Pack<Narrow, N> masked(Pack<Narrow, N> pack, int firs
 
 // Few tiles have a nearer class than those before them, so its column is seldom looked for.
 template <class Narrow, int N, class Row>
-__device__ __forceinline__ void find_nearest(const Exponentiate& p, int64_t sample,
-                                             const Row& row) {
+__device__ __forceinline__ void find_nearest(const Exponentiate& p, int64_t sample, const Row& row,
+                                             int count) {
   using Real = RealFor<Narrow>;
-  const int count = p.count;
   Real best = -INFINITY;
   row.visit([&](int k, const Pack<Narrow, N>& pack) {
 #pragma unroll
@@ -66,7 +65,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   constexpr int N = 16 / sizeof(Narrow);
   const Real scale = p.scale, threshold = p.filter_threshold;
   const auto is_filtered = [=](Real cosine) { return kFilters && cosine > threshold; };
-  const int count = p.count;
+  const int count = p.columns();
 
   for (int64_t sample = blockIdx.x; sample < p.samples; sample += gridDim.x) {
     Narrow* logits = row_of<Narrow>(p.logits, sample, p.padded);
@@ -74,7 +73,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     const int own = column >= 0 && column < count ? column : -1;
     const auto row = hold<ThreadBlock, kHeld>(
         p.padded / N, [=](int k) { return load_pack<Narrow, N>(logits + k * N); });
-    if constexpr (kPredicts) find_nearest<Narrow, N>(p, sample, row);
+    if constexpr (kPredicts) find_nearest<Narrow, N>(p, sample, row, count);
 
     Real highest = -1;
     row.visit([&](int k, const Pack<Narrow, N>& loaded) {
@@ -105,10 +104,51 @@ __global__ void __launch_bounds__(kMaxThreads)
   }
 }
 
+// Takes the row's cosines from the highest down, until one is not worth keeping. After the first
+// tiles, that is nearly always the first.
+template <class Narrow>
+__global__ void __launch_bounds__(kMaxThreads)
+    keep_nearest_kernel(const __grid_constant__ KeepNearest p) {
+  using Real = RealFor<Narrow>;
+  constexpr int N = 16 / sizeof(Narrow);
+  const int count = p.count;
+
+  for (int64_t sample = blockIdx.x; sample < p.samples; sample += gridDim.x) {
+    const Narrow* logits = row_of<Narrow>(p.logits, sample, p.padded);
+    const auto row = hold<ThreadBlock, kHeld>(
+        p.padded / N, [=](int k) { return load_pack<Narrow, N>(logits + k * N); });
+    Real taken = INFINITY;
+    int taken_column = -1;
+    while (true) {
+      Real best = -INFINITY;
+      int column = count;
+      row.visit([&](int k, const Pack<Narrow, N>& pack) {
+#pragma unroll
+        for (int e = 0; e < N; ++e) {
+          const Real cosine = widened(pack.at[e]);
+          const int place = k * N + e;
+          const bool is_left = cosine < taken || (cosine == taken && place > taken_column);
+          if (place < count && is_left && cosine > best) best = cosine, column = place;
+        }
+      });
+      taken = ThreadBlock::reduce(best, Max{});
+      if (!(taken > p.threshold<Real>(sample))) break;
+      // Past this barrier, every thread has read the threshold.
+      taken_column = -ThreadBlock::reduce(best == taken ? -column : -count, Max{});
+      if (threadIdx.x == 0) p.keep(sample, taken, taken_column);
+    }
+  }
+}
+
+template <class Narrow>
+int threads_for_row(int64_t padded) {
+  const int64_t warps = ceil_div(padded * sizeof(Narrow), 16 * kHeld * kWarp);
+  return min_of<int64_t>(warps * kWarp, kMaxThreads);
+}
+
 template <class Narrow, bool kPredicts>
 void launch_rows(const Exponentiate& p, Stream stream) {
-  const int64_t warps = ceil_div(p.padded * sizeof(Narrow), 16 * kHeld * kWarp);
-  const int threads = min_of<int64_t>(warps * kWarp, kMaxThreads);
+  const int threads = threads_for_row<Narrow>(p.padded);
   launch_kernel(p.filter_threshold != 0 ? exponentiate_kernel<Narrow, true, kPredicts>
                                         : exponentiate_kernel<Narrow, false, kPredicts>,
                 p.samples, threads, stream, p);
@@ -118,8 +158,16 @@ void launch_rows(const Exponentiate& p, Stream stream) {
 
 void launch(const Exponentiate& p, Stream stream) {
   visit_float(p.precision.narrow, [&](auto narrow) {
-    if (p.nearest) return launch_rows<decltype(narrow), true>(p, stream);
+    if (p.statistics.has_nearest()) return launch_rows<decltype(narrow), true>(p, stream);
     launch_rows<decltype(narrow), false>(p, stream);
+  });
+}
+
+void launch(const KeepNearest& p, Stream stream) {
+  visit_float(p.precision.narrow, [&](auto narrow) {
+    using Narrow = decltype(narrow);
+    launch_kernel(keep_nearest_kernel<Narrow>, p.samples, threads_for_row<Narrow>(p.padded), stream,
+                  p);
   });
 }
 

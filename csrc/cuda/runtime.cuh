@@ -61,14 +61,15 @@ void launch(const PrepareSamples& pass, Stream stream);
 void launch(const GatherCentres& pass, Stream stream);
 void launch(const Exponentiate& pass, Stream stream);
 void launch(const CombineRanks& pass, Stream stream);
-void launch(const TileFactors& pass, Stream stream);
-void launch(const StartUnitGradient& pass, Stream stream);
-void launch(const AddUnitGradient& pass, Stream stream);
-void launch(const WeighUnits& pass, Stream stream);
+void launch(const CrossEntropy& pass, Stream stream);
+void launch(const NextTile& pass, Stream stream);
 void launch(const ProjectCentres& pass, Stream stream);
 void launch(const AddOwnGradient& pass, Stream stream);
-void launch(const AddCommonGradient& pass, Stream stream);
 void launch(const ProjectEmbeddings& pass, Stream stream);
+void launch(const ExpandGradient& pass, Stream stream);
+void launch(const KeepNearest& pass, Stream stream);
+void launch(const FlagNonFinite& pass, Stream stream);
+void launch(const PrepareUpdate& pass, Stream stream);
 void launch(const Update& pass, Stream stream);
 
 }  // namespace pyshard::cuda

@@ -1,11 +1,13 @@
-// Runs core/sample_passes.h, with a warp for each sample.
+// The small passes: with a warp for each sample, or with one block for the whole of a pass.
+#include "core/loss.h"
 #include "core/sample_passes.h"
+#include "core/update.h"
 #include "cuda/teams.cuh"
 
 namespace pyshard::cuda {
 namespace {
 
-constexpr int kBlock = 256;
+constexpr int kBlock = 256, kMaxWholeBlock = 512;
 
 template <class Threads>
 struct Team {
@@ -58,26 +60,32 @@ void launch_samples(const P& pass, Stream stream) {
   });
 }
 
-template <class Real>
-__global__ void __launch_bounds__(kBlock) factors_kernel(const __grid_constant__ TileFactors pass) {
-  run_sample<Real, Real>(pass, 0, Team<ThreadBlock>{});
+template <class P, class Real>
+__global__ void __launch_bounds__(kMaxWholeBlock) whole_kernel(const __grid_constant__ P pass) {
+  run_whole<Real>(pass, Team<ThreadBlock>{});
+}
+
+template <class P>
+void launch_whole(const P& pass, int64_t items, Stream stream) {
+  const int threads = min_of<int64_t>((items / kWarp + 1) * kWarp, kMaxWholeBlock);
+  if (pass.real == Scalar::kFloat64) {
+    launch_kernel(whole_kernel<P, double>, 1, threads, stream, pass);
+  } else {
+    launch_kernel(whole_kernel<P, float>, 1, threads, stream, pass);
+  }
 }
 
 }  // namespace
 
 void launch(const PrepareSamples& pass, Stream stream) { launch_samples(pass, stream); }
 void launch(const CombineRanks& pass, Stream stream) { launch_samples(pass, stream); }
-void launch(const StartUnitGradient& pass, Stream stream) { launch_samples(pass, stream); }
-void launch(const AddUnitGradient& pass, Stream stream) { launch_samples(pass, stream); }
-void launch(const WeighUnits& pass, Stream stream) { launch_samples(pass, stream); }
+void launch(const NextTile& pass, Stream stream) { launch_samples(pass, stream); }
 void launch(const AddOwnGradient& pass, Stream stream) { launch_samples(pass, stream); }
-void launch(const AddCommonGradient& pass, Stream stream) { launch_samples(pass, stream); }
 void launch(const ProjectEmbeddings& pass, Stream stream) { launch_samples(pass, stream); }
+void launch(const ExpandGradient& pass, Stream stream) { launch_samples(pass, stream); }
 
-void launch(const TileFactors& pass, Stream stream) {
-  const bool is_double = pass.precision.stored == Scalar::kFloat64;
-  launch_kernel(is_double ? factors_kernel<double> : factors_kernel<float>, 1, kBlock, stream,
-                pass);
-}
+void launch(const CrossEntropy& pass, Stream stream) { launch_whole(pass, pass.samples, stream); }
+void launch(const FlagNonFinite& pass, Stream stream) { launch_whole(pass, pass.count, stream); }
+void launch(const PrepareUpdate& pass, Stream stream) { launch_whole(pass, 1, stream); }
 
 }  // namespace pyshard::cuda

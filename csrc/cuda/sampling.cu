@@ -15,6 +15,8 @@ __global__ void __launch_bounds__(kBlock) mark_kernel(const __grid_constant__ Ma
   constexpr int kWords = kChunk / 32;
   static_assert(kWords == kBlock);
   __shared__ unsigned is_label[kWords];  // A bit for each class.
+  __shared__ uint64_t key;
+  if (threadIdx.x == 0) key = p.make_key();
   for (int64_t chunk = blockIdx.x; chunk < p.size().items; chunk += gridDim.x) {
     const int64_t begin = chunk * kChunk, end = min_of(begin + kChunk, p.num_classes);
     is_label[threadIdx.x] = 0;
@@ -29,7 +31,8 @@ __global__ void __launch_bounds__(kBlock) mark_kernel(const __grid_constant__ Ma
 
     int count = 0;
     for (int place = threadIdx.x; place < end - begin; place += kBlock) {
-      const bool is_marked = (is_label[place / 32] >> place % 32 & 1) || p.is_drawn(begin + place);
+      const bool is_marked =
+          (is_label[place / 32] >> place % 32 & 1) || p.is_drawn(key, begin + place);
       p.marks[begin + place] = is_marked;
       count += is_marked;
     }
@@ -48,6 +51,12 @@ __global__ void __launch_bounds__(kBlock) list_kernel(const __grid_constant__ Li
     int64_t earlier = 0;
     for (int64_t i = threadIdx.x; i < chunk; i += kBlock) earlier += p.counts[i];
     int64_t slot = ThreadBlock::reduce(earlier, Sum{});
+    if (chunk == p.size().items - 1) {
+      const int64_t sampled = slot + p.counts[chunk];
+      if (threadIdx.x == 0 && p.sampled) *p.sampled = sampled;
+      for (int64_t i = sampled + threadIdx.x; i < p.capacity; i += kBlock)
+        p.index[i] = p.num_classes;
+    }
 
     const int64_t begin = chunk * kChunk + warp * kStretch;
     const int64_t end = min_of(begin + kStretch, p.num_classes);
@@ -62,7 +71,7 @@ __global__ void __launch_bounds__(kBlock) list_kernel(const __grid_constant__ Li
       const bool is_marked = first + lane < end && p.marks[first + lane];
       const unsigned marked = __ballot_sync(kAllLanes, is_marked);
       const int64_t own_slot = slot + __popc(marked & ((1u << lane) - 1));
-      if (is_marked && own_slot < p.sampled) p.index[own_slot] = first + lane;
+      if (is_marked && own_slot < p.capacity) p.index[own_slot] = first + lane;
       slot += __popc(marked);
     }
   }

@@ -34,6 +34,18 @@ struct Warp {
     }
     return value;
   }
+
+  // As the function of this name for one thread, in a fifth as many dependent loads.
+  __device__ static int64_t first_not_below(const int64_t* values, int64_t count, int64_t value) {
+    int64_t low = 0, high = count;
+    while (low < high) {
+      const int64_t stride = ceil_div(high - low, kWarp);
+      const int64_t probe = low + (lane_number() + 1) * stride - 1;
+      low += stride * __popc(__ballot_sync(kAllLanes, probe < high && values[probe] < value));
+      high = min_of(low + stride - 1, high);
+    }
+    return low;
+  }
 };
 
 // Of whole warps.

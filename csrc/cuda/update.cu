@@ -1,62 +1,149 @@
 // The optimizer's step. A warp takes a row, in packs where they are aligned.
 #include "cuda/pack.h"
-#include "cuda/runtime.cuh"
+#include "cuda/teams.cuh"
 
 namespace pyshard::cuda {
 namespace {
 
 constexpr int kBlock = 256;
 
+// A pack of the centres and of each array of their state, at one place in a row.
 template <Rule kRule, class T, int N>
-__device__ __forceinline__ void update_row(const Update& u, int64_t visit) {
-  using Real = RealFor<T>;
-  constexpr int kArrays = array_count(kRule);
-  int64_t row = visit, slot = visit;
-  if (u.index && u.every_row) {
-    slot = first_not_below(u.index, u.sampled, row);
-    if (slot == u.sampled || u.index[slot] != row) slot = -1;
-  } else if (u.index) {
-    row = u.index[visit];
+struct Packs {
+  Pack<T, N> of[array_count(kRule)];
+
+  __device__ __forceinline__ static Packs load(const Update& u, int64_t row, int column) {
+    Packs packs;
+#pragma unroll
+    for (int k = 0; k < array_count(kRule); ++k) {
+      packs.of[k] = load_pack<T, N>(row_of<T>(u.arrays[k], row, u.width) + column);
+    }
+    return packs;
   }
-  const auto c = narrowed<Real>(u);
-  const auto seed = static_cast<uint32_t>(hash64(u.key, u.first_class + row));
-  for (int64_t column = lane_number() * N; column < u.width; column += kWarp * N) {
-    const int64_t offset = (row * u.width + column) * sizeof(T);
+
+  // `gradient(e)` is that of element e.
+  template <class Real, class Gradient>
+  __device__ __forceinline__ void update(const Update& u, const Coefficients<Real>& c, int64_t row,
+                                         int column, uint32_t seed, Gradient gradient) const {
     Pack<T, N> values[kMaxArrays]{};
-    Pack<Real, N> gradient{};
 #pragma unroll
-    for (int k = 0; k < kArrays; ++k) values[k] = load_pack<T, N>(u.arrays[k] + offset);
-    if (slot >= 0) {
-      gradient = load_pack<Real, N>(u.gradient + (slot * u.width + column) * sizeof(Real));
+    for (int k = 0; k < array_count(kRule); ++k) values[k] = of[k];
+#pragma unroll
+    for (int e = 0; e < N; ++e) {
+      update_element<kRule>(c, seed + static_cast<uint32_t>(column + e), gradient(e),
+                            values[0].at[e], values[1].at[e], values[2].at[e], values[3].at[e]);
     }
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      update_element<kRule>(c, seed + static_cast<uint32_t>(column + i), gradient.at[i],
-                            values[0].at[i], values[1].at[i], values[2].at[i], values[3].at[i]);
+    for (int k = 0; k < array_count(kRule); ++k) {
+      store_pack(row_of<T>(u.arrays[k], row, u.width) + column, values[k]);
     }
-#pragma unroll
-    for (int k = 0; k < kArrays; ++k) store_pack(u.arrays[k] + offset, values[k]);
+  }
+};
+
+// From a row of the gradient as it is, or with none from zeros.
+template <Rule kRule, class T, int N, class Real>
+__device__ __forceinline__ void update_row(const Update& u, const Coefficients<Real>& c,
+                                           int64_t row, const Real* gradient) {
+  const uint32_t seed = u.seed(row);
+  for (int column = lane_number() * N; column < u.width; column += kWarp * N) {
+    const auto packs = Packs<kRule, T, N>::load(u, row, column);
+    Pack<Real, N> values{};
+    if (gradient) values = load_pack<Real, N>(gradient + column);
+    packs.update(u, c, row, column, seed, [&](int e) { return values.at[e]; });
   }
 }
 
-template <Rule kRule, class T, int N>
+template <Rule kRule, class T, class Narrow, int N>
+struct PacksAndProduct {
+  Packs<kRule, T, N> packs;
+  Pack<Narrow, N> product;
+};
+
+// From a row of the 16-bit product. Its gradient also takes the unit centre of the forward pass,
+// which is made again from the centre at hand, to save reading it. Only a centre that has changed
+// since then, as its checksum shows, has it read.
+template <Rule kRule, class T, class Narrow, int N>
+__device__ __forceinline__ void project_and_update_row(const Update& u,
+                                                       const Coefficients<float>& c, int64_t row,
+                                                       int64_t slot) {
+  using Held = PacksAndProduct<kRule, T, Narrow, N>;
+  const Narrow* product = row_of<Narrow>(u.factored.products, slot, u.width);
+  const auto held = hold<Warp, N == 8 ? 2 : 4>(u.width / N, [&](int k) {
+    return Held{Packs<kRule, T, N>::load(u, row, k * N), load_pack<Narrow, N>(product + k * N)};
+  });
+  const RowFactors factors(u.factored, slot);
+  const uint64_t expected = u.factored.checksums[slot];
+
+  uint64_t checksum = 0;
+  held.visit([&](int k, const Held& each) {
+#pragma unroll
+    for (int e = 0; e < N; ++e) checksum += checksum_term(each.packs.of[0].at[e], k * N + e);
+  });
+  const bool has_changed = Warp::reduce(checksum, Sum{}) != expected;
+
+  const uint32_t seed = u.seed(row);
+  held.visit([&](int k, const Held& each) {
+    Pack<Narrow, N> unit;
+    if (has_changed) {
+      unit = load_pack<Narrow, N>(row_of<Narrow>(u.factored.centres, slot, u.width) + k * N);
+    } else {
+#pragma unroll
+      for (int e = 0; e < N; ++e) {
+        unit.at[e] = convert<Narrow>(widened(each.packs.of[0].at[e]) * factors.inverse_norm);
+      }
+    }
+    each.packs.update(u, c, row, k * N, seed, [&](int e) {
+      return factors.value(k * N + e, each.product.at[e], unit.at[e]);
+    });
+  });
+}
+
+template <Rule kRule, class T, class Narrow, int N>
 __global__ void __launch_bounds__(kBlock) update_kernel(const __grid_constant__ Update u) {
+  using Real = RealFor<T>;
+  if (u.is_skipped()) return;
+  const auto c = *static_cast<const Coefficients<Real>*>(u.coefficients);
   for (int64_t i = warp_number(); i < u.size().items; i += warp_count()) {
-    update_row<kRule, T, N>(u, i);
+    int64_t row = i, slot = i;
+    if (u.index && u.every_row) {
+      slot = Warp::first_not_below(u.index, u.sampled, row);
+      if (slot == u.sampled || u.index[slot] != row) slot = -1;
+    } else if (u.index) {
+      row = u.index[i];
+      if (row == u.rows) return;  // The rest is padding.
+    }
+
+    const Real* gradient = nullptr;
+    if constexpr (sizeof(Narrow) > 2) {
+      if (slot >= 0) gradient = row_of<Real>(u.gradient, slot, u.width);
+    } else if (slot >= 0) {
+      const int64_t place = u.factored.label_places[slot];
+      if (place < 0) {
+        project_and_update_row<kRule, T, Narrow, N>(u, c, row, slot);
+        continue;
+      }
+      gradient = u.factored.label_rows + place * u.width;
+    }
+    update_row<kRule, T, N>(u, c, row, gradient);
   }
 }
 
 }  // namespace
 
 void launch(const Update& u, Stream stream) {
-  visit_update(u, [&](auto rule, auto element) {
-    using T = decltype(element);
+  visit_update(u, [&](auto rule, auto stored, auto narrow) {
+    using T = decltype(stored);
+    using Narrow = decltype(narrow);
     constexpr Rule kRule = decltype(rule)::value;
     constexpr int N = 16 / sizeof(T);
-    bool has_packs = u.width % N == 0 && is_aligned(u.gradient, N * sizeof(RealFor<T>));
-    for (const char* array : u.arrays) has_packs = has_packs && is_aligned(array, 16);
-    launch_kernel(has_packs ? update_kernel<kRule, T, N> : update_kernel<kRule, T, 1>,
-                  ceil_div(u.size().items, kBlock / kWarp), kBlock, stream, u);
+    bool is_packed = has_packs<RealFor<T>, N>(u.gradient, u.width) &&
+                     has_packs<float, N>(u.factored.label_rows, u.width) &&
+                     has_packs<Narrow, N>(u.factored.products, u.width) &&
+                     has_packs<Narrow, N>(u.factored.centres, u.width);
+    for (const char* array : u.arrays) is_packed = is_packed && has_packs<T, N>(array, u.width);
+    launch_kernel(
+        is_packed ? update_kernel<kRule, T, Narrow, N> : update_kernel<kRule, T, Narrow, 1>,
+        ceil_div(u.size().items, kBlock / kWarp), kBlock, stream, u);
   });
 }
 

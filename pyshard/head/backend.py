@@ -1,21 +1,24 @@
-"""What the head needs of a framework, and the native way to run its passes."""
+"""What the head needs of a framework."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, Protocol
 
-from pyshard import _C
-from pyshard.head.arrays import Arrays
+from numpy.typing import NDArray
+
 from pyshard.head.passes import Array
-from pyshard.resharding.frameworks import Framework
 
 Side = Literal["left", "right"] | None
 
 
-class Backend(Arrays, Protocol):
-    """A framework on one device. Dtypes go by name, such as "float32"."""
+class Backend(Protocol):
+    """A framework on one device and its current stream. Dtypes go by name, such as "float32"."""
 
     @property
     def is_host(self) -> bool: ...
+
+    @property
+    def runs_ahead(self) -> bool:
+        """Whether a step leaves what it finds out on the device, so as never to wait for it."""
 
     def empty(self, shape: Sequence[int], dtype: str) -> Array: ...
 
@@ -27,10 +30,21 @@ class Backend(Arrays, Protocol):
     def run(self, work: Any) -> None:
         """One of the records of `passes`."""
 
+    # The few operations on small arrays that frameworks spell differently.
 
-def run_natively(work: Any, framework: Framework, array_type: type, queue: _C.Queue) -> None:
-    fields = {}
-    for name in work.__slots__:
-        value = getattr(work, name)
-        fields[name] = framework.view(value, 0, name) if isinstance(value, array_type) else value
-    _C.run_pass(type(work).__name__, fields, queue)
+    def cast(self, array: Array, dtype: str) -> Array:
+        """On this backend's device."""
+
+    def from_host(self, array: NDArray[Any]) -> Array: ...
+
+    def to_host(self, array: Array) -> NDArray[Any]:
+        """The only method that waits for the device."""
+
+    def concatenate(self, parts: Sequence[Array], axis: int = 0) -> Array: ...
+
+    def column_sums(self, matrix: Array, dtype: str) -> Array: ...
+
+    def take_along(self, array: Array, index: Array, axis: int) -> Array: ...
+
+    def highest(self, matrix: Array, count: int) -> tuple[Array, Array]:
+        """Of each row, in descending order, with their columns."""

@@ -1,18 +1,20 @@
-"""From each rank's batch to the global one and its sample: one collective, and one wait."""
+"""From each rank's batch to the global one, with no wait for the device.
+
+The hosts first tell each other what they know already: the sizes, and whether anything is wrong.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from functools import lru_cache
+from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
 from numpy.typing import NDArray
 
-from pyshard.errors import ArgumentError, ArgumentTypeError, PyshardError
-from pyshard.head import packets, sampling
+from pyshard.errors import ArgumentError, ArgumentTypeError, PyshardError, warn
 from pyshard.head.backend import Backend
+from pyshard.head.faults import Faults, wrong_label
 from pyshard.head.keys import key
-from pyshard.head.packets import HEADER_LENGTH, Header
 from pyshard.head.passes import Array
 from pyshard.head.shard import Shard
 from pyshard.head.team import Team
@@ -23,7 +25,7 @@ from pyshard.resharding.dtypes import dtype_name
 _EXACT_UP_TO = {"bfloat16": 2**8, "float16": 2**11, "float32": 2**24, "float64": 2**53}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(slots=True, kw_only=True)
 class Request:
     """One rank's call. The arguments are as the user gave them, and not yet checked."""
 
@@ -33,54 +35,48 @@ class Request:
     details: bool = False
     ignore_index: int | None = None
     # What else all ranks must agree on, in words.
-    purpose: str = ""
+    purpose: str
     # Raises if another argument is wrong.
-    check: Callable[[], object] = bool
+    check: Callable[[], object]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(slots=True, kw_only=True)
 class GlobalBatch:
     ranks: Team
-    samples: Partition
+    # Of each rank's part.
+    sizes: list[int]
     embeddings: Array
     labels: Array
-    needs_gradient: bool
-    # This rank's sampled classes, counted from its first. None is all.
-    index: Array | None
     # None if no rank has any.
     weights: Array | None
-    # On the host. None unless a sample is ignored.
-    is_counted: NDArray[np.bool_] | None
+    needs_gradient: bool
     wants_details: bool
 
     @property
     def own(self) -> slice:
-        rows = self.samples.range(self.ranks.rank)
-        return slice(rows.start, rows.stop)
+        start = sum(self.sizes[: self.ranks.rank])
+        return slice(start, start + self.sizes[self.ranks.rank])
 
     def return_gradient(self, gradient: Array) -> Array:
         """From this rank's share of every sample's gradient to the whole of its own samples'."""
-        if self.ranks.size == 1 or not any(self.samples.sizes):
+        if self.ranks.size == 1 or not any(self.sizes):
             return gradient
-        return self.ranks.sum_own_rows(gradient, self.samples)
+        return self.ranks.sum_own_rows(gradient, Partition(self.sizes))
 
 
-@dataclass(frozen=True)
-class Exchanged:
-    """Every rank's batch, along a first axis, cut or padded to one length."""
+class Header(NamedTuple):
+    """What a host tells the others of its call."""
 
-    headers: Array | None  # None where there is only our own.
-    labels: Array
-    embeddings: Array
-
-
-@dataclass(frozen=True)
-class _Report:
-    """What the host must know before it can go on."""
-
-    headers: list[Header]
-    labels: NDArray[np.int64]
-    sampled: int
+    fingerprint: int  # A hash of the settings that all ranks must share.
+    # A hash of the centres if they were just loaded from a state dict, or else 0.
+    unverified: int
+    has_seen_fault: int
+    is_refused: int = 0
+    size: int = 0
+    needs_gradient: int = 0
+    # If any rank has weights or wants details, all take part.
+    has_weights: int = 0
+    wants_details: int = 0
 
 
 def holds_every_label(dtype: Any, num_classes: int) -> bool:
@@ -88,131 +84,155 @@ def holds_every_label(dtype: Any, num_classes: int) -> bool:
     return num_classes - 1 <= _EXACT_UP_TO.get(dtype_name(dtype), 0)
 
 
-def _is_float(tensor: Array) -> bool:
-    return dtype_name(tensor.dtype).startswith(("float", "bfloat"))
+@lru_cache
+def _is_of_kind(dtype: Any, *prefixes: str) -> bool:
+    return dtype_name(dtype).startswith(prefixes)
+
+
+@lru_cache
+def _fingerprint(settings: str) -> int:
+    return key(settings) >> 1
+
+
+def _require_in_range(labels: NDArray[Any], ignore_index: int | None, num_classes: int) -> None:
+    if labels.size and (labels.min() < 0 or labels.max() >= num_classes):
+        for label in labels[(labels < 0) | (labels >= num_classes)].tolist():
+            if label != ignore_index:
+                raise wrong_label(label, num_classes, "the batch has")
+
+
+def _warn_of_equal_shards(headers: Sequence[Header]) -> None:
+    first_with: dict[int, int] = {}
+    for rank, header in enumerate(headers):
+        if header.unverified and first_with.setdefault(header.unverified, rank) != rank:
+            warn(
+                f"Ranks {first_with[header.unverified]} and {rank} have loaded the same centres, "
+                "though they hold different classes. If one rank's state dict was loaded on all, "
+                "the other ranks' centres are lost. Save and load a state dict for each rank, or "
+                "use pyshard.save_training_state and load_training_state."
+            )
+            return
+
+
+def _all_rows(own: list[Array], sizes: list[int], ranks: Team, backend: Backend) -> list[Array]:
+    """A collective call. For each of this rank's arrays, all ranks' one after another."""
+    size, longest = sizes[ranks.rank], max(sizes)
+    if longest == 0:
+        return own
+    if size < longest:
+        padded = [backend.zeros([longest, *x.shape[1:]], dtype_name(x.dtype)) for x in own]
+        for array, rows in zip(padded, own, strict=True):
+            if size:
+                array[:size] = rows
+        own = padded
+    gathered = ranks.gather_each(own)
+    if min(sizes) == longest:
+        return [array.flatten(0, 1) for array in gathered]
+    parts = [(rank, count) for rank, count in enumerate(sizes) if count]
+    return [backend.concatenate([x[rank, :count] for rank, count in parts]) for x in gathered]
 
 
 class Gatherer(ABC):
-    """A framework's subclass moves the arrays."""
+    """A framework's subclass knows its tensors."""
 
     tensor_type: ClassVar[type[Any]]
 
-    def __init__(self) -> None:
-        self._capacity = 0
-
     @abstractmethod
     def _device(self, tensor: Array) -> Any: ...
+
+    @abstractmethod
+    def _is_on_host(self, tensor: Array) -> bool: ...
 
     @abstractmethod
     def _needs_gradient(self, embeddings: Array) -> bool: ...
 
     @abstractmethod
     def _converted(self, embeddings: Array, labels: Array, weight: Array) -> tuple[Array, Array]:
-        """Real embeddings with no gradient, and a vector of int64, both on the weight's device."""
-
-    @abstractmethod
-    def _replaced(self, labels: Array, old: int, new: int) -> Array: ...
-
-    @abstractmethod
-    def _exchange(self, header: Header, labels: Array, embeddings: Array, ranks: Any) -> Exchanged:
-        """Packets of `_capacity` rows, between several ranks."""
-
-    @abstractmethod
-    def _joined(self, parts: list[Array]) -> Array:
-        """Along the first axis."""
-
-    @abstractmethod
-    def _on_host(self, numbers: Array) -> NDArray[np.int64]: ...
+        """Real embeddings with no gradient, and a vector of int64: compact, beside `weight`."""
 
     def __call__(
         self,
         request: Request,
         weight: Array,
         shard: Shard[Any],
-        draw: sampling.Draw | None,
         backend: Backend,
         *,
+        faults: Faults | None = None,
         unverified: int = 0,
     ) -> GlobalBatch:
         """A collective call. One rank's wrong batch raises the same error on all."""
         ranks, num_classes = shard.ranks, shard.partition.num_classes
-        use = "unsampled" if draw is None else "sampled"
-        settings = (
-            f"{num_classes} x {weight.shape[1]} {use} {weight.dtype} centres{request.purpose}"
+        headers = self._headers(request, weight, shard, backend, faults, unverified)
+        if faults is not None and any(each.has_seen_fault for each in headers):
+            ranks.together(lambda: faults.report(num_classes))
+
+        sizes = [each.size for each in headers]
+        arrays = list(self._converted(request.embeddings, request.labels, weight))
+        has_weights = any(each.has_weights for each in headers) and any(sizes)
+        if has_weights:
+            real, size = dtype_name(arrays[0].dtype), sizes[ranks.rank]
+            if request.weights is None or size == 0:
+                arrays.append(backend.zeros([size], real) + 1)
+            else:
+                arrays.append(backend.cast(request.weights.detach(), real).flatten().contiguous())
+        if ranks.size > 1:
+            arrays = _all_rows(arrays, sizes, ranks, backend)
+        return GlobalBatch(
+            ranks=ranks,
+            sizes=sizes,
+            embeddings=arrays[0],
+            labels=arrays[1],
+            weights=arrays[2] if has_weights else None,
+            needs_gradient=any(each.needs_gradient for each in headers),
+            wants_details=any(each.wants_details for each in headers),
         )
-        fingerprint = key(settings) >> 1
+
+    def _headers(
+        self,
+        request: Request,
+        weight: Array,
+        shard: Shard[Any],
+        backend: Backend,
+        faults: Faults | None,
+        unverified: int,
+    ) -> list[Header]:
+        """A collective call, between the hosts alone."""
+        ranks, num_classes = shard.ranks, shard.partition.num_classes
+        settings = f"{num_classes} x {weight.shape[1]} {weight.dtype} centres {request.purpose}"
+        known = _fingerprint(settings), unverified, int(faults is not None and faults.is_seen())
         try:
-            self._check(request, weight, num_classes)
-            header = Header(
+            self._check(request, weight, num_classes, backend)
+            own = Header(
+                *known,
                 size=request.embeddings.shape[0],
                 needs_gradient=int(self._needs_gradient(request.embeddings)),
-                fingerprint=fingerprint,
-                unverified=unverified,
                 has_weights=int(request.weights is not None),
                 wants_details=int(bool(request.details)),
             )
-            own = request.embeddings, request.labels
         except PyshardError:
             if ranks.size == 1:
                 raise
-            header = Header(packets.REFUSED, 0, fingerprint, unverified)
-            own = backend.empty([0, weight.shape[1]], "float32"), backend.empty([0], "int64")
-        own_embeddings, own_labels = self._converted(*own, weight)
-        if request.ignore_index is not None:
-            own_labels = self._replaced(own_labels, request.ignore_index, packets.IGNORED)
+            own = Header(*known, is_refused=1)
+        if ranks.size == 1:
+            return [own]
 
-        while True:
-            if ranks.size == 1:
-                exchanged = Exchanged(None, own_labels[None], own_embeddings[None])
-            else:
-                exchanged = self._exchange(header, own_labels, own_embeddings, ranks)
-            marks = None
-            if draw is not None:
-                marks = sampling.mark_sample(draw, exchanged.labels.flatten(), shard, backend)
-            report = self._report(header, exchanged, marks)
-            sizes = [each.size for each in report.headers]
-            if any(each.fingerprint != fingerprint for each in report.headers):
-                kinds = " and ".join(dict.fromkeys(ranks.gather_objects(settings)))
-                raise ArgumentError(f"Every rank's head must be the same, but they have {kinds}.")
-            if packets.REFUSED in sizes:
-                ranks.together(lambda: self._check(request, weight, num_classes))
-            self._capacity = packets.next_capacity(self._capacity, sizes)
-            if max(sizes) <= exchanged.labels.shape[1]:
-                break
+        headers = [Header(*row) for row in ranks.gather_integers(own)]
+        if any(each.fingerprint != own.fingerprint for each in headers):
+            kinds = " and ".join(dict.fromkeys(ranks.gather_objects(settings)))
+            raise ArgumentError(f"Every rank's head must be the same, but they have {kinds}.")
+        if any(each.is_refused for each in headers):
+            ranks.together(lambda: self._check(request, weight, num_classes, backend))
+        _warn_of_equal_shards(headers)
+        return headers
 
-        packets.require_valid_labels(report.labels, sizes, num_classes)
-        packets.warn_of_equal_shards(report.headers)
-        is_counted = packets.without_padding(report.labels, sizes) != packets.IGNORED
-        weights = None
-        if any(each.has_weights for each in report.headers) and any(sizes):
-            real = dtype_name(own_embeddings.dtype)
-            weights = self._all_weights(request.weights, sizes, real, ranks, backend)
-        return GlobalBatch(
-            ranks=ranks,
-            samples=Partition(sizes),
-            embeddings=self._without_padding(exchanged.embeddings, sizes),
-            labels=self._without_padding(exchanged.labels, sizes),
-            needs_gradient=any(each.needs_gradient for each in report.headers),
-            index=sampling.list_sample(marks, report.sampled, backend) if marks else None,
-            weights=weights,
-            is_counted=None if is_counted.all() else is_counted,
-            wants_details=any(each.wants_details for each in report.headers),
-        )
-
-    def _all_weights(
-        self, own: Array | None, sizes: list[int], real: str, ranks: Team, backend: Backend
-    ) -> Array:
-        """A collective call. Those of a rank that has none are 1."""
-        padded = backend.zeros([max(sizes)], real)
-        if size := sizes[ranks.rank]:
-            padded[:size] = 1.0 if own is None else backend.cast(own.detach(), real).flatten()
-        return self._without_padding(ranks.gather(padded), sizes)
-
-    def _check(self, request: Request, weight: Array, num_classes: int) -> None:
+    def _check(self, request: Request, weight: Array, num_classes: int, backend: Backend) -> None:
         request.check()
         self._check_samples(request.embeddings, request.labels, weight, num_classes)
         if request.weights is not None:
             self._check_weights(request.weights, request.embeddings.shape[0])
+        # Otherwise the device checks them.
+        if request.labels.shape[0] and (not backend.runs_ahead or self._is_on_host(request.labels)):
+            _require_in_range(backend.to_host(request.labels), request.ignore_index, num_classes)
 
     def _check_weights(self, weights: Any, size: int) -> None:
         if not isinstance(weights, self.tensor_type):
@@ -234,14 +254,15 @@ class Gatherer(ABC):
                 f"embeddings must have shape (batch, {weight.shape[1]}), the head's embedding "
                 f"size, got {tuple(embeddings.shape)}."
             )
-        if not _is_float(embeddings):
+        if not _is_of_kind(embeddings.dtype, "float", "bfloat"):
             raise ArgumentTypeError(f"embeddings must be floats, got {embeddings.dtype}.")
         if (device := self._device(embeddings)) != (own_device := self._device(weight)):
             raise ArgumentError(f"embeddings are on {device}, but the head is on {own_device}.")
         size, shape = embeddings.shape[0], tuple(labels.shape)
-        if 0 not in shape and not dtype_name(labels.dtype).startswith(("int", "uint")):
+        if 0 not in shape and not _is_of_kind(labels.dtype, "int", "uint"):
             problem = f"labels must be integers, got {labels.dtype}"
-            if _is_float(labels) and not holds_every_label(labels.dtype, num_classes):
+            is_float = _is_of_kind(labels.dtype, "float", "bfloat")
+            if is_float and not holds_every_label(labels.dtype, num_classes):
                 raise ArgumentTypeError(
                     f"{problem}, which cannot tell {num_classes} classes apart. They may have been "
                     "rounded already, so keep them as int64 from the dataset on."
@@ -251,24 +272,3 @@ class Gatherer(ABC):
             raise ArgumentError(
                 f"labels must have shape ({size},), one for each embedding, got {shape}."
             )
-
-    def _report(self, own: Header, exchanged: Exchanged, marks: sampling.Marks | None) -> _Report:
-        """The step's one wait for the device."""
-        parts = [exchanged.labels.flatten()]
-        if exchanged.headers is not None:
-            parts.append(exchanged.headers.flatten())
-        if marks is not None:
-            parts.append(marks.counts)
-        numbers = self._on_host(self._joined(parts))
-
-        labels, rest = numbers[: len(parts[0])], numbers[len(parts[0]) :]
-        headers = [own]
-        if exchanged.headers is not None:
-            rows, rest = rest[: len(parts[1])], rest[len(parts[1]) :]
-            headers = [Header(*row) for row in rows.reshape(-1, HEADER_LENGTH).tolist()]
-        return _Report(headers, labels.reshape(exchanged.labels.shape), sampled=int(rest.sum()))
-
-    def _without_padding(self, padded: Array, sizes: list[int]) -> Array:
-        if min(sizes) == padded.shape[1]:
-            return padded.flatten(0, 1).contiguous()
-        return self._joined([padded[rank, :size] for rank, size in enumerate(sizes)]).contiguous()

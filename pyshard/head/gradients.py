@@ -1,167 +1,174 @@
 """The backward pass of `softmax`, over the same tiles."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from pyshard.head import passes
-from pyshard.head.batch import GlobalBatch
-from pyshard.head.passes import Array
-from pyshard.head.softmax import Saved, Step, Tiles, exponentiate
+from pyshard.head import passes, tiles
+from pyshard.head.backend import Backend
+from pyshard.head.passes import Array, FactoredGradient
+from pyshard.head.softmax import Saved, Tiles, Totals
 from pyshard.head.tiles import Tile
 
 
+class Upstream(NamedTuple):
+    """What autograd brings. The last two come only through a user's margin."""
+
+    d_loss: Array
+    d_cosines: Array | None = None
+    d_norms: Array | None = None
+
+
 class CentreGradient(NamedTuple):
-    rows: Array
+    # With a row for each slot. It is factored after 16-bit products.
+    rows: Array | FactoredGradient
     row_norms: Array
 
 
-class _Backward:
-    """One backward pass. After `run`, it holds the gradients that were asked for."""
+def expand(rows: Array | FactoredGradient, backend: Backend) -> Array:
+    """The gradient's rows as one real array."""
+    if not isinstance(rows, FactoredGradient):
+        return rows
+    out = backend.empty([rows.factors.shape[0], rows.products.shape[1]], "float32")
+    backend.run(passes.ExpandGradient(factored=rows, rows=out))
+    return out
 
-    def __init__(self, step: Step, saved: Saved, *, of_units: bool, of_centres: bool) -> None:
-        self._step, self._saved = step, saved
-        self._tiles = Tiles(step, saved.weight, saved.sample_index, saved.units.shape[0])
-        backend, size, width = step.backend, self._tiles.batch_size, self._tiles.width
-        self._factors = backend.empty([size], step.real)
-        self._largest = backend.empty([1], step.real)
-        self._narrow_samples = backend.empty([size, width], step.narrow)
+
+class _CentresPart:
+    """Puts the centres' gradient together, a tile at a time."""
+
+    def __init__(self, work: Tiles, saved: Saved, totals: Totals, upstream: Upstream) -> None:
+        self._work, self._saved, self._totals, self._upstream = work, saved, totals, upstream
+        step, backend = work.step, work.step.backend
+        self.weighed = backend.empty([work.batch_size, work.width], step.narrow)
+        self._products = step.allocate.products([tiles.padded(work.slots), work.width], step.narrow)
+        self._row_norms = backend.empty([work.slots], step.real)
         # From label smoothing, the same for every unit centre.
-        self._d_every_unit_centre: Array | None = None
-
-        # This rank's share of the gradient of every sample's unit vector.
-        self.d_units: Array | None = backend.empty([size, width], step.real) if of_units else None
-        self.d_centres: CentreGradient | None = None
-        sampled = self._tiles.sampled
-        if of_centres and size == 0:
-            self.d_centres = CentreGradient(
-                backend.zeros([sampled, width], step.real), backend.zeros([sampled], step.real)
-            )
-        elif of_centres:
-            self.d_centres = CentreGradient(
-                step.allocate_rows([sampled, width], step.real), backend.empty([sampled], step.real)
-            )
-
-    def run(self, d_others: Array, d_cosines: Array, d_means: Array | None) -> None:
-        saved, backend = self._saved, self._step.backend
-        if self.d_units is not None:
-            backend.run(
-                passes.StartUnitGradient(
-                    weight=saved.weight,
-                    classes=saved.classes,
-                    d_cosines=d_cosines,
-                    d_units=self.d_units,
-                )
-            )
-        if d_means is not None:
-            d_sums = (d_means * saved.share)[:, None]
-            self._d_every_unit_centre = (d_sums * saved.units).sum(0)
-            if self.d_units is not None:
-                self.d_units = self.d_units + d_sums * saved.centre_sum
-        for number, tile in enumerate(self._tiles.all):
-            self._add_tile(number, tile, d_others)
-        if self.d_centres is not None:
-            backend.run(
-                passes.AddOwnGradient(
-                    weight=saved.weight,
-                    units=saved.units,
-                    classes=saved.classes,
-                    slots=saved.slots,
-                    d_cosines=d_cosines,
-                    rows=self.d_centres.rows,
-                    row_norms=self.d_centres.row_norms,
-                )
+        self._common = None
+        if step.label_smoothing:
+            d_sums = upstream.d_loss * totals.results[passes.SUM_SLOPE]
+            self._common = (d_sums[:, None] * saved.units).sum(0)
+        self._factored = None
+        if work.is_factored:
+            self._factored = FactoredGradient(
+                products=self._products,
+                centres=saved.centres,
+                inverse_norms=saved.inverse_norms,
+                checksums=saved.checksums,
+                common=self._common,
+                factors=backend.empty([work.slots, 2], step.real),
+                label_rows=backend.empty([work.batch_size, work.width], step.real),
+                label_places=backend.empty([work.slots], "int64"),
             )
 
-    def _add_tile(self, number: int, tile: Tile, d_others: Array) -> None:
-        step, saved = self._step, self._saved
-        centres = self._tiles.gather(tile)
-        exponentials = self._tiles.logits(tile, saved.kept_logits)
-        if number < saved.kept_peaks.shape[0]:
-            peaks = saved.kept_peaks[number]
-        else:
-            peaks = step.backend.empty([self._tiles.batch_size], step.real)
-            exponentiate(step, saved, tile, centres, exponentials, peaks, tally=None)
-        step.backend.run(
-            passes.TileFactors(
-                d_others=d_others,
-                others=saved.others,
-                peaks=peaks,
-                scale=step.scale,
-                factors=self._factors,
-                largest=self._largest,
-            )
-        )
-        if self.d_units is not None:
-            self._add_to_units(exponentials, centres)
-        if self.d_centres is not None:
-            # The unit centres have served, so the product takes their memory.
-            self._set_rows(tile, exponentials, product=centres, gradient=self.d_centres)
-
-    def _add_to_units(self, exponentials: Array, centres: Array) -> None:
-        backend, product = self._step.backend, self._narrow_samples
-        backend.multiply(exponentials, centres, product)
-        backend.run(
-            passes.AddUnitGradient(product=product, factors=self._factors, d_units=self.d_units)
-        )
-
-    def _set_rows(
-        self, tile: Tile, exponentials: Array, product: Array, gradient: CentreGradient
-    ) -> None:
-        backend, weighed = self._step.backend, self._narrow_samples
-        backend.run(
-            passes.WeighUnits(
-                units=self._saved.units, factors=self._factors, largest=self._largest, out=weighed
-            )
-        )
-        backend.multiply(exponentials, weighed, product, transposed="left")
-        weight, index = self._tiles.stored(tile)
-        rows, norms = (each[tile.start : tile.stop] for each in gradient)
+    def add_tile(self, tile: Tile, centres: Array, exponentials: Array) -> None:
+        """`weighed` must be this tile's."""
+        backend, product = self._work.step.backend, self._work.part(self._products, tile)
+        backend.multiply(exponentials, self.weighed, product, transposed="left")
         backend.run(
             passes.ProjectCentres(
-                weight=weight,
-                index=index,
+                first_slot=tile.start,
+                count=tile.size,
+                centres=centres,
                 product=product,
-                largest=self._largest,
-                rows=rows,
-                row_norms=norms,
+                inverse_norms=self._saved.inverse_norms,
+                d_loss=self._upstream.d_loss,
+                largest=self._totals.largest,
+                common=self._common,
+                row_norms=self._row_norms,
+                factored=self._factored,
             )
         )
-        if (d_unit := self._d_every_unit_centre) is not None:
-            backend.run(
-                passes.AddCommonGradient(
-                    weight=weight, index=index, d_unit=d_unit, rows=rows, row_norms=norms
-                )
+
+    def finish(self) -> CentreGradient:
+        work, rows = self._work, None
+        if self._factored is None:
+            rows = self._products[: work.slots] if work.slots else self._products
+        work.step.backend.run(
+            passes.AddOwnGradient(
+                weight=self._saved.weight,
+                index=work.sample.index,
+                slots=self._totals.slots,
+                units=self._saved.units,
+                results=self._totals.results,
+                d_loss=self._upstream.d_loss,
+                d_cosines=self._upstream.d_cosines,
+                rows=rows,
+                factored=self._factored,
+                row_norms=self._row_norms,
             )
+        )
+        return CentreGradient(self._factored or rows, self._row_norms)
 
 
-class Gradients(NamedTuple):
-    """None for what was not asked for."""
-
-    # Of this rank's samples.
-    embeddings: Array | None
-    centres: CentreGradient | None
+def _zeros(work: Tiles) -> CentreGradient:
+    backend, real = work.step.backend, work.step.real
+    return CentreGradient(
+        backend.zeros([work.slots, work.width], real), backend.zeros([work.slots], real)
+    )
 
 
 def backward(
-    step: Step, saved: Saved, batch: GlobalBatch, d_results: Sequence[Array], *, of_centres: bool
-) -> Gradients:
-    """A collective call. `d_results` are of `others`, `cosines`, `norms`, and any `means`."""
-    d_others, d_cosines, d_norms = (each.contiguous() for each in d_results[:3])
-    work = _Backward(step, saved, of_units=batch.needs_gradient, of_centres=of_centres)
-    work.run(d_others, d_cosines, None if saved.means is None else d_results[3])
-    if work.d_units is None:
-        return Gradients(None, work.d_centres)
-    own, d_own_units = batch.own, batch.return_gradient(work.d_units)
-    d_embeddings = step.backend.empty(d_own_units.shape, step.real)
-    step.backend.run(
-        passes.ProjectEmbeddings(
-            d_units=d_own_units,
-            d_norms=d_norms[own],
-            units=saved.units[own],
-            inverse_norms=saved.inverse_norms[own],
-            # Data parallelism will average the backbone's gradients, where they should add up.
-            factor=step.shard.ranks.size,
-            out=d_embeddings,
+    work: Tiles,
+    saved: Saved,
+    totals: Totals,
+    upstream: Upstream,
+    *,
+    of_embeddings: bool,
+    of_centres: bool,
+) -> tuple[Array | None, CentreGradient | None]:
+    """This rank's share of every embedding's gradient, and the gradient of its centres.
+
+    It changes nothing that a second call would need.
+    """
+    step, shape = work.step, [work.batch_size, work.width]
+    backend = step.backend
+    d_units = backend.empty(shape, step.real) if of_embeddings else None
+    if work.batch_size == 0 or not (of_embeddings or of_centres):
+        return d_units, _zeros(work) if of_centres else None
+
+    product = backend.empty(shape, step.narrow) if of_embeddings and work.all else None
+    centres_part = _CentresPart(work, saved, totals, upstream) if of_centres else None
+    spare = work.spare_logits()
+    for tile in work.all:
+        centres = work.centres(tile, saved) if work.keeps_centres else work.gather(tile, saved)
+        exponentials = work.logits(tile, saved, spare)
+        if tile.number >= work.kept_tiles:
+            work.exponentiate(tile, saved, totals.slots, centres, exponentials, None)
+        if of_centres or tile.number > 0:
+            backend.run(
+                passes.NextTile(
+                    tile=tile.number,
+                    results=totals.results,
+                    peaks=saved.peaks,
+                    product=product if tile.number > 0 else None,
+                    d_units=d_units,
+                    units=saved.units,
+                    largest=totals.largest,
+                    weighed=None if centres_part is None else centres_part.weighed,
+                )
+            )
+        if of_embeddings:
+            backend.multiply(exponentials, centres, product)
+        if centres_part is not None:
+            centres_part.add_tile(tile, centres, exponentials)
+
+    if of_embeddings:
+        backend.run(
+            passes.ProjectEmbeddings(
+                weight=saved.weight,
+                index=work.sample.index,
+                slots=totals.slots,
+                units=saved.units,
+                results=totals.results,
+                peaks=saved.peaks,
+                product=product,
+                centre_sum=totals.centre_sum,
+                d_loss=upstream.d_loss,
+                d_cosines=upstream.d_cosines,
+                d_norms=upstream.d_norms,
+                # Data parallelism will average the backbone's gradients, where they should add
+                # up. Every rank has all of `d_norms`, so their sum brings that factor itself.
+                factor=step.shard.ranks.size,
+                d_units=d_units,
+            )
         )
-    )
-    return Gradients(d_embeddings, work.d_centres)
+    return d_units, None if centres_part is None else centres_part.finish()

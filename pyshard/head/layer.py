@@ -1,30 +1,21 @@
 """What a head is in every framework: its arguments, its step, and the loss at the end of it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar
 
 from pyshard.errors import ArgumentError, ArgumentTypeError, integer, number
-from pyshard.head import search
+from pyshard.head import keys, sampling, search
 from pyshard.head.backend import Backend
-from pyshard.head.batch import Gatherer, Request
-from pyshard.head.loss import Loss
-from pyshard.head.margins import Operators
+from pyshard.head.batch import Gatherer, GlobalBatch, Request
 from pyshard.head.passes import Array
 from pyshard.head.search import Nearest
 from pyshard.head.shard import Shard
-from pyshard.head.softmax import Allocator, Step
+from pyshard.head.softmax import Allocators, Step, real_dtype
 from pyshard.head.team import Team
 from pyshard.partition import Partition
-from pyshard.resharding.dtypes import dtype_name
 
 CENTRE_DTYPES = ("float32", "bfloat16", "float64")
-
-
-def real_dtype(weight: Array) -> str:
-    """Of the arithmetic on these centres, outside the products."""
-    return "float64" if dtype_name(weight.dtype) == "float64" else "float32"
 
 
 def _require_no_filter(label_smoothing: float, margin: Any) -> None:
@@ -41,11 +32,11 @@ class HeadLayer(ABC):
     # Where the framework's public names are.
     _package: ClassVar[str]
     _margin_type: ClassVar[type]
-    _operators: ClassVar[Operators]
 
     _gather: Gatherer
     weight: Array
     margin: Any
+    training: bool
     # Heads that were pickled by older releases lack these.
     label_smoothing: float = 0.0
     ignore_index: int | None = None
@@ -77,6 +68,8 @@ class HeadLayer(ABC):
         if margin is not None:
             _require_no_filter(self.label_smoothing, margin)
         partition = Partition.balanced(num_classes, ranks.size)
+        if (bits := integer(seed, "seed").bit_length()) > keys.MAX_SEED_BITS:
+            raise ArgumentError(f"seed must have at most {keys.MAX_SEED_BITS} bits, got {bits}.")
         self._shard: Shard[Any] = Shard(partition, ranks, integer(seed, "seed"))
 
     @property
@@ -93,45 +86,66 @@ class HeadLayer(ABC):
         """Tell `weight` which shard it is."""
 
     @abstractmethod
-    def _allocators(self, backend: Any) -> tuple[Allocator, Allocator]:
-        """For the logits, and for the sampled rows."""
+    def _allocators(self, backend: Any) -> Allocators: ...
+
+    @property
+    def _is_sampled(self) -> bool:
+        return self.training and self.sample_rate < 1
 
     def _request(self, embeddings: Any, labels: Any, weights: Any, details: bool) -> Request:
+        purpose = "that are sampled" if self._is_sampled else "that are not sampled"
+        if self.label_smoothing:
+            purpose += f", with label_smoothing {self.label_smoothing}"
+        if self.ignore_index is not None:
+            purpose += f", ignoring {self.ignore_index}"
         return Request(
             embeddings=embeddings,
             labels=labels,
             weights=weights,
             details=details,
             ignore_index=self.ignore_index,
-            purpose=f" with label_smoothing {self.label_smoothing}" if self.label_smoothing else "",
+            purpose=purpose,
             check=lambda: _require_no_filter(self.label_smoothing, self.margin),
         )
 
+    def _sample(self, batch: GlobalBatch, draws: Array, backend: Backend) -> sampling.Sample:
+        if not self._is_sampled:
+            return sampling.Sample()
+        return sampling.draw_sample(
+            self._shard,
+            backend,
+            rate=self.sample_rate,
+            draws=draws,
+            labels=batch.labels,
+            ignore_index=self.ignore_index,
+        )
+
     def _step(
-        self, backend: Backend, narrow: str, *, has_backward: bool, predicts: bool = False
+        self,
+        backend: Backend,
+        narrow: str,
+        *,
+        of_embeddings: bool = False,
+        of_centres: bool = False,
+        predicts: bool = False,
     ) -> Step:
-        allocate_logits, allocate_rows = self._allocators(backend)
+        """`of_embeddings` and `of_centres` say which gradients a backward pass may be asked for."""
+        margin = self.margin
         return Step(
             backend=backend,
             shard=self._shard,
-            scale=self.margin.scale,
-            filter_threshold=self.margin.filter_threshold,
+            scale=margin.scale,
+            filter_threshold=margin.filter_threshold,
+            straight_through=bool(margin.straight_through),
+            label_smoothing=self.label_smoothing,
+            ignore_index=self.ignore_index,
             real=real_dtype(self.weight),
             narrow=narrow,
-            logit_budget=self.logit_budget if has_backward else 0,
-            allocate_logits=allocate_logits,
-            allocate_rows=allocate_rows,
+            has_backward=of_embeddings or of_centres,
+            trains_centres=of_centres,
+            logit_budget=self.logit_budget,
+            allocate=self._allocators(backend),
             predicts=predicts,
-            smooths=bool(self.label_smoothing),
-        )
-
-    def _loss_function(self, backend: Backend, apply_margin: Callable[..., Array]) -> Loss:
-        return Loss(
-            backend=backend,
-            operators=self._operators,
-            margin=self.margin,
-            apply_margin=apply_margin,
-            label_smoothing=self.label_smoothing,
         )
 
     def _topk(
@@ -147,12 +161,12 @@ class HeadLayer(ABC):
             embeddings=embeddings,
             labels=backend.zeros([size], "int64"),
             ignore_index=0,
-            purpose=f" for topk with k {k}",
+            purpose=f"for topk with k {k}",
             check=check,
         )
         weight = self.weight.detach().contiguous()
-        batch = self._gather(request, weight, shard, None, backend)
-        return search.topk(self._step(backend, narrow, has_backward=False), batch, weight, int(k))
+        batch = self._gather(request, weight, shard, backend)
+        return search.topk(self._step(backend, narrow), batch, weight, int(k))
 
     def extra_repr(self) -> str:
         shard = f"rank {self.rank} of {self.partition.world_size}"
@@ -168,5 +182,6 @@ def own_shard(head: HeadLayer) -> Shard[Any]:
 
 def reseed(head: HeadLayer, seed: int) -> None:
     """Take samples as a head with that seed does."""
-    head._shard = replace(own_shard(head), seed=seed)  # noqa: SLF001
+    if seed != own_shard(head).seed:
+        head._shard = replace(own_shard(head), seed=seed)  # noqa: SLF001
     head._mark()  # noqa: SLF001

@@ -1,28 +1,20 @@
-"""From the few numbers that the softmax gives for each sample, to the loss."""
+"""One call of the head, from its batch and its sample to the loss, and back to the gradients."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pyshard.head.backend import Backend
+from pyshard.errors import ArgumentError
+from pyshard.head import gradients, passes, softmax
 from pyshard.head.batch import GlobalBatch
-from pyshard.head.margins import Operators
+from pyshard.head.faults import Faults
+from pyshard.head.gradients import CentreGradient
 from pyshard.head.passes import Array
-from pyshard.resharding.dtypes import dtype_name
+from pyshard.head.softmax import Saved, Tiles, Totals
 
-
-class Results(NamedTuple):
-    """Of `softmax.forward`, for the global batch, as autograd knows them."""
-
-    others: Array
-    cosines: Array
-    norms: Array
-    # With label smoothing, as in `tally.Smoothing`.
-    means: Array | None = None
-    share: Array | None = None
-    predictions: Array | None = None
+# From the own cosines and the norms to the cosines with their margin.
+MarginFunction = Callable[[Array, Array], Array]
 
 
 class Details(NamedTuple):
@@ -41,68 +33,128 @@ class Details(NamedTuple):
     predictions: Any
 
 
-@dataclass(frozen=True, kw_only=True)
 class Loss:
-    backend: Backend
-    operators: Operators
-    # The margin as its settings, and as a function of the cosines and the norms.
-    margin: Any
-    apply_margin: Callable[[Array, Array], Array]
-    label_smoothing: float
+    """A framework makes `forward` and `backward` an operator of its autograd, and then `finish`es.
 
-    def __call__(self, batch: GlobalBatch, results: Results, *, details: bool) -> Any:
-        own = batch.own
-        # A margin may change them in place.
-        own_cosines = results.cosines.detach()[own].clone() if details else None
-        weights, counted = batch.weights, results
-        if batch.is_counted is not None:
-            # The margin does not see the others either, since it may keep statistics.
-            index = self.backend.from_host(np.flatnonzero(batch.is_counted))
-            vectors = (None if each is None else self._take(each, index) for each in results[:4])
-            counted = Results(*vectors)._replace(share=results.share)
-            weights = None if weights is None else self._take(weights, index)
+    With a built-in margin, that operator's one output is the loss. With a user's, its outputs are a
+    zero that stands for the loss, the own cosines and the norms, and autograd does the margin.
 
-        losses = self._losses(counted)
-        loss = self._mean(losses, weights)
+    Args:
+        margin: None for a user's.
+        draws: The count of training passes, if this is to be one more.
+    """
+
+    _totals: Totals
+
+    def __init__(
+        self,
+        work: Tiles,
+        batch: GlobalBatch,
+        margin: passes.Margin | None,
+        *,
+        draws: Array | None = None,
+        faults: Faults | None = None,
+    ) -> None:
+        self.work, self.batch = work, batch
+        self._margin, self._draws, self._faults = margin, draws, faults
+        self._backend = work.step.backend
+
+    def forward(self, weight: Array) -> tuple[Saved, tuple[Array, ...]]:
+        """A collective call."""
+        saved, self._totals = softmax.forward(self.work, weight, self.batch)
+        if self._margin is not None:
+            return saved, (self._cross_entropy(None),)
+        zero = self._backend.zeros([], self.work.step.real)
+        return saved, (zero, self._copy_of(passes.OWN_COSINE), self._copy_of(passes.NORM))
+
+    def backward(
+        self, saved: Saved, d_outputs: Sequence[Array], *, of_centres: bool
+    ) -> tuple[Array | None, CentreGradient | None]:
+        """A collective call. The gradients of this rank's embeddings, and of its centres."""
+        share, d_centres = gradients.backward(
+            self.work,
+            saved,
+            self._totals,
+            gradients.Upstream(*[each.contiguous() for each in d_outputs]),
+            of_embeddings=self.batch.needs_gradient,
+            of_centres=of_centres,
+        )
+        return None if share is None else self.batch.return_gradient(share), d_centres
+
+    def finish(self, outputs: Sequence[Array], margin: MarginFunction, *, details: bool) -> Any:
+        """What the head returns, from the outputs of `forward` as autograd knows them."""
+        loss = outputs[0]
+        if self._margin is None:
+            targets = self._targets(margin, outputs[1], outputs[2])
+            loss = loss + self._cross_entropy(targets.detach().contiguous())
+            if not self.work.step.straight_through:
+                # It adds nothing, and gives the targets their gradient.
+                pull = (targets * self._copy_of(passes.TARGET_SLOPE)).sum()
+                loss = loss + (pull - pull.detach())
         if not details:
             return loss
-        losses = self._with_ignored(losses.detach(), batch)
-        assert results.predictions is not None
-        return Details(loss, losses[own], own_cosines, results.predictions[own])
+        own, results, predictions = self.batch.own, self._totals.results, self._totals.predictions
+        assert predictions is not None
+        if own.start == own.stop:
+            nothing = self._backend.empty([0], self.work.step.real)
+            return Details(loss, nothing, nothing, self._backend.empty([0], "int64"))
+        losses, cosines = results[passes.SAMPLE_LOSS, own], results[passes.OWN_COSINE, own]
+        return Details(loss, losses, cosines, predictions[own])
+
+    def _copy_of(self, row: int) -> Array:
+        if self.work.batch_size == 0:
+            return self._backend.empty([0], self.work.step.real)
+        return self._totals.results[row].clone()
+
+    def _targets(self, margin: MarginFunction, cosines: Array, norms: Array) -> Array:
+        """The margin does not see ignored samples, since it may keep statistics."""
+        backend, step = self._backend, self.work.step
+        is_counted = None
+        if step.ignore_index is not None:
+            is_counted = backend.to_host(self._totals.slots) != passes.IGNORED
+        if is_counted is None or is_counted.all():
+            return self._checked(margin(cosines, norms), cosines)
+        index = backend.from_host(np.flatnonzero(is_counted))
+        cosines, norms = self._take(cosines, index), self._take(norms, index)
+        targets = self._checked(margin(cosines, norms), cosines)
+        padded = backend.concatenate([backend.zeros([1], step.real), targets])
+        return self._take(padded, backend.from_host(np.where(is_counted, is_counted.cumsum(), 0)))
+
+    def _checked(self, targets: Any, cosines: Array) -> Array:
+        if (found := tuple(getattr(targets, "shape", ()))) != (expected := tuple(cosines.shape)):
+            raise ArgumentError(
+                f"The margin must return one cosine for each sample, {expected}, got {found}."
+            )
+        return self._backend.cast(targets, self.work.step.real)
 
     def _take(self, vector: Array, index: Array) -> Array:
-        return self.backend.take_along(vector, index, 0) if len(index) else vector[:0]
+        return self._backend.take_along(vector, index, 0) if len(index) else vector[:0]
 
-    def _losses(self, results: Results) -> Array:
-        cosines, scale = results.cosines, self.margin.scale
-        if results.means is None:
-            targets = self.apply_margin(cosines, results.norms)
-        else:
-            targets = self.apply_margin(cosines.clone(), results.norms)
-        if self.margin.straight_through:
-            targets = cosines + (targets - cosines).detach()
-        losses = self.operators.softplus(self.operators.subtract(results.others, targets, scale))
-        if results.means is None:
-            return losses
-        # Smoothing moves part of the target from the sample's own logit to the mean of all.
-        means = results.means + (targets - cosines) * results.share
-        return losses + self.label_smoothing * scale * (targets - means)
-
-    def _mean(self, losses: Array, weights: Array | None) -> Array:
-        """0, with no gradient, if nothing counts."""
-        if not len(losses):
-            return losses.sum()
-        if weights is None:
-            return losses.mean()
-        total = weights.sum()
-        total = total + self.backend.cast(total == 0, dtype_name(total.dtype))
-        return (losses * weights).sum() / total
-
-    def _with_ignored(self, losses: Array, batch: GlobalBatch) -> Array:
-        if batch.is_counted is None:
-            return losses
-        padded = self.backend.concatenate(
-            [self.backend.zeros([1], dtype_name(losses.dtype)), losses]
+    def _cross_entropy(self, targets: Array | None) -> Array:
+        step, batch, totals, faults = self.work.step, self.batch, self._totals, self._faults
+        loss, own = self._backend.empty([], step.real), batch.own
+        self._backend.run(
+            passes.CrossEntropy(
+                results=totals.results,
+                statistics=totals.statistics,
+                rank=batch.ranks.rank,
+                own_start=own.start,
+                own_stop=own.stop,
+                labels=batch.labels,
+                slots=totals.slots,
+                weights=batch.weights,
+                margin=self._margin,
+                targets=targets,
+                straight_through=step.straight_through,
+                scale=step.scale,
+                label_smoothing=step.label_smoothing,
+                loss=loss,
+                largest=totals.largest,
+                fault=None if faults is None else faults.flag,
+                cause=None if faults is None else faults.cause,
+                draws=self._draws,
+            )
         )
-        places = np.where(batch.is_counted, batch.is_counted.cumsum(), 0)
-        return self._take(padded, self.backend.from_host(places))
+        if faults is not None:
+            faults.publish()
+        return loss

@@ -1,7 +1,8 @@
 """What is done to each sample's cosine with its own centre, to make the task harder.
 
 Each framework mixes these classes into its own kind of module. The arithmetic uses only methods
-that all their tensors have, and `Operators`.
+that all their tensors have, and `Operators`. It is what a user's subclass builds on: for the
+built-in margins themselves, the head runs csrc/core/loss.h.
 """
 
 import math
@@ -9,12 +10,11 @@ from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 from pyshard.errors import number
+from pyshard.head import passes
 from pyshard.head.passes import Array
 from pyshard.resharding.dtypes import dtype_name
 
 _EPSILON = {"float64": 2**-52, "float32": 2**-23, "float16": 2**-10, "bfloat16": 2**-7}
-# From here on, softplus(x) is x in float64 too.
-SOFTPLUS_IS_LINEAR = 40
 
 
 class Operators(NamedTuple):
@@ -25,7 +25,6 @@ class Operators(NamedTuple):
     # (x, y, factor) -> x - factor * y
     subtract: Callable[[Array, Array, float], Array]
     floor_divide: Callable[[Array, float], Array]
-    softplus: Callable[[Array], Array]
 
 
 def angles_of(cosines: Array, operators: Operators) -> Array:
@@ -118,3 +117,17 @@ class CosFace(CombinedMargin):
         self, scale: float = 64.0, margin: float = 0.4, *, filter_threshold: float = 0.0
     ) -> None:
         super().__init__(scale, 1, 0, margin, filter_threshold=filter_threshold)
+
+
+def native_form(margin: Any) -> passes.Margin | None:
+    """None if the margin has code or tensors of the user's, for which it takes autograd."""
+    forward = getattr(margin.forward, "__func__", None)
+    if forward is Margin.forward:
+        return passes.Margin()
+    if forward is CombinedMargin.forward and are_numbers(margin.m1, margin.m2, margin.m3):
+        return passes.Margin(m1=margin.m1, m2=margin.m2, m3=margin.m3)
+    return None
+
+
+def are_numbers(*values: Any) -> bool:
+    return all(isinstance(value, int | float) for value in values)

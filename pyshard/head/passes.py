@@ -3,10 +3,11 @@
 A `Backend` runs them: natively, through the struct of the same name in csrc/core, or as plain twins
 in the framework's own operators. Every array is contiguous, and a pass allocates nothing.
 
-B is the global batch, D the embedding size, n this rank's classes, and s those of them that are
-sampled. A slot is a class's place in the sample. An array is of the *real* type, float32 or
-float64, unless it is *narrow*, as the products' operands are. `weight` is the stored centres.
-`d_x` is the gradient of `x`.
+B is the global batch, D the embedding size, and n this rank's classes. The sample has s slots. Its
+`index` lists the sampled classes in ascending order, and any slots left over hold n, as padding. An
+`index` of None is every class. An array is of the *real* type, float32 or float64, unless it is
+*narrow*, as the products' operands are. `weight` is the stored centres. `d_x` is the gradient of
+`x`.
 """
 
 from dataclasses import dataclass
@@ -19,15 +20,34 @@ Array = Any
 
 # The classes whose marks are counted together.
 CHUNK = _C.CHUNK
-# The rows of a rank's statistics. For each sample, the exponentials of the other classes' logits
-# add up to exp(PEAK) * SUM. COSINE is with its own centre, or 0 if another rank has that.
-PEAK, SUM, COSINE = range(STATISTICS := 3)
-# The rows of each sample's nearest class so far: its cosine, and its number as
-# CLASS_HIGH * CLASS_BASE + CLASS_LOW, since one float32 could not hold every number.
-BEST, CLASS_HIGH, CLASS_LOW = range(NEAREST := 3)
-CLASS_BASE = _C.CLASS_BASE
 # A vector is divided by its norm, or by this if that is less.
 MIN_NORM = 1e-12
+
+# What stands in place of a sample's slot, if its class is none of this rank's.
+OTHER_RANK, IGNORED, WRONG_LABEL = -1, -2, -3
+
+# A rank's `statistics` are its count of sampled classes, or -1 if they were more than s, and then
+# these rows of B numbers. The rows from COSINE_SUM or from BEST on may be left out.
+#   PEAK, SUM    the exponentials of the other classes' logits add up to exp(PEAK) * SUM
+#   COSINE       with the sample's own centre, or 0 if another rank has that
+#   COSINE_SUM   over all sampled classes
+#   BEST         the cosine of the nearest class, which is CLASS_HIGH * CLASS_BASE + CLASS_LOW,
+#                since one float32 could not hold every class's number
+PEAK, SUM, COSINE, COSINE_SUM, BEST, CLASS_HIGH, CLASS_LOW = range(STATISTICS := 7)
+CLASS_BASE = _C.CLASS_BASE
+
+# The rows of `results`, [RESULTS, B], which are the same on every rank.
+#   NORM           of the embedding
+#   NEGATIVE_LSE   the log sum exp of the other classes' logits, or -inf if there are none
+#   OWN_COSINE     with the sample's own centre, before the margin
+#   SAMPLE_LOSS    before the sample's weight
+NORM, NEGATIVE_LSE, OWN_COSINE, SAMPLE_LOSS = range(4)
+# Then the mean loss's derivatives: by NEGATIVE_LSE, times the scale; by OWN_COSINE; by that cosine
+# with its margin; and by the total of COSINE_SUM.
+LSE_SLOPE, COSINE_SLOPE, TARGET_SLOPE, SUM_SLOPE = range(4, RESULTS := 8)
+
+# The kinds of fault.
+LABEL_FAULT, CAPACITY_FAULT = 1, 2
 
 
 @dataclass(slots=True, kw_only=True)
@@ -45,8 +65,11 @@ class MarkSample:
     """Marks each class that is a label, or whose hash has its top 53 bits below `threshold`."""
 
     labels: Array  # int64. Those of no class of ours are ignored.
+    ignore_index: int | None
     first_class: int
-    key: int
+    # These two give the hash's key, as in `keys.numbered`.
+    key_prefix: str
+    draws: Array  # One int64
     threshold: int
     marks: Array  # [n] uint8
     counts: Array  # [ceil(n / CHUNK)] int64
@@ -54,39 +77,46 @@ class MarkSample:
 
 @dataclass(slots=True, kw_only=True)
 class ListSample:
-    """The marked classes, ascending."""
+    """The marked classes, as many as fit."""
 
     marks: Array
     counts: Array
     index: Array  # [s] int64
+    sampled: Array | None  # One int64: how many are marked
 
 
 @dataclass(slots=True, kw_only=True)
 class PrepareSamples:
-    """Normalises the embeddings, finds each one's class, and starts the statistics."""
+    """Normalises the embeddings, finds each one's slot, and starts the statistics."""
 
     embeddings: Array  # [B, D]
     labels: Array  # [B] int64
+    ignore_index: int | None
     weight: Array
-    index: Array | None  # None is every class.
+    index: Array | None
+    sampled: Array | None  # None if there is no padding.
     first_class: int
+    all_classes: int
     scale: float
-    classes: Array  # [B] int64: rows of `weight`, or -1 for another rank's class
-    slots: Array  # [B] int64, or -1
+    slots: Array  # [B] int64
     units: Array  # [B, D]
     narrow_units: Array
-    norms: Array  # [B]
-    inverse_norms: Array
-    statistics: Array  # [STATISTICS, B]
+    results: Array
+    statistics: Array  # [1, 1 + rows * B]
 
 
 @dataclass(slots=True, kw_only=True)
 class GatherCentres:
-    """`weight[index]` as unit vectors, and then rows of zeros."""
+    """The centres of `count` slots as unit vectors, and zeros for all padding."""
 
     weight: Array
     index: Array | None
+    first_slot: int
+    count: int
     out: Array  # [padded, D] narrow
+    # These have an entry for every slot of the sample.
+    inverse_norms: Array | None
+    checksums: Array | None  # int64: the sum of column k's bits as a float32, times 2k + 1
 
 
 @dataclass(slots=True, kw_only=True)
@@ -95,148 +125,246 @@ class Exponentiate:
 
     The sample's own class and the padding become 0, and do not count. A cosine above a
     `filter_threshold` that is not 0 counts as a cosine of 0, and becomes 0: it has no gradient.
-    For `nearest`, every cosine counts as it is, and of equal ones the first.
+    For the nearest class, every cosine counts as it is, and of equal ones the first.
     """
 
     logits: Array  # [B, padded] narrow
-    slots: Array
+    tile: int
     first_slot: int
-    count: int  # Of the columns that are not padding.
+    count: int
+    index: Array | None
+    sampled: Array | None
+    first_class: int
+    slots: Array
     scale: float
     filter_threshold: float
-    peaks: Array  # [B]: each row's highest logit, and at least -scale
+    peaks: Array | None  # [tiles, B]: each row's highest logit, and at least -scale
     statistics: Array | None
-    nearest: Array | None = None  # [NEAREST, B]
-    # With `first_class`, each column's class. If it is None, the slots are the rank's classes.
-    index: Array | None = None  # [count]
-    first_class: int = 0
+
+
+@dataclass(slots=True, kw_only=True)
+class KeepNearest:
+    """Keeps each sample's k highest cosines so far, and of equal ones the lowest classes.
+
+    A sample's are a binary heap, whose first entry is the farthest. Any equal numbers start it.
+    """
+
+    logits: Array  # [B, padded] narrow
+    count: int
+    first_class: int  # Of the first column.
+    cosines: Array  # [B, k]
+    classes: Array  # [B, k] int64
 
 
 @dataclass(slots=True, kw_only=True)
 class CombineRanks:
-    """Each sample's log sum exp of other classes' logits, and its cosine with its own centre."""
+    """Fills in NEGATIVE_LSE and OWN_COSINE. Of classes that are equally near, the lowest wins."""
 
-    statistics: Array  # [ranks, STATISTICS, B]
-    others: Array  # [B]: -inf if there is no other class
-    cosines: Array
+    statistics: Array  # [ranks, 1 + rows * B]
+    results: Array
+    predictions: Array | None  # [B] int64
 
 
 @dataclass(slots=True, kw_only=True)
-class TileFactors:
-    """The gradient of a tile's cosines is its exponentials, times these factors for each sample.
+class Margin:
+    """A built-in margin: cos(m1 * angle + m2) - m3, or with running statistics AdaFace's `m2`."""
 
-    They are cheaper to apply to a product's other operand, or to its result.
+    m1: float = 1
+    m2: float = 0
+    m3: float = 0
+    # One float32 each. The batch goes into them first, with the weight `momentum`.
+    batch_mean: Array | None = None
+    batch_std: Array | None = None
+    h: float = 0
+    momentum: float = 0
+
+
+@dataclass(slots=True, kw_only=True)
+class CrossEntropy:
+    """The mean loss, and the rows of `results` from SAMPLE_LOSS on.
+
+    A wrong label, or any rank's sample that did not fit, is a *fault*. From then until someone
+    clears `fault`, the loss is NaN, all slopes are 0, and neither `draws` nor the margin changes.
     """
 
-    d_others: Array
-    others: Array
-    peaks: Array
+    results: Array
+    statistics: Array  # Of all ranks.
+    rank: int
+    # This rank's part of the batch.
+    own_start: int
+    own_stop: int
+    labels: Array
+    slots: Array
+    weights: Array | None  # [B]
+    # Either a built-in margin, or the own cosines as a user's margin has left them.
+    margin: Margin | None
+    targets: Array | None  # [B]
+    straight_through: bool
     scale: float
-    factors: Array  # [B]
-    largest: Array  # [1]: of their magnitudes, and above 0
+    label_smoothing: float
+    loss: Array  # One number
+    largest: Array  # One number above 0: no factor of `NextTile` on this rank is larger.
+    # None where the host has ruled faults out.
+    fault: Array | None  # One float32: 0, or NaN
+    cause: Array | None  # [2] int64: on the rank that caused it, its kind and the label
+    draws: Array | None  # One int64, which goes up by 1
 
 
 @dataclass(slots=True, kw_only=True)
-class StartUnitGradient:
-    """d_units = d_cosines * the sample's own centre as a unit vector, where that is ours."""
+class NextTile:
+    """The work on the samples between two tiles' products in the backward pass.
 
-    weight: Array
-    classes: Array
-    d_cosines: Array
-    d_units: Array
+    The gradient of a tile's cosines is its exponentials, times a factor for each sample:
+    LSE_SLOPE * exp(peak - NEGATIVE_LSE). That is cheaper to apply to a product's result, or to its
+    other operand. `d_loss` is left out until the end.
+    """
 
-
-@dataclass(slots=True, kw_only=True)
-class AddUnitGradient:
-    """d_units += factors * product."""
-
-    product: Array  # [B, D] narrow
-    factors: Array
-    d_units: Array
-
-
-@dataclass(slots=True, kw_only=True)
-class WeighUnits:
-    """out = factors / largest * units: at most 1, so float16 neither overflows nor loses it all."""
-
+    tile: int
+    results: Array
+    peaks: Array
+    # Of the tile before: d_units += factors * product. The first one finds d_units unfilled.
+    product: Array | None  # [B, D] narrow
+    d_units: Array | None
+    # Of this one: factors / largest * units. That is at most 1, so float16 neither overflows nor
+    # loses it all.
     units: Array
-    factors: Array
     largest: Array
-    out: Array  # [B, D] narrow
+    weighed: Array | None  # [B, D] narrow
+
+
+@dataclass(slots=True, kw_only=True)
+class FactoredGradient:
+    """The centres' gradient after 16-bit products, which the update reads as it is.
+
+    A row is `factors[0] * products + factors[1] * centres + inverse_norms * common`. A label's row
+    has a large part that 16 bits would spoil, and is whole in `label_rows`.
+    """
+
+    products: Array  # [padded, D] narrow
+    # These three are as `GatherCentres` left them. Only a GPU's update has a use for the checksums.
+    centres: Array
+    inverse_norms: Array
+    checksums: Array | None
+    common: Array | None  # [D]
+    factors: Array  # [s, 2]
+    label_rows: Array  # [B, D]
+    label_places: Array  # [s] int64: in `label_rows`, or -1
 
 
 @dataclass(slots=True, kw_only=True)
 class ProjectCentres:
-    """From the gradient of the unit centres, `largest * product`, to that of `weight[index]`.
+    """From the gradient of a tile's unit centres, `d_loss * largest * product + common`, to theirs.
 
-    A row's norm is finite only if the row is, so checking and clipping need not read the rows.
+    That takes the place of a real `product`. For a 16-bit one it goes into `factored`. A row's norm
+    is finite only if the row is, so checking and clipping need not read the rows.
     """
 
-    weight: Array
-    index: Array | None
+    first_slot: int
+    count: int
+    centres: Array  # [padded, D] narrow
     product: Array  # [padded, D] narrow
+    inverse_norms: Array  # [s]
+    d_loss: Array
     largest: Array
-    rows: Array  # [count, D]
-    row_norms: Array  # [count]
+    common: Array | None  # [D]
+    row_norms: Array  # [s]
+    factored: FactoredGradient | None
 
 
 @dataclass(slots=True, kw_only=True)
 class AddOwnGradient:
-    """Adds each sample's pull on its own centre to the gradient, and keeps the norms right."""
+    """Adds each sample's pull on its own centre to `rows` or `factored`, and keeps the norms right.
 
-    weight: Array
-    units: Array
-    classes: Array
-    slots: Array
-    d_cosines: Array
-    rows: Array  # [s, D]
-    row_norms: Array
-
-
-@dataclass(slots=True, kw_only=True)
-class AddCommonGradient:
-    """Adds a gradient that all the unit centres share to that of `weight[index]`."""
+    The pull is `d_loss * COSINE_SLOPE`, plus any `d_cosines` from a user's margin.
+    """
 
     weight: Array
     index: Array | None
-    d_unit: Array  # [D]
-    rows: Array  # [count, D]
+    slots: Array
+    units: Array
+    results: Array
+    d_loss: Array
+    d_cosines: Array | None
+    rows: Array | None  # [s, D]
+    factored: FactoredGradient | None
     row_norms: Array
 
 
 @dataclass(slots=True, kw_only=True)
 class ProjectEmbeddings:
-    """From the gradients of the units and the norms to that of the embeddings, times `factor`."""
+    """Completes `d_units`, and turns it into this rank's share of the embeddings' gradient.
 
-    d_units: Array
-    d_norms: Array
-    units: Array
-    inverse_norms: Array
-    factor: float
-    out: Array
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Coefficients:
-    """With g = gradient_factor * gradient, and for SGD plus decay * weight:
-
-    first = keep_first * first + take_first * g
-    second = keep_second * second + take_second * g ** 2
-    SGD: weight -= lr * g, or with momentum lr * (gradient_share * g + momentum_share * first)
-    AdamW: weight = decay * weight - lr * first / (root_correction * sqrt(second) + eps)
+    It adds the last tile's `product` as `NextTile` would, SUM_SLOPE * `centre_sum`, and the pull of
+    the own centres. The share is multiplied by `factor`, but for the part from `d_norms`.
     """
 
+    weight: Array
+    index: Array | None
+    slots: Array
+    units: Array
+    results: Array
+    peaks: Array
+    product: Array | None  # None if there are no tiles.
+    centre_sum: Array | None  # [D]
+    d_loss: Array
+    d_cosines: Array | None
+    d_norms: Array | None
+    factor: float
+    d_units: Array
+
+
+@dataclass(slots=True, kw_only=True)
+class ExpandGradient:
+    """Writes out the rows of a factored gradient."""
+
+    factored: FactoredGradient
+    rows: Array  # [s, D]
+
+
+@dataclass(slots=True, kw_only=True)
+class FlagNonFinite:
+    """Sets `flags[0]` to 1 if a value is not finite or a loss scaler has found one, or else to 0.
+
+    `flags[1]` counts the times that it was set with no scaler at work.
+    """
+
+    values: Array  # A vector
+    found_inf: Array | None  # One float32
+    flags: Array  # [2] float32
+
+
+# What `PrepareUpdate` works out. With g = gradient_factor * gradient, for SGD plus decay * weight:
+#   first = keep_first * first + take_first * g
+#   second = keep_second * second + take_second * g ** 2
+#   SGD: weight -= lr * g, or with momentum lr * (gradient_share * g + momentum_share * first)
+#   AdamW: weight = decay * weight - lr * first / (root_correction * sqrt(second) + eps)
+COEFFICIENTS = (
+    *("lr", "gradient_factor", "decay", "keep_first", "take_first", "keep_second", "take_second"),
+    *("gradient_share", "momentum_share", "root_correction", "eps"),
+)
+
+
+@dataclass(slots=True, kw_only=True)
+class PrepareUpdate:
+    """Counts a step unless it is skipped, and works out its numbers. The settings are torch's."""
+
+    rule: _C.Rule
     lr: float
-    gradient_factor: float
-    decay: float
-    keep_first: float = 0
-    take_first: float = 0
-    keep_second: float = 0
-    take_second: float = 0
-    gradient_share: float = 0
-    momentum_share: float = 0
-    root_correction: float = 0
+    weight_decay: float
+    maximize: bool
+    momentum: float = 0
+    dampening: float = 0
+    nesterov: bool = False
+    betas: tuple[float, float] = (0, 0)
     eps: float = 0
+    # Each of these is one number.
+    lr_on_device: Array | None  # In place of `lr`.
+    factor: Array | None  # Multiplies the gradient.
+    skip: Array | None  # float32
+    step: Array | None  # float32
+    coefficients: Array  # One for each of COEFFICIENTS
+    key_prefix: str
+    key: Array | None  # One int64: that of `keys.numbered` for the step
 
 
 @dataclass(slots=True, kw_only=True)
@@ -244,15 +372,17 @@ class Update:
     """One optimizer step. bfloat16 is rounded stochastically, by a hash of `key` and the class."""
 
     rule: _C.Rule
-    coefficients: Coefficients
+    coefficients: Array
     weight: Array
     # The rule's state, each like `weight`. AMSGrad's `peak` is the highest `second` so far.
     first: Array | None = None
     second: Array | None = None
     peak: Array | None = None
-    gradient: Array  # [s, D]
+    # One of these two is the gradient.
+    gradient: Array | None  # [s, D]
+    factored: FactoredGradient | None
     index: Array | None
-    factor: Array | None  # [1]: multiplies the gradient
     every_row: bool  # Whether rows with no gradient move too, as if it were zero.
-    key: int
+    skip: Array | None
+    key: Array | None
     first_class: int

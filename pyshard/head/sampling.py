@@ -1,11 +1,11 @@
 """The first centres, and each step's sample: hashes of the seed and the class, on any device."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
-from pyshard.head import passes
+from pyshard.head import keys, passes, tiles
 from pyshard.head.backend import Backend
-from pyshard.head.keys import key
 from pyshard.head.passes import Array
 from pyshard.head.shard import Shard
 
@@ -17,47 +17,60 @@ def draw_centres(weight: Array, shard: Shard[Any], backend: Backend) -> None:
         passes.DrawCentres(
             out=weight,
             first_class=shard.classes.start,
-            key=key("centres", shard.seed),
+            key=keys.key("centres", shard.seed),
             deviation=_INITIAL_DEVIATION,
         )
     )
 
 
-@dataclass(frozen=True)
-class Draw:
-    """One training step's sample, before the labels are known."""
+@dataclass(slots=True)
+class Sample:
+    """The classes that a step looks at, counted from this rank's first, as `passes` has them."""
 
-    number: int
-    rate: float
-
-
-@dataclass(frozen=True)
-class Marks:
-    """A sample whose size, the sum of `counts`, only the device knows so far."""
-
-    marks: Array
-    counts: Array
+    index: Array | None = None
+    # One int64: how many they are, if the index may end in padding.
+    sampled: Array | None = None
 
 
-def mark_sample(draw: Draw, labels: Array, shard: Shard[Any], backend: Backend) -> Marks:
-    num_classes = len(shard.classes)
-    marks = backend.empty([num_classes], "uint8")
-    counts = backend.empty([-(-num_classes // passes.CHUNK)], "int64")
+def capacity(num_classes: int, rate: float, batch_size: int) -> int:
+    """Room for every label, and for a count of drawn classes that fails once in 10 ** 15 steps."""
+    mean = num_classes * rate
+    # The constant is for a small mean, whose tail is longer than a bell's.
+    most = mean + 8 * math.sqrt(mean * (1 - rate)) + 16 + batch_size
+    return min(math.ceil(most / tiles.ALIGNMENT) * tiles.ALIGNMENT, num_classes)
+
+
+def draw_sample(
+    shard: Shard[Any],
+    backend: Backend,
+    *,
+    rate: float,
+    draws: Array,
+    labels: Array,
+    ignore_index: int | None,
+) -> Sample:
+    """`draws` is on the device, and `labels` are those of the global batch."""
+    classes = shard.classes
+    if not classes:
+        return Sample(backend.empty([0], "int64"))
+    marks = backend.empty([len(classes)], "uint8")
+    counts = backend.empty([-(-len(classes) // passes.CHUNK)], "int64")
     backend.run(
         passes.MarkSample(
             labels=labels,
-            first_class=shard.classes.start,
-            key=key("sample", shard.seed, draw.number),
-            threshold=int(draw.rate * 2**53),
+            ignore_index=ignore_index,
+            first_class=classes.start,
+            key_prefix=keys.prefix("sample", shard.seed),
+            draws=draws,
+            threshold=int(rate * 2**53),
             marks=marks,
             counts=counts,
         )
     )
-    return Marks(marks, counts)
-
-
-def list_sample(marks: Marks, size: int, backend: Backend) -> Array:
-    """The sampled classes, ascending, counted from this rank's first."""
+    if backend.runs_ahead:
+        size, sampled = capacity(len(classes), rate, labels.shape[0]), backend.empty([1], "int64")
+    else:
+        size, sampled = int(backend.to_host(counts).sum()), None
     index = backend.empty([size], "int64")
-    backend.run(passes.ListSample(marks=marks.marks, counts=marks.counts, index=index))
-    return index
+    backend.run(passes.ListSample(marks=marks, counts=counts, index=index, sampled=sampled))
+    return Sample(index, sampled)

@@ -3,9 +3,10 @@
 import math
 from typing import Any, NamedTuple
 
-from pyshard.head import softmax
+from pyshard.head import passes, softmax
 from pyshard.head.batch import GlobalBatch
 from pyshard.head.passes import Array
+from pyshard.head.sampling import Sample
 from pyshard.head.softmax import Step
 
 # Embeddings are taken in blocks, so that a tile's cosines and the ranks' candidates stay small.
@@ -29,13 +30,28 @@ def _best(step: Step, parts: list[Nearest], k: int) -> Nearest:
 def _among_own_classes(
     step: Step, embeddings: Array, labels: Array, weight: Array, k: int
 ) -> Nearest:
-    """Where the rank has fewer than k, the other cosines are -inf."""
+    """In no order. Where the rank has fewer than k, the other cosines are -inf."""
     backend, shape = step.backend, [embeddings.shape[0], k]
-    best = Nearest(backend.zeros(shape, step.real) - math.inf, backend.zeros(shape, "int64"))
-    for tile, cosines in softmax.cosines_by_tile(step, embeddings, labels, weight):
-        cosines, columns = backend.highest(cosines, min(k, tile.count))
-        classes = columns + (step.shard.classes.start + tile.start)
-        best = _best(step, [best, Nearest(backend.cast(cosines, step.real), classes)], k)
+    work = softmax.Tiles(step, weight, Sample(), embeddings.shape[0])
+    saved, totals = softmax.start(work, weight, embeddings, labels)
+    # An embedding that is not finite has NaN there from the start, and keeps that.
+    zero_if_finite = totals.results[passes.NORM][:, None] * 0
+    best = Nearest(
+        backend.zeros(shape, step.real) + (zero_if_finite - math.inf), backend.zeros(shape, "int64")
+    )
+    spare = work.spare_logits()
+    for tile in work.all:
+        cosines = work.logits(tile, saved, spare)
+        backend.multiply(saved.narrow_units, work.gather(tile, saved), cosines, transposed="right")
+        backend.run(
+            passes.KeepNearest(
+                logits=cosines,
+                count=tile.size,
+                first_class=step.shard.classes.start + tile.start,
+                cosines=best.cosines,
+                classes=best.classes,
+            )
+        )
     return best
 
 

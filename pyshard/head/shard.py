@@ -1,6 +1,7 @@
 """One rank's part of a head."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from pyshard.errors import WeightsError
@@ -16,7 +17,7 @@ class Shard(Generic[AnyTeam]):
     ranks: AnyTeam
     seed: int
 
-    @property
+    @cached_property
     def classes(self) -> range:
         return self.partition.range(self.ranks.rank)
 

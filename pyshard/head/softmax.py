@@ -1,19 +1,19 @@
 """Cosines between the global batch and a rank's centres, a tile of classes at a time.
 
 The loss needs only two numbers for each sample: its cosine with its own centre, and the log of the
-sum of the exponentials of its other logits. The margin is then ordinary autograd on two vectors.
-`passes` explains the arrays.
+sum of the exponentials of its other logits. `passes` explains the arrays.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pyshard.head import passes, tiles
 from pyshard.head.backend import Backend
+from pyshard.head.batch import GlobalBatch
 from pyshard.head.passes import Array
+from pyshard.head.sampling import Sample
 from pyshard.head.shard import Shard
-from pyshard.head.tally import Tally
 from pyshard.head.tiles import Tile
 
 ITEMSIZE = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
@@ -21,7 +21,20 @@ ITEMSIZE = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 Allocator = Callable[[Sequence[int], str], Array]
 
 
-@dataclass(frozen=True, kw_only=True)
+def real_dtype(weight: Array) -> str:
+    """Of the arithmetic on these centres, outside the products."""
+    return "float64" if weight.element_size() == 8 else "float32"
+
+
+class Allocators(NamedTuple):
+    """For the arrays that grow with the sample."""
+
+    logits: Allocator
+    centres: Allocator
+    products: Allocator
+
+
+@dataclass(slots=True, kw_only=True)
 class Step:
     """All that is fixed about one forward pass and its backward pass."""
 
@@ -29,188 +42,206 @@ class Step:
     shard: Shard[Any]
     scale: float
     filter_threshold: float
+    straight_through: bool
+    label_smoothing: float
+    ignore_index: int | None
     real: str
     narrow: str
+    has_backward: bool
+    trains_centres: bool
     # Bytes of logits to keep for the backward pass, which computes the others again.
     logit_budget: int
-    # For the two arrays that grow with the sample.
-    allocate_logits: Allocator
-    allocate_rows: Allocator
-    # Whether to find each sample's nearest class, and its mean cosine.
-    predicts: bool = False
-    smooths: bool = False
+    allocate: Allocators
+    # Whether to find each sample's nearest class.
+    predicts: bool
 
 
 class Saved(NamedTuple):
-    """The results of a forward pass, and what its backward pass needs."""
+    """What the backward pass needs, and autograd may drop and make again."""
 
-    others: Array
-    cosines: Array
-    norms: Array
     weight: Array
-    sample_index: Array | None
-    classes: Array
-    slots: Array
     units: Array
     narrow_units: Array
-    inverse_norms: Array
-    # The exponentials of the first tiles, one after another, and a row of peaks for each.
+    # The exponentials of the first tiles, one after another.
     kept_logits: Array
-    kept_peaks: Array
+    # The unit centres of every tile, or else memory for one tile's.
+    centres: Array
+    # None unless the backward pass has a use for them.
+    peaks: Array | None
+    inverse_norms: Array | None
+    checksums: Array | None
+
+
+@dataclass(slots=True, kw_only=True)
+class Totals:
+    """What a forward pass finds out about each sample."""
+
+    slots: Array
+    results: Array
+    # This rank's, and in the end all ranks'.
+    statistics: Array
+    largest: Array
     predictions: Array | None = None
-    # Those of `tally.Smoothing`.
-    means: Array | None = None
-    share: Array | None = None
+    # With label smoothing, the sum of this rank's sampled unit centres.
     centre_sum: Array | None = None
 
 
 class Tiles:
-    """A step's tiles, with memory for one."""
+    """A step's tiles, and where each has its centres and its logits."""
 
-    def __init__(self, step: Step, weight: Array, index: Array | None, batch_size: int) -> None:
-        self._step, self._weight, self._index = step, weight, index
-        self.batch_size, self.width = batch_size, weight.shape[1]
-        self.sampled = weight.shape[0] if index is None else index.shape[0]
-        self.all = tiles.cut(self.sampled, batch_size, self.width, step.backend.is_host)
-        self._widest = self.all[0].padded if self.all else 0
-        self._centres = step.backend.empty([self._widest, self.width], step.narrow)
-        self._spare_logits: Array | None = None
+    def __init__(self, step: Step, weight: Array, sample: Sample, batch_size: int) -> None:
+        self.step, self.sample, self.batch_size = step, sample, batch_size
+        self.width: int = weight.shape[1]
+        self.slots: int = (weight if sample.index is None else sample.index).shape[0]
+        self.all = tiles.cut(self.slots, batch_size, self.width, step.backend.is_host)
+        self.widest = self.all[0].padded if self.all else 0
+        self.is_factored = step.trains_centres and step.narrow != step.real
+        # A factored gradient holds them all. Real ones would take as much memory as the gradient,
+        # and beside real products, gathering them again costs little.
+        self.keeps_centres = self.is_factored or len(self.all) == 1
 
-    def stored(self, tile: Tile) -> tuple[Array, Array | None]:
-        """A weight and an index that select the tile's centres."""
-        if self._index is None:
-            return self._weight[tile.start : tile.stop], None
-        return self._weight, self._index[tile.start : tile.stop]
+        room = step.logit_budget // ITEMSIZE[step.narrow] if step.has_backward else 0
+        kept = [tile for tile in self.all if (tile.start + tile.padded) * batch_size <= room]
+        self.kept_tiles, self.kept_slots = len(kept), sum(tile.padded for tile in kept)
 
-    def gather(self, tile: Tile) -> Array:
-        """The tile's unit centres. Gathering them again costs less than keeping them would."""
-        weight, index = self.stored(tile)
-        centres = self._centres[: tile.padded]
-        self._step.backend.run(passes.GatherCentres(weight=weight, index=index, out=centres))
+    def part(self, rows: Array, tile: Tile) -> Array:
+        """The tile's, of an array with a row for every slot."""
+        return rows if len(self.all) == 1 else rows[tile.start : tile.start + tile.padded]
+
+    def centres(self, tile: Tile, saved: Saved) -> Array:
+        if self.keeps_centres:
+            return self.part(saved.centres, tile)
+        return saved.centres if tile.padded == self.widest else saved.centres[: tile.padded]
+
+    def gather(self, tile: Tile, saved: Saved) -> Array:
+        """The tile's unit centres."""
+        centres = self.centres(tile, saved)
+        self.step.backend.run(
+            passes.GatherCentres(
+                weight=saved.weight,
+                index=self.sample.index,
+                first_slot=tile.start,
+                count=tile.size,
+                out=centres,
+                inverse_norms=saved.inverse_norms,
+                checksums=saved.checksums,
+            )
+        )
         return centres
 
-    def logits(self, tile: Tile, kept_logits: Array) -> Array:
-        """The tile's place in `kept_logits`, or if it has none, memory that such tiles share."""
-        start, size = tile.start * self.batch_size, tile.padded * self.batch_size
-        if start + size <= kept_logits.shape[0]:
-            memory = kept_logits[start : start + size]
-        else:
-            if self._spare_logits is None:
-                shape = [self._widest * self.batch_size]
-                self._spare_logits = self._step.backend.empty(shape, self._step.narrow)
-            memory = self._spare_logits[:size]
+    def spare_logits(self) -> Array | None:
+        """Memory for the tiles whose logits are not kept to take turns in."""
+        if self.kept_tiles == len(self.all):
+            return None
+        return self.step.backend.empty([self.widest * self.batch_size], self.step.narrow)
+
+    def logits(self, tile: Tile, saved: Saved, spare: Array | None) -> Array:
+        memory, start = saved.kept_logits, tile.start * self.batch_size
+        if tile.number >= self.kept_tiles:
+            memory, start = spare, 0
+        size = tile.padded * self.batch_size
+        if size < memory.shape[0]:
+            memory = memory[start : start + size]
         return memory.reshape([self.batch_size, tile.padded])
 
+    def exponentiate(
+        self, tile: Tile, saved: Saved, slots: Array, centres: Array, logits: Array, statistics: Any
+    ) -> None:
+        step = self.step
+        step.backend.multiply(saved.narrow_units, centres, logits, transposed="right")
+        step.backend.run(
+            passes.Exponentiate(
+                logits=logits,
+                tile=tile.number,
+                first_slot=tile.start,
+                count=tile.size,
+                index=self.sample.index if step.predicts else None,
+                sampled=self.sample.sampled,
+                first_class=step.shard.classes.start,
+                slots=slots,
+                scale=step.scale,
+                filter_threshold=step.filter_threshold,
+                peaks=saved.peaks,
+                statistics=statistics,
+            )
+        )
 
-def _start(step: Step, embeddings: Array, weight: Array, index: Array, cut: Tiles) -> Saved:
-    """Not yet filled."""
-    backend = step.backend
-    size, width = embeddings.shape
-    room = step.logit_budget // ITEMSIZE[step.narrow]
-    kept = [tile for tile in cut.all if (tile.start + tile.padded) * size <= room]
-    return Saved(
-        others=backend.empty([size], step.real),
-        cosines=backend.empty([size], step.real),
-        norms=backend.empty([size], step.real),
+
+def start(work: Tiles, weight: Array, embeddings: Array, labels: Array) -> tuple[Saved, Totals]:
+    """Allocate a forward pass's arrays, and do all that comes before its first tile."""
+    step, size, width = work.step, work.batch_size, work.width
+    backend, real, narrow = step.backend, step.real, step.narrow
+    centres = tiles.padded(work.slots) if work.keeps_centres else work.widest
+    has_checksums = work.is_factored and not backend.is_host
+    saved = Saved(
         weight=weight,
-        sample_index=index,
-        classes=backend.empty([size], "int64"),
-        slots=backend.empty([size], "int64"),
-        units=backend.empty([size, width], step.real),
-        narrow_units=backend.empty([size, width], step.narrow),
-        inverse_norms=backend.empty([size], step.real),
-        kept_logits=step.allocate_logits([sum(tile.padded for tile in kept) * size], step.narrow),
-        kept_peaks=backend.empty([len(kept), size], step.real),
+        units=backend.empty([size, width], real),
+        narrow_units=backend.empty([size, width], narrow),
+        kept_logits=step.allocate.logits([work.kept_slots * size], narrow),
+        centres=step.allocate.centres([centres, width], narrow),
+        peaks=backend.empty([len(work.all), size], real) if step.has_backward else None,
+        inverse_norms=backend.empty([work.slots], real) if step.trains_centres else None,
+        checksums=backend.empty([work.slots], "int64") if has_checksums else None,
     )
-
-
-def _prepare(step: Step, saved: Saved, embeddings: Array, labels: Array, statistics: Array) -> None:
-    step.backend.run(
+    rows = passes.BEST if step.label_smoothing else passes.COSINE_SUM
+    totals = Totals(
+        slots=backend.empty([size], "int64"),
+        results=backend.empty([passes.RESULTS, size], real),
+        largest=backend.empty([1], real),
+        statistics=backend.empty(
+            [1, 1 + (passes.STATISTICS if step.predicts else rows) * size], real
+        ),
+    )
+    backend.run(
         passes.PrepareSamples(
             embeddings=embeddings,
             labels=labels,
-            weight=saved.weight,
-            index=saved.sample_index,
+            ignore_index=step.ignore_index,
+            weight=weight,
+            index=work.sample.index,
+            sampled=work.sample.sampled,
             first_class=step.shard.classes.start,
+            all_classes=step.shard.partition.num_classes,
             scale=step.scale,
-            classes=saved.classes,
-            slots=saved.slots,
+            slots=totals.slots,
             units=saved.units,
             narrow_units=saved.narrow_units,
-            norms=saved.norms,
-            inverse_norms=saved.inverse_norms,
-            statistics=statistics,
+            results=totals.results,
+            statistics=totals.statistics,
         )
     )
+    return saved, totals
 
 
-def forward(step: Step, embeddings: Array, labels: Array, weight: Array, index: Array) -> Saved:
-    """A collective call. `embeddings` and `labels` are those of the global batch."""
+def forward(work: Tiles, weight: Array, batch: GlobalBatch) -> tuple[Saved, Totals]:
+    """A collective call."""
+    step, size = work.step, work.batch_size
     backend = step.backend
-    size, width = embeddings.shape
-    cut = Tiles(step, weight, index, size)
-    saved = _start(step, embeddings, weight, index, cut)
+    saved, totals = start(work, weight, batch.embeddings, batch.labels)
+    if step.predicts:
+        totals.predictions = backend.empty([size], "int64")
     if size == 0:
-        return saved._replace(predictions=backend.empty([0], "int64"))
+        totals.statistics = backend.zeros([batch.ranks.size, 1], step.real)
+        return saved, totals
 
-    tally = Tally(backend, (size, width), step.real, predicts=step.predicts, smooths=step.smooths)
-    _prepare(step, saved, embeddings, labels, tally.statistics)
-    kept = saved.kept_peaks.shape[0]
-    for number, tile in enumerate(cut.all):
-        peaks = saved.kept_peaks[number] if number < kept else backend.empty([size], step.real)
-        centres = cut.gather(tile)
-        exponentiate(step, saved, tile, centres, cut.logits(tile, saved.kept_logits), peaks, tally)
-        tally.add_centres(centres)
-    tally.exchange(step.shard.ranks, saved.units, cut.sampled)
+    if step.label_smoothing:
+        totals.centre_sum = backend.zeros([work.width], step.real)
+    spare = work.spare_logits()
+    for tile in work.all:
+        centres, logits = work.gather(tile, saved), work.logits(tile, saved, spare)
+        work.exponentiate(tile, saved, totals.slots, centres, logits, totals.statistics)
+        if totals.centre_sum is not None:
+            totals.centre_sum = totals.centre_sum + backend.column_sums(centres, step.real)
+    if totals.centre_sum is not None:
+        # A sample's cosines add up to its product with the sum of the centres.
+        first = 1 + passes.COSINE_SUM * size
+        totals.statistics[0, first : first + size] = (saved.units * totals.centre_sum).sum(1)
+
+    if not batch.ranks.is_alone:
+        totals.statistics = batch.ranks.gather(totals.statistics[0])
     backend.run(
         passes.CombineRanks(
-            statistics=tally.statistics_of_ranks(), others=saved.others, cosines=saved.cosines
+            statistics=totals.statistics, results=totals.results, predictions=totals.predictions
         )
     )
-    smoothing = tally.smoothing()
-    return saved._replace(
-        predictions=tally.predictions(), **smoothing._asdict() if smoothing else {}
-    )
-
-
-def cosines_by_tile(
-    step: Step, embeddings: Array, labels: Array, weight: Array
-) -> Iterator[tuple[Tile, Array]]:
-    """With all of this rank's centres. Each tile's take the memory of the last."""
-    size = embeddings.shape[0]
-    cut = Tiles(step, weight, None, size)
-    saved = _start(step, embeddings, weight, None, cut)
-    statistics = step.backend.empty([passes.STATISTICS, size], step.real)
-    _prepare(step, saved, embeddings, labels, statistics)
-    for tile in cut.all:
-        cosines = cut.logits(tile, saved.kept_logits)
-        step.backend.multiply(saved.narrow_units, cut.gather(tile), cosines, transposed="right")
-        yield tile, cosines[:, : tile.count]
-
-
-def exponentiate(
-    step: Step,
-    saved: Saved,
-    tile: Tile,
-    centres: Array,
-    logits: Array,
-    peaks: Array,
-    tally: Tally | None,
-) -> None:
-    index, nearest = saved.sample_index, tally.nearest if tally else None
-    step.backend.multiply(saved.narrow_units, centres, logits, transposed="right")
-    step.backend.run(
-        passes.Exponentiate(
-            logits=logits,
-            slots=saved.slots,
-            first_slot=tile.start,
-            count=tile.count,
-            scale=step.scale,
-            filter_threshold=step.filter_threshold,
-            peaks=peaks,
-            statistics=tally.statistics if tally else None,
-            nearest=nearest,
-            index=None if index is None or nearest is None else index[tile.start : tile.stop],
-            first_class=step.shard.classes.start,
-        )
-    )
+    return saved, totals

@@ -1,7 +1,7 @@
 """Work that fails on all ranks or on none, in any framework's process group."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from pyshard.errors import PyshardError
@@ -24,6 +24,14 @@ class Team(ABC):
     @abstractmethod
     def gather(self, array: Array, /) -> Array:
         """Every rank's array, along a new first axis."""
+
+    def gather_each(self, arrays: Sequence[Array], /) -> list[Array]:
+        """`gather` for several contiguous arrays of 32 or 64 bits, none of them empty."""
+        return [self.gather(array) for array in arrays]
+
+    @abstractmethod
+    def gather_integers(self, values: Sequence[int], /) -> list[list[int]]:
+        """Every rank's, which are equally many. If the framework can, no device takes part."""
 
     @abstractmethod
     def gather_objects(self, value: Result, /) -> list[Result]: ...

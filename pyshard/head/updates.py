@@ -1,22 +1,18 @@
-"""From an optimizer's settings to one step's pass. They go by torch's names in any framework."""
+"""From an optimizer's settings to the centres' update. They go by torch's names everywhere."""
 
-import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from pyshard._C import Rule
 from pyshard.errors import ArgumentError, warn
-from pyshard.head.keys import key
-from pyshard.head.passes import Array, Coefficients, Update
+from pyshard.head import keys, passes
+from pyshard.head.backend import Backend
+from pyshard.head.passes import Array, FactoredGradient
 from pyshard.head.shard import Shard
+from pyshard.head.softmax import real_dtype
 
 Unsampled = Literal["decay", "frozen"]
 Settings = Mapping[str, Any]
-
-
-class Formula(NamedTuple):
-    rule: Rule
-    coefficients: Coefficients
 
 
 def require_known(unsampled: Any) -> None:
@@ -25,7 +21,7 @@ def require_known(unsampled: Any) -> None:
 
 
 def warn_of_skipped_step() -> None:
-    warn("A step was skipped, because a gradient was not finite.")
+    warn("A step was skipped, because its loss or a gradient was not finite.")
 
 
 def state_names(settings: Settings) -> list[str]:
@@ -37,58 +33,77 @@ def state_names(settings: Settings) -> list[str]:
     return ["exp_avg", "exp_avg_sq"]
 
 
-def sgd(settings: Settings, *, is_first_step: bool) -> Formula:
-    momentum, nesterov = settings["momentum"], settings["nesterov"]
-    coefficients = Coefficients(
-        lr=float(settings["lr"]),
-        gradient_factor=-1 if settings["maximize"] else 1,
-        decay=float(settings["weight_decay"]),
-        keep_first=momentum,
-        take_first=1 if is_first_step else 1 - settings["dampening"],
-        gradient_share=1 if nesterov else 0,
-        momentum_share=momentum if nesterov else 1,
-    )
-    return Formula(Rule.MOMENTUM_SGD if momentum else Rule.PLAIN_SGD, coefficients)
+def _rounds_stochastically(weight: Array) -> bool:
+    return bool(weight.element_size() == 2)
 
 
-def adamw(settings: Settings, *, step: int) -> Formula:
-    lr, (first, second) = float(settings["lr"]), map(float, settings["betas"])
-    coefficients = Coefficients(
-        lr=lr / (1 - first**step),
-        gradient_factor=-1 if settings["maximize"] else 1,
-        decay=1 - lr * settings["weight_decay"],
-        keep_first=first,
-        take_first=1 - first,
-        keep_second=second,
-        take_second=1 - second,
-        root_correction=1 / math.sqrt(1 - second**step),
-        eps=settings["eps"],
-    )
-    return Formula(Rule.AMSGRAD if settings["amsgrad"] else Rule.ADAMW, coefficients)
+def counts_steps(settings: Settings, weight: Array) -> bool:
+    """SGD does so only to vary its rounding."""
+    return "betas" in settings or _rounds_stochastically(weight)
+
+
+def _rule_of(settings: Settings, is_first_step: bool) -> tuple[Rule, dict[str, Any]]:
+    """With the settings that are particular to it."""
+    if "betas" in settings:
+        betas = float(settings["betas"][0]), float(settings["betas"][1])
+        rule = Rule.AMSGRAD if settings["amsgrad"] else Rule.ADAMW
+        return rule, {"betas": betas, "eps": float(settings["eps"])}
+    return Rule.MOMENTUM_SGD if settings["momentum"] else Rule.PLAIN_SGD, {
+        "momentum": float(settings["momentum"]),
+        "dampening": 0 if is_first_step else float(settings["dampening"]),
+        "nesterov": bool(settings["nesterov"]),
+    }
 
 
 def update(
-    formula: Formula,
+    backend: Backend,
+    settings: Settings,
     shard: Shard[Any],
     *,
     weight: Array,
     state: Sequence[Array],
-    gradient: Array,
+    step: Array | None,
+    gradient: Array | FactoredGradient,
     index: Array | None,
     factor: Array | None,
     unsampled: Unsampled,
-    step: int,
-) -> Update:
-    """`state` is in the order of `state_names`."""
-    return Update(
-        rule=formula.rule,
-        coefficients=formula.coefficients,
-        weight=weight,
-        **dict(zip(("first", "second", "peak"), state, strict=False)),
-        gradient=gradient,
-        index=index,
-        factor=None if factor is None else factor.reshape([1]),
-        every_row=unsampled == "decay",
-        key=key("rounding", shard.seed, step),
-        first_class=shard.classes.start,
+    is_first_step: bool = False,
+    lr_on_device: Array | None = None,
+    skip: Array | None = None,
+) -> None:
+    """`state` is in the order of `state_names`. `passes.PrepareUpdate` explains the rest."""
+    rule, particular = _rule_of(settings, is_first_step)
+    coefficients = backend.empty([len(passes.COEFFICIENTS)], real_dtype(weight))
+    key = backend.empty([1], "int64") if _rounds_stochastically(weight) else None
+    backend.run(
+        passes.PrepareUpdate(
+            rule=rule,
+            lr=float(settings["lr"]) if lr_on_device is None else 0,
+            weight_decay=float(settings["weight_decay"]),
+            maximize=bool(settings["maximize"]),
+            **particular,
+            lr_on_device=lr_on_device,
+            factor=factor,
+            skip=skip,
+            step=step,
+            coefficients=coefficients,
+            key_prefix=keys.prefix("rounding", shard.seed),
+            key=key,
+        )
+    )
+    factored = gradient if isinstance(gradient, FactoredGradient) else None
+    backend.run(
+        passes.Update(
+            rule=rule,
+            coefficients=coefficients,
+            weight=weight,
+            **dict(zip(("first", "second", "peak"), state, strict=False)),
+            gradient=gradient if factored is None else None,
+            factored=factored,
+            index=index,
+            every_row=unsampled == "decay",
+            skip=skip,
+            key=key,
+            first_class=shard.classes.start,
+        )
     )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from paddle import Tensor
 from pyshard import _C, devices
 from pyshard.errors import UnavailableError, warn
 from pyshard.head import passes, recycler
-from pyshard.head.backend import Side, run_natively
+from pyshard.head.backend import Side
 from pyshard.paddle.tensors import beside, from_numpy
 from pyshard.resharding.frameworks import HOST, PADDLE
 
@@ -54,8 +54,10 @@ class PaddleBackend:
         self._like, place = like, like.place
         _require_usable(place)
         self.is_host: bool = place.is_cpu_place()
-        self._device: int = HOST if self.is_host else place.gpu_device_id()
-        self._is_native = self.is_host or _has_kernels(self._device)
+        # Paddle's optimizers and its GradScaler wait for the device in every step anyway.
+        self.runs_ahead = False
+        device: int = HOST if self.is_host else place.gpu_device_id()
+        self._queue = PADDLE.queue(device) if self.is_host or _has_kernels(device) else None
 
     def empty(self, shape: Sequence[int], dtype: str) -> Tensor:
         return paddle.empty(list(shape), dtype)
@@ -83,6 +85,9 @@ class PaddleBackend:
     def from_host(self, array: NDArray[Any]) -> Tensor:
         return beside(from_numpy(array), self._like)
 
+    def to_host(self, array: Tensor) -> NDArray[Any]:
+        return np.asarray(array.numpy())
+
     def concatenate(self, parts: Sequence[Tensor], axis: int = 0) -> Tensor:
         return paddle.concat(list(parts), axis)
 
@@ -97,18 +102,41 @@ class PaddleBackend:
         return values, columns
 
     def run(self, work: Any) -> None:
-        if self._is_native:
-            run_natively(work, PADDLE, Tensor, PADDLE.queue(self._device))
-        else:
+        if self._queue is None:
             run_through_host(work)
+        else:
+            _run_natively(work, self._queue)
+
+
+def _to_dlpack(array: Tensor) -> Any:
+    """Unlike `__dlpack__`, this never involves a stream."""
+    return paddle.utils.dlpack.to_dlpack(array if array.stop_gradient else array.detach())
+
+
+def _run_natively(work: Any, queue: _C.Queue) -> None:
+    _C.run_pass(work, _to_dlpack, False, queue)
+
+
+def _on_host(record: Any, copies: dict[int, tuple[Tensor, Tensor]]) -> Any:
+    """The record with copies of its arrays. `copies` gets each array with its copy, by `id`."""
+    fields = {}
+    for name in record.__slots__:
+        value = getattr(record, name)
+        if is_dataclass(value):
+            fields[name] = _on_host(value, copies)
+        elif isinstance(value, Tensor):
+            if id(value) not in copies:
+                copies[id(value)] = value, value.cpu()
+            fields[name] = copies[id(value)][1]
+    return replace(record, **fields)
 
 
 def run_through_host(work: Any) -> None:
     """For a GPU where our kernels cannot run."""
-    fields = {name: getattr(work, name) for name in work.__slots__}
-    arrays = {name: value for name, value in fields.items() if isinstance(value, Tensor)}
-    copies = {name: value.cpu() for name, value in arrays.items()}
-    run_natively(replace(work, **copies), PADDLE, Tensor, _C.Queue())
-    for name, array in arrays.items():
-        if 0 not in array.shape and (name != "weight" or isinstance(work, _WRITE_THE_CENTRES)):
-            array[...] = beside(copies[name], array)
+    copies: dict[int, tuple[Tensor, Tensor]] = {}
+    _run_natively(_on_host(work, copies), _C.Queue())
+    if not isinstance(work, _WRITE_THE_CENTRES):
+        copies.pop(id(getattr(work, "weight", None)), None)
+    for array, copy in copies.values():
+        if 0 not in array.shape:  # Paddle cannot assign to a tensor with no axes.
+            array.reshape([-1])[...] = beside(copy, array).reshape([-1])

@@ -1,5 +1,6 @@
 """One of Paddle's process groups, or the lack of one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -54,6 +55,10 @@ class Ranks(Team):
         out = paddle.empty([self.size * tensor.size], tensor.dtype)
         dist.stream.all_gather(out, tensor.flatten().contiguous(), group=self.group)
         return out.reshape([self.size, *tensor.shape])
+
+    def gather_integers(self, values: Sequence[int]) -> list[list[int]]:
+        rows: list[list[int]] = self.gather(paddle.to_tensor(list(values), "int64")).tolist()
+        return rows
 
     def gather_objects(self, value: Result) -> list[Result]:
         if self.is_alone:

@@ -13,7 +13,7 @@ import paddle
 from paddle import Tensor
 
 from pyshard.errors import warn
-from pyshard.head.layer import real_dtype
+from pyshard.head.softmax import real_dtype
 from pyshard.paddle import private_api
 from pyshard.paddle.rows import Rows, union
 from pyshard.paddle.tensors import beside

@@ -10,17 +10,18 @@ from paddle import Tensor, nn
 from pyshard.errors import ArgumentError, ArgumentTypeError
 from pyshard.head import sampling
 from pyshard.head.batch import Request
-from pyshard.head.layer import CENTRE_DTYPES, HeadLayer, real_dtype
+from pyshard.head.layer import CENTRE_DTYPES, HeadLayer
+from pyshard.head.loss import Loss
 from pyshard.head.recycler import Recycler
 from pyshard.head.search import Nearest
 from pyshard.head.shard import Shard
-from pyshard.head.softmax import Allocator
+from pyshard.head.softmax import Allocators, Tiles, real_dtype
 from pyshard.paddle import private_api, record, tensors
 from pyshard.paddle.backend import PaddleBackend
 from pyshard.paddle.batch import Gatherer
 from pyshard.paddle.centres import Centres, Parameter, mark
 from pyshard.paddle.collectives import Ranks
-from pyshard.paddle.margins import OPERATORS, ArcFace, Margin
+from pyshard.paddle.margins import ArcFace, Margin, native_form
 from pyshard.paddle.softmax import cosine_softmax
 from pyshard.resharding.dtypes import dtype_name
 from pyshard.resharding.frameworks import PADDLE
@@ -48,7 +49,6 @@ class PartialFC(HeadLayer, private_api.PaddleStateEntries, nn.Layer):
 
     _package = record.PACKAGE
     _margin_type = Margin
-    _operators = OPERATORS
 
     weight: Centres
     margin: Margin
@@ -84,7 +84,7 @@ class PartialFC(HeadLayer, private_api.PaddleStateEntries, nn.Layer):
         dtype = _supported(paddle.get_default_dtype() if dtype is None else dtype)
         private_api.keep_from_paddle_amp(self)
         self._gather = Gatherer()
-        self._memory = Recycler(), Recycler()
+        self._memory = [Recycler() for _ in Allocators._fields]
         self._draw = 0
         self.margin = ArcFace() if margin is None else margin
         on_device = paddle.empty([1])
@@ -123,6 +123,7 @@ class PartialFC(HeadLayer, private_api.PaddleStateEntries, nn.Layer):
     def __setstate__(self, state: Any) -> None:
         """A copy has a plain Parameter, and after pickling a plain Tensor."""
         super().__setstate__(state)
+        self._memory = [Recycler() for _ in Allocators._fields]
         if not isinstance(self.weight, Parameter):
             self.weight = Parameter.from_tensor(self.weight, name=self.weight.name)
         self._mark()
@@ -172,25 +173,31 @@ class PartialFC(HeadLayer, private_api.PaddleStateEntries, nn.Layer):
     def _loss(self, request: Request, narrow: str) -> Any:
         weight, embeddings = self.weight, request.embeddings
         backend = PaddleBackend(weight)
-        is_sampled = self.training and self.sample_rate < 1
-        draw = sampling.Draw(self._draw, self.sample_rate) if is_sampled else None
-        batch = self._gather(request, weight, self._shard, draw, backend)
+        batch = self._gather(request, weight, self._shard, backend)
+        sample = self._sample(batch, backend.from_host(np.array([self._draw], np.int64)), backend)
         if self.training:
             self._draw += 1
         if batch.needs_gradient and embeddings.stop_gradient:
             embeddings = embeddings.detach()
             embeddings.stop_gradient = False  # The others wait for our share.
 
-        has_backward = paddle.is_grad_enabled() and (batch.needs_gradient or weight.trainable)
-        if request.details and self.training and has_backward:
+        has_backward = paddle.is_grad_enabled()
+        step = self._step(
+            backend,
+            narrow,
+            of_embeddings=has_backward and batch.needs_gradient,
+            of_centres=has_backward and not weight.stop_gradient,
+            predicts=batch.wants_details,
+        )
+        if request.details and self.training and step.has_backward:
             weight.pending.is_awaited = True
-        step = self._step(backend, narrow, has_backward=has_backward, predicts=batch.wants_details)
-        results = cosine_softmax(embeddings, weight, batch, step)
-        return self._loss_function(backend, self.margin)(batch, results, details=request.details)
+        work = Tiles(step, weight, sample, batch.labels.shape[0])
+        loss = Loss(work, batch, native_form(self.margin))
+        outputs = cosine_softmax(embeddings, weight, loss)
+        return loss.finish(outputs, self.margin, details=request.details)
 
-    def _allocators(self, backend: PaddleBackend) -> tuple[Allocator, Allocator]:
-        for_logits, for_rows = (partial(backend.recycled, each) for each in self._memory)
-        return for_logits, for_rows
+    def _allocators(self, backend: PaddleBackend) -> Allocators:
+        return Allocators(*[partial(backend.recycled, each) for each in self._memory])
 
     def _other_entries(self) -> dict[str, Tensor]:
         """Not buffers, which DataParallel would broadcast and `to` would cast."""

@@ -1,23 +1,15 @@
 """The margins as Paddle's layers."""
 
 import paddle
-from paddle import Tensor, nn
+from paddle import nn
 
-from pyshard.head import margins
-
-
-def _softplus(x: Tensor) -> Tensor:
-    """Paddle's own rounds a small loss to zero."""
-    is_linear = x > margins.SOFTPLUS_IS_LINEAR
-    curved = paddle.where(is_linear, paddle.zeros_like(x), x).exp().log1p()
-    return paddle.where(is_linear, x, curved)
-
+from pyshard.head import margins, passes
+from pyshard.paddle import private_api
 
 OPERATORS = margins.Operators(
     clip=paddle.clip,
     subtract=lambda x, y, factor: x - factor * y,
     floor_divide=lambda x, divisor: (x / divisor).floor(),
-    softplus=_softplus,
 )
 
 
@@ -40,3 +32,8 @@ class ArcFace(margins.ArcFace, CombinedMargin):
 
 class CosFace(margins.CosFace, CombinedMargin):
     """cos(angle) - margin."""
+
+
+def native_form(margin: Margin) -> passes.Margin | None:
+    """As `margins.native_form`."""
+    return None if private_api.has_paddle_hooks(margin) else margins.native_form(margin)

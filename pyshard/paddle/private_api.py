@@ -32,6 +32,10 @@ def keep_from_paddle_amp(layer: Any) -> None:
     layer._cast_to_low_precision = False
 
 
+def has_paddle_hooks(layer: Any) -> bool:
+    return bool(layer._forward_pre_hooks or layer._forward_post_hooks)
+
+
 def paddle_graph_break(kind: Kind) -> Kind:
     """For a class of Layer: `to_static` runs it as it is, unless it must make one whole graph."""
     marker = getattr(paddle.jit, "marker", None)

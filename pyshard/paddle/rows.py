@@ -6,19 +6,31 @@ from typing import NamedTuple
 import paddle
 from paddle import Tensor
 
+from pyshard.head.gradients import expand
+from pyshard.head.passes import FactoredGradient
+from pyshard.paddle.backend import PaddleBackend
 from pyshard.paddle.tensors import joined
+from pyshard.resharding.frameworks import PADDLE
 
 
 class Rows(NamedTuple):
-    values: Tensor
+    # The update takes either form as it is.
+    stored: Tensor | FactoredGradient
     # Their classes, ascending, counted from this rank's first. None is all.
     classes: Tensor | None
     # Of each row, where the backward pass has found them.
     norms: Tensor | None = None
 
     @property
+    def values(self) -> Tensor:
+        if not isinstance(self.stored, FactoredGradient):
+            return self.stored
+        with PADDLE.operating_on(self.stored.factors):
+            return expand(self.stored, PaddleBackend(self.stored.factors))
+
+    @property
     def is_empty(self) -> bool:
-        return bool(self.values.shape[0] == 0)
+        return bool((self.values if self.norms is None else self.norms).shape[0] == 0)
 
     def squared_norm(self) -> Tensor:
         if self.is_empty:
@@ -30,23 +42,26 @@ class Rows(NamedTuple):
     def times(self, factor: Tensor) -> "Rows":
         if self.is_empty:
             return self
-        return Rows(self.values * factor.astype(self.values.dtype), self.classes)
+        values = self.values
+        return Rows(values * factor.astype(values.dtype), self.classes)
 
     def dense(self, num_classes: int) -> Tensor:
+        values = self.values
         if self.classes is None:
-            return self.values
-        total = paddle.zeros([num_classes, self.values.shape[1]], self.values.dtype)
-        return total if self.is_empty else total.index_add_(self.classes, 0, self.values)
+            return values
+        total = paddle.zeros([num_classes, values.shape[1]], values.dtype)
+        return total if self.is_empty else total.index_add_(self.classes, 0, values)
 
     def plus(self, other: "Rows") -> "Rows":
         if self.is_empty or other.is_empty:
             return other if self.is_empty else self
-        if self.classes is None or other.classes is None:
-            count = max(self.values.shape[0], other.values.shape[0])
-            return Rows(self.dense(count) + other.dense(count), None)
-        classes = union([self.classes, other.classes])
-        total = paddle.zeros([classes.shape[0], self.values.shape[1]], self.values.dtype)
-        for part in (self, other):
+        ours, theirs = (Rows(each.values, each.classes) for each in (self, other))
+        if ours.classes is None or theirs.classes is None:
+            count = max(ours.values.shape[0], theirs.values.shape[0])
+            return Rows(ours.dense(count) + theirs.dense(count), None)
+        classes = union([ours.classes, theirs.classes])
+        total = paddle.zeros([classes.shape[0], ours.values.shape[1]], ours.values.dtype)
+        for part in (ours, theirs):
             total.index_add_(paddle.searchsorted(classes, part.classes), 0, part.values)
         return Rows(total, classes)
 

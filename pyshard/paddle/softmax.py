@@ -1,16 +1,15 @@
 """Joins the tiled softmax to Paddle's autograd."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
 from paddle import Tensor
 
 from pyshard.errors import UnavailableError
-from pyshard.head import gradients, softmax
-from pyshard.head.batch import GlobalBatch
-from pyshard.head.loss import Results
+from pyshard.head.loss import Loss
+from pyshard.head.softmax import Saved
 from pyshard.paddle import private_api
 from pyshard.paddle.centres import Centres
 from pyshard.paddle.rows import Rows
@@ -18,13 +17,11 @@ from pyshard.paddle.tensors import joined
 from pyshard.resharding.frameworks import PADDLE
 
 
-def cosine_softmax(
-    embeddings: Tensor, weight: Centres, batch: GlobalBatch, step: softmax.Step
-) -> Results:
+def cosine_softmax(embeddings: Tensor, weight: Centres, loss: Loss) -> list[Tensor]:
+    """The outputs of `loss.forward`, as autograd knows them."""
     with paddle.no_grad():
-        centres = weight.detach().contiguous()
-        saved = softmax.forward(step, batch.embeddings, batch.labels, centres, batch.index)
-    results = _CosineSoftmax.apply(embeddings, weight, batch, step, lambda: saved)
+        forward = loss.forward(weight.detach().contiguous())
+    results = _CosineSoftmax.apply(embeddings, weight, loss, lambda: forward)
     passes = itertools.count()
 
     def refuse_a_second_pass(_: Tensor) -> None:
@@ -37,20 +34,20 @@ def cosine_softmax(
 
     if not results.stop_gradient:
         results.register_hook(refuse_a_second_pass)
-    return Results(*_parts(results, saved))._replace(
-        share=saved.share, predictions=saved.predictions
-    )
+    return _parts(results)
 
 
-def _differentiable(saved: softmax.Saved) -> list[Tensor]:
-    vectors = [saved.others.detach(), saved.cosines, saved.norms]
-    return vectors if saved.means is None else [*vectors, saved.means]
+def _as_one(outputs: Sequence[Tensor]) -> Tensor:
+    """In Paddle 3.0, `paddle.grad` crashes on a PyLayer with several results."""
+    return outputs[0] if len(outputs) == 1 else joined([outputs[0].reshape([1]), *outputs[1:]])
 
 
-def _parts(vector: Tensor, saved: softmax.Saved) -> list[Tensor]:
-    """The reverse of joining those."""
-    size, count = saved.others.shape[0], len(_differentiable(saved))
-    return [vector[n * size : (n + 1) * size] if size else vector for n in range(count)]
+def _parts(results: Tensor) -> list[Tensor]:
+    """The reverse of `_as_one`."""
+    if results.ndim == 0:
+        return [results]
+    size = results.shape[0] // 2
+    return [results[0], results[1 : 1 + size], results[1 + size :]]
 
 
 class _CosineSoftmax(paddle.autograd.PyLayer):
@@ -59,16 +56,14 @@ class _CosineSoftmax(paddle.autograd.PyLayer):
         ctx: Any,
         embeddings: Tensor,
         weight: Centres,
-        batch: GlobalBatch,
-        step: softmax.Step,
-        get_saved: Callable[[], softmax.Saved],
+        loss: Loss,
+        get_forward: Callable[[], tuple[Saved, Sequence[Tensor]]],
     ) -> Tensor:
-        saved = get_saved()  # Paddle would take a tuple of tensors for more inputs.
-        ctx.saved, ctx.batch, ctx.step, ctx.embeddings_dtype = saved, batch, step, embeddings.dtype
+        ctx.saved, outputs = get_forward()  # Paddle would take a tuple of tensors for more inputs.
+        ctx.loss, ctx.embeddings_dtype = loss, embeddings.dtype
         ctx.weight, ctx.version = weight, weight.inplace_version
         ctx.of_centres = not weight.stop_gradient
-        # As one: in Paddle 3.0, `paddle.grad` crashes on a PyLayer with several results.
-        return joined(_differentiable(saved))
+        return _as_one(outputs)
 
     @staticmethod
     def backward(ctx: Any, d_results: Tensor) -> tuple[Tensor | None, Tensor | None]:
@@ -83,8 +78,8 @@ class _CosineSoftmax(paddle.autograd.PyLayer):
         wanted = private_api.inputs_of_paddle_grad()
         of_centres = ctx.of_centres and (wanted is None or any(each is weight for each in wanted))
         with PADDLE.operating_on(weight):
-            d_embeddings, d_centres = gradients.backward(
-                ctx.step, ctx.saved, ctx.batch, _parts(d_results, ctx.saved), of_centres=of_centres
+            d_embeddings, d_centres = ctx.loss.backward(
+                ctx.saved, _parts(d_results), of_centres=of_centres
             )
             if wanted is not None and all(each is weight for each in wanted):
                 d_embeddings = None
@@ -92,7 +87,7 @@ class _CosineSoftmax(paddle.autograd.PyLayer):
                 d_embeddings = d_embeddings.astype(ctx.embeddings_dtype)
             if d_centres is None:
                 return d_embeddings, None
-            rows = Rows(d_centres.rows, ctx.batch.index, d_centres.row_norms)
+            rows = Rows(d_centres.rows, ctx.loss.work.sample.index, d_centres.row_norms)
             if weight.pending.optimizers and wanted is None:
                 weight.pending.add(rows, weight)
                 return d_embeddings, None

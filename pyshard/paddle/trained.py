@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from paddle import Tensor
 from paddle.optimizer import Momentum, Optimizer
 from paddle.regularizer import L2Decay
@@ -15,7 +16,6 @@ from pyshard.paddle.backend import PaddleBackend
 from pyshard.paddle.centres import Centres
 from pyshard.paddle.rows import Rows
 from pyshard.paddle.settings import Group, regularizer_of, settings_of
-from pyshard.resharding.dtypes import dtype_name
 from pyshard.resharding.frameworks import PADDLE
 
 
@@ -65,27 +65,23 @@ class TrainedHead:
     def update(self, optimizer: Optimizer, share: Share) -> None:
         weight, factor = self.weight, share.factor
         settings: dict[str, Any] = settings_of(optimizer, self.group, weight)
-        is_adam = "betas" in settings
-        # SGD counts steps only to vary its rounding.
-        if is_adam or dtype_name(weight.dtype) == "bfloat16":
-            self.step += 1
-        if is_adam:
-            formula = updates.adamw(settings, step=self.step)
-        else:
-            formula = updates.sgd(settings, is_first_step=False)
-            if not weight.place.is_cpu_place():  # Paddle's own kernel for the host ignores it.
-                factor = factor * private_api.paddle_setting(optimizer, self.group, "rescale_grad")
+        # Paddle's own kernel for the host ignores this setting.
+        if "betas" not in settings and not weight.place.is_cpu_place():
+            factor = factor * private_api.paddle_setting(optimizer, self.group, "rescale_grad")
         with PADDLE.operating_on(weight):
-            work = updates.update(
-                formula,
+            backend = PaddleBackend(weight)
+            updates.update(
+                backend,
+                settings,
                 weight.pyshard,
                 weight=weight.detach(),
                 state=self.complete_state(updates.state_names(settings)),
-                gradient=share.rows.values,
+                step=backend.from_host(np.array([self.step], np.float32)),
+                gradient=share.rows.stored,
                 index=share.rows.classes,
                 factor=factor,
                 unsampled=self.unsampled,
-                step=self.step,
             )
-            PaddleBackend(weight).run(work)
+        if updates.counts_steps(settings, weight):
+            self.step += 1
         PADDLE.mark_written(weight)

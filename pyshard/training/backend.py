@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack
 
 from pyshard import _C, devices
-from pyshard.head.backend import Side, run_natively
+from pyshard.head.backend import Side
 from pyshard.resharding.frameworks import HOST, TORCH
 from pyshard.training import plain
 
@@ -43,12 +44,16 @@ def written_natively(tensor: Tensor) -> Iterator[Tensor]:
 
 
 class TorchBackend:
-    """A `pyshard.head.backend.Backend`."""
+    """A `pyshard.head.backend.Backend`. Autograd gives a backward pass its forward's stream."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.is_host = device.type == "cpu"
-        self._is_native = devices.has_kernels(device.type, device.index)
+        self._queue: _C.Queue | None = None
+        if devices.has_kernels(device.type, device.index):
+            threads = torch.get_num_threads()
+            self._queue = _C.Queue(HOST, 0, threads) if self.is_host else TORCH.queue(device.index)
+        self.runs_ahead = self._queue is not None and not self.is_host
 
     def empty(self, shape: Sequence[int], dtype: str) -> Tensor:
         return torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
@@ -66,6 +71,9 @@ class TorchBackend:
     def from_host(self, array: NDArray[Any]) -> Tensor:
         return self.cast(torch.from_numpy(array), array.dtype.name)
 
+    def to_host(self, array: Tensor) -> NDArray[Any]:
+        return array.numpy(force=True)
+
     def concatenate(self, parts: Sequence[Tensor], axis: int = 0) -> Tensor:
         return torch.cat(list(parts), axis)
 
@@ -80,9 +88,7 @@ class TorchBackend:
         return values, columns
 
     def run(self, work: Any) -> None:
-        if not self._is_native:
+        if self._queue is None:
             plain.run(work)
-        elif self.is_host:
-            run_natively(work, TORCH, Tensor, _C.Queue(HOST, threads=torch.get_num_threads()))
         else:
-            run_natively(work, TORCH, Tensor, TORCH.queue(self.device.index))
+            _C.run_pass(work, to_dlpack, True, self._queue)

@@ -10,11 +10,13 @@ from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pyshard import private_api
 from pyshard.errors import ArgumentError, UnavailableError
 from pyshard.head.team import Team
 from pyshard.partition import Partition
@@ -24,6 +26,9 @@ Result = TypeVar("Result")
 # Freeing a gloo group just after a call can deadlock, as in torch 2.4: it holds the GIL while it
 # joins a thread that needs the GIL to free that call's tensors. So the last few are freed later.
 _dissolved: deque[Any] = deque(maxlen=8)
+
+# For each group that has only NCCL, one with the same members over gloo.
+_host_groups: "WeakKeyDictionary[Any, Ranks]" = WeakKeyDictionary()
 
 _HOST = torch.device("cpu")
 # The GPU of this process's latest call to NCCL, for later calls that bring only host data. NCCL
@@ -40,6 +45,11 @@ def _pause_at_exit() -> None:
     ends with a save would sometimes fail. torch has no call that waits for them.
     """
     atexit.register(time.sleep, 0.1)
+
+
+@cache
+def _parsed(config: str) -> dict[str, str]:
+    return dict(pair.split(":") for pair in config.split(","))
 
 
 def _newest(*names: str) -> Any:
@@ -116,6 +126,29 @@ class Ranks(Team):
             gather(out.view(-1), tensor.to(carrier).contiguous().view(-1), group=self.group)
         return out.to(tensor.device)
 
+    def gather_each(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """In one call."""
+        words = [_as_bytes(tensor).view(torch.int32) for tensor in tensors]
+        parts = self.gather(torch.cat(words)).split([len(each) for each in words], dim=1)
+        return [
+            _as_bytes(part.contiguous()).view(tensor.dtype).view(self.size, *tensor.shape)
+            for part, tensor in zip(parts, tensors, strict=True)
+        ]
+
+    def gather_integers(self, values: Sequence[int]) -> list[list[int]]:
+        own = torch.tensor(values, dtype=torch.int64, device=_HOST)
+        rows: list[list[int]] = self._between_hosts().gather(own).tolist()
+        return rows
+
+    def _between_hosts(self) -> "Ranks":
+        """The same ranks, whose calls go through no device. The first call is collective."""
+        if "cpu" in self._backends():
+            return self.on(_HOST)
+        group = self.group or dist.group.WORLD
+        if group not in _host_groups:
+            _host_groups[group] = self.apart(private_api.timeout_of(group))
+        return _host_groups[group]
+
     def scatter_sum(self, tensor: Tensor) -> Tensor:
         """The sum over the ranks of their `tensor[rank]`."""
         scatter = _newest("reduce_scatter_single", "reduce_scatter_tensor")
@@ -132,7 +165,7 @@ class Ranks(Team):
         return self.scatter_sum(padded)[: sizes[self.rank]]
 
     def share_flag(self, flag: Tensor) -> None:
-        """Set each float, of 0 or 1, to 1 on every rank if it is on any."""
+        """Set each float to the highest that any rank has there, such as 1 if any has 1."""
         if self.is_alone:
             return
         with self._carrier(self.device or flag.device) as carrier:
@@ -192,8 +225,7 @@ class Ranks(Team):
 
     def _backends(self) -> dict[str, str]:
         """By kind of device. `get_backend` says only what the user typed, which may be nothing."""
-        config = dist.get_backend_config(self.group)  # Such as "cpu:gloo,cuda:nccl".
-        return dict(pair.split(":") for pair in config.split(","))
+        return _parsed(dist.get_backend_config(self.group))  # Such as "cpu:gloo,cuda:nccl".
 
     def _known_gpu(self, device: torch.device) -> torch.device | None:
         group = dist.group.WORLD if self.group is None else self.group

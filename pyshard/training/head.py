@@ -1,9 +1,6 @@
 """The classification layer, split by class across ranks."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,19 +10,20 @@ from pyshard.errors import ArgumentError, ArgumentTypeError
 from pyshard.head import sampling
 from pyshard.head.batch import Request
 from pyshard.head.layer import CENTRE_DTYPES, HeadLayer, own_shard
-from pyshard.head.loss import Results
+from pyshard.head.loss import Loss
 from pyshard.head.search import Nearest
-from pyshard.head.shard import Shard, require_own
-from pyshard.head.softmax import Allocator
+from pyshard.head.shard import Shard, require_own, shard_of
+from pyshard.head.softmax import Allocators, Tiles, real_dtype
 from pyshard.partition import Partition
 from pyshard.private_api import nncf_tracing
 from pyshard.resharding.dtypes import dtype_name
 from pyshard.training import ownership, replay
-from pyshard.training.backend import TorchBackend, arithmetic_dtype, empty, written_natively
+from pyshard.training.backend import TorchBackend, empty, written_natively
 from pyshard.training.batch import Gatherer
 from pyshard.training.collectives import Ranks
 from pyshard.training.ddp import require_excluded, require_excluded_in_time
-from pyshard.training.margins import OPERATORS, ArcFace, Margin
+from pyshard.training.faults import faults_on, refuse_capture
+from pyshard.training.margins import ArcFace, Margin, native_form
 from pyshard.training.placement import (
     first_ranks,
     require_same_processes,
@@ -49,6 +47,10 @@ def _require_supported(dtype: Any) -> None:
         )
 
 
+def _recyclers() -> list[Recycler]:
+    return [Recycler() for _ in Allocators._fields]
+
+
 class PartialFC(HeadLayer, nn.Module):
     """A margin softmax over classes that are split across the ranks of a process group.
 
@@ -70,12 +72,11 @@ class PartialFC(HeadLayer, nn.Module):
 
     _package = "pyshard"
     _margin_type = Margin
-    _operators = OPERATORS
 
     weight: nn.Parameter
     margin: Margin
     _shard: Shard[Ranks]
-    # See `packets.Header`. Heads that were pickled by older releases lack it.
+    # See `batch.Header`. Heads that were pickled by older releases lack it.
     _unverified = 0
 
     def __init__(
@@ -108,8 +109,8 @@ class PartialFC(HeadLayer, nn.Module):
         dtype = dtype or torch.get_default_dtype()
         _require_supported(dtype)
         self._gather = Gatherer()
-        self._memory = Recycler(), Recycler()
-        # Not a buffer: it stays on the host, where reading it waits for nothing.
+        self._memory = _recyclers()
+        # Not a buffer, which DDP would broadcast and a subclass might leave out of its state.
         self._draw = torch.zeros((), dtype=torch.int64, device="cpu")
         self.weight = nn.Parameter(empty((len(self._shard.classes), embedding_size), dtype, device))
         self.margin = (ArcFace() if margin is None else margin).to(self.weight.device)
@@ -119,6 +120,15 @@ class PartialFC(HeadLayer, nn.Module):
     def draw(self) -> int:
         """How many training forwards there have been. Each has its own sample."""
         return int(self._draw)
+
+    def _draws(self) -> Tensor:
+        """That count, on the centres' device. Kernels keep it, so a CUDA graph's replays count."""
+        device = self.weight.device
+        if self._draw.device != device and device.type != "meta":
+            refuse_capture("it is the first. Run a few steps before the capture")
+            with torch.inference_mode(False):
+                self._draw = self._draw.to(device)
+        return self._draw
 
     def reset_parameters(self) -> None:
         self._mark()
@@ -165,7 +175,8 @@ class PartialFC(HeadLayer, nn.Module):
             details: Return `.loss`, and for this rank's samples `.losses`, `.cosines` and
                 `.predictions`.
         """
-        with self._computing() as narrow:
+        narrow = self._narrow_dtype()
+        with nncf_tracing(enabled=False):
             return self._loss(self._request(embeddings, labels, weights, details), narrow)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -174,71 +185,88 @@ class PartialFC(HeadLayer, nn.Module):
 
         A collective call. Nothing is sampled, and there is no margin and no gradient.
         """
-        with self._computing() as narrow, torch.no_grad():
-            backend = TorchBackend(self.weight.device)
-            return self._topk(embeddings, k, self._shard_on_device(), backend, dtype_name(narrow))
+        narrow, device = self._narrow_dtype(), self.weight.device
+        with nncf_tracing(enabled=False), torch.autocast(device.type, enabled=False):
+            return self._topk(embeddings, k, self._shard_on(device), TorchBackend(device), narrow)
 
-    def _shard_on_device(self) -> Shard[Ranks]:
-        return replace(self._shard, ranks=self._shard.ranks.on(self.weight.device))
+    def _shard_on(self, device: torch.device) -> Shard[Ranks]:
+        shard = self._shard
+        return shard if shard.ranks.is_alone else replace(shard, ranks=shard.ranks.on(device))
 
-    @contextmanager
-    def _computing(self) -> Iterator[torch.dtype]:
-        """Gives the dtype of the products."""
-        weight, device = self.weight, self.weight.device.type
+    def _narrow_dtype(self) -> str:
+        """That of the products, once the head is seen to be usable here."""
+        weight, shard = self.weight, self._shard
         _require_supported(weight.dtype)
-        require_same_processes(self._shard.ranks, "head")
+        require_same_processes(shard.ranks, "head")
         require_excluded(weight)
-        if self._shard.ranks.size > 1:
+        if shard.ranks.size > 1:
             require_unsharded(weight)
             keep_gradient_sharded(weight)
-        self._mark()
-        dtype = arithmetic_dtype(weight.dtype)
-        if torch.is_autocast_enabled(device) and dtype != torch.float64:
-            dtype = torch.get_autocast_dtype(device)
-        with nncf_tracing(enabled=False), torch.autocast(device, enabled=False):
-            yield dtype
+        if shard_of(weight) is not shard:
+            self._mark()
+        narrow, device = real_dtype(weight), weight.device.type
+        if narrow == "float32" and torch.is_autocast_enabled(device):
+            return dtype_name(torch.get_autocast_dtype(device))
+        return narrow
 
-    def _loss(self, request: Request, narrow: torch.dtype) -> Any:
+    def _loss(self, request: Request, narrow: str) -> Any:
         weight, margin = self.weight.contiguous(), self.margin
-        backend = TorchBackend(weight.device)
-        is_sampled = self.training and self.sample_rate < 1
-        repeated = None
+        device = weight.device
+        backend = TorchBackend(device)
+        faults = faults_on(device, self._shard) if backend.runs_ahead else None
+        draws = repeated = buffers = None
         if self.training:
-            repeated = replay.begin_pass(self, margin, self.draw, is_sampled=is_sampled)
-        draw = None
-        if is_sampled:
-            draw = sampling.Draw(repeated.draw if repeated else self.draw, self.sample_rate)
-        shard = self._shard_on_device()
-        batch = self._gather(request, weight, shard, draw, backend, unverified=self._unverified)
+            draws = self._draws()
+            repeated = replay.begin_pass(self, margin, draws, is_sampled=self._is_sampled)
+        if repeated:
+            draws, buffers = repeated.draws, replay.copies(repeated.margin_buffers)
+        batch = self._gather(
+            request,
+            weight,
+            self._shard_on(device),
+            backend,
+            faults=faults,
+            unverified=self._unverified,
+        )
         if self._unverified:
             self._unverified = 0
-        if self.training and not repeated:
-            self._draw.add_(1)
         embeddings = request.embeddings
         if batch.needs_gradient and not embeddings.requires_grad:
             embeddings = embeddings.detach().requires_grad_()  # The others wait for our share.
 
-        has_backward = torch.is_grad_enabled() and (batch.needs_gradient or weight.requires_grad)
+        has_backward = torch.is_grad_enabled()
         step = self._step(
-            backend, dtype_name(narrow), has_backward=has_backward, predicts=batch.wants_details
+            backend,
+            narrow,
+            of_embeddings=has_backward and batch.needs_gradient,
+            of_centres=has_backward and weight.requires_grad,
+            predicts=batch.wants_details,
         )
-        results = Results(*CosineSoftmax.apply(embeddings, weight, batch, step))  # type: ignore[no-untyped-call]
+        loss = Loss(
+            Tiles(step, weight, self._sample(batch, draws, backend), batch.labels.shape[0]),
+            batch,
+            native_form(margin, buffers),
+            draws=None if repeated else draws,
+            faults=faults,
+        )
+        outputs = CosineSoftmax.apply(embeddings, weight, loss)  # type: ignore[no-untyped-call]
 
         def apply_margin(cosines: Tensor, norms: Tensor) -> Any:
-            if not repeated:
-                return margin(cosines, norms)
-            buffers = replay.copies(repeated.margin_buffers)
-            return torch.func.functional_call(margin, buffers, (cosines, norms))
+            with torch.autocast(device.type, enabled=False):
+                if buffers is None:
+                    return margin(cosines, norms)
+                return torch.func.functional_call(margin, buffers, (cosines, norms))
 
-        return self._loss_function(backend, apply_margin)(batch, results, details=request.details)
+        return loss.finish(outputs, apply_margin, details=request.details)
 
-    def _allocators(self, backend: TorchBackend) -> tuple[Allocator, Allocator]:
-        for_logits, for_rows = (partial(each.empty, device=backend.device) for each in self._memory)
-        return for_logits, for_rows
+    def _allocators(self, backend: TorchBackend) -> Allocators:
+        if not backend.is_host:
+            return Allocators(backend.empty, backend.empty, backend.empty)
+        return Allocators(*[each.empty for each in self._memory])
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[f"{prefix}draw"] = self._draw
+        destination[f"{prefix}draw"] = self._draw.cpu()
         ownership.record(destination, prefix, self._shard)
         if self._shard.ranks.size > 1:
             warn_of_other_saver()
@@ -260,6 +288,7 @@ class PartialFC(HeadLayer, nn.Module):
 
     def __setstate__(self, state: Any) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._memory = _recyclers()
         self._mark()
 
 
@@ -270,7 +299,7 @@ def resumable_state(head: PartialFC) -> dict[str, Any]:
     """Its state dict for any world size, with the count of draws even if a subclass omits that."""
     state = {name: ownership.as_plain(value) for name, value in head.state_dict().items()}
     state.pop(ownership.RECORD, None)
-    return state | {"draw": head._draw}  # noqa: SLF001
+    return state | {"draw": head._draws()}  # noqa: SLF001
 
 
 def split(head: PartialFC, ranks: Ranks) -> None:

@@ -5,15 +5,15 @@ import math
 import torch
 from torch import Tensor, nn
 
+from pyshard import private_api
 from pyshard.errors import number
-from pyshard.head import margins
+from pyshard.head import margins, passes
 
 OPERATORS = margins.Operators(
     # hardtanh is clamp, with a backward pass of one launch and not five.
     clip=nn.functional.hardtanh,
     subtract=lambda x, y, factor: torch.add(x, y, alpha=-factor),
     floor_divide=torch.floor_divide,
-    softplus=lambda x: nn.functional.softplus(x, threshold=margins.SOFTPLUS_IS_LINEAR),
 )
 
 
@@ -78,3 +78,22 @@ class AdaFace(Margin):
         angles: Tensor = margins.angles_of(cosines, OPERATORS) - self.margin * quality
         angles = angles.clamp(self._EPS, math.pi - self._EPS)
         return angles.cos() - self.margin * (1 + quality)
+
+
+def native_form(margin: Margin, buffers: dict[str, Tensor] | None) -> passes.Margin | None:
+    """As `margins.native_form`. Any `buffers` stand in for the margin's own."""
+    if private_api.has_hooks(margin):
+        return None
+    forward = getattr(margin.forward, "__func__", None)
+    if not isinstance(margin, AdaFace) or forward is not AdaFace.forward:
+        return margins.native_form(margin)
+    mean, std = margin.batch_mean, margin.batch_std
+    if buffers is not None:
+        mean, std = buffers["batch_mean"], buffers["batch_std"]
+    is_float32 = mean.dtype == std.dtype == torch.float32
+    if not (is_float32 and margins.are_numbers(margin.margin, margin.h, margin.momentum)):
+        return None
+    momentum = margin.momentum if margin.training else 0
+    return passes.Margin(
+        m2=margin.margin, batch_mean=mean, batch_std=std, h=margin.h, momentum=momentum
+    )

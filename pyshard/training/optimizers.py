@@ -1,9 +1,8 @@
 """torch's SGD and AdamW, with one fused pass for a head and no dense gradient."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import torch
@@ -18,13 +17,21 @@ from pyshard.head.updates import Unsampled, require_known, state_names
 from pyshard.training import dtensors
 from pyshard.training.backend import TorchBackend, arithmetic_dtype, empty_like, written_natively
 from pyshard.training.collectives import Ranks
+from pyshard.training.faults import faults_of, refuse_capture
 from pyshard.training.ownership import as_shard
 from pyshard.training.placement import warn_of_other_saver
 from pyshard.training.row_gradient import RowGradient, stored
 from pyshard.training.rows import Rows
 from pyshard.training.shard import shard_of
+from pyshard.training.skipping import SkipFlag, allows_fusing, make_fusable, stacked
 
 Group = dict[str, Any]
+
+_FROM_SCALER = ("grad_scale", "found_inf")
+_MUST_WAIT = (
+    "the optimizer must wait for the GPU. Run a few steps before the capture, leave `foreach` and "
+    "`fused` unset, and keep all parameters dense and on the GPU"
+)
 
 
 def heads_with_gradient(optimizer: Optimizer) -> Iterator[tuple[Tensor, Shard[Ranks], Group]]:
@@ -70,14 +77,13 @@ def complete_state(state: dict[str, Any], weight: Tensor, group: Group) -> None:
     for name in state_names(group):
         if state.get(name) is None:
             state[name] = empty_like(weight).zero_()
-    # SGD counts steps only to vary its rounding.
-    if "betas" in group or weight.dtype == torch.bfloat16:
-        state.setdefault("step", step_counter(0, weight, group))
+    if updates.counts_steps(group, weight) and "step" not in state:
+        state["step"] = step_counter(0, weight, group)
 
 
 def step_counter(step: float, weight: Tensor, group: Group) -> Tensor:
-    """Where torch's optimizers keep theirs: the fused and capturable ones need it on the device."""
-    is_on_device = group.get("fused") or group.get("capturable")
+    """Our optimizers need it on the device, as torch's fused and capturable ones do."""
+    is_on_device = group.get("fused") or group.get("capturable") or "unsampled" in group
     return torch.tensor(step, dtype=torch.float32, device=weight.device if is_on_device else "cpu")
 
 
@@ -88,11 +94,19 @@ def _rows_of(gradient: Tensor, shard: Shard[Ranks]) -> Rows:
     return Rows(stored(gradient), None, shard.ranks)
 
 
-class ShardedOptimizer(Optimizer, ABC):
-    _stock: type[Optimizer]
+class _Head(NamedTuple):
+    weight: Tensor
+    shard: Shard[Ranks]
+    group: Group
+    rows: Rows
 
-    @abstractmethod
-    def _formula(self, group: Group, step: int, is_first: bool) -> updates.Formula: ...
+
+class ShardedOptimizer(private_api.TakesFoundInf, Optimizer):
+    _stock: type[Optimizer]
+    _skip: SkipFlag | None = None
+
+    def _is_on_gpu(self) -> bool:
+        return all(each.is_cuda for group in self.param_groups for each in group["params"][:1])
 
     def _set_default(self, unsampled: Unsampled) -> None:
         require_known(unsampled)
@@ -120,55 +134,116 @@ class ShardedOptimizer(Optimizer, ABC):
         for group in self.param_groups:  # They are plain dicts, which anyone can change.
             require_known(group["unsampled"])
         guard_state_dict(self)
-        with torch.enable_grad():
-            loss = closure() if closure else None
-        heads = list(heads_with_gradient(self))
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
         with torch.no_grad():
-            # GradScaler sets these two, for an optimizer that was made with fused=True.
-            scale = getattr(self, "grad_scale", None)
-            overflowed = getattr(self, "found_inf", None)
-            if self._is_non_finite(heads):
-                if overflowed is None:
-                    updates.warn_of_skipped_step()
-                return loss
-            gradients = [weight.grad for weight, _, _ in heads]
-            try:
-                for weight, shard, group in heads:
-                    self._update(weight, shard, group, scale)
-                    weight.grad = None
-                private_api.step_without_hooks(self._stock, self)  # They have run already.
-            finally:
-                for (weight, _, _), gradient in zip(heads, gradients, strict=True):
-                    weight.grad = gradient
+            self._step()
         return loss
 
-    def _is_non_finite(self, heads: list[tuple[Tensor, Shard[Ranks], Group]]) -> bool:
-        totals = [_rows_of(w.grad, shard).total() for w, shard, _ in heads if w.grad is not None]
-        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
-        gradients = [p.grad for p in parameters if p.grad is not None and not shard_of(p)]
-        others = []
-        for gradient in gradients:
-            values = stored(dtensors.local(gradient))
-            others.append(values.float() if values.dtype == torch.float16 else values)
-        if others:
-            totals += private_api.norms(others, 1)
-        if not totals:
-            return False
-        zero_or_nan = _stacked(totals).mul(0).sum(dtype=torch.float32)
-        flag = zero_or_nan.nan_to_num(nan=1)
-        groups = [*(shard.ranks for _, shard, _ in heads), *dtensors.split_over(gradients)]
-        for ranks in dict.fromkeys(groups):
-            ranks.share_flag(flag)
-        return bool(flag)
+    def _step(self) -> None:
+        heads, others = self._with_gradients()
+        if not heads and not others:
+            return
+        gradients = [parameter.grad for parameter, _ in others]
+        values = [stored(dtensors.local(gradient)) for gradient in gradients]
+        # GradScaler sets these two, where it leaves the work to the optimizer.
+        scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        if scale is not None:
+            _scale([head.rows for head in heads], values, scale.reciprocal())
 
-    def _update(
-        self, weight: Tensor, shard: Shard[Ranks], group: Group, scale: Tensor | None
-    ) -> None:
-        state, names, gradient = self.state[weight], state_names(group), weight.grad
-        assert gradient is not None
-        is_first = any(state.get(name) is None for name in names)
+        witnesses = _witnesses(heads, values)
+        backend = TorchBackend(witnesses[0].device)
+        if self._skip is None or self._skip.device != backend.device:
+            self._skip = SkipFlag(backend)
+        groups = [*(head.shard.ranks for head in heads), *dtensors.split_over(gradients)]
+        self._skip.decide(backend, witnesses, found_inf, dict.fromkeys(groups))
+
+        skip: Tensor | None = self._skip.value
+        if not (backend.runs_ahead and self._can_skip_on(backend.device, heads, others)):
+            if backend.runs_ahead:
+                refuse_capture(_MUST_WAIT)
+            if self._skip.read():
+                return
+            skip = None
+        for head in heads:
+            self._update(head, backend, skip)
+        if others:
+            self._step_others(heads, skip)
+        if skip is None and backend.runs_ahead:
+            self._can_skip_on(backend.device, heads, others)  # The new state is readied for that.
+        elif skip is not None and found_inf is None:
+            self._skip.poll()
+
+    def _with_gradients(self) -> tuple[list[_Head], list[tuple[Tensor, Group]]]:
+        heads, others = [], []
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if (gradient := parameter.grad) is None:
+                    continue
+                if (shard := shard_of(parameter)) is None:
+                    others.append((parameter, group))
+                else:
+                    gradient = gradient.to_dense() if gradient.is_sparse else gradient
+                    heads.append(_Head(parameter, shard, group, _rows_of(gradient, shard)))
+        return heads, others
+
+    def _can_skip_on(
+        self, device: torch.device, heads: list[_Head], others: list[tuple[Tensor, Group]]
+    ) -> bool:
+        """Whether the host can queue the whole step, and leave it to the device to skip it."""
+        for weight, _, group, _ in heads:
+            if weight.device != device or self._lacks_state(weight, group):
+                return False
+        return all(
+            allows_fusing(group) and make_fusable(group, parameter, self.state.get(parameter, {}))
+            for parameter, group in others
+        )
+
+    def _lacks_state(self, weight: Tensor, group: Group) -> bool:
+        state = self.state.get(weight, {})
+        return any(state.get(name) is None for name in state_names(group))
+
+    def _update(self, head: _Head, backend: TorchBackend, skip: Tensor | None) -> None:
+        weight, shard, group, rows = head
+        if weight.device != backend.device:
+            backend = TorchBackend(weight.device)
+        is_first_step = self._lacks_state(weight, group)
+        state, real = self._state_for_update(weight, group), arithmetic_dtype(weight.dtype)
+
+        gradient, factor = rows.unscaled()
+        index = rows.index
+        if isinstance(gradient, Tensor):
+            if rows.is_expanded and group["unsampled"] == "decay":
+                index = None
+            elif rows.is_expanded and index is not None:
+                gradient = gradient[index.clamp_max(len(gradient) - 1)]
+            gradient = gradient.to(real).contiguous()
+        lr = group["lr"]
+        is_lr_on_device = isinstance(lr, Tensor) and not lr.is_cpu
+        with written_natively(weight) as centres:
+            updates.update(
+                backend,
+                group,
+                shard,
+                weight=centres,
+                state=[state[name] for name in state_names(group)],
+                step=state.get("step"),
+                gradient=gradient,
+                index=index,
+                factor=factor,
+                unsampled=group["unsampled"],
+                is_first_step=is_first_step,
+                lr_on_device=lr.to(weight.device, real) if is_lr_on_device else None,
+                skip=skip,
+            )
+
+    def _state_for_update(self, weight: Tensor, group: Group) -> dict[str, Any]:
+        """Complete, and in the form that the kernel takes."""
+        state: dict[str, Any] = self.state[weight]
         complete_state(state, weight, group)
-        for name in names:
+        for name in state_names(group):
             if state[name].shape != weight.shape:
                 raise ArgumentError(
                     f"The optimizer's {name} has shape {tuple(state[name].shape)}, but this rank's "
@@ -177,33 +252,51 @@ class ShardedOptimizer(Optimizer, ABC):
                 )
             state[name] = state[name].to(weight).contiguous()
         if "step" in state:
-            state["step"] = state["step"].cpu() + 1
-        step = int(state.get("step", 0))
-        every_row = group["unsampled"] == "decay"
-        if scale is not None:
-            _rows_of(gradient, shard).scale(scale.reciprocal())
-
-        rows = _rows_of(gradient.to_dense() if gradient.is_sparse else gradient, shard)
-        values, factor = rows.unscaled()
-        index = rows.index
-        if rows.is_expanded and every_row:
-            index = None
-        elif rows.is_expanded:
-            values = values[index]
-
-        with written_natively(weight) as centres:
-            work = updates.update(
-                self._formula(group, step, is_first),
-                shard,
-                weight=centres,
-                state=[state[name] for name in names],
-                gradient=values.to(arithmetic_dtype(weight.dtype)).contiguous(),
-                index=index,
-                factor=factor,
-                unsampled=group["unsampled"],
-                step=step,
+            state["step"] = torch.as_tensor(
+                state["step"], dtype=torch.float32, device=weight.device
             )
-            TorchBackend(weight.device).run(work)
+        return state
+
+    def _step_others(self, heads: list[_Head], skip: Tensor | None) -> None:
+        """torch's own step. With `skip` it is the fused one, which takes that as `found_inf`."""
+        gradients = [head.weight.grad for head in heads]
+        choices = [group["fused"] for group in self.param_groups]
+        scalers = {name: vars(self)[name] for name in _FROM_SCALER if name in vars(self)}
+        try:
+            for head in heads:
+                head.weight.grad = None
+            for group in self.param_groups if skip is not None else ():
+                group["fused"] = True
+            vars(self).update(grad_scale=None, found_inf=skip)
+            private_api.step_without_hooks(self._stock, self)  # They have run already.
+        finally:
+            for head, gradient in zip(heads, gradients, strict=True):
+                head.weight.grad = gradient
+            for group, choice in zip(self.param_groups, choices, strict=True):
+                group["fused"] = choice
+            for name in _FROM_SCALER:
+                vars(self).pop(name, None)
+            vars(self).update(scalers)
+
+
+def _witnesses(heads: list[_Head], others: list[Tensor]) -> list[Tensor]:
+    """Numbers that are all finite only if the step is to be taken."""
+    found = []
+    for head in heads:
+        found += head.rows.witnesses()
+        if (faults := faults_of(head.shard)) is not None:
+            found.append(faults.flag[0])
+    if others:
+        wide = [values.float() if values.dtype == torch.float16 else values for values in others]
+        found += private_api.norms(wide, 1)
+    return found
+
+
+def _scale(heads: list[Rows], others: list[Tensor], factor: Tensor) -> None:
+    for rows in heads:
+        rows.scale(factor)
+    for device in {values.device for values in others}:
+        private_api.scale_all([x for x in others if x.device == device], factor.to(device))
 
 
 class SGD(ShardedOptimizer, torch.optim.SGD):
@@ -222,9 +315,6 @@ class SGD(ShardedOptimizer, torch.optim.SGD):
         torch.optim.SGD.__init__(self, params, *args, **kwargs)
         self._set_default(unsampled)
 
-    def _formula(self, group: Group, step: int, is_first: bool) -> updates.Formula:
-        return updates.sgd(group, is_first_step=is_first)
-
 
 class AdamW(ShardedOptimizer, torch.optim.AdamW):
     """`torch.optim.AdamW`, for heads with or without other parameters. `unsampled` is as in SGD."""
@@ -236,9 +326,6 @@ class AdamW(ShardedOptimizer, torch.optim.AdamW):
     ) -> None:
         torch.optim.AdamW.__init__(self, params, *args, **kwargs)
         self._set_default(unsampled)
-
-    def _formula(self, group: Group, step: int, is_first: bool) -> updates.Formula:
-        return updates.adamw(group, step=step)
 
 
 @torch.no_grad()
@@ -265,19 +352,16 @@ def clip_grad_norm_(
     norms += dtensors.norms(split, order)
     others += map(dtensors.local, split)
     for rows in heads:
-        norms += rows.ranks.gather(rows.norm(order)).unbind()
-    total: Tensor = torch.linalg.vector_norm(_stacked(norms), order)
+        own = rows.norm(order)
+        norms += [own] if rows.ranks.is_alone else rows.ranks.gather(own).unbind()
+    total: Tensor = norms[0] if len(norms) == 1 else torch.linalg.vector_norm(stacked(norms), order)
     if error_if_nonfinite and not total.isfinite():
         raise UnavailableError("The gradients' norm is not finite, so they cannot be clipped.")
 
-    factor = (max_norm / (total + 1e-6)).clamp_max(1)
+    # One launch divides a tensor on the host by one on the device, where a number would take two.
+    limit = max_norm if isinstance(max_norm, Tensor) else total.new_tensor(max_norm, device="cpu")
+    divisor = total + 1e-6
+    _scale(heads, others, torch.div(limit, divisor).clamp_max_(1))
     for rows in heads:
-        rows.scale(factor)
-    for device in {values.device for values in others}:
-        private_api.scale_all([x for x in others if x.device == device], factor.to(device))
+        rows.set_witness(divisor)
     return total
-
-
-def _stacked(numbers: list[Tensor]) -> Tensor:
-    """On the device of the first."""
-    return torch.stack([each.to(numbers[0].device) for each in numbers])

@@ -10,9 +10,10 @@ from pyshard.head import recycler
 
 
 class Recycler(recycler.Recycler):
-    def empty(self, shape: Sequence[int], dtype_name: str, device: torch.device) -> Tensor:
+    def empty(self, shape: Sequence[int], dtype_name: str) -> Tensor:
+        """On the host."""
         dtype: torch.dtype = getattr(torch, dtype_name)
         size = math.prod(shape) * dtype.itemsize
-        if device.type != "cpu" or size < recycler.MIN_BYTES:
-            return torch.empty(tuple(shape), dtype=dtype, device=device)
+        if size < recycler.MIN_BYTES:
+            return torch.empty(tuple(shape), dtype=dtype, device="cpu")
         return torch.from_numpy(self.take(size)).view(dtype).view(*shape)

@@ -14,7 +14,7 @@ from pyshard.errors import UnavailableError
 class Start:
     """What a training pass changes, as it was before."""
 
-    draw: int
+    draws: Tensor
     margin_buffers: dict[str, Tensor]
 
 
@@ -42,7 +42,9 @@ def _passes_of(head: nn.Module, call: Any) -> _Passes:
     return _passes.setdefault(call, {}).setdefault(id(head), _Passes())
 
 
-def begin_pass(head: nn.Module, margin: nn.Module, draw: int, *, is_sampled: bool) -> Start | None:
+def begin_pass(
+    head: nn.Module, margin: nn.Module, draws: Tensor, *, is_sampled: bool
+) -> Start | None:
     """How the training pass that this one repeats began. None if it is a new one."""
     calls = private_api.checkpoint_calls()
     backward = private_api.running_backward()
@@ -58,9 +60,9 @@ def begin_pass(head: nn.Module, margin: nn.Module, draw: int, *, is_sampled: boo
                     "torch.utils.checkpoint, or checkpoint the backbone alone: with "
                     "logit_budget=0, the head keeps no logits anyway."
                 )
-            repeated = Start(draw, {})
+            repeated = Start(draws, {})
     if calls.running:
-        start = repeated or Start(draw, copies(dict(margin.named_buffers())))
+        start = repeated or Start(draws.clone(), copies(dict(margin.named_buffers())))
         for call in calls.running:
             _passes_of(head, call).starts.append(start)
     return repeated

@@ -4,6 +4,7 @@ A sparse COO gradient would break clipping, weight decay and AdamW, and one kept
 would escape unscaling. This one does those on its rows, and acts as a dense one for all else.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -37,7 +38,7 @@ class RowGradient(Tensor):
         if rows.index is None or rows.is_expanded:
             return rows.values.to(self.dtype)
         zeros = empty(self.shape, self.dtype, self.device).zero_()
-        return zeros.index_copy_(0, rows.index, rows.values.to(self.dtype))
+        return _add_rows(zeros, rows.index, rows.values)
 
     def expanded(self) -> Tensor:
         """Like `dense`, but the gradient keeps this memory, and so sees changes to it."""
@@ -88,6 +89,22 @@ def stored(gradient: Tensor) -> Tensor:
     return private_api.sparse_values(gradient) if gradient.is_sparse else gradient
 
 
+def _add_rows(total: Tensor, places: Tensor, rows: Tensor, factor: float = 1) -> Tensor:
+    """A place past the end is padding, whose zeros may as well go to the last row."""
+    return total.index_add_(0, places.clamp_max(len(total) - 1), rows.to(total.dtype), alpha=factor)
+
+
+def _union(first: Tensor, second: Tensor, num_classes: int) -> Tensor:
+    """Of two indices. On a GPU it ends in padding, since the host would wait to know its size."""
+    both = torch.cat([first, second])
+    if not both.is_cuda:
+        unique: Tensor = both.unique()
+        return unique
+    both = both.sort().values
+    both[1:].masked_fill_(both[1:] == both[:-1], num_classes)
+    return both.sort().values[:num_classes]
+
+
 def _clone(op: Any, gradient: RowGradient, **options: Any) -> Tensor:
     return RowGradient(gradient.rows.clone(), gradient)
 
@@ -112,14 +129,14 @@ def _add(op: Any, total: Any, other: Any, alpha: float = 1) -> Any:
         return result
     index = None
     if ours.index is not None and theirs.index is not None:
-        index = torch.cat([ours.index, theirs.index]).unique()
+        index = _union(ours.index, theirs.index, len(result))
     is_dense = ours.is_dense or theirs.is_dense
 
     def accumulate(values: Tensor, part: Rows, factor: float) -> Tensor:
         if part.index is None or part.is_expanded:
             return values.add_(part.values, alpha=factor)
         slots = part.index if index is None or is_dense else torch.searchsorted(index, part.index)
-        return values.index_add_(0, slots, part.values.to(values.dtype), alpha=factor)
+        return _add_rows(values, slots, part.values, factor)
 
     values = ours.values
     if not ours.is_dense:
@@ -138,10 +155,20 @@ def _scale(op: Any, gradients: Any, factor: Any, **options: Any) -> Any:
             "torch cannot clip FSDP2's parameters and the head together. Use "
             "pyshard.optim.clip_grad_norm_."
         )
-    if isinstance(gradients, list):
-        return op([stored(gradient) for gradient in gradients], factor, **options)
-    op(stored(gradients), factor, **options)
-    return gradients
+    is_list = isinstance(gradients, list)
+    can_wait = isinstance(factor, Tensor) and op.overloadpacket in (
+        aten.mul_,
+        _PRIVATE.multiply_all,
+    )
+    rest = []
+    for gradient in gradients if is_list else [gradients]:
+        if can_wait and isinstance(gradient, RowGradient):
+            gradient.rows.scale(factor.clone())
+        else:
+            rest.append(stored(gradient))
+    if rest:
+        op(rest if is_list else rest[0], factor, **options)
+    return None if is_list else gradients
 
 
 def _norm_of_each(op: Any, gradients: list[Tensor], order: float = 2, dtype: Any = None) -> Any:
@@ -153,8 +180,12 @@ def _norm(op: Any, gradient: Tensor, order: float = 2, *args: Any, **options: An
     is_along_an_axis = bool(args) and args[0] is not None
     if isinstance(gradient, RowGradient) and (order <= 0 or is_along_an_axis):
         return op(gradient.dense(), order, *args, **options)
-    values = stored(gradient)
-    norm = op(values if values.numel() else values.new_zeros(1, 1), order, *args, **options)
+    if isinstance(gradient, RowGradient):  # The norm of one number, in the form that was asked for.
+        values = gradient.rows.norm(order).view(1, 1)
+        norm = op(values, math.inf, *args, **options | {"dtype": None})
+    else:
+        values = stored(gradient)
+        norm = op(values if values.numel() else values.new_zeros(1, 1), order, *args, **options)
     if isinstance(gradient, RowGradient) and not gradient.rows.ranks.is_alone:
         norm = _for_clipping(norm, order, gradient.rows)
     return norm.to(options.get("dtype") or gradient.dtype)
@@ -178,7 +209,7 @@ def _unscale(op: Any, gradients: list[Tensor], found: Tensor, inverse: Tensor) -
     """GradScaler's check. One shard's overflow must make every rank skip, and lower its scale."""
     for gradient in gradients:
         if isinstance(gradient, RowGradient):
-            op([gradient.rows.total().float()], found, inverse)
+            op([torch.stack(gradient.rows.witnesses()).float()], found, inverse)
             gradient.rows.scale(inverse)
     if others := [gradient for gradient in gradients if not isinstance(gradient, RowGradient)]:
         op(others, found, inverse)

@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor
 
+from pyshard.head.gradients import expand
+from pyshard.head.passes import FactoredGradient
+from pyshard.training.backend import TorchBackend
 from pyshard.training.collectives import Ranks
 
 
@@ -11,33 +14,54 @@ class Rows:
 
     The backward pass also finds each row's norm. With those, checking the gradient for overflow and
     finding its norm read no row, and a factor can wait for the update to apply it. Whoever takes
-    `values` might change them, so that applies the factor and drops the norms.
+    `values` might change them, so that writes them out, applies the factor and drops the norms.
     """
 
     def __init__(
-        self, values: Tensor, index: Tensor | None, ranks: Ranks, norms: Tensor | None = None
+        self,
+        values: Tensor | FactoredGradient,
+        index: Tensor | None,
+        ranks: Ranks,
+        row_norms: Tensor | None = None,
     ) -> None:
-        self._values, self._norms = values, norms
-        self._factor: Tensor | None = None
-        # The sampled classes, ascending. None is all.
-        self.index = index
         self.ranks = ranks
+        self.replace(values, index)
+        self._row_norms = row_norms
+
+    def replace(
+        self, values: Tensor | FactoredGradient, index: Tensor | None, *, is_expanded: bool = False
+    ) -> None:
+        self._values = values
+        # The sampled classes, ascending. None is all. On a GPU it may end in padding, which is the
+        # number of classes, and whose rows are zero.
+        self.index = index
         # Whether `values` has a row for every class all the same, since someone asked for a view.
-        self.is_expanded = False
+        self.is_expanded = is_expanded
+        self._row_norms = None
+        # A number that is finite only if all of those are.
+        self._witness: Tensor | None = None
+        self._factor: Tensor | None = None
+
+    @property
+    def _like(self) -> Tensor:
+        """A tensor of the values' dtype and device, with rows as wide."""
+        values = self._values
+        like: Tensor = values.label_rows if isinstance(values, FactoredGradient) else values
+        return like
 
     @property
     def values(self) -> Tensor:
+        values = self._values
+        if isinstance(values, FactoredGradient):
+            values = expand(values, TorchBackend(self._like.device))
+        assert isinstance(values, Tensor)
         if self._factor is not None:
-            self._values.mul_(self._factor)
-        self._norms = self._factor = None
-        return self._values
-
-    def replace(self, values: Tensor, index: Tensor | None, *, is_expanded: bool = False) -> None:
-        self._values, self.index, self.is_expanded = values, index, is_expanded
-        self._norms = self._factor = None
+            values.mul_(self._factor)
+        self.replace(values, self.index, is_expanded=self.is_expanded)
+        return values
 
     def clear(self) -> None:
-        nothing = self._values.new_empty(0, self._values.shape[1])
+        nothing = self._like.new_empty(0, self._like.shape[1])
         self.replace(nothing, nothing.new_empty(0, dtype=torch.int64))
 
     def clone(self) -> "Rows":
@@ -50,31 +74,34 @@ class Rows:
         return self.index is None or self.is_expanded
 
     def norm(self, order: float) -> Tensor:
-        if self._norms is None or order != 2:
+        if self._row_norms is None or order != 2:
             return norm_of_rows(self.values, order)
-        return self._times_factor(torch.linalg.vector_norm(self._norms))
+        norm: Tensor = torch.linalg.vector_norm(self._row_norms)
+        return norm if self._factor is None else norm * self._factor.abs()
 
-    def total(self) -> Tensor:
-        """A number that is finite only if every value is."""
-        if self._norms is None:
-            return self._values.sum()
-        return self._times_factor(self._norms.sum())
+    def witnesses(self) -> list[Tensor]:
+        """Numbers that are all finite only if every value is. They are only to be read."""
+        if self._row_norms is None:
+            return [self.values.sum()]
+        if self._witness is None:
+            self._witness = self._row_norms.sum()
+        return [self._witness] if self._factor is None else [self._witness, self._factor]
 
-    def _times_factor(self, number: Tensor) -> Tensor:
-        return number if self._factor is None else number * self._factor
+    def set_witness(self, number: Tensor) -> None:
+        """Save finding one. The caller must not change it afterwards."""
+        self._witness = number.to(self._like.device)
 
     def scale(self, factor: Tensor) -> None:
-        """Multiply by one number, which is not negative."""
-        factor = factor.reshape(()).to(self._values.device)
-        if self._norms is None:
-            self._values.mul_(factor)
-        elif self._factor is None:
-            self._factor = factor.to(self._values, copy=True)
+        """Multiply by one number, which the caller must not change afterwards."""
+        factor = factor.reshape(()).to(self._like.device)
+        if self._row_norms is None:
+            self.values.mul_(factor)
         else:
-            self._factor *= factor.to(self._values)
+            factor = factor.to(self._like.dtype)
+            self._factor = factor if self._factor is None else self._factor * factor
 
-    def unscaled(self) -> tuple[Tensor, Tensor | None]:
-        """The values, only to be read, and the factor that they still lack."""
+    def unscaled(self) -> tuple[Tensor | FactoredGradient, Tensor | None]:
+        """The values as they are stored, only to be read, and the factor that they still lack."""
         return self._values, self._factor
 
 

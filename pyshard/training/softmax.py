@@ -1,4 +1,4 @@
-"""`pyshard.head.softmax` as an operator of torch's autograd."""
+"""`pyshard.head.loss` as an operator of torch's autograd."""
 
 from typing import Any
 
@@ -6,37 +6,28 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from pyshard.head import gradients, softmax
-from pyshard.head.batch import GlobalBatch
+from pyshard.head.loss import Loss
+from pyshard.head.softmax import Saved
 from pyshard.training.row_gradient import RowGradient
 from pyshard.training.rows import Rows
 
 
 class CosineSoftmax(torch.autograd.Function):
-    """Gives the fields of `loss.Results`."""
-
     @staticmethod
-    def forward(
-        ctx: Any, own_embeddings: Tensor, weight: Tensor, batch: GlobalBatch, step: softmax.Step
-    ) -> tuple[Tensor | None, ...]:
-        saved = softmax.forward(step, batch.embeddings, batch.labels, weight, batch.index)
-        # The backward pass does not need these, and a margin or the user may change them in place.
-        ctx.save_for_backward(*saved._replace(cosines=None, norms=None, predictions=None))
-        ctx.batch, ctx.step = batch, step
-        constants = saved.share, saved.predictions
-        ctx.mark_non_differentiable(*(each for each in constants if each is not None))
-        return saved.others, saved.cosines, saved.norms, saved.means, *constants
+    def forward(ctx: Any, own_embeddings: Tensor, weight: Tensor, loss: Loss) -> tuple[Tensor, ...]:
+        saved, outputs = loss.forward(weight)
+        ctx.save_for_backward(*saved)
+        ctx.loss = loss
+        return outputs
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *d_results: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
-        batch, saved = ctx.batch, softmax.Saved(*ctx.saved_tensors)
-        with torch.autocast(saved.weight.device.type, enabled=False):
-            d_embeddings, d_centres = gradients.backward(
-                ctx.step, saved, batch, d_results, of_centres=ctx.needs_input_grad[1]
-            )
-        d_weight = None
-        if d_centres is not None:
-            rows = Rows(d_centres.rows, batch.index, batch.ranks, d_centres.row_norms)
-            d_weight = RowGradient(rows, saved.weight)
-        return d_embeddings, d_weight, None, None
+    def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        loss, saved = ctx.loss, Saved(*ctx.saved_tensors)
+        d_embeddings, d_centres = loss.backward(
+            saved, d_outputs, of_centres=ctx.needs_input_grad[1]
+        )
+        if d_centres is None:
+            return d_embeddings, None, None
+        rows = Rows(d_centres.rows, loss.work.sample.index, loss.batch.ranks, d_centres.row_norms)
+        return d_embeddings, RowGradient(rows, saved.weight), None

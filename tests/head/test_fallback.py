@@ -94,17 +94,6 @@ def test_a_card_that_fits_gets_the_kernels_and_no_warning(capsys):
     assert f"cuda:0 ({torch.cuda.get_device_name(0)}): native kernels" in info(capsys)
 
 
-@pytest.mark.standin
-def test_the_twins_wait_no_more_than_the_kernels():
-    with standin.unfit_driver(209), pytest.warns(PyshardWarning, match="plain operators"):
-        head = PartialFC(8, 50, sample_rate=0.5, dtype=torch.bfloat16, device="cuda")
-    x, labels = batch(4, 8, 50, device="cuda")
-    with standin.launches() as launches:
-        head(x, labels).backward()
-        optim.AdamW([head.weight]).step()
-    assert sum(each.waits for each in launches) == 2
-
-
 def train_on_another_kind_of_device():
     standin.add_other_device()
     return train("other")

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pyshard import _C, ArcFace, PartialFC, optim
-from pyshard.head import passes, tiles
+from pyshard import _C, AdaFace, ArcFace, Margin, PartialFC, optim
+from pyshard.head import keys, passes, tiles
 from pyshard.training import plain
 from pyshard.training.backend import TorchBackend
 from tests.training.reference import batch
@@ -22,9 +22,27 @@ PRECISIONS = [
 EXACT = (passes.DrawCentres, passes.MarkSample, passes.ListSample)
 
 
-def arrays_of(work):
-    values = {field.name: getattr(work, field.name) for field in dataclasses.fields(work)}
-    return {name: value.detach() for name, value in values.items() if torch.is_tensor(value)}
+def arrays_of(work, prefix=""):
+    """Also those of the records in it."""
+    arrays = {}
+    for field in dataclasses.fields(work):
+        value = getattr(work, field.name)
+        if dataclasses.is_dataclass(value):
+            arrays |= arrays_of(value, f"{field.name}.")
+        elif torch.is_tensor(value):
+            arrays[prefix + field.name] = value.detach()
+    return arrays
+
+
+def copy_on_host(work):
+    twin = copy.copy(work)
+    for field in dataclasses.fields(work):
+        value = getattr(work, field.name)
+        if dataclasses.is_dataclass(value):
+            setattr(twin, field.name, copy_on_host(value))
+        elif torch.is_tensor(value):
+            setattr(twin, field.name, value.detach().to("cpu", copy=True))
+    return twin
 
 
 def assert_same(work, actual, expected, name):
@@ -46,16 +64,25 @@ def compared(monkeypatch):
     kinds, run_natively = set(), TorchBackend.run
 
     def run_both(backend, work):
-        twin = copy.copy(work)
-        for name, array in arrays_of(work).items():
-            setattr(twin, name, array.to("cpu", copy=True))
+        twin = copy_on_host(work)
         run_natively(backend, work)
         plain.run(twin)
-        for name, array in arrays_of(work).items():
-            assert_same(work, array.cpu(), getattr(twin, name), name)
+        for (name, array), expected in zip(
+            arrays_of(work).items(), arrays_of(twin).values(), strict=True
+        ):
+            # Each row of the results has a scale of its own.
+            pairs = zip(array, expected, strict=True) if name == "results" else [(array, expected)]
+            for ours, twins in pairs:
+                assert_same(work, ours.cpu(), twins, name)
         kinds.add(type(work))
 
+    def unfilled(backend, shape, dtype):
+        """As on the stand-in, so that leftovers in memory cannot widen a tolerance."""
+        filling = {"int64": -1, "uint8": 255}.get(dtype, torch.nan)
+        return torch.full(shape, filling, dtype=getattr(torch, dtype), device=backend.device)
+
     monkeypatch.setattr(TorchBackend, "run", run_both)
+    monkeypatch.setattr(TorchBackend, "empty", unfilled)
     return kinds
 
 
@@ -68,6 +95,7 @@ def step(head, size, narrow=F32, optimizer=None):
     loss.backward()
     optim.clip_grad_norm_([head.weight], 5)
     (optimizer or optim.SGD([head.weight], 0.01, momentum=0.9)).step()
+    assert head.weight.grad.isfinite().all()
     head.zero_grad()
 
 
@@ -90,42 +118,90 @@ def test_every_pass_of_a_step_agrees(
     )
     step(head, 41, narrow)
     unused = {passes.MarkSample, passes.ListSample} if rate == 1 else set()
-    assert compared == plain.TWINS.keys() - unused - {passes.AddCommonGradient}
+    unused |= {passes.KeepNearest} | ({passes.ExpandGradient} if narrow.itemsize > 2 else set())
+    assert compared == plain.TWINS.keys() - unused
 
 
 @pytest.mark.parametrize(("stored", "narrow"), [(F64, F64), (F32, F32), (BF16, F16)], ids=str)
 @pytest.mark.parametrize("rate", [0.5, 1])
 def test_predictions_and_smoothing_agree(device, compared, monkeypatch, stored, narrow, rate):
     monkeypatch.setattr(tiles, "_MAX_CLASSES", tiles.ALIGNMENT)
-    head = PartialFC(37, 151, sample_rate=rate, dtype=stored, device=device, label_smoothing=0.2)
+    options = {"label_smoothing": 0.2, "ignore_index": 3, "margin": AdaFace(momentum=0.5)}
+    head = PartialFC(37, 151, sample_rate=rate, dtype=stored, device=device, **options)
+    x, labels = batch(21, 37, 151, device=device)
+    labels[4] = 3
     with torch.autocast(head.weight.device.type, narrow, enabled=narrow.itemsize == 2):
-        head(*batch(21, 37, 151, device=device), details=True).loss.backward()
-    assert passes.AddCommonGradient in compared
+        head(x, labels, weights=torch.linspace(0, 1, 21), details=True).loss.backward()
+    optim.SGD([head.weight], 0.01).step()
+    assert passes.Update in compared
+
+
+def test_a_users_margin_agrees(device, compared):
+    class Shrinking(Margin):
+        def forward(self, cosines, norms):
+            return cosines - 0.01 * norms
+
+    step(PartialFC(12, 90, margin=Shrinking(), device=device), 7)
+    assert passes.ProjectEmbeddings in compared
+
+
+def exponentiate(logits, **fields):
+    defaults = {"tile": 0, "index": None, "sampled": None, "first_class": 0, "peaks": None}
+    work = passes.Exponentiate(logits=logits, **defaults | fields)
+    TorchBackend(logits.device).run(work)
+    return work
 
 
 def test_the_nearest_class_is_the_first_of_equals_and_exact_beyond_float32(device, compared):
     cosines = torch.full([3, 4096], -0.5)
     cosines[0, [7, 3000]], cosines[1, 4000], cosines[:, 4001:] = 0.25, 0.5, 0.9
-    work = passes.Exponentiate(
-        logits=cosines.to(device),
+    statistics = torch.zeros(1, 1 + passes.STATISTICS * 3, device=device)
+    nearest = statistics[0, 1:].view(-1, 3)[passes.BEST :]
+    nearest[:, 2] = torch.tensor([-0.5, 0, 5])
+    exponentiate(
+        cosines.to(device),
         slots=torch.full([3], -1, device=device),
         first_slot=64,
         count=4001,
         scale=1,
         filter_threshold=0.1,
-        peaks=torch.empty(3, device=device),
-        statistics=None,
-        nearest=torch.tensor([[0.0, 0, -0.5], [0, 0, 0], [0, 0, 5]], device=device),
+        statistics=statistics,
         first_class=2**33 + 1,
     )
-    TorchBackend(work.peaks.device).run(work)
-    high, low = work.nearest[1:].long()
+    high, low = nearest[1:].long()
     assert (high * passes.CLASS_BASE + low).tolist() == [2**33 + 72, 2**33 + 4065, 5]
+
+
+@pytest.mark.parametrize("narrow", [F64, F32, BF16], ids=str)
+@pytest.mark.parametrize("k", [1, 6, 300])
+def test_the_same_nearest_classes_are_kept(device, narrow, k):
+    """Their heaps may be in different orders."""
+    real, generator = torch.promote_types(narrow, F32), torch.Generator().manual_seed(0)
+    work = passes.KeepNearest(
+        logits=None,
+        count=0,
+        first_class=2**33,
+        cosines=torch.full([2, k], -torch.inf, dtype=real, device=device),
+        classes=torch.zeros(2, k, dtype=torch.int64, device=device),
+    )
+    twin = copy_on_host(work)
+    for count in (200, 1, 2049):
+        logits = torch.rand(2, tiles.padded(count), generator=generator).to(narrow)
+        for each, place in ((work, device), (twin, "cpu")):
+            each.first_class += each.count
+            each.logits, each.count = logits.to(place), count
+        TorchBackend(work.logits.device).run(work)
+        plain.run(twin)
+        ours, twins = (
+            [sorted(zip(*row, strict=True)) for row in zip(*pair, strict=True)]
+            for pair in ((each.cosines.tolist(), each.classes.tolist()) for each in (work, twin))
+        )
+        assert ours == twins
 
 
 def test_every_record_has_a_twin():
     records = {each for each in vars(passes).values() if dataclasses.is_dataclass(each)}
-    assert records - {passes.Coefficients} == plain.TWINS.keys()
+    assert records - {passes.Margin, passes.FactoredGradient} == plain.TWINS.keys()
 
 
 @pytest.mark.parametrize(("classes", "width", "size"), [(1, 3, 1), (2, 1, 3), (65, 8, 300)])
@@ -141,21 +217,18 @@ def test_tiny_heads_and_large_batches(device, compared, classes, width, size):
 @pytest.mark.parametrize("narrow", [F64, F32, F16], ids=str)
 @pytest.mark.parametrize("count", [1, 63, 2049, 32_768])
 def test_rows_of_logits_up_to_the_widest_tile(device, compared, narrow, count):
-    real, padded = torch.promote_types(narrow, F32), tiles.Tile(0, count).padded
+    real, padded = torch.promote_types(narrow, F32), tiles.padded(count)
     cosines = torch.rand(4, padded, generator=torch.Generator().manual_seed(0)) * 1.5 - 1
-    peaks = torch.empty(4, dtype=real, device=device)
-    work = passes.Exponentiate(
-        logits=cosines.to(device, narrow),
+    work = exponentiate(
+        cosines.to(device, narrow),
         slots=torch.tensor([100, 99 + count, 100 + count, -1], device=device),
         first_slot=100,
         count=count,
         scale=64,
         filter_threshold=0,
-        peaks=peaks,
-        statistics=torch.ones(3, 4, dtype=real, device=device),
+        peaks=torch.zeros(1, 4, dtype=real, device=device),
+        statistics=torch.ones(1, 13, dtype=real, device=device),
     )
-    backend = TorchBackend(peaks.device)
-    backend.run(work)
     assert work.logits[:, :count].amax(1).tolist()[2:] == pytest.approx([1, 1], abs=1e-5)
     assert work.logits[0, 0] == work.logits[1, count - 1] == 0
     assert not work.logits[:, count:].any()
@@ -170,14 +243,22 @@ def test_samples_that_span_chunks_far_into_the_classes(device, compared, classes
     mark = passes.MarkSample(
         labels=torch.tensor(offsets, device=device) + first,
         first_class=first,
-        key=2**64 - 1,
+        ignore_index=None,
+        key_prefix=keys.prefix("sample", 0),
+        draws=torch.tensor(3, device=device),
         threshold=int(rate * 2**53),
         marks=backend.empty([classes], "uint8"),
         counts=backend.empty([-(-classes // passes.CHUNK)], "int64"),
     )
     backend.run(mark)
     index = backend.empty([int(mark.counts.sum())], "int64")
-    backend.run(passes.ListSample(marks=mark.marks, counts=mark.counts, index=index))
+    for room in (backend.empty([len(index) + more], "int64") for more in (-2, 300)):
+        listing = passes.ListSample(
+            marks=mark.marks, counts=mark.counts, index=room, sampled=backend.empty([1], "int64")
+        )
+        backend.run(listing)
+        assert listing.sampled == len(index)
+    backend.run(dataclasses.replace(listing, index=index, sampled=None))
     backend.run(
         passes.DrawCentres(
             out=backend.empty([9, 7], "float32"), first_class=first, key=2**63, deviation=0.01
@@ -206,16 +287,37 @@ def test_every_rule_agrees(device, compared, kind, options, unsampled, dtype):
     assert passes.Update in compared
 
 
+@pytest.mark.parametrize("seed", [0, -5, 10**13, -(2**keys.MAX_SEED_BITS - 1)])
+@pytest.mark.parametrize("step", [0, 8, 9, 2**24 - 1])
+def test_a_device_makes_the_keys_that_the_host_would(device, seed, step):
+    backend = TorchBackend(torch.empty(0, device=device).device)
+    work = passes.PrepareUpdate(
+        rule=_C.Rule.PLAIN_SGD,
+        lr=1,
+        weight_decay=0,
+        maximize=False,
+        **dict.fromkeys(["lr_on_device", "factor", "skip"]),
+        step=torch.tensor(float(step), device=device),
+        coefficients=backend.empty([len(passes.COEFFICIENTS)], "float32"),
+        key_prefix=keys.prefix("rounding", seed),
+        key=backend.empty([1], "int64"),
+    )
+    backend.run(work)
+    assert work.key.item() % 2**64 == keys.key("rounding", seed, step + 1)
+
+
 def update_of(weight, gradient):
+    is_one = [name in ("lr", "gradient_factor") for name in passes.COEFFICIENTS]
     return passes.Update(
         rule=_C.Rule.PLAIN_SGD,
-        coefficients=passes.Coefficients(lr=1, gradient_factor=1, decay=0),
+        coefficients=gradient.new_tensor(is_one),
         weight=weight,
         gradient=gradient,
+        factored=None,
         index=None,
-        factor=None,
         every_row=True,
-        key=7,
+        skip=None,
+        key=torch.tensor([7], device=weight.device),
         first_class=2**31,
     )
 
@@ -238,7 +340,7 @@ def test_stochastic_rounding_has_the_same_noise_and_keeps_every_nan(device):
         ({"gradient": torch.ones(3, 4)}, "gradient has the wrong shape"),
         ({"gradient": torch.ones(2, 4).double()}, "gradient has the wrong dtype"),
         ({"gradient": torch.ones(4, 2).T}, "gradient is not contiguous"),
-        ({"index": torch.tensor([0, 2])}, "index is out of range"),
+        ({"index": torch.tensor([0, 3])}, "index is out of range"),
         ({"first": torch.ones(2, 4)}, "does not fit its rule"),
         ({"weight": torch.ones(2, 4).half()}, "no kernel for these dtypes"),
     ],

@@ -48,10 +48,9 @@ def plain_loss(embeddings, weight, labels, target=None, *, scale=64, threshold=0
 
 def next_sample(head, labels):
     """The classes that a head on one rank will look at."""
-    backend = PaddleBackend(head.weight)
-    draw = sampling.Draw(head.draw, head.sample_rate)
-    marks = sampling.mark_sample(draw, labels, own_shard(head), backend).marks
-    return np.flatnonzero(marks.numpy())
+    options = {"rate": head.sample_rate, "labels": labels, "ignore_index": None}
+    draws, backend = paddle.to_tensor([head.draw]), PaddleBackend(head.weight)
+    return sampling.draw_sample(own_shard(head), backend, draws=draws, **options).index.numpy()
 
 
 def parameter_like(tensor, dtype=None):

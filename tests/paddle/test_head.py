@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import paddle
 import pytest
+import torch
 from paddle import nn
 from paddle.amp.auto_cast import amp_initialize
 from paddle.distributed.fleet.utils import recompute
@@ -15,7 +16,8 @@ from paddle.distributed.fleet.utils import recompute
 import pyshard
 from pyshard import _C, PyshardError, PyshardWarning, devices
 from pyshard.head import recycler, tiles
-from pyshard.paddle import ArcFace, CombinedMargin, CosFace, Margin, Momentum, PartialFC
+from pyshard.head.passes import FactoredGradient
+from pyshard.paddle import ArcFace, CombinedMargin, CosFace, Margin, Momentum, PartialFC, tensors
 from pyshard.paddle import backend as backends
 from pyshard.resharding.frameworks import PADDLE
 from tests.paddle.data import CLASSES, WIDTH
@@ -284,6 +286,48 @@ def test_a_steps_memory_is_used_again_without_the_garbage_collector(monkeypatch)
     assert all(first() is second() is not None for first, second in zip(*blocks, strict=True))
 
 
+@pytest.mark.parametrize("batches", [1, 2])
+@pytest.mark.parametrize("is_read", [False, True])
+def test_16_bit_products_train_as_in_torch(monkeypatch, batches, is_read):
+    """Only on a GPU does Paddle have them, so here they are rounded from float32."""
+
+    def multiply(_, left, right, out, transposed=None):
+        sides = {"transpose_x": transposed == "left", "transpose_y": transposed == "right"}
+        product = paddle.matmul(left.astype("float32"), right.astype("float32"), **sides)
+        tensors.as_numpy(out)[...] = product.numpy()
+
+    monkeypatch.setattr(backends.PaddleBackend, "multiply", multiply)
+    monkeypatch.setattr(
+        backends.PaddleBackend, "recycled", lambda self, _, *like: self.empty(*like)
+    )
+    monkeypatch.setattr(PartialFC, "_narrow_dtype", lambda _: "bfloat16")
+    head, expected = (
+        kind(WIDTH, CLASSES, sample_rate=0.5) for kind in (PartialFC, pyshard.PartialFC)
+    )
+    optimizer = Momentum(0.1, 0.9, head.parameters(), grad_clip=nn.ClipGradByGlobalNorm(5))
+    for step in range(batches):
+        head(*batch(step)).backward()
+        with torch.autocast("cpu", torch.bfloat16):
+            expected(*(torch.from_numpy(each.numpy()) for each in batch(step))).backward()
+    assert isinstance(head.weight.pending.rows.stored, FactoredGradient) == (batches == 1)
+    if is_read:
+        assert_close(head.weight.grad, expected.weight.grad.numpy(), 1e-3)
+    optimizer.step()
+    pyshard.optim.clip_grad_norm_([expected.weight], 5)
+    pyshard.optim.SGD([expected.weight], 0.1, 0.9).step()
+    assert_close(head.weight, expected.weight.detach().numpy(), 1e-3)
+
+
+def test_a_users_margin_takes_an_empty_batch_and_a_hook_sees_a_built_in_one():
+    loss = PartialFC(WIDTH, CLASSES, margin=Adaptive())(*batch(size=0))
+    loss.backward()
+    head, seen = PartialFC(WIDTH, CLASSES), []
+    expected = head(*batch())
+    head.margin.register_forward_post_hook(lambda _, __, targets: seen.append(targets.shape))
+    assert_close(head(*batch()), expected)
+    assert (loss.item(), seen) == (0, [[12]])
+
+
 def on_a_gpu():
     """What a backend asks of a tensor."""
     place = {"is_cpu_place": lambda: False, "is_gpu_place": lambda: True}
@@ -295,7 +339,7 @@ def test_the_kernels_get_paddles_stream_on_the_centres_gpu(monkeypatch):
     monkeypatch.setattr(devices, "obstacle", lambda kind, ordinal: None)
     monkeypatch.setattr(PADDLE, "stream", lambda ordinal: 100 + ordinal)
     monkeypatch.setattr(_C, "Queue", lambda *where: where)
-    monkeypatch.setattr(backends, "run_natively", lambda *args: queues.append(args[-1]))
+    monkeypatch.setattr(_C, "run_pass", lambda *args: queues.append(args[-1]))
     backends.PaddleBackend(on_a_gpu()).run(None)
     assert queues == [(3, 103)]
 

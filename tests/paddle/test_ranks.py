@@ -97,7 +97,9 @@ def mistakes(folder):
     clip = nn.ClipGradByGlobalNorm(1)
     save_training_state(folder / "good", {"head": head})
     return {
-        "but rank 2 has 99": lambda: head(embeddings, on_rank(2, labels * 0 + 99, labels)),
+        "On rank 2: Labels must be from 0 to 98, but the batch has 99": lambda: head(
+            embeddings, on_rank(2, labels * 0 + 99, labels)
+        ),
         "On rank 1: embeddings must have": lambda: head(
             on_rank(1, embeddings[:, 1:], embeddings), labels
         ),

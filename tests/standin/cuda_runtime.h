@@ -116,5 +116,5 @@ cudaError_t cudaLaunchKernel(const Kernel* kernel, dim3 grid, dim3 block, void**
   }();
   const Argument& argument = *static_cast<Argument*>(arguments[0]);
   return standin::run_grid(name, grid.x, block.x, reinterpret_cast<uintptr_t>(stream),
-                           [&] { kernel(argument); });
+                           [=] { kernel(argument); });
 }

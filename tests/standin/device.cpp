@@ -7,6 +7,8 @@
 #include <map>
 #include <mutex>
 #include <sstream>
+#include <stdexcept>
+#include <utility>
 #include <vector>
 
 // Null unless AddressSanitizer is loaded.
@@ -28,10 +30,19 @@ struct Allocation {
 std::mutex mutex;
 auto& live = *new std::map<uintptr_t, Allocation>;  // Tensors may outlive static destructors.
 std::ostringstream log;
-bool is_logging = false;
+std::atomic<bool> is_logging{false};
 std::atomic<int> status_of_driver{0};
 thread_local int current = 0;
 thread_local AccessMeter* meter = nullptr;
+
+// The latest one. It keeps all memory that was freed during its capture.
+struct Graph {
+  std::vector<std::function<void()>> work;
+  std::vector<void*> pool;
+  std::map<uintptr_t, std::string> contents_before;
+};
+auto& graph = *new Graph;
+std::atomic<bool> is_graph_open{false};
 
 }  // namespace
 
@@ -58,11 +69,16 @@ void* allocate(size_t bytes, int device) {
 void release(void* memory) {
   if (!memory) return;
   const std::lock_guard lock(mutex);
+  if (is_graph_open) return graph.pool.push_back(memory);
   live.erase(reinterpret_cast<uintptr_t>(memory));
   std::free(static_cast<char*>(memory) - kAlignment);
 }
 
+bool is_capturing() { return is_graph_open; }
+void capture(std::function<void()> work) { graph.work.push_back(std::move(work)); }
+
 void record(const Launch& launch) {
+  if (launch.waits && is_graph_open) throw std::runtime_error(launch.name + " waits in a capture");
   const std::lock_guard lock(mutex);
   if (!is_logging) return;
   log << std::boolalpha << R"({"name": ")" << launch.name << R"(", "bytes": )" << launch.bytes
@@ -86,12 +102,19 @@ AccessMeter::~AccessMeter() {
 }
 
 // What is far from every allocation is a register, an argument or shared memory.
-void AccessMeter::see(uintptr_t address, size_t size) {
+void AccessMeter::see(uintptr_t address, size_t size, bool is_load) {
   const auto is_before = [&](const Allocation& each) { return each.end + kAlignment <= address; };
   const auto near = std::partition_point(allocations_->begin(), allocations_->end(), is_before);
   if (near == allocations_->end() || address < near->begin - kAlignment) return;
   if (address < near->begin || address + size > near->end) fault_ = "it left an array";
   if (near->device != device_) fault_ = "it used another device's memory";
+  if (is_logging && is_load && size <= 8) {
+    // A warp whose lanes all load one number moves it once.
+    const unsigned thread = position().thread;
+    const unsigned last =
+        std::exchange(readers_.try_emplace(address, thread).first->second, thread);
+    if (last != thread && last / 32 == thread / 32) return;
+  }
   bytes_ += size;
 }
 
@@ -136,15 +159,40 @@ const char* standin_finish_log() {
   return text.c_str();
 }
 
+void standin_begin_capture() {
+  using namespace standin;
+  Graph last = std::exchange(graph, {});
+  for (void* memory : last.pool) release(memory);
+  const std::lock_guard lock(mutex);
+  for (const auto& [begin, each] : live) {
+    graph.contents_before[begin].assign(reinterpret_cast<char*>(begin), each.end - begin);
+  }
+  is_graph_open = true;
+}
+
+void standin_end_capture() {
+  using namespace standin;
+  is_graph_open = false;
+  for (const auto& [begin, contents] : std::exchange(graph.contents_before, {})) {
+    contents.copy(reinterpret_cast<char*>(begin), contents.size());
+  }
+}
+
+void standin_replay() {
+  for (const auto& work : standin::graph.work) work();
+}
+
 // For code that was compiled with -fsanitize=kernel-address.
 void __asan_loadN_noabort(uintptr_t address, size_t size) {
-  if (standin::meter) standin::meter->see(address, size);
+  if (standin::meter) standin::meter->see(address, size, true);
 }
-void __asan_storeN_noabort(uintptr_t address, size_t size) { __asan_loadN_noabort(address, size); }
+void __asan_storeN_noabort(uintptr_t address, size_t size) {
+  if (standin::meter) standin::meter->see(address, size, false);
+}
 
 #define STANDIN_ACCESS(size)                                                                   \
   void __asan_load##size##_noabort(uintptr_t address) { __asan_loadN_noabort(address, size); } \
-  void __asan_store##size##_noabort(uintptr_t address) { __asan_loadN_noabort(address, size); }
+  void __asan_store##size##_noabort(uintptr_t address) { __asan_storeN_noabort(address, size); }
 STANDIN_ACCESS(1)
 STANDIN_ACCESS(2)
 STANDIN_ACCESS(4)

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <string>
+#include <unordered_map>
 
 namespace standin {
 
@@ -28,13 +29,18 @@ struct Launch {
 };
 void record(const Launch& launch);
 
+// While a graph is captured, keeps work for its replays. The work also runs now, so that torch
+// learns its results' shapes, but the memory is put back as it was when the capture ends.
+bool is_capturing();
+void capture(std::function<void()> work);
+
 // Watches the loads and stores of the calling thread while it lives.
 class AccessMeter {
  public:
   explicit AccessMeter(int device);
   ~AccessMeter();
 
-  void see(uintptr_t address, size_t size);
+  void see(uintptr_t address, size_t size, bool is_load);
   int64_t bytes() const { return bytes_; }
   const char* fault() const { return fault_; }
 
@@ -42,6 +48,8 @@ class AccessMeter {
   struct Allocations;
   const Allocations* allocations_;
   const int device_;
+  // The thread that last loaded each single number, while there is a log to count bytes for.
+  std::unordered_map<uintptr_t, unsigned> readers_;
   int64_t bytes_ = 0;
   const char* fault_ = nullptr;
 };

@@ -181,6 +181,7 @@ int run_grid(const std::string& name, unsigned blocks, unsigned threads, uintptr
   if (driver_status()) return driver_status();
   if (blocks == 0 || threads == 0 || threads > kMaxThreads) return kInvalidConfiguration;
   blocks = std::min(blocks, kMaxBlocks);
+  if (is_capturing()) capture([=] { run_grid(name, blocks, threads, stream, body); });
 
   const std::lock_guard lock(one_grid_at_a_time);
   const int device = current_device();

@@ -1,6 +1,7 @@
 """The functions of `torch.cuda` that the CPU build lacks."""
 
 import itertools
+import time
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -20,6 +21,9 @@ class Stream:
     cuda_stream: int = field(default_factory=lambda: next(_handles))
 
     def synchronize(self):
+        pass
+
+    def wait_stream(self, other):
         pass
 
 
@@ -54,6 +58,43 @@ def _stream(stream):
         _streams[index] = previous
 
 
+class CUDAGraph:
+    """Only the one that was captured last can be replayed."""
+
+    def replay(self):
+        library().standin_replay()
+
+
+_captures = []
+
+
+@contextmanager
+def _graph(graph):
+    library().standin_begin_capture()
+    _captures.append(graph)
+    try:
+        yield
+    finally:
+        _captures.pop()
+        library().standin_end_capture()
+
+
+class Event:
+    """Work is over when its call returns, so this notes the host's time."""
+
+    def __init__(self, enable_timing=False):
+        self._time = None
+
+    def record(self):
+        self._time = time.perf_counter()
+
+    def query(self):
+        return False  # As if the device were still behind the host.
+
+    def elapsed_time(self, end):
+        return (end._time - self._time) * 1000
+
+
 def _set_rng_state(state, device=None):
     _generators[_index(device)] = state.clone()
 
@@ -74,19 +115,23 @@ def _do_nothing(*args, **options):
 
 def patch():
     replacements = {
+        "CUDAGraph": CUDAGraph,
+        "Event": Event,
         "Stream": Stream,
         "_exchange_device": _exchange_device,
         "_lazy_init": _do_nothing,
         "_maybe_exchange_device": _exchange_device,
+        "_sleep": _do_nothing,
         "current_device": _current_device,
         "current_stream": lambda device=None: _streams[_index(device)],
         "device_count": lambda: DEVICES,
         "empty_cache": _do_nothing,
         "get_device_name": lambda device=None: "stand-in",
         "get_rng_state": lambda device=None: _generators[_index(device)].clone(),
+        "graph": _graph,
         "is_available": lambda: True,
         "is_bf16_supported": lambda *args, **options: True,
-        "is_current_stream_capturing": lambda: False,
+        "is_current_stream_capturing": lambda: bool(_captures),
         "is_initialized": lambda: True,
         "manual_seed": _manual_seed,
         "manual_seed_all": _manual_seed_all,

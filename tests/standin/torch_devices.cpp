@@ -113,6 +113,9 @@ Tensor& copy_between(Tensor& target, const Tensor& source, bool non_blocking) {
   if (!is_in_fallback) {
     const bool waits = target.is_cpu() != source.is_cpu() && !non_blocking;
     standin::record({"aten::copy_", device_bytes(target) + device_bytes(source), waits});
+    if (standin::is_capturing()) {
+      standin::capture([to = on_host(target), from = on_host(source)] { to.copy_(from); });
+    }
   }
   on_host(target).copy_(on_host(source));
   return target;
@@ -182,15 +185,49 @@ standin::Launch describe(const FunctionSchema& schema, ArrayRef<IValue> argument
   return launch;
 }
 
+// With every tensor on a device replaced by its memory, which a graph keeps.
+torch::jit::Stack as_memory(ArrayRef<IValue> values) {
+  torch::jit::Stack stack;
+  for (const IValue& value : values) {
+    if (value.isTensor() && value.toTensor().defined()) {
+      stack.emplace_back(on_host(value.toTensor()));
+    } else if (value.isTensorList()) {
+      c10::List<Tensor> list;
+      for (const Tensor& tensor : tensors_in(value)) list.push_back(on_host(tensor));
+      stack.emplace_back(list);
+    } else {
+      stack.push_back(value);
+    }
+  }
+  return stack;
+}
+
+// A replay runs the operator on the same memory, and puts its results where they were.
+void capture_operator(const c10::OperatorHandle& op, ArrayRef<IValue> arguments,
+                      ArrayRef<IValue> results) {
+  standin::capture([op, inputs = as_memory(arguments), outputs = as_memory(results)] {
+    torch::jit::Stack stack = inputs;
+    op.callBoxed(stack);
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      const std::vector<Tensor> targets = tensors_in(outputs[i]), found = tensors_in(stack[i]);
+      for (size_t k = 0; k < targets.size(); ++k) targets[k].copy_(found[k]);
+    }
+  });
+}
+
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const FunctionSchema& schema = op.schema();
   const auto arguments = torch::jit::last(stack, schema.arguments().size());
   require_one_device(schema.name(), arguments);
   standin::Launch launch = describe(schema, arguments);
+  const torch::jit::Stack inputs = standin::is_capturing() ? arguments.vec() : torch::jit::Stack{};
   {
     const bool was_in_fallback = std::exchange(is_in_fallback, true);
     const auto restore = c10::make_scope_exit([&] { is_in_fallback = was_in_fallback; });
     native::cpu_fallback(op, stack);
+  }
+  if (standin::is_capturing() && !is_in_fallback) {
+    capture_operator(op, inputs, torch::jit::last(stack, schema.returns().size()));
   }
   if (!schema.is_mutable()) {
     for (const IValue& result : torch::jit::last(stack, schema.returns().size())) {

@@ -25,4 +25,5 @@ def batch(size, width, classes, seed=0, dtype=torch.float32, device="cpu"):
 
 
 def sampled_classes(head):
-    return head.weight.grad.rows.index + head.partition.range(head.rank).start
+    index = head.weight.grad.rows.index
+    return index[index < len(head.weight)] + head.partition.range(head.rank).start

@@ -109,8 +109,8 @@ def test_one_ranks_mistake_raises_the_same_error_on_all_and_training_goes_on():
     first, second = run_ranks(2, make_mistakes)
     assert first == second
     causes = [
-        "0 to 29, but rank 1",
-        "rank 1 has -",
+        "On rank 1: Labels must be from 0 to 29",
+        "the batch has -",
         "integers",
         "(batch, 8)",
         "shape (4,)",
@@ -191,8 +191,8 @@ def count_collectives():
     return sum(event.name.startswith("c10d::") for event in profile.events())
 
 
-def test_a_step_takes_four_collectives():
-    assert run_ranks(2, count_collectives) == [4, 4]
+def test_a_step_takes_four_collectives_and_one_between_the_hosts():
+    assert run_ranks(2, count_collectives) == [5, 5]
 
 
 def move_shards():

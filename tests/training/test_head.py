@@ -99,9 +99,13 @@ def test_gradients_are_finite_at_the_poles_and_the_loss_has_no_cap(margin):
     assert head(torch.tensor([[0.0, 1, 0, 0]]), torch.tensor([0])) > 70
 
 
-def test_a_second_backward_pass_gives_the_same_gradients():
-    head = PartialFC(8, 300, sample_rate=0.5)
-    (loss := head(*batch(5, 8, 300))).backward(retain_graph=True)
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("is_16_bit", [False, True])
+def test_a_second_backward_pass_gives_the_same_gradients(place, is_16_bit):
+    head = PartialFC(8, 300, sample_rate=0.5, device=place, logit_budget=1500)
+    with torch.autocast(place, torch.bfloat16, enabled=is_16_bit):
+        loss = head(*batch(5, 8, 300, device=place))
+    loss.backward(retain_graph=True)
     first = head.weight.grad + 0
     loss.backward()
     assert_close(head.weight.grad + 0, 2 * first)
@@ -135,6 +139,54 @@ def test_adaface_follows_its_paper_and_keeps_its_statistics():
     head(x * math.inf, labels)
     head.eval()(x, labels)
     assert_close(head.state_dict()["margin.batch_mean"].item(), mean.item(), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize(
+    "margin",
+    [
+        Margin(20),
+        CosFace(),
+        ArcFace(margin=2.5),
+        ArcFace(margin=2.5, straight_through=True),
+        CombinedMargin(8, 4, -0.3, 0.2),
+        AdaFace(momentum=0.5),
+        AdaFace(margin=3, h=9).eval(),
+    ],
+    ids=str,
+)
+def test_a_native_margin_is_the_one_that_autograd_runs_for_a_hook(place, margin):
+    outcomes, seen = [], []
+    for is_hooked in (False, True):
+        options = {"label_smoothing": 0.1, "ignore_index": 7, "dtype": torch.float64}
+        head = PartialFC(3, 30, margin=copy.deepcopy(margin), device=place, **options)
+        if is_hooked:
+            head.margin.register_forward_hook(lambda _, inputs, __: seen.append(len(inputs[0])))
+        x, labels = batch(40, 3, 30, dtype=torch.float64, device=place)
+        labels[:2] = 7
+        found = head(x, labels, weights=torch.linspace(0, 1, 40), details=True)
+        outcomes.append([gradients(found.loss, x, head.weight), found[1:], head.state_dict()])
+    assert_close(*outcomes, rtol=1e-6, atol=1e-6)
+    assert seen == [(labels != 7).sum()]
+
+
+def test_a_built_in_margin_follows_its_numbers_and_can_learn_them():
+    head, (x, labels) = PartialFC(8, 30), batch(5, 8, 30)
+    head(x, labels)
+    head.margin.m2 = 0.1
+    assert_close(head(x, labels), plain_loss(x, head.weight, labels, m2=0.1))
+    head.margin.m2 = m2 = torch.nn.Parameter(torch.tensor(0.2))
+    expected = gradients(plain_loss(x, head.weight, labels, m2=m2), m2)
+    assert_close(gradients(head(x, labels), m2), expected)
+
+
+def test_a_margin_that_returns_something_else_is_refused():
+    class Mean(Margin):
+        def forward(self, cosines, norms):
+            return cosines.mean()
+
+    with pytest.raises(PyshardError, match=r"one cosine for each sample, \(5,\), got \(\)"):
+        PartialFC(8, 30, margin=Mean())(*batch(5, 8, 30))
 
 
 def test_a_users_margin_can_have_parameters_and_use_the_norms():
@@ -173,9 +225,10 @@ def test_the_sample_follows_the_rate_the_seed_and_the_draw(place):
     assert not torch.equal(other[1], centres)
 
 
-def test_the_random_streams_never_change():
-    head = PartialFC(2, 40, sample_rate=0.2, seed=7)
-    head(torch.ones(1, 2), torch.tensor([0])).backward()
+@pytest.mark.parametrize("place", PLACES)
+def test_the_random_streams_never_change(place):
+    head = PartialFC(2, 40, sample_rate=0.2, seed=7, device=place)
+    head(torch.ones(1, 2, device=place), torch.tensor([0])).backward()
     assert sampled_classes(head).tolist() == [0, 4, 6, 8, 14, 21, 32, 34]
     assert head.weight[0].tolist() == [-0.027175089344382286, -0.007805276196449995]
 
@@ -226,6 +279,7 @@ def test_it_works_under_compile_and_after_copying():
         ({"sample_rate": 1.5}, "sample_rate must be a finite number from 0 to 1"),
         ({"num_classes": 0}, "num_classes must be at least 1"),
         ({"dtype": torch.float16}, "use autocast"),
+        ({"seed": 2**256}, "at most 256 bits"),
         ({"margin": "arcface"}, "must be a pyshard.Margin"),
     ],
 )
@@ -284,16 +338,3 @@ def test_many_nearly_equal_centres_do_not_overflow_float16(place, monkeypatch):
         loss = head(x, labels)
     expected = gradients(plain_loss(x, head.weight, labels), x)
     assert_close(gradients(loss, x), expected, rtol=0.02, atol=0.02)
-
-
-@pytest.mark.hardware
-@pytest.mark.parametrize("rate", [0.2, 1])
-def test_forward_and_backward_wait_for_the_gpu_once(rate, recwarn):
-    head = PartialFC(16, 900, sample_rate=rate, margin=AdaFace(), device="cuda")
-    x, labels = batch(8, 16, 900, device="cuda")
-    torch.cuda.set_sync_debug_mode("warn")
-    try:
-        head(x, labels).backward()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert len([w for w in recwarn if "called a synchronizing" in str(w.message)]) == 1

@@ -53,7 +53,7 @@ def test_the_default_gives_what_torchs_dense_optimizer_gives(device, name, optio
         for each in optimizers + schedulers:
             each.step()
     assert_close(head.weight, twin)
-    assert_close(optimizers[0].state[head.weight], optimizers[1].state[twin])
+    assert_close(optimizers[0].state[head.weight], optimizers[1].state[twin], check_device=False)
 
 
 @pytest.mark.parametrize(("name", "options"), RULES)
@@ -111,7 +111,8 @@ def train(kind, place, dense, set_to_none=True, **options):
                 model.parameters(), 5
             )
         if not dense:
-            assert 80 < len(model[1].weight.grad.rows.values) < 160
+            assert 80 < len(sampled_classes(model[1])) < 160
+            assert not model[1].weight.grad.rows.is_expanded
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad(set_to_none)
@@ -164,6 +165,29 @@ def test_factors_that_wait_for_the_update_are_applied_once(place, look_at):
     scaler.step(optimizer)
     assert_close(before - head.weight, expected["clipped"])
     assert_close(head.weight.grad + 0, expected["clipped"])
+
+
+@pytest.mark.parametrize("width", [512, 37, 1028])
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+@pytest.mark.parametrize("change", [None, torch.neg, torch.fliplr, lambda weight: weight * 1.01])
+def test_a_16_bit_gradient_is_that_of_the_forward_pass_whatever_happens_to_the_centres(
+    device, width, smoothing, change
+):
+    """The update projects the product itself, from centres that `data` can change unseen."""
+    read, updated = (
+        PartialFC(width, 40, sample_rate=0.5, label_smoothing=smoothing, device=device)
+        for _ in range(2)
+    )
+    for head in (read, updated):
+        with torch.autocast(head.weight.device.type, torch.bfloat16):
+            head(*batch(3, width, 40, device=device)).backward()
+    expected = read.weight.grad + 0
+    if change:
+        updated.weight.data.copy_(change(updated.weight.data))
+    optimizer = optim.SGD([updated.weight], 1e-3, momentum=0.5)
+    optimizer.step()
+    assert_close(optimizer.state[updated.weight]["momentum_buffer"], expected, rtol=1e-6, atol=1e-6)
+    assert_close(updated.weight.grad + 0, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,7 @@ def test_all_agree_with_cross_entropy(device, monkeypatch, rate, smoothing, igno
     expected[0].backward()
     assert_close(tuple(found), expected, check_device=False)
     assert_close(embeddings.grad.cpu(), x.grad)
-    norms = head.weight.grad.rows._norms
+    norms = head.weight.grad.rows._row_norms[: len(classes)]
     assert_close(norms.cpu(), weight.grad[classes].norm(dim=1))
     assert_close((head.weight.grad + 0).cpu(), weight.grad)
 
@@ -116,6 +116,10 @@ def refusals():
             lambda: head(embeddings, labels, weights=torch.ones(3 if is_odd else 4)),
             "On rank 1: weights",
         ),
+        (
+            lambda: PartialFC(WIDTH, CLASSES, ignore_index=-head.rank)(embeddings, labels),
+            "ignoring 0 and .* ignoring -1",
+        ),
         (lambda: head.topk(embeddings, 3 if is_odd else 4), "topk with k 4 and .* topk with k 3"),
         (
             lambda: head.topk(embeddings, 1) if is_odd else head(embeddings, labels),
@@ -129,7 +133,8 @@ def refusals():
 
 def on_ranks():
     refusals()
-    assert count_collectives(details=True, label_smoothing=0.1) == count_collectives() == 2
+    assert count_collectives(details=True, label_smoothing=0.1) == count_collectives() == 3
+    assert count_collectives(weights=torch.ones(4)) == 3
     return step(CLASSES), step(2)
 
 
@@ -153,6 +158,19 @@ def test_topk_looks_at_every_class_and_changes_nothing(device, monkeypatch, k):
     assert_close((cosines.cpu(), classes.cpu()), tuple(expected))
     assert (head.draw, cosines.requires_grad) == (0, False)
     assert head.topk(embeddings[:0], k).classes.shape == (0, k)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_topk_keeps_the_first_of_equal_centres_and_shows_a_nan(device, monkeypatch, dtype):
+    monkeypatch.setattr(tiles, "_MAX_CLASSES", 10 * tiles.ALIGNMENT)
+    head = PartialFC(WIDTH, 1500, device=device)
+    head.weight.data[5::100] = 1
+    embeddings = torch.tensor([[1.0], [torch.nan], [torch.inf]], device=device).expand(3, WIDTH)
+    with torch.autocast(head.weight.device.type, dtype, enabled=dtype != torch.float32):
+        cosines, classes = head.topk(embeddings, 9)
+    assert sorted(classes[0].tolist()) == list(range(5, 900, 100))
+    assert cosines[0].tolist() == pytest.approx([1] * 9, abs=0.01)
+    assert cosines[1:].isnan().all()
 
 
 def test_predictions_ignore_the_margin_and_the_filter():

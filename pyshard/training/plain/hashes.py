@@ -15,7 +15,7 @@ def pieces(rows: int, width: int) -> Iterator[slice]:
         yield slice(start, min(start + step, rows))
 
 
-def _signed(bits: int) -> int:
+def signed(bits: int) -> int:
     return bits - (1 << 64) if bits >> 63 else bits
 
 
@@ -25,9 +25,9 @@ def shift_right(bits: Tensor, places: int) -> Tensor:
 
 
 def hash64(key: int, counters: Tensor) -> Tensor:
-    x = (counters + 1) * _signed(0x9E37_79B9_7F4A_7C15) + _signed(key)
-    x = (x ^ shift_right(x, 30)) * _signed(0xBF58_476D_1CE4_E5B9)
-    x = (x ^ shift_right(x, 27)) * _signed(0x94D0_49BB_1331_11EB)
+    x = (counters + 1) * signed(0x9E37_79B9_7F4A_7C15) + signed(key)
+    x = (x ^ shift_right(x, 30)) * signed(0xBF58_476D_1CE4_E5B9)
+    x = (x ^ shift_right(x, 27)) * signed(0x94D0_49BB_1331_11EB)
     return x ^ shift_right(x, 31)
 
 

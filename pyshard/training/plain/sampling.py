@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from pyshard.head import passes
+from pyshard.head import keys, passes
 from pyshard.training.plain.hashes import hash64, pieces, shift_right
 
 
@@ -24,17 +24,22 @@ def mark_sample(work: passes.MarkSample) -> None:
     count, device = len(work.marks), work.marks.device
     # Room for whole chunks, and then one place for the labels that are not ours.
     marks = work.marks.new_zeros(len(work.counts) * passes.CHUNK + 1)
+    key = keys.numbered(work.key_prefix, int(work.draws))
     for piece in pieces(count, 1):
         classes = torch.arange(piece.start, piece.stop, device=device) + work.first_class
-        marks[piece] = shift_right(hash64(work.key, classes), 11) < work.threshold
+        marks[piece] = shift_right(hash64(key, classes), 11) < work.threshold
     own = work.labels - work.first_class
-    marks.index_fill_(0, torch.where((own >= 0) & (own < count), own, len(marks) - 1), 1)
+    is_ours = (own >= 0) & (own < count)
+    if work.ignore_index is not None:
+        is_ours &= work.labels != work.ignore_index
+    marks.index_fill_(0, torch.where(is_ours, own, len(marks) - 1), 1)
     work.marks.copy_(marks[:count])
     work.counts.copy_(marks[:-1].view(-1, passes.CHUNK).sum(1))
 
 
 def list_sample(work: passes.ListSample) -> None:
-    # `nonzero` would wait for the device, to learn a size that is already known.
     marked_so_far = work.marks.cumsum(0)
     wanted = torch.arange(1, len(work.index) + 1, device=work.index.device)
     work.index.copy_(torch.searchsorted(marked_so_far, wanted))
+    if work.sampled is not None:
+        work.sampled.copy_(marked_so_far[-1])

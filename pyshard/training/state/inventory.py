@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -9,10 +10,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from pyshard.head.layer import own_shard
 from pyshard.head.state import heads
 from pyshard.head.state.inventory import Inventory
 from pyshard.training import dtensors
 from pyshard.training.collectives import Ranks
+from pyshard.training.faults import faults_of
 from pyshard.training.head import PartialFC, resumable_state
 from pyshard.training.rng import capture_streams
 from pyshard.training.state.trees import TREES
@@ -67,6 +70,14 @@ class TorchInventory(Inventory):
 
     def _ranks_of(self, group: Any) -> Ranks:
         return Ranks.of(group)
+
+    def check(self) -> None:
+        super().check()
+        # Every flag must be cleared before any error is raised, or the ranks would differ.
+        with ExitStack() as reports:
+            for head in self.heads.values():
+                if (faults := faults_of(own_shard(head))) is not None:
+                    reports.callback(faults.report, head.num_classes)
 
     def parameters_of(self, optimizer: Optimizer) -> list[Tensor]:
         return parameters_of(optimizer)

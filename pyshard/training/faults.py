@@ -1,0 +1,76 @@
+"""What a GPU tells its host in passing, through pinned memory that the host reads when it likes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from pyshard.errors import UnavailableError
+from pyshard.head import passes
+from pyshard.head.faults import wrong_label
+from pyshard.head.shard import Shard
+
+
+def refuse_capture(problem: str) -> None:
+    """For work that a CUDA graph could not replay."""
+    if torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():
+        raise UnavailableError(f"A CUDA graph cannot capture this step, since {problem}.")
+
+
+def mirrored(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Zeros on a GPU, and pinned ones that a copy can reach with nobody waiting for it."""
+    refuse_capture("it is the first. Run a few steps before the capture")
+    with torch.inference_mode(False):
+        return (
+            torch.zeros(size, dtype=torch.float32, device=device),
+            torch.zeros(size, dtype=torch.float32, device="cpu", pin_memory=True),
+        )
+
+
+class Faults:
+    """A `pyshard.head.faults.Faults`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.flag, self._mirror = mirrored(1, device)
+        with torch.inference_mode(False):
+            self.cause = torch.zeros(2, dtype=torch.int64, device=device)
+
+    def publish(self) -> None:
+        self._mirror.copy_(self.flag, non_blocking=True)
+
+    def is_seen(self) -> bool:
+        return self._mirror.item() != 0
+
+    def report(self, num_classes: int) -> None:
+        kind, label = self.cause.tolist()
+        self.cause.zero_()
+        self._mirror.copy_(self.flag.zero_())
+        if kind == passes.LABEL_FAULT:
+            raise wrong_label(label, num_classes, "an earlier batch on the GPU had")
+        if kind == passes.CAPACITY_FAULT:
+            raise UnavailableError(
+                "An earlier step drew more classes than it had room for, which happens once in "
+                "10 ** 15 steps. No step has changed anything since. Go on with another seed."
+            )
+
+
+# By shard, which a head and its weight both know. They are neither copied nor pickled with those.
+_faults: Any = WeakIdKeyDictionary()
+
+
+def faults_of(shard: Shard[Any]) -> Faults | None:
+    """None unless the head has run on a GPU."""
+    found: Faults | None = _faults.get(shard)
+    return found
+
+
+def faults_on(device: torch.device, shard: Shard[Any]) -> Faults:
+    found = faults_of(shard)
+    if found is None or found.flag.device != device:
+        earlier, found = found, Faults(device)
+        if earlier is not None:
+            found.flag.copy_(earlier.flag)
+            found.cause.copy_(earlier.cause)
+        _faults[shard] = found
+    return found

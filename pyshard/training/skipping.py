@@ -1,0 +1,105 @@
+"""Skipping an optimizer's step on all ranks, without the host having to know that it is skipped."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pyshard.head import passes, updates
+from pyshard.training.backend import TorchBackend
+from pyshard.training.collectives import Ranks
+from pyshard.training.faults import mirrored
+
+_FUSED_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+def stacked(numbers: Sequence[Tensor]) -> Tensor:
+    """On the device of the first."""
+    device = numbers[0].device
+    return torch.stack([each if each.device == device else each.to(device) for each in numbers])
+
+
+class SkipFlag:
+    """One optimizer's, on one device."""
+
+    def __init__(self, backend: TorchBackend) -> None:
+        self.device = backend.device
+        if backend.runs_ahead:
+            self._flags, self._mirror = mirrored(2, self.device)
+        else:
+            self._flags = torch.zeros(2, dtype=torch.float32, device=self.device)
+        # 1 if the latest step is to be skipped, or else 0.
+        self.value = self._flags[0]
+        self._warned = 0.0
+
+    def decide(
+        self,
+        backend: TorchBackend,
+        witnesses: Sequence[Tensor],
+        found_inf: Tensor | None,
+        groups: Iterable[Ranks],
+    ) -> None:
+        """A collective call. `found_inf` is GradScaler's, which skips with no warning."""
+        values = stacked(witnesses)
+        values = values if values.itemsize > 2 else values.float()
+        if found_inf is not None:
+            found_inf = found_inf.to(self.device, torch.float32)
+        backend.run(passes.FlagNonFinite(values=values, found_inf=found_inf, flags=self._flags))
+        for ranks in groups:
+            ranks.share_flag(self._flags)
+
+    def read(self) -> bool:
+        """Wait for the device, warn of any skipped step, and tell whether the latest is one."""
+        is_skipped, count = self._flags.tolist()
+        self._warn_of_new(count)
+        return bool(is_skipped)
+
+    def poll(self) -> None:
+        """Warn of the skipped steps that the host has heard of by now."""
+        count = self._mirror.tolist()[1]
+        self._mirror.copy_(self._flags, non_blocking=True)
+        self._warn_of_new(count)
+
+    def _warn_of_new(self, count: float) -> None:
+        if count > self._warned:
+            self._warned = count
+            updates.warn_of_skipped_step()
+
+
+def _layout(tensor: Tensor) -> torch.memory_format | None:
+    if tensor.is_contiguous():
+        return torch.contiguous_format
+    return torch.channels_last if tensor.is_contiguous(memory_format=torch.channels_last) else None
+
+
+def make_fusable(group: dict[str, Any], parameter: Tensor, state: dict[str, Any]) -> bool:
+    """Whether torch's fused step, which can skip on the device, can take this parameter now.
+
+    Its state is brought into the form which that needs. Missing state is left to a step that waits:
+    the fused SGD would keep a momentum of garbage if its first step were skipped.
+    """
+    gradient = parameter.grad
+    assert gradient is not None
+    is_plain = type(parameter) in (nn.Parameter, Tensor) and type(gradient) is Tensor
+    if not (is_plain and parameter.is_cuda and gradient.layout == torch.strided):
+        return False
+    layout = _layout(parameter)
+    if layout is None or _layout(gradient) != layout:
+        return False
+    if gradient.dtype != parameter.dtype or parameter.dtype not in _FUSED_DTYPES:
+        return False
+    for name in updates.state_names(group):
+        if (value := state.get(name)) is None:
+            return False
+        if _layout(value) != layout:
+            state[name] = value.contiguous(memory_format=layout)
+    if "betas" in group and state["step"].device != parameter.device:
+        state["step"] = state["step"].to(parameter.device, torch.float32)
+    return True
+
+
+def allows_fusing(group: dict[str, Any]) -> bool:
+    """Unless the user has chosen another of torch's ways to step."""
+    is_left_open = group["fused"] is None and group["foreach"] is None
+    return bool(group["fused"]) or (is_left_open and not group["differentiable"])
