@@ -1,12 +1,16 @@
 """The steps of bench_head.py on a GPU in 16 bits, and the update beside a copy of its bytes."""
 
+from dataclasses import asdict, replace
+
 import pytest
 import torch
 
 from benchmarks import heads
 from pyshard import optim
+from pyshard.bench.devices import find_device
 from pyshard.bench.head import PRODUCTS, SGD, Training, contenders
 from pyshard.bench.head_check import check_head
+from pyshard.bench.timing import time_host_and_gpu
 
 pytestmark = pytest.mark.gpu
 # At this size the contenders do not fit on one card together, so each is timed with the products.
@@ -43,6 +47,29 @@ def test_memory(report, sizes, who):
         step()
     peak = torch.cuda.max_memory_allocated() - before
     report("head step: peak GPU memory (GB)", who, training.sizes.classes, peak / 1e9)
+
+
+def test_topk(compare, sizes):
+    training = on_the_gpu(replace(heads.SEARCH, share=4), sizes)
+    compare(
+        f"GPU, topk: {training.sizes}",
+        heads.topk_and_product(training),
+        over="product",
+        device="cuda",
+    )
+
+
+@pytest.mark.parametrize("shape", heads.SHAPES, ids=str)
+def test_host_and_gpu_time(report, sizes, shape):
+    training = on_the_gpu(shape, sizes)
+    step = heads.frozen(training)
+    step()
+    split = time_host_and_gpu(step, find_device("cuda"), rounds=9)
+    assert split is not None, "the step waits for the GPU"
+    for who, seconds in asdict(split).items():
+        report(
+            f"GPU, a frozen step's ms: {training.sizes}", who, training.sizes.classes, seconds * 1e3
+        )
 
 
 def test_update(compare, sizes):

@@ -9,6 +9,7 @@ from benchmarks import heads
 from benchmarks.memory import peak_bytes
 from pyshard import PartialFC, optim
 from pyshard.bench.head import PRODUCTS, Training
+from pyshard.bench.sizes import HeadSizes
 
 
 @pytest.mark.parametrize("who", heads.WAYS)
@@ -23,6 +24,23 @@ def test_frozen_step_over_its_products(compare, sizes, shape):
     training = Training.usual(shape.sizes(sizes.classes, sizes.width), "cpu")
     contenders = {who: heads.WAYS[who](training) for who in ("pyshard, frozen", PRODUCTS)}
     compare(f"a frozen step over its products: {training.sizes}", contenders, over=PRODUCTS)
+
+
+def test_a_tiny_step_over_plain_torch(compare):
+    """Nearly all of it is Python, which on a GPU is what the host spends on a step of any size."""
+    training = Training.usual(HeadSizes(classes=200, width=16, batch=8, sample_rate=0.5), "cpu")
+    contenders = {who: heads.WAYS[who](training) for who in ("pyshard", "textbook")}
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        compare("a tiny step", contenders, over="textbook", rounds=50)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_topk_over_its_product(compare, sizes):
+    training = Training.usual(heads.SEARCH.sizes(sizes.classes, sizes.width), "cpu")
+    compare(f"topk: {training.sizes}", heads.topk_and_product(training), over="product")
 
 
 @pytest.mark.parametrize("size", [128, 512])

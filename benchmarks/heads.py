@@ -35,6 +35,7 @@ SHAPES = [
     Shape(share=0.064, rate=0.3, batch=4096),
 ]
 SAMPLED_SHAPES = [shape for shape in SHAPES if shape.rate < 1]
+SEARCH = Shape(share=0.2, rate=1.0, batch=512)
 
 
 def decaying(training: Training) -> Work:
@@ -49,6 +50,18 @@ def frozen_in_bfloat16(training: Training) -> Work:
     """The centres and their momentum, as well as the products."""
     narrow = replace(training, dtype=torch.bfloat16)
     return pyshard_step(narrow, narrow.new_head(torch.bfloat16), unsampled="frozen")
+
+
+def topk_and_product(training: Training) -> dict[str, Work]:
+    head, embeddings = training.new_head(), training.new_batch().embeddings.detach()
+    left, right = embeddings.to(training.dtype), head.weight.detach().to(training.dtype)
+    cosines = left.new_empty(len(left), len(right))
+
+    def topk() -> None:
+        with training.autocast():
+            head.topk(embeddings, 10)
+
+    return {"topk": topk, "product": lambda: torch.mm(left, right.T, out=cosines)}
 
 
 WAYS: dict[str, Callable[[Training], Work]] = {

@@ -54,6 +54,13 @@ def calling_clippers() -> set[str]:
     return {frame.f_code.co_name for module, frame in callers() if module in _CLIPPING_MODULES}
 
 
+def keep_gpu_busy(cycles: int) -> None:
+    """Queue a kernel that spins for this many ticks of the GPU's clock."""
+    import torch
+
+    torch.cuda._sleep(cycles)
+
+
 def sparse_values(tensor: "Tensor") -> "Tensor":
     """Its own memory, even if it is not coalesced."""
     return tensor._values()

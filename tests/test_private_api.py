@@ -7,11 +7,13 @@ import pickle
 import subprocess
 import sys
 from collections import OrderedDict
+from datetime import timedelta
 from pathlib import Path
 
 import paddle
 import pytest
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
@@ -28,7 +30,8 @@ from tests.ranks import run_ranks
 def test_everything_in_the_module_has_a_test(path):
     module = ast.parse((Path(private_api.__file__).parent / path).read_text())
     functions = [node.name for node in module.body if isinstance(node, ast.FunctionDef)]
-    files = "test_private_api.py", "models/test_private_nncf.py", "paddle/test_private_paddle.py"
+    files = ["test_private_api.py", "models/test_private_nncf.py", "paddle/test_private_paddle.py"]
+    files.append("bench/test_timing.py")
     tests = "".join((Path(__file__).parent / file).read_text() for file in files)
     untested = [name for name in functions if f"private_api.{name}(" not in tests]
     assert [name for name in untested if not name.startswith("_")] == []
@@ -119,6 +122,40 @@ def test_hooks_are_listed_and_a_state_dict_hook_can_record_metadata():
     assert private_api.forward_pre_hooks(layer) == [print]
     private_api.add_state_dict_hook(layer, record)
     assert private_api.state_metadata(layer.state_dict()) == {"": {"version": 2, "note": "kept"}}
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_every_kind_of_hook_is_seen(kind):
+    module = nn.Identity()
+    with getattr(module, f"register_{kind}_hook")(print):
+        assert private_api.has_hooks(module)
+    assert not private_api.has_hooks(module)
+
+
+@pytest.mark.parametrize("is_on_gpu", [False, True])
+def test_grad_scaler_hands_over_its_findings_and_lightning_may_still_clip(is_on_gpu):
+    from lightning.fabric.plugins.precision.amp import _optimizer_handles_unscaling
+
+    class Spy(private_api.TakesFoundInf, torch.optim.SGD):
+        def _is_on_gpu(self):
+            return is_on_gpu
+
+        def step(self):
+            return self.found_inf.item(), self.grad_scale.item()
+
+    optimizer = Spy([weight := nn.Parameter(torch.ones(1))])
+    scaler = torch.amp.GradScaler("cpu", 8)
+    scaler.scale(weight * torch.inf).backward()
+    assert scaler.step(optimizer) == ((1, 8) if is_on_gpu else None)
+    assert not _optimizer_handles_unscaling(optimizer)
+
+
+def own_timeout():
+    return private_api.timeout_of(dist.new_group(timeout=timedelta(seconds=77)))
+
+
+def test_a_groups_timeout_is_found():
+    assert run_ranks(1, own_timeout) == [timedelta(seconds=77)]
 
 
 def test_metadata_reaches_the_module_that_loads_it():

@@ -104,38 +104,51 @@ __global__ void __launch_bounds__(kMaxThreads)
   }
 }
 
+template <class Real>
+struct Candidate {
+  Real cosine;
+  int column;
+};
+
+// The highest of a thread's share of a row, among those that rank after `last`.
+template <class Narrow, class Real>
+__device__ __forceinline__ Candidate<Real> next_candidate(const KeepNearest& p, int64_t sample,
+                                                          Candidate<Real> last) {
+  constexpr int N = 16 / sizeof(Narrow);
+  const int count = p.count;
+  const Narrow* logits = row_of<Narrow>(p.logits, sample, p.padded);
+  const auto row = hold<ThreadBlock, kHeld>(
+      p.padded / N, [=](int k) { return load_pack<Narrow, N>(logits + k * N); });
+  Candidate<Real> best{-INFINITY, count};
+  row.visit([&](int k, const Pack<Narrow, N>& pack) {
+#pragma unroll
+    for (int e = 0; e < N; ++e) {
+      const Real cosine = widened(pack.at[e]);
+      const int column = k * N + e;
+      const bool is_after = cosine < last.cosine || (cosine == last.cosine && column > last.column);
+      if (column < count && is_after && cosine > best.cosine) best = {cosine, column};
+    }
+  });
+  return best;
+}
+
 // Takes the row's cosines from the highest down, until one is not worth keeping. After the first
 // tiles, that is nearly always the first.
 template <class Narrow>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads, 2)
     keep_nearest_kernel(const __grid_constant__ KeepNearest p) {
   using Real = RealFor<Narrow>;
-  constexpr int N = 16 / sizeof(Narrow);
-  const int count = p.count;
-
   for (int64_t sample = blockIdx.x; sample < p.samples; sample += gridDim.x) {
-    const Narrow* logits = row_of<Narrow>(p.logits, sample, p.padded);
-    const auto row = hold<ThreadBlock, kHeld>(
-        p.padded / N, [=](int k) { return load_pack<Narrow, N>(logits + k * N); });
-    Real taken = INFINITY;
-    int taken_column = -1;
-    while (true) {
-      Real best = -INFINITY;
-      int column = count;
-      row.visit([&](int k, const Pack<Narrow, N>& pack) {
-#pragma unroll
-        for (int e = 0; e < N; ++e) {
-          const Real cosine = widened(pack.at[e]);
-          const int place = k * N + e;
-          const bool is_left = cosine < taken || (cosine == taken && place > taken_column);
-          if (place < count && is_left && cosine > best) best = cosine, column = place;
-        }
-      });
-      taken = ThreadBlock::reduce(best, Max{});
-      if (!(taken > p.threshold<Real>(sample))) break;
+    Candidate<Real> own{INFINITY, -1};
+    for (bool is_taken = true;;) {
+      if (is_taken) own = next_candidate<Narrow>(p, sample, own);
+      const Real highest = ThreadBlock::reduce(own.cosine, Max{});
+      if (!(highest > p.threshold<Real>(sample))) break;
       // Past this barrier, every thread has read the threshold.
-      taken_column = -ThreadBlock::reduce(best == taken ? -column : -count, Max{});
-      if (threadIdx.x == 0) p.keep(sample, taken, taken_column);
+      const int column =
+          -ThreadBlock::reduce(own.cosine == highest ? -own.column : -int(p.count), Max{});
+      is_taken = own.column == column;
+      if (is_taken) p.keep(sample, highest, column);
     }
   }
 }

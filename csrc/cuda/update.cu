@@ -40,24 +40,31 @@ struct Packs {
   }
 };
 
-// From a row of the gradient as it is, or with none from zeros.
+// With the pack of a gradient, or of a product, at the same place.
+template <Rule kRule, class T, class G, int N>
+struct PacksAnd {
+  Packs<kRule, T, N> packs;
+  Pack<G, N> gradient;
+};
+
+// A thread's share of a row, whose loads are all in flight together. `gradient` is null for zeros.
+template <Rule kRule, class T, int N, class G>
+__device__ __forceinline__ auto hold_row(const Update& u, int64_t row, const G* gradient) {
+  return hold<Warp, N == 8 ? 2 : 4>(u.width / N, [&u, row, gradient](int k) {
+    return PacksAnd<kRule, T, G, N>{Packs<kRule, T, N>::load(u, row, k * N),
+                                    gradient ? load_pack<G, N>(gradient + k * N) : Pack<G, N>{}};
+  });
+}
+
 template <Rule kRule, class T, int N, class Real>
 __device__ __forceinline__ void update_row(const Update& u, const Coefficients<Real>& c,
                                            int64_t row, const Real* gradient) {
   const uint32_t seed = u.seed(row);
-  for (int column = lane_number() * N; column < u.width; column += kWarp * N) {
-    const auto packs = Packs<kRule, T, N>::load(u, row, column);
-    Pack<Real, N> values{};
-    if (gradient) values = load_pack<Real, N>(gradient + column);
-    packs.update(u, c, row, column, seed, [&](int e) { return values.at[e]; });
-  }
+  hold_row<kRule, T, N>(u, row, gradient)
+      .visit([&](int k, const PacksAnd<kRule, T, Real, N>& each) {
+        each.packs.update(u, c, row, k * N, seed, [&](int e) { return each.gradient.at[e]; });
+      });
 }
-
-template <Rule kRule, class T, class Narrow, int N>
-struct PacksAndProduct {
-  Packs<kRule, T, N> packs;
-  Pack<Narrow, N> product;
-};
 
 // From a row of the 16-bit product. Its gradient also takes the unit centre of the forward pass,
 // which is made again from the centre at hand, to save reading it. Only a centre that has changed
@@ -66,11 +73,9 @@ template <Rule kRule, class T, class Narrow, int N>
 __device__ __forceinline__ void project_and_update_row(const Update& u,
                                                        const Coefficients<float>& c, int64_t row,
                                                        int64_t slot) {
-  using Held = PacksAndProduct<kRule, T, Narrow, N>;
-  const Narrow* product = row_of<Narrow>(u.factored.products, slot, u.width);
-  const auto held = hold<Warp, N == 8 ? 2 : 4>(u.width / N, [&](int k) {
-    return Held{Packs<kRule, T, N>::load(u, row, k * N), load_pack<Narrow, N>(product + k * N)};
-  });
+  using Held = PacksAnd<kRule, T, Narrow, N>;
+  const auto held =
+      hold_row<kRule, T, N>(u, row, row_of<Narrow>(u.factored.products, slot, u.width));
   const RowFactors factors(u.factored, slot);
   const uint64_t expected = u.factored.checksums[slot];
 
@@ -93,7 +98,7 @@ __device__ __forceinline__ void project_and_update_row(const Update& u,
       }
     }
     each.packs.update(u, c, row, k * N, seed, [&](int e) {
-      return factors.value(k * N + e, each.product.at[e], unit.at[e]);
+      return factors.value(k * N + e, each.gradient.at[e], unit.at[e]);
     });
   });
 }

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pyshard.bench.machine import Machine
 from pyshard.bench.sizes import HeadSizes, ReshardSizes
-from pyshard.bench.timing import Timing
+from pyshard.bench.timing import Split, Timing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +44,8 @@ class HeadReport:
     # Of the matrix products.
     dtype: str
     results: dict[str, Result]
+    # On a GPU, for each of them that does not wait for it.
+    splits: dict[str, Split]
 
 
 @dataclass(frozen=True, kw_only=True)

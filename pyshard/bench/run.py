@@ -10,7 +10,7 @@ from pyshard.bench.needed_memory import require_room
 from pyshard.bench.report import HeadReport, LayoutReport, Report, ReshardReport, results
 from pyshard.bench.resharding import BARE_COPY, LAYOUTS, Resharding, Workspace
 from pyshard.bench.sizes import HeadSizes, ReshardSizes
-from pyshard.bench.timing import time_interleaved
+from pyshard.bench.timing import time_host_and_gpu, time_interleaved
 from pyshard.errors import UnavailableError
 
 # Is told what the run is about to do.
@@ -70,11 +70,16 @@ def _measure_head(device: Device, sizes: HeadSizes, rounds: int, announce: Annou
     announce("Checking the head")
     check_head(training)
     announce("Stepping the head")
-    timings = time_interleaved(contenders(training), device, rounds=rounds)
+    steps, splits = contenders(training), {}
+    timings = time_interleaved(steps, device, rounds=rounds)
+    for name, step in steps.items():
+        if device.is_gpu and (split := time_host_and_gpu(step, device, rounds=rounds)):
+            splits[name] = split
     return HeadReport(
         sizes=sizes,
         dtype=str(training.dtype).removeprefix("torch."),
         results=results(timings, baseline=PRODUCTS),
+        splits=splits,
     )
 
 

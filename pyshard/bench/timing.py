@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from pyshard import private_api
 from pyshard.bench.devices import Device
 
 Work = Callable[[], object]
@@ -15,6 +16,8 @@ Work = Callable[[], object]
 _MIN_SECONDS = 0.02
 # Calls are queued back to back, so that a GPU does not idle while the host waits for it.
 _MIN_GPU_CALLS = 10
+# Of the GPU's clock: about 10 ms and half a second.
+_FIRST_DELAY_CYCLES, _LONGEST_DELAY_CYCLES = 1 << 24, 1 << 30
 
 
 @dataclass(frozen=True)
@@ -58,3 +61,43 @@ def _seconds_per_call(work: Work, device: Device, calls: int) -> float:
         work()
     device.synchronize()
     return (time.perf_counter() - start) / calls
+
+
+@dataclass(frozen=True)
+class Split:
+    """The seconds that one call keeps each of the two busy."""
+
+    host: float
+    device: float
+
+
+def time_host_and_gpu(work: Work, device: Device, *, rounds: int) -> Split | None:
+    """Medians of calls that are queued while the GPU is busy, so neither holds up the other.
+
+    None if the host waits for the GPU all the same, or its queue is too short for the work.
+    """
+    import torch
+
+    with torch.cuda.device(device.name):
+        cycles = _FIRST_DELAY_CYCLES
+        splits: list[Split] = []
+        while len(splits) < rounds:
+            if cycles > _LONGEST_DELAY_CYCLES:
+                return None
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            private_api.keep_gpu_busy(cycles)
+            start.record()
+            began = time.perf_counter()
+            work()
+            host = time.perf_counter() - began
+            end.record()
+            has_gpu_started = start.query()
+            device.synchronize()
+            if has_gpu_started:
+                cycles *= 4
+            else:
+                splits.append(Split(host, start.elapsed_time(end) / 1000))
+    return Split(
+        host=statistics.median(each.host for each in splits),
+        device=statistics.median(each.device for each in splits),
+    )

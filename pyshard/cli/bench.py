@@ -94,10 +94,13 @@ def _show_resharding(report: "ReshardReport") -> None:
 
 def _show_head(report: "HeadReport") -> None:
     display.show("", f"A head step: {report.sizes}, {report.dtype} products")
-    rows = [("By", "Median", "Range", "Over the products")]
+    rows = [("By", "Median", "Range", "Over the products", "Host", "GPU")]
     for who, result in report.results.items():
-        rows.append((who, _median(result), _range(result), _ratio(result)))
-    display.table(rows)
+        host = device = "-"
+        if split := report.splits.get(who):
+            host, device = (f"{_milliseconds(each)} ms" for each in (split.host, split.device))
+        rows.append((who, _median(result), _range(result), _ratio(result), host, device))
+    display.table(rows if report.splits else [row[:-2] for row in rows])
 
 
 def _median(result: "Result") -> str:

@@ -88,8 +88,11 @@ def copy(source: NDArray[Any], target: NDArray[Any]) -> None:
     _copy(source, target, _CALLING_THREAD)
 
 
-def copy_on_all_threads(source: NDArray[Any], target: NDArray[Any]) -> None:
-    _copy(source, target, _C.Queue())
+def copy_on_all_threads(
+    source: NDArray[Any], target: NDArray[Any], threads: int | None = None
+) -> None:
+    """By default, as many as OMP_NUM_THREADS allows."""
+    _copy(source, target, _C.Queue(threads=threads))
 
 
 def _copy(source: NDArray[Any], target: NDArray[Any], queue: _C.Queue) -> None:

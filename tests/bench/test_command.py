@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import statistics
 import subprocess
 import sys
@@ -59,6 +60,14 @@ def test_on_a_gpu_the_products_are_16_bit(bench):
         assert list(layout["results"]) == ["pyshard", "torch.cat", "bare copy"]
     assert report["head"]["dtype"] == "float16"
     assert list(report["head"]["results"]) == HEADS
+    for who in HEADS[:2]:
+        assert min(report["head"]["splits"][who][side] for side in ("host", "device")) > 0
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_the_table_has_the_hosts_time_beside_the_gpus(bench):
+    out = bench("--device cuda --rounds 1 --classes 20")[1]
+    assert re.search(r"Over the products +Host +GPU\s+pyshard .*x +[\d.,]+ ms +[\d.,]+ ms", out)
 
 
 def test_without_torch_it_reshards_and_says_what_is_missing():

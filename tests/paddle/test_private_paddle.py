@@ -37,6 +37,14 @@ def test_a_graph_break_runs_on_real_tensors():
 
 
 @pytest.mark.filterwarnings("ignore:The program will return to single-card")
+@pytest.mark.parametrize("kind", ["pre", "post"])
+def test_both_kinds_of_hook_are_seen(kind):
+    layer = nn.Identity()
+    assert not private_api.has_paddle_hooks(layer)
+    getattr(layer, f"register_forward_{kind}_hook")(print)
+    assert private_api.has_paddle_hooks(layer)
+
+
 def test_data_parallel_is_unwrapped():
     layer = nn.Linear(1, 1)
     assert private_api.without_paddle_wrappers(paddle.DataParallel(layer)) is layer

@@ -125,22 +125,39 @@ def test_what_is_saved_is_the_state_when_save_was_called(tmp_path, monkeypatch, 
             assert all_but_the_classes(saved) == all_but_the_classes(tmp_path / "expected")
 
 
-@pytest.mark.parametrize("device", ["cpu", GPU])
-def test_the_snapshots_memory_is_reused_and_pinned_for_a_gpu(tmp_path, monkeypatch, device):
-    empty, pinned = torch.empty, []
-
-    def spy(*args, **options):
-        pinned.append(options.get("pin_memory", False))
-        return empty(*args, **options)
-
-    monkeypatch.setattr(torch, "empty", spy)
+def test_the_snapshots_memory_is_reused(tmp_path):
     with Checkpointer(tmp_path) as checkpointer:
         places = []
         for step in range(3):
-            checkpointer.save(step, {"head": PartialFC(8, 101, device=device)})
-            places.append([slab.data_ptr() for slab in checkpointer._memory._slabs])
+            checkpointer.save(step, {"head": PartialFC(8, 101)})
+            places.append([slab.memory.data_ptr() for slab in checkpointer._memory._slabs])
     assert places[0] == places[1] == places[2] != []
-    assert sum(pinned) == (device == "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("pinnable", [1, 3, 100])
+def test_training_waits_for_one_slab_to_be_pinned_and_a_thread_pins_the_rest(
+    tmp_path, monkeypatch, pinnable
+):
+    pinned, pinners = host_copy._pinned, []
+
+    def pin(size):
+        if len(pinners) == pinnable:
+            raise RuntimeError("CUDA error: out of memory")
+        pinners.append(threading.current_thread().name)
+        return pinned(size)
+
+    monkeypatch.setattr(host_copy, "_pinned", pin)
+    monkeypatch.setattr(host_copy, "_SLAB_BYTES", 1024)
+    monkeypatch.setattr(host_copy, "_PAUSE_SECONDS", 0)
+    with Checkpointer(tmp_path) as checkpointer:
+        for step in range(3):
+            head, loaded = (PartialFC(8, 150, seed=seed, device="cuda") for seed in (step, 9))
+            checkpointer.save(step, {"head": head})
+            checkpointer._memory._pinning.join()
+            checkpointer.load({"head": loaded})
+            assert torch.equal(loaded.weight, head.weight)
+    assert pinners == ["MainThread", *["pyshard-pin"] * 5][:pinnable]
 
 
 def test_the_last_few_are_kept_and_other_files_stay(tmp_path):

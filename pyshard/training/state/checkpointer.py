@@ -81,6 +81,7 @@ class Checkpointer:
         """Waits for the last save."""
         if self._memory is None:
             return
+        self._memory.stop_pinning()
         is_raising = True
         try:
             self.wait()
@@ -152,6 +153,7 @@ class Checkpointer:
                 f"first: {listed(later)}. Remove them, or give this run another folder."
             )
         self._running = BackgroundSave(partial(self._write, number, snapshot))
+        memory.pin_after(self._running.join)
 
     def _agreed(self, step: Any) -> int:
         numbers = self._ranks.together(lambda: integer(step, "step", 0))
