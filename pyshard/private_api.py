@@ -7,7 +7,6 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from datetime import timedelta
 from functools import partial
 from importlib import import_module
 from types import FrameType
@@ -272,14 +271,21 @@ def default_store() -> Any:
     return distributed_c10d._get_default_store()
 
 
-def timeout_of(group: Any) -> timedelta:
-    """How long a process group's calls wait for the other ranks."""
-    from torch.distributed import default_pg_timeout
+def gloo_beside(group: Any) -> Any:
+    """A gloo backend for a group's members, with its timeout. Only they need to call this.
+
+    `new_group` would hang if they belonged to different numbers of other groups.
+    """
+    import torch
+    import torch.distributed as dist
 
     backend = group._get_backend(group._device_types[0])
     options = getattr(getattr(backend, "wrapped_pg", backend), "options", None)
-    timeout: timedelta = getattr(options, "_timeout", default_pg_timeout)
-    return timeout
+    timeout = getattr(options, "_timeout", dist.constants.default_pg_timeout)
+    store = torch._C._distributed_c10d.PrefixStore(
+        "pyshard", dist.distributed_c10d._get_process_group_store(group)
+    )
+    return dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
 
 
 def hide_from_ddp(root: "nn.Module", names: Iterable[str]) -> None:

@@ -150,12 +150,19 @@ def test_grad_scaler_hands_over_its_findings_and_lightning_may_still_clip(is_on_
     assert not _optimizer_handles_unscaling(optimizer)
 
 
-def own_timeout():
-    return private_api.timeout_of(dist.new_group(timeout=timedelta(seconds=77)))
+def gather_beside_a_subgroup():
+    """Rank 1 is in one more group than rank 2, and rank 0 stays out."""
+    dist.new_group([0, 1])
+    group = dist.new_group([1, 2], timeout=timedelta(seconds=77))
+    if dist.get_rank() == 0:
+        return None
+    gloo, rows = private_api.gloo_beside(group), torch.zeros(2, 1)
+    gloo.allgather([list(rows)], [torch.tensor([float(dist.get_rank())])]).wait()
+    return rows.tolist(), gloo.options._timeout.seconds
 
 
-def test_a_groups_timeout_is_found():
-    assert run_ranks(1, own_timeout) == [timedelta(seconds=77)]
+def test_a_groups_members_can_have_gloo_beside_it():
+    assert run_ranks(3, gather_beside_a_subgroup) == [None, *[([[1], [2]], 77)] * 2]
 
 
 def test_metadata_reaches_the_module_that_loads_it():

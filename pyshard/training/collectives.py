@@ -27,8 +27,8 @@ Result = TypeVar("Result")
 # joins a thread that needs the GIL to free that call's tensors. So the last few are freed later.
 _dissolved: deque[Any] = deque(maxlen=8)
 
-# For each group that has only NCCL, one with the same members over gloo.
-_host_groups: "WeakKeyDictionary[Any, Ranks]" = WeakKeyDictionary()
+# For each group that has only NCCL, the way between its hosts.
+_gloo_beside: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 _HOST = torch.device("cpu")
 # The GPU of this process's latest call to NCCL, for later calls that bring only host data. NCCL
@@ -137,17 +137,16 @@ class Ranks(Team):
 
     def gather_integers(self, values: Sequence[int]) -> list[list[int]]:
         own = torch.tensor(values, dtype=torch.int64, device=_HOST)
-        rows: list[list[int]] = self._between_hosts().gather(own).tolist()
-        return rows
-
-    def _between_hosts(self) -> "Ranks":
-        """The same ranks, whose calls go through no device. The first call is collective."""
         if "cpu" in self._backends():
-            return self.on(_HOST)
-        group = self.group or dist.group.WORLD
-        if group not in _host_groups:
-            _host_groups[group] = self.apart(private_api.timeout_of(group))
-        return _host_groups[group]
+            rows = self.on(_HOST).gather(own)
+        else:
+            group = self.group or dist.group.WORLD
+            if group not in _gloo_beside:
+                _gloo_beside[group] = private_api.gloo_beside(group)
+            rows = own.new_empty(self.size, len(values))
+            _gloo_beside[group].allgather([list(rows)], [own]).wait()
+        found: list[list[int]] = rows.tolist()
+        return found
 
     def scatter_sum(self, tensor: Tensor) -> Tensor:
         """The sum over the ranks of their `tensor[rank]`."""
