@@ -1,17 +1,18 @@
-"""Reading RecordIO, from a warm page cache, and shuffling the largest public set."""
+"""Reading RecordIO from a warm page cache, shuffling the largest public set, and scoring pairs."""
 
 import mmap
 import shutil
 import struct
 import sys
 import time
+import tracemalloc
 
 import numpy as np
 import pytest
 
 from benchmarks.memory import peak_bytes
 from pyshard import ElasticBatchSampler
-from pyshard.data import RecordDataset
+from pyshard.data import RecordDataset, score_pairs
 
 GLINT360K, WEBFACE42M = 17_091_657, 42_474_557
 FIELDS = [("magic", "<u4"), ("length", "<u4"), ("flag", "<u4"), ("label", "<f4"), ("ids", "<u8", 2)]
@@ -77,3 +78,21 @@ def test_shuffling(report):
     start = time.perf_counter()
     next(iter(ElasticBatchSampler(WEBFACE42M, 4096)))
     report("an epoch's first batch", "seconds", WEBFACE42M, time.perf_counter() - start)
+
+
+def test_scoring_pairs(compare, report):
+    pairs = 50_000
+    embeddings = np.random.default_rng(0).standard_normal((2 * pairs, 512), np.float32)
+    same = np.arange(pairs) % 2 == 0
+
+    def bare():
+        units = embeddings / np.linalg.norm(embeddings, axis=1, keepdims=True)
+        np.square(units[0::2] - units[1::2]).sum(axis=1)
+
+    contenders = {"float32 distances alone": bare, "pyshard": lambda: score_pairs(embeddings, same)}
+    compare("scoring 50,000 pairs of size 512", contenders, over="float32 distances alone")
+    tracemalloc.start()
+    score_pairs(embeddings, same)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    report("scoring pairs", "peak memory over the input's", pairs, peak / embeddings.nbytes)

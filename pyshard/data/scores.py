@@ -11,6 +11,8 @@ from pyshard.errors import ArgumentError, ArgumentTypeError, number, warn
 _FOLDS = 10
 # Of the squared distance between unit vectors.
 _THRESHOLDS = np.arange(0, 4, 0.01)
+# Embeddings are widened to float64 in blocks of about this many values, which stay in the cache.
+_BLOCK_VALUES = 1 << 15
 
 
 def _right_by_threshold(distances: NDArray[Any], same: NDArray[np.bool_]) -> NDArray[np.int64]:
@@ -57,13 +59,30 @@ class Scores:
         return f"<Scores: accuracy {self.accuracy:.5f} +- {self.std:.5f}>"
 
 
-def _as_array(values: Any, name: str) -> NDArray[np.float64]:
+def _as_array(values: Any, name: str) -> NDArray[Any]:
+    """Return an array whose values convert to float64, without copying one that already does."""
     try:
-        return np.asarray(values).astype(np.float64)
+        array = np.asarray(values)
+        return array if np.can_cast(array.dtype, np.float64) else array.astype(np.float64)
     except (TypeError, ValueError, RuntimeError) as error:
         raise ArgumentTypeError(
             f"{name} must be an array of numbers on the host, with no gradient: {error}"
         ) from None
+
+
+def _squared_distances(vectors: NDArray[Any]) -> NDArray[np.float64]:
+    """Return the squared distance within each pair of rows, once they are normalised."""
+    distances = np.empty(len(vectors) // 2)
+    step = 1 + _BLOCK_VALUES // max(1, 2 * vectors.shape[1])
+    for start in range(0, len(distances), step):
+        block = vectors[2 * start : 2 * (start + step)].astype(np.float64)
+        lengths = np.linalg.norm(block, axis=1, keepdims=True)
+        if len(unusable := np.flatnonzero(~np.isfinite(lengths) | (lengths == 0))):
+            image = 2 * start + unusable[0]
+            raise ArgumentError(f"The embedding of image {image} is zero or not finite.")
+        block /= lengths
+        distances[start : start + step] = np.square(block[0::2] - block[1::2]).sum(axis=1)
+    return distances
 
 
 def score_pairs(embeddings: Any, same: Any) -> Scores:
@@ -82,14 +101,11 @@ def score_pairs(embeddings: Any, same: Any) -> Scores:
             f"{len(flags)} pairs need {2 * len(flags)} rows of embeddings, one for each image, but "
             f"the shape is {vectors.shape}."
         )
-    lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
-    if len(unusable := np.flatnonzero(~np.isfinite(lengths) | (lengths == 0))):
-        raise ArgumentError(f"The embedding of image {unusable[0]} is zero or not finite.")
+    distances = _squared_distances(vectors)
     if flags.min() == flags.max():
         kind = "the same person" if flags[0] else "different people"
         warn(
             f"All {len(flags)} pairs are of {kind}. The accuracy then says nothing about the "
             "model, and there is no true-accept rate."
         )
-    units = vectors / lengths
-    return Scores(np.square(units[0::2] - units[1::2]).sum(axis=1), flags.astype(bool))
+    return Scores(distances, flags.astype(bool))

@@ -1,6 +1,7 @@
 import math
 import os
 import pickle
+import tracemalloc
 import zlib
 
 import numpy as np
@@ -94,6 +95,20 @@ def test_any_count_of_pairs_is_scored_by_the_definition(pairs):
             assert scores.tar(far) == pytest.approx(rates.max())
 
 
+def test_scoring_makes_no_copy_of_the_embeddings():
+    embeddings = np.random.default_rng(0).standard_normal((12_002, 512), np.float32)
+    same = np.arange(6001) % 3 == 0
+    embeddings[1::6] = embeddings[0::6]
+    tracemalloc.start()
+    try:
+        scores = score_pairs(embeddings, same)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert scores.accuracy == 1
+    assert peak < embeddings.nbytes / 10
+
+
 @pytest.mark.parametrize(("same", "kind"), [(True, "the same person"), (False, "different people")])
 def test_pairs_of_one_kind_are_said_to_be_that(same, kind):
     with pytest.warns(PyshardWarning, match=f"All 20 pairs are of {kind}"):
@@ -108,6 +123,8 @@ def test_pairs_of_one_kind_are_said_to_be_that(same, kind):
         (np.ones((4, 4)), [3, 7], "True or False"),
         (np.ones((0, 4)), [], "at least one pair"),
         ([[1, 0], [np.nan, 1]], [True], "image 1 is zero or not finite"),
+        (np.outer(np.arange(400) != 301, np.ones(512)), [0, 1] * 100, "image 301 is"),
+        (np.ones((2, 0)), [True], "image 0 is zero"),
         (torch.ones(2, 2, requires_grad=True), [True], "no gradient"),
     ],
 )
