@@ -14,6 +14,9 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import pyshard
 from benchmarks.bench_ranks import extra_memory
+from pyshard.checkpoint.formats.native import MANIFEST
+from pyshard.checkpoint.operations import steps
+from pyshard.storage.paths import locate
 from tests.ranks import run_ranks
 
 
@@ -30,10 +33,10 @@ def training_state(classes, width):
 
 
 def with_pyshard(state, folder):
-    checkpointer, steps = pyshard.Checkpointer(folder / "new"), count()
+    checkpointer, numbers = pyshard.Checkpointer(folder / "new"), count()
 
     def save():
-        checkpointer.save(next(steps), state)
+        checkpointer.save(next(numbers), state)
         return checkpointer.wait
 
     return save
@@ -118,6 +121,20 @@ def test_times(report, sizes, tmp_path):
     for who, seconds in durable.items():
         report("background save: until it is durable (s)", who, classes, seconds)
     shutil.rmtree(tmp_path)
+
+
+def test_pruning(compare, tmp_path):
+    """A run that keeps every step, so that nothing is removed."""
+    kept, root = 5000, locate(tmp_path, "path")
+    manifests = [steps.folder_of(root, step).path / MANIFEST for step in range(kept)]
+    for manifest in manifests:
+        manifest.parent.mkdir()
+        manifest.touch()
+    contenders = {
+        "a stat of each manifest": lambda: [os.stat(manifest) for manifest in manifests],
+        "pyshard": lambda: steps.prune(root, saved=kept - 1, keep=kept, damaged=()),
+    }
+    compare("pruning after a save, with 5,000 steps", contenders, over="a stat of each manifest")
 
 
 def memory(who, folder, classes, width):

@@ -25,19 +25,25 @@ def begun(root: Location) -> list[int]:
 
 
 def committed(root: Location) -> list[int]:
-    return [step for step in begun(root) if (folder_of(root, step) / MANIFEST).exists()]
+    return [step for step in begun(root) if _has_manifest(root, step)]
+
+
+def _has_manifest(root: Location, step: int) -> bool:
+    return (folder_of(root, step) / MANIFEST).exists()
 
 
 def prune(root: Location, saved: int, keep: int, damaged: Collection[int]) -> None:
     """Once `saved` is whole. Damaged steps do not count as kept, and later ones are not ours."""
-    steps = committed(root)
-    kept = [*(step for step in steps if step < saved and step not in damaged), saved][-keep:]
-    for step in begun(root):
-        if step in steps:
+    # Manifests are looked for at every save: a step that has lost its own must not count as kept.
+    is_committed = {step: _has_manifest(root, step) for step in begun(root) if step != saved}
+    whole = [step for step in is_committed if is_committed[step] and step not in damaged]
+    kept = [*(step for step in whole if step < saved), saved][-keep:]
+    for step in is_committed:
+        if is_committed[step]:
             is_unwanted = step < kept[0]
         else:
             is_unwanted = step < saved or detection.is_absent(folder_of(root, step))
-        if is_unwanted and step != saved:
+        if is_unwanted:
             with suppress(ExistsError):  # It holds something else too, or another job is in it.
                 remove(folder_of(root, step))
 
