@@ -60,7 +60,7 @@ class _TorchUnpickler(Unpickler):
         if identifier[0] == "module":  # The older form stores a class's source code like this.
             return identifier[1]
         _, kind, key, device, count = identifier[:5]
-        if [type(x) for x in (kind, key, device, count)] != [Global, str, str, int]:
+        if (type(kind), type(key), type(device), type(count)) != (Global, str, str, int):
             raise ValueError("a storage's description is malformed")
         if key not in self.storages:
             dtype = numpy_dtype(_DTYPES[kind.name])
@@ -86,7 +86,7 @@ class _TorchUnpickler(Unpickler):
             strides = [operator.index(stride) * dtype.itemsize for stride in strides]
             offset = operator.index(offset) * dtype.itemsize
             tensor = Tensor(storage.array.payload, dtype, shape, strides, offset)
-            if tensor.nbytes > max(storage.array.nbytes, MAX_HEADER_BYTES):
+            if tensor.nbytes > max(storage.array.payload.size, MAX_HEADER_BYTES):
                 raise ValueError(f"a tensor repeats its values up to {tensor.nbytes} bytes")
             tensor.device = storage.device
         else:

@@ -51,7 +51,7 @@ class LazyArray(ABC):
 
     @property
     def nbytes(self) -> int:
-        return self.rows * self.row_bytes
+        return math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def block_rows(self) -> int:

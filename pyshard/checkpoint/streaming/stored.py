@@ -23,7 +23,10 @@ def compact_strides(shape: tuple[int, ...], itemsize: int = 1) -> tuple[int, ...
 
 
 def _are_sizes(numbers: Sequence[Any]) -> bool:
-    return set(map(type, numbers)) == {int} and min(numbers) >= 0 and max(numbers) < 2**63
+    for number in numbers:  # noqa: SIM110  A generator would double the time, for every tensor.
+        if type(number) is not int or not 0 <= number < 2**63:
+            return False
+    return True
 
 
 def _extent(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> int:
