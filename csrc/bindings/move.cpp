@@ -9,29 +9,20 @@
 namespace pyshard {
 namespace {
 
-// Reads a `pyshard.partition.Run`, whose docstring explains the fields, by their names.
-class RunFields {
- public:
-  struct Run {
-    size_t source, target;
-    int64_t start, stop, offset;
-  };
-
-  Run operator()(py::handle run) const {
-    return {run.attr(source_).cast<size_t>(), run.attr(target_).cast<size_t>(),
-            run.attr(start_).cast<int64_t>(), run.attr(stop_).cast<int64_t>(),
-            run.attr(offset_).cast<int64_t>()};
-  }
-
- private:
-  // Python finds an attribute much faster by an interned name.
-  static py::str interned(const char* name) {
-    return py::reinterpret_steal<py::str>(PyUnicode_InternFromString(name));
-  }
-
-  const py::str source_ = interned("source"), target_ = interned("target");
-  const py::str start_ = interned("start"), stop_ = interned("stop"), offset_ = interned("offset");
+// A `pyshard.partition.Run`, whose docstring explains the fields.
+struct Run {
+  int64_t source, start, stop, target, offset;
 };
+
+// By position, which is several times as fast as by name or through pybind11's caster of tuples.
+Run read_run(py::handle run) {
+  const auto field = [&](int position) {
+    PyObject* item = PyTuple_GetItem(run.ptr(), position);
+    if (!item) throw py::error_already_set();
+    return py::handle(item).cast<int64_t>();
+  };
+  return {field(0), field(1), field(2), field(3), field(4)};
+}
 
 // Adds `classes` of `source` to the batch, to land in `target` from class `offset` on.
 void add_region(Batch& batch, const View& source, int64_t start, Axis classes, const View& target,
@@ -55,10 +46,9 @@ void add_region(Batch& batch, const View& source, int64_t start, Axis classes, c
 
 void move(const std::vector<const View*>& sources, const std::vector<const View*>& targets,
           const py::sequence& runs, const Queue& queue) {
-  const RunFields fields;
   std::optional<Batch> batch;
   for (const py::handle each : runs) {
-    const auto run = fields(each);
+    const Run run = read_run(each);
     const View *source = sources.at(run.source), *target = targets.at(run.target);
     require(source && target, "a view is None");
     require(source->device == queue.device && target->device == queue.device, "mixed devices");

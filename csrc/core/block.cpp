@@ -7,30 +7,31 @@ namespace {
 
 // Puts the axes in the target's memory order, and joins those that are contiguous on both sides.
 void canonicalize(Region& region) {
-  std::vector<Axis> axes;
-  for (Axis axis : region.axes) {
-    if (axis.size == 1 && !axis.index) continue;
+  auto& axes = region.axes;
+  const auto is_single = [](const Axis& a) { return a.size == 1 && !a.index; };
+  axes.erase(std::remove_if(axes.begin(), axes.end(), is_single), axes.end());
+  for (Axis& axis : axes) {
     if (axis.dst_stride < 0 && !axis.index) {
       region.src += axis.src_offset(axis.size - 1);
       region.dst += axis.dst_offset(axis.size - 1);
       axis = {axis.size, -axis.src_stride, -axis.dst_stride};
     }
-    axes.push_back(axis);
   }
   std::sort(axes.begin(), axes.end(),
             [](const Axis& a, const Axis& b) { return a.dst_stride > b.dst_stride; });
 
-  region.axes.clear();
+  size_t count = 0;
   for (const Axis& inner : axes) {
-    Axis* outer = region.axes.empty() ? nullptr : &region.axes.back();
+    Axis* outer = count ? &axes[count - 1] : nullptr;
     if (outer && !outer->index && !inner.index &&
         outer->src_stride == inner.size * inner.src_stride &&
         outer->dst_stride == inner.size * inner.dst_stride) {
       *outer = {outer->size * inner.size, inner.src_stride, inner.dst_stride};
     } else {
-      region.axes.push_back(inner);
+      axes[count++] = inner;
     }
   }
+  axes.resize(count);
 }
 
 Axis take(std::vector<Axis>& axes, std::vector<Axis>::iterator which) {
@@ -92,13 +93,16 @@ void simplify(const Batch& batch, size_t limit, const BlockSink& sink) {
   }
 
   std::vector<Block> blocks;
+  blocks.reserve(std::min(batch.regions.size(), limit));
   auto emit = [&](const Block& block) {
     blocks.push_back(block);
     if (blocks.size() < limit) return;
     sink(src_type, dst_type, blocks);
     blocks.clear();
   };
-  for (Region region : batch.regions) {
+  Region region;  // Outside the loop, so that its axes are allocated once.
+  for (const Region& given : batch.regions) {
+    region = given;
     auto& axes = region.axes;
     if (std::any_of(axes.begin(), axes.end(), [](const Axis& a) { return a.size == 0; })) continue;
     axes.push_back(words);
