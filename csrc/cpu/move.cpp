@@ -13,7 +13,8 @@ constexpr size_t kBlocksAtOnce = 1 << 14;
 constexpr int64_t kStreamingBytes = 32 << 20;
 constexpr int64_t kTileBytes = 128 << 10;
 // A transposed tile reads the source in runs of this many bytes, from this many columns. A band of
-// it and the next one fit in a 512 KiB L2 cache together.
+// it and the next one only just fit in a 512 KiB L2 cache together, so runs from `[D, n]`, which
+// lie far apart and compete for the cache's sets, are half as long.
 constexpr int64_t kTransposedRunBytes = 2048;
 constexpr int64_t kTransposedColumns = 4 * kBand;
 
@@ -65,8 +66,9 @@ class Mover {
     const bool transposed = block.layout == Layout::kTransposed;
     const int64_t budget = kTileBytes / src_size_;
     const int64_t columns = std::min(block.columns.size, transposed ? kTransposedColumns : budget);
+    const int64_t run_bytes = kTransposedRunBytes / (block.rows.size > block.columns.size ? 2 : 1);
     const int64_t rows =
-        std::min(block.rows.size, transposed ? kTransposedRunBytes / src_size_ : budget / columns);
+        std::min(block.rows.size, transposed ? run_bytes / src_size_ : budget / columns);
     const int64_t planes = std::clamp<int64_t>(budget / (rows * columns), 1, block.planes.size);
     tilings_.push_back({tiles_, planes, rows, columns});
     tiles_ += ceil_div(block.planes.size, planes) * ceil_div(block.rows.size, rows) *
