@@ -12,7 +12,7 @@ __global__ void __launch_bounds__(kThreads, 4) move_kernel(const __grid_constant
     before_barrier<S, D>(tile, threadIdx.x, square);
     if (!needs_barrier(tile)) continue;
     __syncthreads();
-    after_barrier<S, D>(tile, threadIdx.x, square);
+    drain_square<S, D>(tile, threadIdx.x, square);
     if (t + gridDim.x < grid.tiles) __syncthreads();
   }
 }

@@ -18,11 +18,15 @@ constexpr int kPack = 16 / (sizeof(S) > sizeof(D) ? sizeof(S) : sizeof(D));
 template <class S, class D>
 constexpr int kSide = kPack<S, D> >= 4 ? 64 : 32;
 
+// Elements in a sector: the 32 bytes that device memory moves at once.
+template <class D>
+constexpr int kSector = 32 / sizeof(D);
+
 struct TiledBlock {
   Block block;
   int64_t across, down;  // Tiles in one plane.
   int width_log2;        // Packs (kRows) or elements (kStrided) across a tile.
-  // Whether every row begins on a pack's boundary.
+  // Whether every row begins on a pack's boundary, or, in a transposed target, on a sector's.
   bool src_aligned, dst_aligned;
 };
 
@@ -66,10 +70,12 @@ TiledBlock tile_block(const Block& block) {
   tiled.src_aligned =
       aligned(block.src, block.planes.src_stride,
               (transposed ? block.columns : block.rows).src_stride, sizeof(S) * kPack<S, D>);
-  tiled.dst_aligned =
-      aligned(block.dst, block.planes.dst_stride, block.rows.dst_stride, sizeof(D) * kPack<S, D>);
+  tiled.dst_aligned = aligned(block.dst, block.planes.dst_stride, block.rows.dst_stride,
+                              sizeof(D) * (transposed ? kSector<D> : kPack<S, D>));
   if (transposed) {
-    tiled.across = ceil_div(block.columns.size, kSide<S, D>);
+    // Tiles count from the start of the sector in which a row begins.
+    const int64_t lead = tiled.dst_aligned ? 0 : kSector<D> - 1;
+    tiled.across = ceil_div(lead + block.columns.size, kSide<S, D>);
     tiled.down = ceil_div(block.rows.size, kSide<S, D>);
     return tiled;
   }

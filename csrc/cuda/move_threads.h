@@ -71,62 +71,82 @@ PYSHARD_INLINE void move_strided(const Tile& tile, int thread) {
   }
 }
 
-// A transposed tile in shared memory. The padding spreads a column over the banks.
+// A transposed tile in shared memory, after the sector's worth of columns that precede it. The
+// padding spreads a column over the banks.
 template <class S, class D>
 struct Square {
-  D at[kSide<S, D>][kSide<S, D> + (sizeof(D) < 4 ? 4 / sizeof(D) : 1)];
+  D at[kSide<S, D>][kSector<D> + kSide<S, D> + (sizeof(D) < 4 ? 4 / sizeof(D) : 1)];
 };
 
-// The rows and columns of a transposed tile that lie inside its block.
-template <int kSize>
+// The part of a Square that is needed and lies inside its block: `rows` rows of the columns
+// [begin, end), which count from the tile's own first one.
+template <class S, class D>
 struct Extent {
-  int rows, columns;
+  static constexpr int kSize = kSide<S, D>;
+  int rows, begin, end;
 
   PYSHARD_INLINE explicit Extent(const Tile& tile)
       : rows(min_of<int64_t>(kSize, tile.of.block.rows.size - tile.down * kSize)),
-        columns(min_of<int64_t>(kSize, tile.of.block.columns.size - tile.across * kSize)) {}
+        begin(tile.of.dst_aligned || tile.across == 0 ? 0 : -kSector<D>),
+        end(min_of<int64_t>(kSize, tile.of.block.columns.size - tile.across * kSize)) {}
 };
 
 template <class S, class D, int N>
 PYSHARD_INLINE void fill_square(const Tile& tile, int thread, Square<S, D>& square) {
   constexpr int kSize = kSide<S, D>, kAlong = kSize / N, kStep = kThreads / kAlong;
-  const Extent<kSize> extent(tile);
-  const int r = thread % kAlong * N, c = thread / kAlong;
+  constexpr int kSteps = (kSector<D> + kSize + kStep - 1) / kStep;
+  const Extent<S, D> extent(tile);
+  const int r = thread % kAlong * N, c = extent.begin + thread / kAlong;
   if (r >= extent.rows) return;
   const int64_t stride = tile.of.block.columns.src_stride;
   const char* src =
       tile.src + (tile.down * kSize + r) * sizeof(S) + (tile.across * kSize + c) * stride;
-  Pack<S, N> packs[kSize / kStep] = {};
+  Pack<S, N> packs[kSteps] = {};
 #pragma unroll
-  for (int k = 0; k < kSize / kStep; ++k) {
-    if (c + k * kStep < extent.columns) packs[k] = load_pack<S, N>(src + k * kStep * stride);
+  for (int k = 0; k < kSteps; ++k, src += kStep * stride) {
+    if (c + k * kStep < extent.end) packs[k] = load_pack<S, N>(src);
   }
 #pragma unroll
-  for (int k = 0; k < kSize / kStep; ++k) {
+  for (int k = 0; k < kSteps; ++k) {
+    if (c + k * kStep >= kSize) break;
 #pragma unroll
-    for (int i = 0; i < N; ++i) square.at[r + i][c + k * kStep] = convert<D>(packs[k].at[i]);
+    for (int i = 0; i < N; ++i) {
+      square.at[r + i][kSector<D> + c + k * kStep] = convert<D>(packs[k].at[i]);
+    }
   }
 }
 
-template <class S, class D, int N>
+// Each row's share of the tile is moved back to where a sector of the target begins. So all but a
+// row's ends are whole stores, as in `move_rows`, and no two tiles write to one sector of a row.
+template <class S, class D>
 PYSHARD_INLINE void drain_square(const Tile& tile, int thread, const Square<S, D>& square) {
-  constexpr int kSize = kSide<S, D>, kAlong = kSize / N, kStep = kThreads / kAlong;
-  const Extent<kSize> extent(tile);
-  const int c = thread % kAlong * N, r = thread / kAlong;
-  if (c >= extent.columns) return;
+  constexpr int N = kPack<S, D>, kSize = kSide<S, D>, kAlong = kSize / N, kStep = kThreads / kAlong;
+  const Extent<S, D> extent(tile);
   const int64_t stride = tile.of.block.rows.dst_stride;
-  char* dst = tile.dst + (tile.down * kSize + r) * stride + (tile.across * kSize + c) * sizeof(D);
 #pragma unroll
   for (int k = 0; k < kSize / kStep; ++k) {
-    if (r + k * kStep >= extent.rows) break;
-    Pack<D, N> pack;
+    const int r = thread / kAlong + k * kStep;
+    if (r >= extent.rows) break;
+    char* row = tile.dst + (tile.down * kSize + r) * stride + tile.across * kSize * sizeof(D);
+    const int shift = reinterpret_cast<uintptr_t>(row) / sizeof(D) % kSector<D>;
+    const int c = thread % kAlong * N - shift;
+    D* to = reinterpret_cast<D*>(row) + c;
+    const D* from = &square.at[r][kSector<D> + c];
+    if (c >= extent.begin && c + N <= extent.end) {
+      Pack<D, N> pack;
 #pragma unroll
-    for (int i = 0; i < N; ++i) pack.at[i] = square.at[r + k * kStep][c + i];
-    store_pack(dst + k * kStep * stride, pack);
+      for (int i = 0; i < N; ++i) pack.at[i] = from[i];
+      store_pack(to, pack);
+    } else {
+#pragma unroll 1
+      for (int i = 0; i < N; ++i) {
+        if (c + i >= extent.begin && c + i < extent.end) to[i] = from[i];
+      }
+    }
   }
 }
 
-// A tile's work comes in two halves, with a barrier between them if `needs_barrier`.
+// A transposed tile is drained after a barrier. Any other is done once `before_barrier` returns.
 PYSHARD_INLINE bool needs_barrier(const Tile& tile) {
   return tile.of.block.layout == Layout::kTransposed;
 }
@@ -138,20 +158,10 @@ PYSHARD_INLINE void before_barrier(const Tile& tile, int thread, Square<S, D>& s
     move_rows<S, D>(tile, thread);
   } else if (tile.of.block.layout == Layout::kStrided) {
     move_strided<S, D>(tile, thread);
-  } else if (tile.of.src_aligned && Extent<kSide<S, D>>(tile).rows % N == 0) {
+  } else if (tile.of.src_aligned && Extent<S, D>(tile).rows % N == 0) {
     fill_square<S, D, N>(tile, thread, square);
   } else {
     fill_square<S, D, 1>(tile, thread, square);
-  }
-}
-
-template <class S, class D>
-PYSHARD_INLINE void after_barrier(const Tile& tile, int thread, const Square<S, D>& square) {
-  constexpr int N = kPack<S, D>;
-  if (tile.of.dst_aligned && Extent<kSide<S, D>>(tile).columns % N == 0) {
-    drain_square<S, D, N>(tile, thread, square);
-  } else {
-    drain_square<S, D, 1>(tile, thread, square);
   }
 }
 

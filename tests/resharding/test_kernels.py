@@ -77,6 +77,18 @@ def test_large_results_are_right_and_stay_inside_out(device, dtype, axis, out_ax
     assert all((m[:3] == 7).all() and (m[-7:] == 7).all() for m in memory)
 
 
+@pytest.mark.parametrize("classes", [1, 49, 64, 65, 127])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32], ids=str)
+def test_transposes_are_right_wherever_a_row_starts_in_a_sector(device, dtype, classes):
+    """An odd stride starts the rows at every offset. The gaps between them must stay."""
+    rows = random((classes, 72), dtype, device)
+    memory = torch.full((72, 161), 7, dtype=dtype, device=device)
+    expected = memory.cpu().clone()
+    expected[:, 3 : 3 + classes] = rows.cpu().T
+    reshard([rows], 1, out_class_axis=1, out=[memory[:, 3 : 3 + classes]])
+    assert torch.equal(memory.cpu(), expected)
+
+
 @pytest.mark.parametrize("width", [8, 127, 128, 131, 143, 256, 640])
 @pytest.mark.parametrize(("source", "target"), [("u1", "u1"), ("f2", "f8"), ("f4", "f4")])
 def test_streamed_transposes_are_right_at_the_edges_of_a_band(host_backend, source, target, width):
