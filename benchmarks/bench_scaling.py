@@ -11,6 +11,8 @@ import pytest
 from benchmarks.memory import peak_bytes
 from benchmarks.runs import write_arcface_torch
 from pyshard import Partition, convert, reshard
+from pyshard.cli.lists.names import match_names
+from pyshard.storage.paths import locate
 
 NARROWING = 16
 
@@ -77,6 +79,26 @@ def test_ranks(report, sizes, tmp_path):
 def children_cpu_seconds():
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     return usage.ru_utime + usage.ru_stime
+
+
+def test_remap_by_names(compare, tmp_path):
+    """A tenth of the identities are dropped, as many are added, and all are shuffled."""
+    count = 2_000_000
+    ids = np.random.default_rng(0).choice(1 << 40, count + count // 10, replace=False)
+    names = [f"m.0{number:x}" for number in ids.tolist()]
+    old, new = tmp_path / "old.txt", tmp_path / "new.txt"
+    old.write_text("\n".join(names[:count]))
+    new.write_text("\n".join(sorted(names[count // 10 :])))
+
+    def with_a_dict():
+        classes = {name: number for number, name in enumerate(new.read_text().split())}
+        return [classes.get(name, -1) for name in old.read_text().split()]
+
+    def ours():
+        return match_names(locate(old, "old"), locate(new, "new"), None, count)
+
+    contenders = {"a dict, with no checks": with_a_dict, "pyshard": ours}
+    compare("remap: matching 2M names", contenders, over="a dict, with no checks", rounds=3)
 
 
 def test_permuting_remap(report, sizes, tmp_path):

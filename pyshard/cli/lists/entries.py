@@ -80,7 +80,10 @@ class Entries:
 
     def positions(self, names: list[str]) -> dict[str, int]:
         """Where each name is, given one for each entry. None may be repeated."""
-        positions: dict[str, int] = {}
+        positions = dict(zip(names, range(len(names)), strict=True))
+        if len(positions) == len(names):
+            return positions
+        positions.clear()
         for position, name in enumerate(names):
             first = positions.setdefault(name, position)
             if first == position:

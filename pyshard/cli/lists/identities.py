@@ -1,7 +1,7 @@
 """Reads the old and the new list of names. Each is evidence for how the other is meant."""
 
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import chain, product
 
 import numpy as np
 
@@ -76,7 +76,7 @@ def _old_readings(entries: Entries, num_classes: int) -> list[_Reading]:
     return _readings(entries, numbering if numbering and numbering.above == 0 else None)
 
 
-def _new_readings(entries: Entries, old_titles: list[str], known: set[str]) -> list[_Reading]:
+def _new_readings(entries: Entries, old_titles: list[str], known: list[str]) -> list[_Reading]:
     top = entries.texts[: titles.MAX_LINES]
     unknown = next((i for i, text in enumerate(top) if unquoted(text) in known), len(top))
     above = titles.header_length(top[:unknown])
@@ -88,15 +88,15 @@ def _new_readings(entries: Entries, old_titles: list[str], known: set[str]) -> l
         raise ArgumentError(f"{entries.path} lists no name, so nothing would be kept.")
     numbering = find_numbering(entries)
     if numbering and numbering.above:
-        as_numbered = len(known.intersection(numbering.names))
-        if as_numbered <= len(known.intersection(map(unquoted, entries.texts))):
+        as_numbered = len(set(numbering.names).intersection(known))
+        if as_numbered <= len(set(map(unquoted, entries.texts)).intersection(known)):
             return _readings(entries, None)
         _require_titles(entries, numbering.above, known)
         _warn_of_skipped(entries, numbering.above, old_titles)
     return _readings(entries, numbering)
 
 
-def _require_titles(entries: Entries, count: int, known: set[str]) -> None:
+def _require_titles(entries: Entries, count: int, known: list[str]) -> None:
     """Of the lines above the numbered ones."""
     is_known = any(unquoted(text) in known for text in entries.texts[:count])
     if is_known or not titles.are_titles(entries.texts, count):
@@ -140,7 +140,8 @@ def read_identities(
     old_entries = read_entries(old, num_classes)
     old_readings = _old_readings(old_entries, num_classes)
     old_titles = old_entries.texts[: len(old_entries) - num_classes]
-    known = {name for reading in old_readings for name in reading.names}
+    # Only a few lines are looked up, which takes less time than hashing millions of names.
+    known = list(chain.from_iterable(reading.names for reading in old_readings))
     new_readings = _new_readings(read_entries(new, None), old_titles, known)
 
     chosen = _best(old_readings, new_readings)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from itertools import compress, repeat
 
 import numpy as np
 from numpy.typing import NDArray
@@ -89,9 +90,15 @@ def match_names(
     """The mapping between two lists of identities, and the new count."""
     old, new = read_identities(old_path, new_path, num_classes)
     joins = read_joins(joins_path, old, new) if joins_path else {}
+    # Each name is looked up only once: in a dict of millions, every lookup misses the cache.
+    mapping = np.fromiter(map(new.classes.get, old.classes, repeat(-1)), np.int64)
+    is_new = np.ones(len(new.classes), bool)
+    is_new[mapping[mapping >= 0]] = False
     # Dicts, so that a message names the first of its kind.
-    dropped = dict.fromkeys(n for n in old.classes if n not in new.classes and n not in joins)
-    unknown = dict.fromkeys(name for name in new.classes if name not in old.classes)
+    dropped = dict.fromkeys(
+        n for n in compress(old.classes, (mapping < 0).tolist()) if n not in joins
+    )
+    unknown = dict.fromkeys(compress(new.classes, is_new.tolist()))
     respaced = _respaced(dropped, unknown) if dropped and unknown else {}
     for old_name, new_name in respaced.items():
         del dropped[old_name], unknown[new_name]
@@ -105,6 +112,6 @@ def match_names(
             f"No name in {new_path} is in {old_path}, so nothing would be kept. They begin with "
             f"{shown(first_new)} and {shown(first_old)}. Write the names alike, one on each line."
         )
-    renamed = respaced | joins
-    mapping = [new.classes.get(renamed.get(name, name), -1) for name in old.classes]
-    return np.array(mapping, np.int64), len(new.classes)
+    for old_name, new_name in (respaced | joins).items():
+        mapping[old.classes[old_name]] = new.classes[new_name]
+    return mapping, len(new.classes)
