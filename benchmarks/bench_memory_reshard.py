@@ -81,9 +81,9 @@ def test_transposing_over_plain(compare, workspace):
     compare("each layout over rows, into out", contenders, over="rows")
 
 
-@pytest.mark.parametrize("who", ["pyshard", "torch.cat", "numpy.concatenate"])
 @pytest.mark.parametrize("axis", [0, 1])
-def test_into_fresh_arrays(measure, who, axis, rows, columns, old, new):
+def test_into_fresh_arrays(compare, axis, rows, columns, old, new):
+    """They take turns, since the time is mostly page faults, whose cost drifts."""
     shards = columns if axis else rows
     arrays = [shard.numpy() for shard in shards]
     work = {
