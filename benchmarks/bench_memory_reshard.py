@@ -91,7 +91,7 @@ def test_into_fresh_arrays(compare, axis, rows, columns, old, new):
         "torch.cat": lambda: concatenated(torch.cat, shards, old, new, axis=axis),
         "numpy.concatenate": lambda: concatenated(np.concatenate, arrays, old, new, axis=axis),
     }
-    measure(f"in memory: into fresh arrays, {['[n, D]', '[D, n]'][axis]}", who, work[who])
+    compare(f"in memory: into fresh arrays, {['[n, D]', '[D, n]'][axis]}", work, over="pyshard")
 
 
 @pytest.mark.parametrize(
@@ -130,6 +130,15 @@ def test_a_tiny_input(compare):
         "cat and tensor_split": lambda: torch.cat(shards).tensor_split(new.world_size),
     }
     compare("100 x 8, 8 shards to 6", contenders, over="cat and tensor_split", rounds=TINY_ROUNDS)
+
+
+def test_a_tiny_cast(compare):
+    shards = [np.ones((n, 8), np.float32) for n in Partition.balanced(100, 8).sizes]
+    contenders = {
+        "no cast": lambda: reshard(shards, 6),
+        "to float16": lambda: reshard(shards, 6, dtype="float16"),
+    }
+    compare("100 x 8 in NumPy, 8 shards to 6", contenders, over="no cast", rounds=TINY_ROUNDS)
 
 
 def test_memory_beyond_input_and_output(report, sizes, old):

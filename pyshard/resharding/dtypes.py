@@ -1,5 +1,6 @@
 """Dtypes by the name that all the frameworks share."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,15 @@ def dtype_name(dtype: Any) -> str:
     if package == "paddle":
         return str(dtype).removeprefix("paddle.")
     try:
-        return str(numpy_dtype(dtype))
+        return _numpy_name(numpy_dtype(dtype))
     except (TypeError, ValueError):
         raise ArgumentTypeError(f"{dtype!r} is not a dtype.") from None
+
+
+@lru_cache
+def _numpy_name(dtype: np.dtype[Any]) -> str:
+    """NumPy works the name out in Python each time, which is slow beside a small reshard."""
+    return str(dtype)
 
 
 def numpy_dtype(dtype: Any) -> np.dtype[Any]:
