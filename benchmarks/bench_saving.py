@@ -132,7 +132,9 @@ def test_pruning(compare, tmp_path):
         manifest.touch()
     contenders = {
         "a stat of each manifest": lambda: [os.stat(manifest) for manifest in manifests],
-        "pyshard": lambda: steps.prune(root, saved=kept - 1, keep=kept, damaged=()),
+        "pyshard": lambda: steps.prune(
+            root, saved=kept - 1, keep=kept, damaged=(), seen=range(kept)
+        ),
     }
     compare("pruning after a save, with 5,000 steps", contenders, over="a stat of each manifest")
 

@@ -1,6 +1,7 @@
 """Sliced concatenation and resharding of arrays in memory."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from pyshard.errors import ArgumentError, ArgumentTypeError, OutOfRangeError, integer
@@ -101,9 +102,8 @@ def reshard_operands(
     device: Any = None,
 ) -> list[Any]:
     """`reshard`, for callers that have their own names for the shards."""
-    source = Partition(sources.sizes)
-    target = to if isinstance(to, Partition) else Partition.balanced(source.num_classes, to)
-    runs = plan(source, target)
+    target = to if isinstance(to, Partition) else Partition.balanced(sum(sources.sizes), to)
+    runs = _plan(tuple(sources.sizes), target)
     axis = sources.axis
     if out_class_axis is not None:
         ndim = sources.arrays[0].ndim
@@ -122,6 +122,12 @@ def reshard_operands(
     if sources.framework is not TORCH:
         _require_no_crossing(sources, targets, runs)
     return _fill(sources, targets, runs)
+
+
+@lru_cache(maxsize=4)
+def _plan(sizes: tuple[int, ...], target: Partition) -> Sequence[Run]:
+    """The centres and each part of their optimizer state take the same one."""
+    return tuple(plan(Partition(sizes), target))
 
 
 def _listed(items: Any, name: str) -> list[Any]:
@@ -160,7 +166,7 @@ def _placements(sources: Operands, device: Any, count: int) -> list[Any]:
         raise ArgumentError(f"Cannot place results on {device!r}: {error}") from error
 
 
-def _require_no_crossing(sources: Operands, targets: Operands, runs: list[Run]) -> None:
+def _require_no_crossing(sources: Operands, targets: Operands, runs: Sequence[Run]) -> None:
     for run in runs:
         origin, destination = sources.devices[run.source], targets.devices[run.target]
         if origin != destination:
@@ -170,7 +176,7 @@ def _require_no_crossing(sources: Operands, targets: Operands, runs: list[Run]) 
             )
 
 
-def _create(sources: Operands, wanted: Wanted, runs: list[Run], likes: list[Any]) -> list[Any]:
+def _create(sources: Operands, wanted: Wanted, runs: Sequence[Run], likes: list[Any]) -> list[Any]:
     """New results, placed by `likes` as in `operands.fresh_outputs`."""
     if sources.framework is JAX and sources.devices[0] != CPU:
         recipe = Recipe(
@@ -186,7 +192,7 @@ def _create(sources: Operands, wanted: Wanted, runs: list[Run], likes: list[Any]
     return sources.framework.finish(targets.arrays, sources.arrays[0])
 
 
-def _fill(sources: Operands, targets: Operands, runs: list[Run]) -> list[Any]:
+def _fill(sources: Operands, targets: Operands, runs: Sequence[Run]) -> list[Any]:
     move(sources, targets, runs)
     for array in targets.arrays:
         sources.framework.mark_written(array)

@@ -160,6 +160,21 @@ def test_training_waits_for_one_slab_to_be_pinned_and_a_thread_pins_the_rest(
     assert pinners == ["MainThread", *["pyshard-pin"] * 5][:pinnable]
 
 
+def test_kept_steps_are_looked_at_again_only_before_one_is_removed(tmp_path, monkeypatch):
+    looked_at, has_manifest = [], steps._has_manifest
+    with Checkpointer(tmp_path, keep=4) as checkpointer:
+        monkeypatch.setattr(
+            steps, "_has_manifest", lambda *at: looked_at.append(at[1]) or has_manifest(*at)
+        )
+        for step in range(4):
+            checkpointer.save(step, state_at(step))
+        checkpointer.wait()
+        assert looked_at == []
+        (tmp_path / "step-000000002" / native.MANIFEST).unlink()
+        checkpointer.save(4, state_at(4))
+        assert checkpointer.steps == [0, 1, 3, 4]
+
+
 def test_the_last_few_are_kept_and_other_files_stay(tmp_path):
     with Checkpointer(tmp_path) as checkpointer:
         assert checkpointer.load(state_at(0)) is None

@@ -32,13 +32,21 @@ def _has_manifest(root: Location, step: int) -> bool:
     return (folder_of(root, step) / MANIFEST).exists()
 
 
-def prune(root: Location, saved: int, keep: int, damaged: Collection[int]) -> None:
-    """Once `saved` is whole. Damaged steps do not count as kept, and later ones are not ours."""
-    # Manifests are looked for at every save: a step that has lost its own must not count as kept.
-    is_committed = {step: _has_manifest(root, step) for step in begun(root) if step != saved}
-    whole = [step for step in is_committed if is_committed[step] and step not in damaged]
+def prune(
+    root: Location, saved: int, keep: int, damaged: Collection[int], seen: Collection[int] = ()
+) -> set[int]:
+    """Once `saved` is whole. Damaged steps do not count as kept, and later ones are not ours.
+
+    Returns the steps that were committed, which the next call takes as `seen`.
+    """
+    others = [step for step in begun(root) if step != saved]
+    # Before a step goes to make room, each kept one must be seen to have its manifest still.
+    if damaged or len(others) >= keep:
+        seen = ()
+    is_committed = {step: step in seen or _has_manifest(root, step) for step in others}
+    whole = [step for step in others if is_committed[step] and step not in damaged]
     kept = [*(step for step in whole if step < saved), saved][-keep:]
-    for step in is_committed:
+    for step in others:
         if is_committed[step]:
             is_unwanted = step < kept[0]
         else:
@@ -46,6 +54,7 @@ def prune(root: Location, saved: int, keep: int, damaged: Collection[int]) -> No
         if is_unwanted:
             with suppress(ExistsError):  # It holds something else too, or another job is in it.
                 remove(folder_of(root, step))
+    return {saved, *(step for step in whole if step >= kept[0])}
 
 
 def remove(folder: Location) -> None:

@@ -64,6 +64,8 @@ class Checkpointer:
             self._leave_groups()
             raise
         self._damaged: set[int] = set()
+        # On rank 0, the steps that the last save left.
+        self._kept: set[int] = set()
         self._memory: HostMemory | None = HostMemory()
         self._running: BackgroundSave | None = None
         self._signal = HeldSignal()
@@ -169,12 +171,15 @@ class Checkpointer:
                 commit(snapshot, written, ranks)
             self._damaged.discard(step)
             outcome = f"Step {step} was saved, but older ones were not removed."
-            ranks.on_first(lambda: steps.prune(self._root, step, self._keep, self._damaged))
+            ranks.on_first(partial(self._prune, step))
         except PyshardError as error:
             error.args = (f"{outcome} {error}",)
             raise
         except Exception as error:  # As gloo's, when a rank has died.
             raise PyshardError(f"{outcome} {type(error).__name__}: {error}") from error
+
+    def _prune(self, saved: int) -> None:
+        self._kept = steps.prune(self._root, saved, self._keep, self._damaged, self._kept)
 
     def load(self, state: Mapping[str, Any], step: int | None = None) -> dict[str, Any] | None:
         """As `load_training_state`, from that step, or else from the newest whole one.
