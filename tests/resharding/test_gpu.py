@@ -1,9 +1,11 @@
 """Streams, launches and several devices. test_kernels.py checks the kernels' values."""
 
+from itertools import accumulate
+
 import pytest
 import torch
 
-from pyshard import PyshardError, reshard, sliced_concat
+from pyshard import Partition, PyshardError, reshard, sliced_concat
 from tests import standin
 
 pytestmark = pytest.mark.gpu
@@ -61,17 +63,32 @@ def test_a_cuda_graph_can_capture_a_reshard():
     assert torch.equal(torch.cat(result, 1).T, torch.cat(shards))
 
 
-@pytest.mark.profiler
-@pytest.mark.hardware
-def test_a_whole_reshard_is_one_launch():
-    shards = [torch.randn(100, 64, device="cuda") for _ in range(16)]
-    shards[3] = shards[3].T.contiguous().T
+def launched_by(function):
+    function()  # The first launch of a kernel loads it.
+    if standin.IS_ACTIVE:
+        with standin.launches() as launches:
+            function()
+        return [each.name for each in launches]
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        reshard(shards, 12, dtype=torch.float16)
+        function()
         torch.cuda.synchronize()
-    launched = [e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
-    assert len(launched) == 1
-    assert "move_kernel" in launched[0]
+    return [e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+
+
+# 16 shards go to 12 in 24 runs if every fourth boundary is shared, and in 27 if none is.
+@pytest.mark.profiler
+@pytest.mark.parametrize(("classes", "runs", "launches"), [(96, 24, 1), (100, 27, 2)])
+def test_a_whole_reshard_is_one_launch_for_each_26_runs(classes, runs, launches):
+    boundaries = {
+        *accumulate([classes] * 16),
+        *accumulate(Partition.balanced(16 * classes, 12).sizes),
+    }
+    assert len(boundaries) == runs
+    shards = [torch.randn(classes, 64, device="cuda") for _ in range(16)]
+    shards[3] = shards[3].T.contiguous().T
+    launched = launched_by(lambda: reshard(shards, 12, dtype=torch.float16))
+    # The profiler names the kernel, and the stand-in its argument.
+    assert ["MoveGrid" in name or "move_kernel" in name for name in launched] == [True] * launches
 
 
 @pytest.mark.parametrize("other", ["cpu", pytest.param("cuda:1", marks=pytest.mark.two_gpus)])
