@@ -1,5 +1,6 @@
 """Runs a function on several ranks: real processes, which talk on loopback."""
 
+import faulthandler
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -10,6 +11,7 @@ import traceback
 import warnings
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 
 from pyshard import PyshardWarning
@@ -29,16 +31,36 @@ LOOPBACK_ONLY = {
 GRACE_SECONDS = 10
 
 
+def _use_cuda():
+    import torch
+
+    torch.zeros(1, device="cuda").item()
+
+
+@cache
 def _context():
     import torch
 
-    if torch.cuda.is_available() and not standin.IS_ACTIVE:
+    if torch.cuda.is_available() and not standin.IS_ACTIVE and not _works_after_fork(_use_cuda):
         # CUDA fails after a fork if any import in the server so much as counted the devices.
+        # A spawned process avoids that, but takes seconds to import torch again.
         return multiprocessing.get_context("spawn")
     return CONTEXT
 
 
+def _works_after_fork(function):
+    trial = CONTEXT.Process(target=function)
+    trial.start()
+    trial.join(60)
+    trial.kill()
+    return trial.exitcode == 0
+
+
 def _main(rank, world_size, backend, folder, function, args):
+    if seconds := os.environ.get("PYSHARD_RANK_SECONDS"):
+        # A rank that hangs inside NCCL or the driver then shows where, and fails only its test.
+        faulthandler.dump_traceback_later(float(seconds), exit=True)
+
     import torch
     import torch.distributed as dist
 
