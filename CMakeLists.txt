@@ -25,6 +25,7 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
 include(cmake/EnableCuda.cmake)
+include(cmake/Nvrtc.cmake)
 
 add_library(engine OBJECT
   csrc/core/block.cpp
@@ -58,17 +59,19 @@ add_library(bindings OBJECT
   csrc/bindings/view.cpp)
 target_link_libraries(bindings PUBLIC engine pybind11::module)
 
-set(cuda_sources
+set(kernel_sources
   csrc/cuda/centres.cu
   csrc/cuda/logits.cu
   csrc/cuda/move.cu
-  csrc/cuda/runtime.cu
   csrc/cuda/sample_passes.cu
   csrc/cuda/sampling.cu
   csrc/cuda/update.cu)
+set(cuda_sources ${kernel_sources} csrc/cuda/runtime.cu)
 
 if(with_cuda)
   pybind11_add_module(_C NO_EXTRAS ${cuda_sources})
+elseif(with_nvrtc)
+  add_nvrtc_extension(_C "${no_cuda_reason}")
 else()
   pybind11_add_module(_C NO_EXTRAS csrc/cuda/stub.cpp)
   target_compile_definitions(_C PRIVATE "PYSHARD_NO_CUDA_REASON=\"${no_cuda_reason}\"")
@@ -83,4 +86,9 @@ install(TARGETS _C LIBRARY DESTINATION pyshard)
 option(PYSHARD_STANDIN "Also build the tests' stand-in for a GPU, which is never installed" OFF)
 if(PYSHARD_STANDIN)
   add_subdirectory(tests/standin standin)
+endif()
+
+option(PYSHARD_NVRTC_TESTS "Also build what tests/nvrtc needs, which is never installed" OFF)
+if(PYSHARD_NVRTC_TESTS)
+  add_subdirectory(tests/nvrtc nvrtc)
 endif()

@@ -6,8 +6,8 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 WERROR ?= OFF
 # How many tests run at once. Many of them start several ranks.
 JOBS ?= 2
-SOURCES := $(shell find csrc -type f) $(wildcard tests/standin/*.cpp tests/standin/*.h)
-NATIVE := $(SOURCES) $(shell find cmake -type f) tests/standin/CMakeLists.txt CMakeLists.txt pyproject.toml
+SOURCES := $(shell find csrc -type f) $(wildcard tests/standin/*.cpp tests/standin/*.h tests/nvrtc/*.cpp)
+NATIVE := $(SOURCES) $(shell find cmake -type f) $(wildcard tests/*/CMakeLists.txt) CMakeLists.txt pyproject.toml
 # The stand-in for a GPU extends torch's CPU build. With a CUDA build, the GPU tests need a GPU.
 STANDIN = $(shell $(BIN)/python -c "import torch; print('OFF' if torch.version.cuda else 'ON')")
 
@@ -22,17 +22,19 @@ $(VENV)/.built-$(WERROR): $(VENV)/.tools $(NATIVE)
 	PATH="$(BIN):$$PATH" $(PIP) --no-build-isolation --editable . \
 		--config-settings=build-dir=build/dev \
 		--config-settings=cmake.define.PYSHARD_STANDIN=$(STANDIN) \
+		--config-settings=cmake.define.PYSHARD_NVRTC_TESTS=ON \
 		--config-settings=cmake.define.PYSHARD_WERROR=$(WERROR)
 	touch $@
 
 install: $(VENV)/.built-$(WERROR)
 
-# The demo has an environment of its own, with pyshard as a user installs it and no framework.
+# The demo has an environment of its own, with no framework. Nothing there can use a GPU, so it
+# is built as on a machine with no nvcc, which would take most of its time.
 DEMO_VENV ?= .venv-demo
 
 $(DEMO_VENV)/.built: $(NATIVE) $(shell find pyshard -name '*.py' -o -name '*.pyi')
 	$(PYTHON) -m venv $(DEMO_VENV)
-	$(DEMO_VENV)/bin/python -m pip install --quiet .
+	$(DEMO_VENV)/bin/python -m pip install --quiet --config-settings=cmake.define.PYSHARD_CUDA=NVRTC .
 	touch $@
 
 # Isolated, so that the checkout's pyshard/, which has no extension, cannot hide the installed one.

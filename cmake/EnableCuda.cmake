@@ -3,10 +3,12 @@
 #
 #   with_cuda        whether CUDA is enabled
 #   no_cuda_reason   if not, a short phrase that says why, safe inside a C string literal
+#   with_nvrtc       whether NVRTC is to compile the kernels instead, at run time
 #
 # Each configure step searches again, so a reused build directory follows the machine's toolkits.
 
-set(PYSHARD_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO if nvcc is found")
+set(PYSHARD_CUDA AUTO CACHE STRING
+  "The CUDA kernels: ON for nvcc, NVRTC, AUTO for nvcc if it is found and NVRTC if not, or OFF")
 set(PYSHARD_CUDA_FOLDERS "/usr/local/cuda;/opt/cuda;/usr/local/cuda-*" CACHE STRING
   "Where the system's CUDA toolkits may be; a pattern's matches are tried newest first")
 set(oldest_nvcc 12.0)
@@ -253,18 +255,26 @@ function(find_nvcc)
   if(NOT cuda_mode STREQUAL "AUTO")
     message(FATAL_ERROR "PYSHARD_CUDA is ${PYSHARD_CUDA}, but ${no_cuda_reason}.\n${advice}")
   endif()
-  message(WARNING "Building without the CUDA kernels: ${no_cuda_reason}.\n${advice}")
+  set(outcome "NVRTC will compile the CUDA kernels on first use, because ${no_cuda_reason}.")
+  if(candidates)
+    message(WARNING "${outcome} To compile them now instead:\n${advice}")
+  else()
+    message(STATUS "${outcome}")
+  endif()
   string(REGEX REPLACE "[^-A-Za-z0-9 _./+]" "_" no_cuda_reason "${no_cuda_reason}")
   return(PROPAGATE no_cuda_reason)
 endfunction()
 
 string(TOUPPER "${PYSHARD_CUDA}" cuda_mode)
-if(cuda_mode)
+if(cuda_mode STREQUAL "NVRTC")
+  set(no_cuda_reason "PYSHARD_CUDA was NVRTC")
+elseif(cuda_mode)
   find_nvcc()
 else()
   set(no_cuda_reason "PYSHARD_CUDA was OFF")
 endif()
 
+set(with_nvrtc FALSE)
 if(no_cuda_reason STREQUAL "")
   set(with_cuda TRUE)
   # enable_language would cache it, and so hide a later change.
@@ -274,4 +284,7 @@ if(no_cuda_reason STREQUAL "")
   add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--threads=4>")
 else()
   set(with_cuda FALSE)
+  if(cuda_mode)
+    set(with_nvrtc TRUE)
+  endif()
 endif()

@@ -81,10 +81,19 @@ def backend() -> str: ...
 def set_backend(name: str, /) -> None: ...
 def thread_limit() -> int: ...
 def cuda_version() -> int:
-    """The toolkit's version, such as 13000, or 0 in a build without CUDA."""
+    """The toolkit's version, such as 13000, or 0 in a build without nvcc."""
 
 def cuda_architectures() -> list[int]: ...
 def why_no_cuda() -> str: ...
+def uses_nvrtc() -> bool:
+    """Whether each kernel is compiled when it is first launched."""
+
+def load_nvrtc(path: str, /) -> int:
+    """Give such a build its compiler, before any kernel is needed. Returns NVRTC's version."""
+
+def load_all_kernels(device: int, /) -> list[tuple[str, int]]:
+    """Compile and load every kernel of such a build. Returns their names and argument sizes."""
+
 def cuda_devices() -> list[str]:
     """Their names. Raises RuntimeError, with CUDA's error, if no driver fits the build."""
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from pyshard import _C
+from pyshard import _C, devices
 from pyshard.cli import main
 from tests import standin
 from tests.storage import s3
@@ -60,7 +60,7 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a GPU, or `make test` with torch's CPU build, for the stand-in")
-        _C.probe(0)  # Or the plain twins would pass these tests in the kernels' place.
+        devices.probe(0)  # Or the plain twins would pass these tests in the kernels' place.
 
 
 @pytest.fixture

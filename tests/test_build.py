@@ -24,6 +24,7 @@ project(tiny LANGUAGES ${{LANGUAGES}})
 set(CMAKE_COMPILE_WARNING_AS_ERROR ON)
 include("{MODULE}")
 file(WRITE "${{CMAKE_BINARY_DIR}}/reason" "${{no_cuda_reason}}")
+message(STATUS "with_nvrtc is ${{with_nvrtc}}")
 if(with_cuda)
   add_library(tiny STATIC tiny.cu)
 elseif(CMAKE_CXX_COMPILER_LOADED)
@@ -124,9 +125,17 @@ def project(tmp_path, tools):
     return Project(tmp_path, tools)
 
 
-def test_without_nvcc_the_build_warns_and_goes_on(project):
+def test_without_nvcc_the_build_is_for_nvrtc(project):
     result = project.configure()
     assert result.reason == "no nvcc was found"
+    assert result.says("with_nvrtc is TRUE")
+    assert not result.says("Warning")
+
+
+def test_with_an_nvcc_that_is_no_use_the_build_warns_and_is_for_nvrtc(project, tmp_path):
+    project.add_to_path(fake_nvcc(tmp_path / "cuda"))
+    result = project.configure()
+    assert result.says("with_nvrtc is TRUE")
     assert result.says("CMake Warning")
     assert result.says("set CUDA_HOME")
 
@@ -144,10 +153,12 @@ def test_on_makes_each_problem_an_error_with_the_remedy(project, tmp_path, versi
     assert result.says("set CUDA_HOME")
 
 
-def test_off_does_not_search(project, tmp_path):
+@pytest.mark.parametrize(("mode", "with_nvrtc"), [("OFF", "FALSE"), ("NVRTC", "TRUE")])
+def test_off_and_nvrtc_do_not_search(project, tmp_path, mode, with_nvrtc):
     project.add_to_path(fake_nvcc(tmp_path / "cuda"))
-    result = project.configure(PYSHARD_CUDA="OFF")
-    assert result.reason == "PYSHARD_CUDA was OFF"
+    result = project.configure(PYSHARD_CUDA=mode)
+    assert result.reason == f"PYSHARD_CUDA was {mode}"
+    assert result.says(f"with_nvrtc is {with_nvrtc}")
     assert result.tried == []
     assert not result.says("Warning")
 
@@ -259,6 +270,7 @@ def test_a_reused_build_directory_follows_an_nvcc_that_comes_and_goes(project, t
     if re.search(r"older than|with this C\+\+ compiler", result.reason):
         pytest.skip(result.reason)
     assert result.reason == "", result.output
+    assert result.says("with_nvrtc is FALSE")
     commands = project.build()
     assert "sm_80" in commands
     assert "sm_90" in commands

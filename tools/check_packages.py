@@ -1,5 +1,8 @@
 """Install pyshard as users do, each time into a clean environment, and reshard a checkpoint.
 
+A build without nvcc must then compile a kernel with NVIDIA's NVRTC wheel, and launch it on the
+tests' fake driver.
+
 Name ways to check only those, such as `wheel` or `git+nvcc`. The git ones take the last commit.
 """
 
@@ -16,8 +19,19 @@ import importlib.resources, importlib.util, sys
 from pyshard import _C
 assert _C.__file__.startswith(sys.prefix), _C.__file__
 assert bool(_C.cuda_version()) == {has_nvcc}, _C.cuda_version()
+assert _C.uses_nvrtc() != {has_nvcc}
 assert (importlib.resources.files("pyshard") / "py.typed").is_file()
 assert not importlib.util.find_spec("torch")
+"""
+LAUNCH = """
+import sys, warnings
+import pyshard
+assert pyshard.__file__.startswith(sys.prefix), pyshard.__file__
+sys.path.append(sys.argv[1])
+from tests.nvrtc import fake_gpu
+warnings.simplefilter("error", pyshard.PyshardWarning)
+fake_gpu.install_cupy()
+fake_gpu.check_first_reshard(fake_gpu.FakeDriver("./libcuda.so.1", [90]), device=0)
 """
 
 
@@ -58,6 +72,12 @@ def check(way: str, folder: Path) -> None:
     run("tar", "-xf", ROOT / "tests/data/checkpoints.tar.xz", "torch_v2_sgd")
     run("venv/bin/pyshard", "reshard", "torch_v2_sgd/checkpoint", "new", "--world-size=6")
     run("venv/bin/pyshard", "verify", "torch_v2_sgd/checkpoint", "new")
+    if not nvcc:
+        run("venv/bin/pip", "install", "--quiet", "nvidia-cuda-nvrtc-cu12")  # As torch would.
+        compiler = [os.environ.get("CXX", "c++"), "-std=c++17", "-shared", "-fPIC"]
+        driver = ROOT / "tests/nvrtc/fake_driver.cpp"
+        run(*compiler, "-Wl,-soname,libcuda.so.1", "-o", "libcuda.so.1", driver)
+        run("venv/bin/python", "-c", LAUNCH, ROOT)
 
 
 if __name__ == "__main__":

@@ -39,7 +39,11 @@ void bind_cuda(py::module_& module) {
   module.def("cuda_architectures", [] { return cuda::build().architectures; });
   module.def("why_no_cuda", [] { return cuda::build().why_not; });
   module.def("cuda_devices", cuda::device_names);
-  module.def("probe", cuda::probe);
+  module.def("uses_nvrtc", [] { return cuda::build().uses_nvrtc; });
+  module.def("load_nvrtc", cuda::load_nvrtc);
+  const py::call_guard<py::gil_scoped_release> without_gil;
+  module.def("probe", cuda::probe, without_gil);
+  module.def("load_all_kernels", cuda::load_all_kernels, without_gil);
 }
 
 }  // namespace

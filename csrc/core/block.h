@@ -1,8 +1,10 @@
 // Regions, as callers describe a copy, and blocks, the simplified form that kernels take.
 #pragma once
 
+#ifndef __CUDACC_RTC__
 #include <functional>
 #include <vector>
+#endif
 
 #include "core/dtype.h"
 
@@ -20,6 +22,7 @@ struct Axis {
   PYSHARD_INLINE int64_t dst_offset(int64_t i) const { return i * dst_stride; }
 };
 
+#ifndef __CUDACC_RTC__
 struct Region {
   const char* src;
   char* dst;
@@ -32,6 +35,7 @@ struct Batch {
   DType dst_type;
   std::vector<Region> regions;
 };
+#endif
 
 enum class Layout : uint8_t {
   kRows,        // Columns are adjacent on both sides.
@@ -48,10 +52,12 @@ struct Block {
   int64_t elements() const { return planes.size * rows.size * columns.size; }
 };
 
+#ifndef __CUDACC_RTC__
 using BlockSink = std::function<void(DType src_type, DType dst_type, const std::vector<Block>&)>;
 
 // Reduces a batch to three-dimensional blocks, and hands them over in groups of at most `limit`.
 // The types that the sink receives are 1, 2, 4, 8 or 16 bytes wide.
 void simplify(const Batch& batch, size_t limit, const BlockSink& sink);
+#endif
 
 }  // namespace pyshard

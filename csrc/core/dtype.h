@@ -10,7 +10,6 @@
 // Always inlined, because translation units built for different instruction sets share these
 // functions: an out-of-line AVX copy could be the one that the linker keeps for all of them.
 #ifdef __CUDACC__
-#include <cuda_fp16.h>
 #define PYSHARD_INLINE __host__ __device__ __forceinline__
 #else
 #define PYSHARD_INLINE inline __attribute__((always_inline))
@@ -119,7 +118,9 @@ PYSHARD_INLINE float to_float(double x) { return static_cast<float>(x); }
 PYSHARD_INLINE float to_float(BFloat16 x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
 PYSHARD_INLINE float to_float(Float16 x) {
 #ifdef __CUDA_ARCH__
-  return __half2float(__ushort_as_half(x.bits));
+  float result;  // In PTX, because NVRTC comes without cuda_fp16.h.
+  asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(x.bits));
+  return result;
 #else
   const uint32_t magnitude = x.bits & 0x7fffu;
   const uint32_t rebias = magnitude >= 0x7c00u ? 255 - 31 : 127 - 15;
@@ -137,7 +138,9 @@ PYSHARD_INLINE BFloat16 to_bfloat16(float x) {
 
 PYSHARD_INLINE Float16 to_float16(float x) {
 #ifdef __CUDA_ARCH__
-  return {__half_as_ushort(__float2half_rn(x))};
+  uint16_t bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return {bits};
 #else
   const auto bits = bit_cast<uint32_t>(x);
   const uint32_t magnitude = bits & 0x7fffffffu;
@@ -172,6 +175,7 @@ PYSHARD_INLINE RealFor<T> widened(T x) {
   return convert<RealFor<T>>(x);
 }
 
+#ifndef __CUDACC_RTC__
 // Calls `f` with a value of the C++ type that `scalar` names.
 template <class F>
 void visit_float(Scalar scalar, F&& f) {
@@ -214,5 +218,6 @@ void visit_pair(DType source, DType target, F&& f) {
     });
   });
 }
+#endif
 
 }  // namespace pyshard

@@ -96,6 +96,7 @@ __global__ void __launch_bounds__(kBlock) project_kernel(const __grid_constant__
 
 }  // namespace
 
+#ifndef __CUDACC_RTC__
 void launch(const GatherCentres& p, Stream stream) {
   visit_precision(p.precision, [&](auto stored, auto narrow) {
     using Stored = decltype(stored);
@@ -104,7 +105,8 @@ void launch(const GatherCentres& p, Stream stream) {
     const int64_t width = p.centres.width;
     const bool is_packed =
         has_packs<Stored, N>(p.centres.weight, width) && has_packs<Narrow, N>(p.out, width);
-    launch_kernel(is_packed ? gather_kernel<Stored, Narrow, N> : gather_kernel<Stored, Narrow, 1>,
+    launch_kernel(is_packed ? PYSHARD_KERNEL(gather_kernel<Stored, Narrow, N>)
+                            : PYSHARD_KERNEL(gather_kernel<Stored, Narrow, 1>),
                   ceil_div(p.padded, kBlock / kWarp), kBlock, stream, p);
   });
 }
@@ -115,9 +117,11 @@ void launch(const ProjectCentres& p, Stream stream) {
     constexpr int N = 16 / sizeof(Narrow);
     const bool is_packed =
         has_packs<Narrow, N>(p.centres, p.width) && has_packs<Narrow, N>(p.product, p.width);
-    launch_kernel(is_packed ? project_kernel<Narrow, N> : project_kernel<Narrow, 1>,
+    launch_kernel(is_packed ? PYSHARD_KERNEL(project_kernel<Narrow, N>)
+                            : PYSHARD_KERNEL(project_kernel<Narrow, 1>),
                   ceil_div(p.count, kBlock / kWarp), kBlock, stream, p);
   });
 }
+#endif
 
 }  // namespace pyshard::cuda

@@ -153,21 +153,23 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   }
 }
 
+}  // namespace
+
+#ifndef __CUDACC_RTC__
 template <class Narrow>
-int threads_for_row(int64_t padded) {
+static int threads_for_row(int64_t padded) {
   const int64_t warps = ceil_div(padded * sizeof(Narrow), 16 * kHeld * kWarp);
   return min_of<int64_t>(warps * kWarp, kMaxThreads);
 }
 
 template <class Narrow, bool kPredicts>
-void launch_rows(const Exponentiate& p, Stream stream) {
+static void launch_rows(const Exponentiate& p, Stream stream) {
   const int threads = threads_for_row<Narrow>(p.padded);
-  launch_kernel(p.filter_threshold != 0 ? exponentiate_kernel<Narrow, true, kPredicts>
-                                        : exponentiate_kernel<Narrow, false, kPredicts>,
+  launch_kernel(p.filter_threshold != 0
+                    ? PYSHARD_KERNEL(exponentiate_kernel<Narrow, true, kPredicts>)
+                    : PYSHARD_KERNEL(exponentiate_kernel<Narrow, false, kPredicts>),
                 p.samples, threads, stream, p);
 }
-
-}  // namespace
 
 void launch(const Exponentiate& p, Stream stream) {
   visit_float(p.precision.narrow, [&](auto narrow) {
@@ -179,9 +181,10 @@ void launch(const Exponentiate& p, Stream stream) {
 void launch(const KeepNearest& p, Stream stream) {
   visit_float(p.precision.narrow, [&](auto narrow) {
     using Narrow = decltype(narrow);
-    launch_kernel(keep_nearest_kernel<Narrow>, p.samples, threads_for_row<Narrow>(p.padded), stream,
-                  p);
+    launch_kernel(PYSHARD_KERNEL(keep_nearest_kernel<Narrow>), p.samples,
+                  threads_for_row<Narrow>(p.padded), stream, p);
   });
 }
+#endif
 
 }  // namespace pyshard::cuda

@@ -19,10 +19,13 @@ __global__ void __launch_bounds__(kThreads, 4) move_kernel(const __grid_constant
 
 }  // namespace
 
+#ifndef __CUDACC_RTC__
 void run(const Batch& batch, Stream stream) {
   for_each_grid(batch, [&](const MoveGrid& grid, auto from, auto to) {
-    launch_kernel(move_kernel<decltype(from), decltype(to)>, grid.tiles, kThreads, stream, grid);
+    launch_kernel(PYSHARD_KERNEL(move_kernel<decltype(from), decltype(to)>), grid.tiles, kThreads,
+                  stream, grid);
   });
 }
+#endif
 
 }  // namespace pyshard::cuda

@@ -59,6 +59,7 @@ PYSHARD_INLINE Tile locate(const MoveGrid& grid, int64_t tile) {
           static_cast<int64_t>(band - plane * tiled.down)};
 }
 
+#ifndef __CUDACC_RTC__
 template <class S, class D>
 TiledBlock tile_block(const Block& block) {
   constexpr int kSlots = kThreads * kPacksPerThread;
@@ -105,5 +106,6 @@ void for_each_grid(const Batch& batch, Launch&& launch) {
     });
   });
 }
+#endif
 
 }  // namespace pyshard::cuda

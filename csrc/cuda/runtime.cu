@@ -6,6 +6,8 @@ namespace {
 // Built for the same architectures as the others, so it loads only where they do.
 __global__ void probe_kernel() {}
 
+[[noreturn]] void refuse() { throw std::runtime_error("this build does not use NVRTC"); }
+
 }  // namespace
 
 Build build() {
@@ -33,6 +35,9 @@ void probe(int device) {
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, probe_kernel));
 }
+
+int load_nvrtc(const std::string&) { refuse(); }
+std::vector<std::pair<std::string, size_t>> load_all_kernels(int) { refuse(); }
 
 void run(const Pass& pass, Stream stream) {
   std::visit([&](const auto& each) { launch(each, stream); }, pass);

@@ -52,30 +52,31 @@ __global__ void __launch_bounds__(kBlock) sample_kernel(const __grid_constant__ 
   }
 }
 
-template <class P>
-void launch_samples(const P& pass, Stream stream) {
-  visit_precision(pass.precision, [&](auto stored, auto narrow) {
-    launch_kernel(sample_kernel<P, decltype(stored), decltype(narrow)>,
-                  ceil_div(pass.samples, kBlock / kWarp), kBlock, stream, pass);
-  });
-}
-
 template <class P, class Real>
 __global__ void __launch_bounds__(kMaxWholeBlock) whole_kernel(const __grid_constant__ P pass) {
   run_whole<Real>(pass, Team<ThreadBlock>{});
 }
 
+}  // namespace
+
+#ifndef __CUDACC_RTC__
 template <class P>
-void launch_whole(const P& pass, int64_t items, Stream stream) {
-  const int threads = min_of<int64_t>((items / kWarp + 1) * kWarp, kMaxWholeBlock);
-  if (pass.real == Scalar::kFloat64) {
-    launch_kernel(whole_kernel<P, double>, 1, threads, stream, pass);
-  } else {
-    launch_kernel(whole_kernel<P, float>, 1, threads, stream, pass);
-  }
+static void launch_samples(const P& pass, Stream stream) {
+  visit_precision(pass.precision, [&](auto stored, auto narrow) {
+    launch_kernel(PYSHARD_KERNEL(sample_kernel<P, decltype(stored), decltype(narrow)>),
+                  ceil_div(pass.samples, kBlock / kWarp), kBlock, stream, pass);
+  });
 }
 
-}  // namespace
+template <class P>
+static void launch_whole(const P& pass, int64_t items, Stream stream) {
+  const int threads = min_of<int64_t>((items / kWarp + 1) * kWarp, kMaxWholeBlock);
+  if (pass.real == Scalar::kFloat64) {
+    launch_kernel(PYSHARD_KERNEL(whole_kernel<P, double>), 1, threads, stream, pass);
+  } else {
+    launch_kernel(PYSHARD_KERNEL(whole_kernel<P, float>), 1, threads, stream, pass);
+  }
+}
 
 void launch(const PrepareSamples& pass, Stream stream) { launch_samples(pass, stream); }
 void launch(const CombineRanks& pass, Stream stream) { launch_samples(pass, stream); }
@@ -87,5 +88,6 @@ void launch(const ExpandGradient& pass, Stream stream) { launch_samples(pass, st
 void launch(const CrossEntropy& pass, Stream stream) { launch_whole(pass, pass.samples, stream); }
 void launch(const FlagNonFinite& pass, Stream stream) { launch_whole(pass, pass.count, stream); }
 void launch(const PrepareUpdate& pass, Stream stream) { launch_whole(pass, 1, stream); }
+#endif
 
 }  // namespace pyshard::cuda

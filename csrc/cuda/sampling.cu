@@ -79,18 +79,21 @@ __global__ void __launch_bounds__(kBlock) list_kernel(const __grid_constant__ Li
 
 }  // namespace
 
+#ifndef __CUDACC_RTC__
 void launch(const DrawCentres& p, Stream stream) {
   visit_float(p.scalar, [&](auto element) {
-    launch_kernel(draw_kernel<decltype(element)>, ceil_div(p.count, 4 * kBlock), kBlock, stream, p);
+    launch_kernel(PYSHARD_KERNEL(draw_kernel<decltype(element)>), ceil_div(p.count, 4 * kBlock),
+                  kBlock, stream, p);
   });
 }
 
 void launch(const MarkSample& p, Stream stream) {
-  launch_kernel(mark_kernel, p.size().items, kBlock, stream, p);
+  launch_kernel(PYSHARD_KERNEL(mark_kernel), p.size().items, kBlock, stream, p);
 }
 
 void launch(const ListSample& p, Stream stream) {
-  launch_kernel(list_kernel, p.size().items, kBlock, stream, p);
+  launch_kernel(PYSHARD_KERNEL(list_kernel), p.size().items, kBlock, stream, p);
 }
+#endif
 
 }  // namespace pyshard::cuda

@@ -135,6 +135,7 @@ __global__ void __launch_bounds__(kBlock) update_kernel(const __grid_constant__ 
 
 }  // namespace
 
+#ifndef __CUDACC_RTC__
 void launch(const Update& u, Stream stream) {
   visit_update(u, [&](auto rule, auto stored, auto narrow) {
     using T = decltype(stored);
@@ -146,10 +147,11 @@ void launch(const Update& u, Stream stream) {
                      has_packs<Narrow, N>(u.factored.products, u.width) &&
                      has_packs<Narrow, N>(u.factored.centres, u.width);
     for (const char* array : u.arrays) is_packed = is_packed && has_packs<T, N>(array, u.width);
-    launch_kernel(
-        is_packed ? update_kernel<kRule, T, Narrow, N> : update_kernel<kRule, T, Narrow, 1>,
-        ceil_div(u.size().items, kBlock / kWarp), kBlock, stream, u);
+    launch_kernel(is_packed ? PYSHARD_KERNEL(update_kernel<kRule, T, Narrow, N>)
+                            : PYSHARD_KERNEL(update_kernel<kRule, T, Narrow, 1>),
+                  ceil_div(u.size().items, kBlock / kWarp), kBlock, stream, u);
   });
 }
+#endif
 
 }  // namespace pyshard::cuda

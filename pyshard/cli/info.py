@@ -52,11 +52,11 @@ def _accelerators() -> Iterator[str]:
 
 
 def _path(label: str, kind: str, index: int | None) -> list[str]:
-    from pyshard.devices import obstacle
+    from pyshard.devices import cuda_compiler, obstacle
 
     found = obstacle(kind, index)
     if found is None:
-        return [f"{label}: native kernels"]
+        return [f"{label}: native kernels, compiled by {cuda_compiler()}"]
     return [f"{label}: plain operators", f"  The reason: {found.reason}.", f"  {found.remedy}"]
 
 

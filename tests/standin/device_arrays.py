@@ -10,7 +10,6 @@ from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
-import torch
 
 CPU, CUDA, CUDA_HOST, ROCM, CUDA_MANAGED = 1, 2, 3, 10, 13  # DLPack's device types.
 _BFLOAT = 4  # DLPack's type code.
@@ -18,6 +17,8 @@ _BFLOAT = 4  # DLPack's type code.
 
 def allocate(shape, dtype, device):
     """A NumPy array over new memory of a device's."""
+    import torch  # Not at the top: the check of the wheel uses the rest, and has no torch.
+
     dtype = np.dtype(dtype)
     if 0 in shape:
         return np.empty(shape, dtype)
