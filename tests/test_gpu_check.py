@@ -1,6 +1,7 @@
 """gpu-check must never report a pass that it has not seen. Its stages run as real processes."""
 
 import os
+import re
 import sys
 import textwrap
 import time
@@ -56,12 +57,19 @@ def run_tests(root, capsys):
     return run
 
 
-def test_a_pass_is_brief_on_the_terminal_and_whole_in_the_file(run_tests):
-    passed, shown = run_tests(PASSING)
-    assert passed
+def test_each_test_is_shown_while_it_runs_and_then_with_its_time(run_tests):
+    module = f"""
+        import pathlib, time
+
+        def test_slow():
+            time.sleep(1)
+            assert pathlib.Path({str(gpu_check.RESULTS)!r}).read_text().endswith("::test_slow ")
+    """
+    passed, shown = run_tests(module)
+    assert passed, shown
     assert "trial: passed" in shown
-    assert "test_sound" not in shown
-    assert "test_sound PASSED" in gpu_check.RESULTS.read_text()
+    assert re.search(r"::test_slow PASSED in [1-9]\.\d s\n", shown)
+    assert shown == gpu_check.RESULTS.read_text()
 
 
 @pytest.mark.parametrize(
@@ -204,6 +212,10 @@ package = pathlib.Path(sys.argv[1], "pyshard")
 package.mkdir(parents=True, exist_ok=True)
 (package / "__init__.py").touch()
 shutil.copy("csrc/extension.py", package / "_C.py")
+with open(package / "_C.py", "a") as extension:
+    print(f"\\ndef uses_nvrtc(): return {sys.argv[2] == 'NVRTC'}", file=extension)
+devices = "from pyshard._C import probe\\ndef cuda_compiler(): return 'a mock'"
+(package / "devices.py").write_text(devices)
 """
 SOUND_EXTENSION = "def cuda_devices(): return ['a card']\ndef probe(index): ...\n"
 MARKED_TESTS = """
@@ -231,7 +243,7 @@ def check(root, tmp_path, monkeypatch, capsys):
     write(root / "csrc/extension.py", SOUND_EXTENSION)
     write(root / "tests/training/test_marked.py", MARKED_TESTS)
     command = [sys.executable, "-c", BUILD, str(gpu_check.SITE)]
-    monkeypatch.setattr(gpu_check, "build_command", lambda folder: command)
+    monkeypatch.setattr(gpu_check, "build_command", lambda folder, mode: [*command, mode])
     monkeypatch.setattr(gpu_check, "describe_machine", lambda: MACHINE)
     # -S leaves out an editable install of pyshard, which would come before the mock.
     python, *probe = gpu_check.probe_stage().command
@@ -249,6 +261,19 @@ def test_stages_share_a_build_while_it_is_current_and_keep_each_others_results(c
 
     write(root / "csrc/extension.py", SOUND_EXTENSION + "# Changed.")
     assert "== build" in check("probe")[1]
+
+
+def test_the_build_for_nvrtc_needs_no_nvcc_and_its_probe_loads_every_kernel(
+    check, root, monkeypatch
+):
+    write(root / "csrc/extension.py", SOUND_EXTENSION + "def load_all_kernels(_): return [1, 2]")
+    assert "compiled and loaded" not in check("build")[1]
+    monkeypatch.delattr(gpu_check, "find_tool")
+    status, shown = check("--nvrtc", "tests")
+    assert status == 0
+    assert "== build" in shown
+    assert "2 kernels were compiled and loaded" in shown
+    assert "gpu-check passed with NVRTC" in shown
 
 
 def test_a_failed_build_is_not_reused(check, root):

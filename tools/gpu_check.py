@@ -2,9 +2,11 @@
 
 Name stages to run only those; a first word such as `memcheck` names all that begin with it. They
 reuse the last build while it is current. Each run is added to results/gpu-check.txt.
+With --nvrtc they check the build that a machine with no nvcc gets.
 """
 
 import argparse
+import codecs
 import datetime
 import hashlib
 import importlib.util
@@ -28,6 +30,8 @@ STAMP = BUILD / "built-from"
 RESULTS = ROOT / "results" / "gpu-check.txt"
 USUAL_TOOLKIT = Path("/usr/local/cuda")
 STAGE_SECONDS = 500
+# For one rank of one test. Starting torch, CUDA and NCCL is part of that.
+RANK_SECONDS = 100
 
 # By the name that imports each.
 PACKAGES = {
@@ -56,7 +60,6 @@ ON_A_CARD = "gpu and not standin"
 SANITIZABLE = f"{ON_A_CARD} and not (hardware or profiler or nccl)"
 SMALL = "not large and not whole_loop"
 
-PASSED_TEST = re.compile(r"\S+::.* PASSED\s*(\[.*\])?\s*")
 # The plugin's last word. An exit status of 0 alone could be that of a process that quit early.
 ALL_PASSED = re.compile(r"gpu-check: all \d+ passed\s*")
 
@@ -78,12 +81,11 @@ class Machine:
     architectures: str
 
 
-def record(text: str, *, is_shown: bool = True) -> None:
+def record(text: str, end: str = "\n") -> None:
     RESULTS.parent.mkdir(parents=True, exist_ok=True)
     with RESULTS.open("a") as results:
-        print(text, file=results)
-    if is_shown:
-        print(text, flush=True)
+        print(text, end=end, file=results)
+    print(text, end=end, flush=True)
 
 
 def find_tool(name: str) -> str:
@@ -99,8 +101,16 @@ def find_tool(name: str) -> str:
     return found
 
 
-def require_packages() -> None:
-    missing = [name for module, name in PACKAGES.items() if not importlib.util.find_spec(module)]
+def is_installed(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError:  # Of its parent.
+        return False
+
+
+def require_packages(*, uses_nvrtc: bool = False) -> None:
+    packages = PACKAGES | ({"cuda.pathfinder": "cuda-pathfinder"} if uses_nvrtc else {})
+    missing = [name for module, name in packages.items() if not is_installed(module)]
     if missing:
         sys.exit(f"gpu-check needs these packages in {sys.executable}: {' '.join(missing)}")
 
@@ -126,9 +136,12 @@ def describe_machine() -> Machine:
 def pytest_stage(name: str, arguments: list[str], sanitizer: str | None = None) -> Stage:
     command = [sys.executable, "-m", "pytest", "-p", "gpu_check_plugin", "-o", "pythonpath="]
     # Verbose, so that the last line names the test that hangs or that the sanitizer faults.
-    command += ["--verbose", "--no-header", "--tb=short", "--timeout=0", *arguments]
+    command += ["--verbose", "--no-header", "--tb=short", "--timeout=0"]
+    command += ["-o", "console_output_style=classic", *arguments]
     # With torch's caching allocator, an overrun would land in memory that looks valid.
     environment = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if sanitizer == "memcheck" else {}
+    if name == "nccl":
+        environment["PYSHARD_RANK_SECONDS"] = str(RANK_SECONDS)
     return Stage(name, command, environment, runs_tests=True, sanitizer=sanitizer)
 
 
@@ -171,27 +184,29 @@ def sources_digest() -> str:
     return digest([(str(path.relative_to(ROOT)), path.read_bytes()) for path in paths])
 
 
-def build(machine: Machine, *, is_forced: bool) -> bool:
-    nvcc = find_tool("nvcc")
-    toolchain = digest(nvcc, machine.architectures, sys.executable, sys.version)
+def build(machine: Machine, *, is_forced: bool, uses_nvrtc: bool) -> bool:
+    environment = {}
+    if not uses_nvrtc:
+        environment = {"CUDACXX": find_tool("nvcc"), "CUDAARCHS": machine.architectures}
+    toolchain = digest(environment, sys.executable, sys.version)
     stamp = f"{toolchain} {sources_digest()}"
     if not is_forced and SITE.is_dir() and STAMP.exists() and STAMP.read_text() == stamp:
         record("\nThe last build is current.")
         return True
     STAMP.unlink(missing_ok=True)
-    environment = {"CUDACXX": nvcc, "CUDAARCHS": machine.architectures}
-    # CMake reads those only in a new folder.
-    if not run(Stage("build", build_command(BUILD / f"cmake-{toolchain}"), environment)):
+    # CMake reads the environment only in a new folder.
+    command = build_command(BUILD / f"cmake-{toolchain}", "NVRTC" if uses_nvrtc else "ON")
+    if not run(Stage("build", command, environment)):
         return False
     STAMP.write_text(stamp)
     return True
 
 
-def build_command(folder: Path) -> list[str]:
+def build_command(folder: Path, cuda_mode: str) -> list[str]:
     command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "."]
     command += ["--no-build-isolation", "--upgrade", f"--target={SITE}"]
     command += [f"--config-settings=build-dir={folder}"]
-    command += ["--config-settings=cmake.define.PYSHARD_CUDA=ON"]
+    command += [f"--config-settings=cmake.define.PYSHARD_CUDA={cuda_mode}"]
     return command
 
 
@@ -199,7 +214,7 @@ def probe_stage() -> Stage:
     return Stage("probe", [sys.executable, str(TOOLS / "gpu_probe.py"), str(SITE)])
 
 
-def start(stage: Stage) -> subprocess.Popen[str]:
+def start(stage: Stage) -> subprocess.Popen[bytes]:
     # The built package must come before the checkout's, which may have another extension.
     path = [str(SITE), str(ROOT), str(TOOLS), os.environ.get("PYTHONPATH", "")]
     environment = os.environ | stage.environment
@@ -225,24 +240,28 @@ def start(stage: Stage) -> subprocess.Popen[str]:
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
         start_new_session=True,  # So that the ranks of a test can be stopped with it.
     )
 
 
-def stop(process: subprocess.Popen[str]) -> None:
+def stop(process: subprocess.Popen[bytes]) -> None:
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
 
 
-def relay(process: subprocess.Popen[str], all_passed: threading.Event) -> None:
+def relay(process: subprocess.Popen[bytes], all_passed: threading.Event) -> None:
+    """Pass output on without waiting for a line's end, so that a test is named while it runs."""
     assert process.stdout is not None
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    unfinished = ""
     with process.stdout:
-        for line in process.stdout:
-            record(line.rstrip("\n"), is_shown=not PASSED_TEST.fullmatch(line))
-            if ALL_PASSED.fullmatch(line):
+        while chunk := os.read(process.stdout.fileno(), 1 << 16):
+            record(text := decoder.decode(chunk), end="")
+            *lines, unfinished = (unfinished + text).split("\n")
+            if any(map(ALL_PASSED.fullmatch, lines)):
                 all_passed.set()
+    if unfinished:
+        record("")
 
 
 def run(stage: Stage, seconds: float = STAGE_SECONDS) -> bool:
@@ -291,6 +310,11 @@ def main(arguments: list[str]) -> int:
     parser.add_argument(
         "--part", type=part_of_tests, default="1/1", metavar="K/N", help="of each stage's tests"
     )
+    parser.add_argument(
+        "--nvrtc",
+        action="store_true",
+        help="build without nvcc, so that NVRTC compiles the kernels",
+    )
     options = parser.parse_args(arguments)
     names, stages = options.stages, pytest_stages(options.part)
     for name in names:
@@ -299,12 +323,13 @@ def main(arguments: list[str]) -> int:
     if names:
         stages = [stage for stage in stages if any(is_named(stage, name) for name in names)]
 
-    require_packages()
+    require_packages(uses_nvrtc=options.nvrtc)
     machine = describe_machine()
     if any(stage.sanitizer for stage in stages):
         find_tool("compute-sanitizer")
     record(f"\n==== {machine.heading}")
-    if not build(machine, is_forced="build" in names) or not run(probe_stage()):
+    is_built = build(machine, is_forced="build" in names, uses_nvrtc=options.nvrtc)
+    if not is_built or not run(probe_stage()):
         record("\ngpu-check FAILED, and ran no tests.")
         return 1
     failed = [stage.name for stage in stages if not run(stage)]
@@ -313,7 +338,8 @@ def main(arguments: list[str]) -> int:
         return 1
     ran = ", ".join(["probe", *(stage.name for stage in stages)])
     share = "" if options.part == "1/1" else f" part {options.part} of"
-    record(f"\ngpu-check passed{share}: {ran}. See {RESULTS}")
+    compiler = " with NVRTC" if options.nvrtc else ""
+    record(f"\ngpu-check passed{compiler}{share}: {ran}. See {RESULTS}")
     return 0
 
 

@@ -1,6 +1,7 @@
 """pytest as gpu_check.py runs it: a skip fails, so does an empty run, and failures show at once.
 
-The one thing excused is the lack of another framework. What needs it is left out, and named.
+Each test is shown with its time. The one thing excused is the lack of another framework. What needs
+it is left out, and named.
 """
 
 import re
@@ -42,12 +43,16 @@ class Rules:
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
         self.passed = 0
+        self.seconds = 0.0  # Of the current test, with its set-up.
         self.is_success = False
 
+    @property
+    def terminal(self) -> Any:
+        return self.config.pluginmanager.get_plugin("terminalreporter")
+
     def say(self, text: str) -> None:
-        terminal: Any = self.config.pluginmanager.get_plugin("terminalreporter")
-        terminal.write_line(text)
-        terminal.flush()
+        self.terminal.write_line(text)
+        self.terminal.flush()
 
     def pytest_pycollect_makemodule(self, module_path: Path, parent: pytest.Collector) -> Module:
         return Module.from_parent(parent, path=module_path)
@@ -83,6 +88,9 @@ class Rules:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None, None, None]:
         yield  # After the line that names the test.
+        self.seconds = report.duration + (0 if report.when == "setup" else self.seconds)
+        if report.when == "call":
+            self.terminal.write(f" in {self.seconds:.1f} s", flush=True)
         if report.failed:
             self.say(report.longreprtext)
             for title, text in report.sections:

@@ -1,9 +1,16 @@
 """For gpu_check.py: fails, with CUDA's error, unless the build in a folder runs on every GPU."""
 
 import sys
+import time
 from pathlib import Path
 
-from pyshard import _C
+from pyshard import _C, devices
+
+
+def load_all_kernels(index: int) -> None:
+    began = time.monotonic()
+    count = len(_C.load_all_kernels(index))
+    print(f"{count} kernels were compiled and loaded in {time.monotonic() - began:.0f} s.")
 
 
 def main(site: Path) -> None:
@@ -20,10 +27,12 @@ def main(site: Path) -> None:
         sys.exit("pyshard finds no GPU.")
     for index, name in enumerate(names):
         try:
-            _C.probe(index)
+            devices.probe(index)
+            if _C.uses_nvrtc():
+                load_all_kernels(index)
         except RuntimeError as error:
             sys.exit(f"pyshard's kernels do not load on cuda:{index}, {name}: {error}")
-        print(f"pyshard's kernels load on cuda:{index}, {name}.")
+        print(f"pyshard's kernels, from {devices.cuda_compiler()}, load on cuda:{index}, {name}.")
 
 
 if __name__ == "__main__":
