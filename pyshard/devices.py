@@ -1,7 +1,10 @@
 """Whether our kernels run on a device. Where they cannot, the framework's own operators do."""
 
+import ctypes
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 from pyshard import _C
 from pyshard.errors import warn
@@ -28,7 +31,7 @@ def cuda_build() -> str:
 def cuda_compiler() -> str:
     """Name the compiler of kernels that work, such as "nvcc 13.0" or "NVRTC 12.6"."""
     name, version = ("NVRTC", _load_nvrtc()) if _C.uses_nvrtc() else ("nvcc", _C.cuda_version())
-    return f"{name} {version // 1000}.{version % 1000 // 10}"
+    return f"{name} {_dotted(version)}"
 
 
 def probe(index: int) -> None:
@@ -46,7 +49,17 @@ def _load_nvrtc() -> int:
     """
     from cuda.pathfinder import load_nvidia_dynamic_lib
 
-    return _C.load_nvrtc(str(load_nvidia_dynamic_lib("nvrtc").abs_path))
+    path = Path(str(load_nvidia_dynamic_lib("nvrtc").abs_path))
+    version = _C.load_nvrtc(str(path))
+    # NVRTC opens this by name, and 13.0's wheel does not look in its own folder. If it is not
+    # there, NVRTC may find it elsewhere, or says so when it compiles.
+    with suppress(OSError):
+        ctypes.CDLL(str(path.with_name(f"libnvrtc-builtins.so.{_dotted(version)}")))
+    return version
+
+
+def _dotted(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"
 
 
 @cache

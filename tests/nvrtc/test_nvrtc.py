@@ -158,6 +158,14 @@ def test_info_says_which_way_each_card_gets_its_kernels():
     assert "cuda:1 (fake sm_61): plain operators" in shown
 
 
+@in_own_process
+def test_nvrtcs_builtins_are_loaded_for_it_since_some_wheels_cannot_find_their_own():
+    machine_with(90)
+    assert "libnvrtc-builtins" not in Path("/proc/self/maps").read_text()
+    devices.cuda_compiler()
+    assert "libnvrtc-builtins" in Path("/proc/self/maps").read_text()
+
+
 def check_fallback(reason, remedy):
     with pytest.warns(PyshardWarning, match=f"plain operators.*{reason}.*{remedy}") as caught:
         whole, _, results = reshard_on(0)
