@@ -37,7 +37,7 @@ add_library(engine OBJECT
   csrc/cpu/threads.cpp
   csrc/dispatch.cpp)
 target_include_directories(engine PUBLIC csrc)
-target_link_libraries(engine PUBLIC Threads::Threads)
+target_link_libraries(engine PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 # Otherwise a loop with a square root, a comparison or a sum in it is not vectorized.
 target_compile_options(engine PRIVATE -fno-math-errno -fno-trapping-math -fopenmp-simd)
 

@@ -16,8 +16,13 @@ void run(const Pass& pass, const Queue& queue) {
   if (size.items == 0) return;
   if (queue.device != kHost) return cuda::run(pass, {queue.device, queue.stream});
   const cpu::Kernels& kernels = cpu::selected_kernels();
-  cpu::parallel_for(size.items, cpu::threads_for(size.items * size.item_bytes, queue.threads),
-                    [&](int64_t begin, int64_t end) { kernels.run(pass, begin, end); });
+  const int threads = cpu::threads_for(size.items * size.item_bytes, queue.threads);
+  const auto work = [&](int64_t begin, int64_t end) { kernels.run(pass, begin, end); };
+  // The first centres follow no product, and must not start a team: that would not survive a fork.
+  if (queue.openmp && !std::holds_alternative<DrawCentres>(pass)) {
+    return cpu::parallel_for_beside_openmp(size.items, threads, queue.threads, work);
+  }
+  cpu::parallel_for(size.items, threads, work);
 }
 
 }  // namespace pyshard

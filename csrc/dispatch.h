@@ -13,6 +13,7 @@ struct Queue {
   int device;        // A CUDA ordinal, or kHost.
   uintptr_t stream;  // For a GPU.
   int threads;       // For the host: at most this many.
+  bool openmp;       // Whether they are the framework's OpenMP team, for a pass.
 };
 
 void run(const Batch& batch, const Queue& queue);

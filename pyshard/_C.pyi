@@ -45,7 +45,10 @@ class View:
 class Queue:
     """Where work runs: on a CUDA device's stream, or on the host's threads, by default all."""
 
-    def __init__(self, device: int = -1, stream: int = 0, threads: int | None = None) -> None: ...
+    def __init__(
+        self, device: int = -1, stream: int = 0, threads: int | None = None, openmp: bool = False
+    ) -> None:
+        """With `openmp`, passes run on the framework's own threads, which are that many."""
 
 def move(
     sources: Sequence[View], targets: Sequence[View], runs: Sequence[Run], queue: Queue

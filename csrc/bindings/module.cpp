@@ -14,13 +14,13 @@ namespace {
 namespace py = pybind11;
 
 void bind_queue(py::module_& module) {
-  const auto make = [](int device, uintptr_t stream, std::optional<int> threads) {
+  const auto make = [](int device, uintptr_t stream, std::optional<int> threads, bool openmp) {
     if (!threads) threads = device == kHost ? cpu::thread_limit() : 1;
-    return Queue{device, stream, *threads};
+    return Queue{device, stream, *threads, openmp};
   };
   py::class_<Queue>(module, "Queue")
       .def(py::init(make), py::arg("device") = kHost, py::arg("stream") = 0,
-           py::arg("threads") = py::none());
+           py::arg("threads") = py::none(), py::arg("openmp") = false);
 }
 
 void bind_cpu(py::module_& module) {

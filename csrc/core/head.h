@@ -209,8 +209,8 @@ struct Exponentiate {
 struct ProjectCentres {
   Precision precision;
   int64_t first_slot, count, width;
-  const void *centres, *inverse_norms, *d_loss, *largest, *common;
-  void *product, *row_norms;
+  const void *product, *inverse_norms, *d_loss, *largest, *common;
+  void *centres, *row_norms;
   // For 16-bit products.
   float* factors;
   int64_t* label_places;

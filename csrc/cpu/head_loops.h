@@ -170,8 +170,8 @@ void project_centres(const ProjectCentres pass, int64_t begin, int64_t end) {
   const Real of_product = *row_of<Real>(pass.d_loss) * *row_of<Real>(pass.largest);
   const Real* common = row_of<Real>(pass.common);
   for (int64_t i = begin; i < end; ++i) {
-    const Narrow* centre = row_of<Narrow>(pass.centres, i, width);
-    Narrow* product = row_of<Narrow>(pass.product, i, width);
+    Narrow* centre = row_of<Narrow>(pass.centres, i, width);
+    const Narrow* product = row_of<Narrow>(pass.product, i, width);
     const auto d_unit = [&](int64_t k) {
       return of_product * widened(product[k]) + (kHasCommon ? common[k] : -Real(0));
     };
@@ -180,7 +180,7 @@ void project_centres(const ProjectCentres pass, int64_t begin, int64_t end) {
         Lanes{}.sum(width, [&](int64_t k) { return d_unit(k) * widened(centre[k]); });
     const Real squares = Lanes{}.sum(width, [&](int64_t k) {
       const Real tangent = d_unit(k) - radial * widened(centre[k]);
-      if constexpr (sizeof(Narrow) > 2) product[k] = tangent * inverse;
+      if constexpr (sizeof(Narrow) > 2) centre[k] = tangent * inverse;
       return tangent * tangent;
     });
     pass.record(i, inverse, of_product, radial, squares);

@@ -1,5 +1,6 @@
 #include "cpu/threads.h"
 
+#include <dlfcn.h>
 #include <pthread.h>
 #include <sched.h>
 
@@ -133,6 +134,23 @@ class Pool {
 Pool* pool = new Pool;
 [[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
 
+// What `#pragma omp parallel` calls. GCC's, LLVM's and Intel's runtimes all have it.
+using OpenMpParallel = void(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+
+// The framework has loaded it by the first call. Linking our own could start a second team.
+OpenMpParallel* openmp_parallel() {
+#ifdef __SANITIZE_THREAD__
+  return nullptr;  // The sanitizer cannot see that runtime's barriers.
+#else
+  static void* const address = dlsym(RTLD_DEFAULT, "GOMP_parallel");
+  return reinterpret_cast<OpenMpParallel*>(address);
+#endif
+}
+
+Job job_for(int64_t count, int threads, const Work& work) {
+  return {work, count, std::max<int64_t>(1, count / (threads * kSharesPerThread)), threads - 1};
+}
+
 }  // namespace
 
 int thread_limit() {
@@ -148,8 +166,16 @@ int threads_for(int64_t bytes, int limit) {
 
 void parallel_for(int64_t count, int threads, const Work& work) {
   if (threads <= 1 || count <= 1) return work(0, count);
-  Job job{work, count, std::max<int64_t>(1, count / (threads * kSharesPerThread)), threads - 1};
+  Job job = job_for(count, threads, work);
   pool->run(job);
+  if (job.failure) std::rethrow_exception(job.failure);
+}
+
+void parallel_for_beside_openmp(int64_t count, int threads, int team_size, const Work& work) {
+  if (threads <= 1 || !openmp_parallel()) return parallel_for(count, threads, work);
+  Job job = job_for(count, threads, work);
+  // The whole team, since asking for fewer would end the others' threads.
+  openmp_parallel()([](void* data) { static_cast<Job*>(data)->drain(); }, &job, team_size, 0);
   if (job.failure) std::rethrow_exception(job.failure);
 }
 

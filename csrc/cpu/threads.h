@@ -20,4 +20,8 @@ using Work = std::function<void(int64_t begin, int64_t end)>;
 // own. Any number of threads may call this at once.
 void parallel_for(int64_t count, int threads, const Work& work);
 
+// The same on the process's OpenMP team of that size, if it has loaded a runtime. A framework's
+// threads spin for a while after each matrix product, and would take the cores from our own.
+void parallel_for_beside_openmp(int64_t count, int threads, int team_size, const Work& work);
+
 }  // namespace pyshard::cpu

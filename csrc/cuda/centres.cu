@@ -64,8 +64,8 @@ __global__ void __launch_bounds__(kBlock) project_kernel(const __grid_constant__
     return of_product * widened(both.product.at[e]) + (common ? common[k * N + e] : 0);
   };
   for (int64_t i = warp_number(); i < p.count; i += warp_count()) {
-    const Narrow* centre = row_of<Narrow>(p.centres, i, width);
-    Narrow* product = row_of<Narrow>(p.product, i, width);
+    Narrow* centre = row_of<Narrow>(p.centres, i, width);
+    const Narrow* product = row_of<Narrow>(p.product, i, width);
     const auto row = hold<Warp, kHeld<N>>(width / N, [=](int k) {
       return Both{load_pack<Narrow, N>(centre + k * N), load_pack<Narrow, N>(product + k * N)};
     });
@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(kBlock) project_kernel(const __grid_constant__
         squares += tangent * tangent;
         if constexpr (sizeof(Narrow) > 2) gradient.at[e] = tangent * inverse;
       }
-      if constexpr (sizeof(Narrow) > 2) store_pack(product + k * N, gradient);
+      if constexpr (sizeof(Narrow) > 2) store_pack(centre + k * N, gradient);
     });
     squares = Warp::reduce(squares, Sum{});
     if (lane_number() == 0) p.record(i, inverse, of_product, radial, squares);

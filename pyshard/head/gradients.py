@@ -39,7 +39,8 @@ class _CentresPart:
         self._work, self._saved, self._totals, self._upstream = work, saved, totals, upstream
         step, backend = work.step, work.step.backend
         self.weighed = backend.empty([work.batch_size, work.width], step.narrow)
-        self._products = step.allocate.products([tiles.padded(work.slots), work.width], step.narrow)
+        rows = tiles.padded(work.slots) if work.is_factored else work.widest
+        self._products = step.allocate.products([rows, work.width], step.narrow)
         self._row_norms = backend.empty([work.slots], step.real)
         # From label smoothing, the same for every unit centre.
         self._common = None
@@ -61,7 +62,8 @@ class _CentresPart:
 
     def add_tile(self, tile: Tile, centres: Array, exponentials: Array) -> None:
         """`weighed` must be this tile's."""
-        backend, product = self._work.step.backend, self._work.part(self._products, tile)
+        work, backend = self._work, self._work.step.backend
+        product = work.part(self._products, tile, of_all=work.is_factored)
         backend.multiply(exponentials, self.weighed, product, transposed="left")
         backend.run(
             passes.ProjectCentres(
@@ -81,7 +83,9 @@ class _CentresPart:
     def finish(self) -> CentreGradient:
         work, rows = self._work, None
         if self._factored is None:
-            rows = self._products[: work.slots] if work.slots else self._products
+            # Through `data`, so that autograd does not take a change of them for one of `saved`.
+            centres = self._saved.centres.data
+            rows = centres[: work.slots] if work.slots else centres
         work.step.backend.run(
             passes.AddOwnGradient(
                 weight=self._saved.weight,
@@ -115,21 +119,22 @@ def backward(
     of_embeddings: bool,
     of_centres: bool,
 ) -> tuple[Array | None, CentreGradient | None]:
-    """This rank's share of every embedding's gradient, and the gradient of its centres.
-
-    It changes nothing that a second call would need.
-    """
+    """This rank's share of every embedding's gradient, and the gradient of its centres."""
     step, shape = work.step, [work.batch_size, work.width]
     backend = step.backend
     d_units = backend.empty(shape, step.real) if of_embeddings else None
     if work.batch_size == 0 or not (of_embeddings or of_centres):
         return d_units, _zeros(work) if of_centres else None
 
+    has_centres = work.keeps_centres and not work.are_centres_overwritten
+    if work.are_centres_overwritten:  # By an earlier call's gradient.
+        saved = saved._replace(centres=step.allocate.centres(saved.centres.shape, step.narrow))
+    work.are_centres_overwritten |= of_centres and not work.is_factored
     product = backend.empty(shape, step.narrow) if of_embeddings and work.all else None
     centres_part = _CentresPart(work, saved, totals, upstream) if of_centres else None
     spare = work.spare_logits()
     for tile in work.all:
-        centres = work.centres(tile, saved) if work.keeps_centres else work.gather(tile, saved)
+        centres = work.centres(tile, saved) if has_centres else work.gather(tile, saved)
         exponentials = work.logits(tile, saved, spare)
         if tile.number >= work.kept_tiles:
             work.exponentiate(tile, saved, totals.slots, centres, exponentials, None)

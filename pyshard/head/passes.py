@@ -255,7 +255,7 @@ class FactoredGradient:
 class ProjectCentres:
     """From the gradient of a tile's unit centres, `d_loss * largest * product + common`, to theirs.
 
-    That takes the place of a real `product`. For a 16-bit one it goes into `factored`. A row's norm
+    That takes the place of real `centres`, or for 16-bit ones goes into `factored`. A row's norm
     is finite only if the row is, so checking and clipping need not read the rows.
     """
 

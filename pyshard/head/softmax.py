@@ -96,22 +96,21 @@ class Tiles:
         self.all = tiles.cut(self.slots, batch_size, self.width, step.backend.is_host)
         self.widest = self.all[0].padded if self.all else 0
         self.is_factored = step.trains_centres and step.narrow != step.real
-        # A factored gradient holds them all. Real ones would take as much memory as the gradient,
-        # and beside real products, gathering them again costs little.
-        self.keeps_centres = self.is_factored or len(self.all) == 1
+        # That takes no more memory than the gradient, which is made of them or in their place.
+        self.keeps_centres = step.trains_centres or len(self.all) == 1
+        self.are_centres_overwritten = False
 
         room = step.logit_budget // ITEMSIZE[step.narrow] if step.has_backward else 0
         kept = [tile for tile in self.all if (tile.start + tile.padded) * batch_size <= room]
         self.kept_tiles, self.kept_slots = len(kept), sum(tile.padded for tile in kept)
 
-    def part(self, rows: Array, tile: Tile) -> Array:
-        """The tile's, of an array with a row for every slot."""
-        return rows if len(self.all) == 1 else rows[tile.start : tile.start + tile.padded]
+    def part(self, rows: Array, tile: Tile, *, of_all: bool) -> Array:
+        """The tile's rows of an array that is either for all tiles, or for each in turn."""
+        start = tile.start if of_all else 0
+        return rows if tile.padded == rows.shape[0] else rows[start : start + tile.padded]
 
     def centres(self, tile: Tile, saved: Saved) -> Array:
-        if self.keeps_centres:
-            return self.part(saved.centres, tile)
-        return saved.centres if tile.padded == self.widest else saved.centres[: tile.padded]
+        return self.part(saved.centres, tile, of_all=self.keeps_centres)
 
     def gather(self, tile: Tile, saved: Saved) -> Array:
         """The tile's unit centres."""

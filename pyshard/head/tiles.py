@@ -7,7 +7,7 @@ from typing import NamedTuple
 ALIGNMENT = 64
 # Elements in a tile of logits, or of centres. A processor wants them in its cache, and a GPU wants
 # few launches.
-_HOST_ELEMENTS = 1 << 20
+_HOST_ELEMENTS = 1 << 21
 _DEVICE_ELEMENTS = 1 << 27
 _MIN_CLASSES = 1024
 # A sum of this many products of numbers up to 1 cannot overflow float16. A GPU's block also holds
@@ -34,7 +34,8 @@ def cut(slots: int, batch_size: int, width: int, is_host: bool) -> list[Tile]:
         return []
     elements = _HOST_ELEMENTS if is_host else _DEVICE_ELEMENTS
     widest = elements // max(batch_size, width) // ALIGNMENT * ALIGNMENT
-    widest = min(max(widest, _MIN_CLASSES), _MAX_CLASSES)
+    # On a processor, rows that are a power of two apart compete for the same sets of its cache.
+    widest = min(max(widest, _MIN_CLASSES) | (ALIGNMENT if is_host else 0), _MAX_CLASSES)
     found = []
     for number, start in enumerate(range(0, slots, widest)):
         size = min(widest, slots - start)

@@ -43,6 +43,10 @@ def written_natively(tensor: Tensor) -> Iterator[Tensor]:
     TORCH.mark_written(tensor)
 
 
+def _host_queue() -> _C.Queue:
+    return _C.Queue(HOST, threads=torch.get_num_threads(), openmp=True)
+
+
 class TorchBackend:
     """A `pyshard.head.backend.Backend`. Autograd gives a backward pass its forward's stream."""
 
@@ -51,8 +55,7 @@ class TorchBackend:
         self.is_host = device.type == "cpu"
         self._queue: _C.Queue | None = None
         if devices.has_kernels(device.type, device.index):
-            threads = torch.get_num_threads()
-            self._queue = _C.Queue(HOST, 0, threads) if self.is_host else TORCH.queue(device.index)
+            self._queue = _host_queue() if self.is_host else TORCH.queue(device.index)
         self.runs_ahead = self._queue is not None and not self.is_host
 
     def empty(self, shape: Sequence[int], dtype: str) -> Tensor:

@@ -59,6 +59,7 @@ def test_a_build_without_cuda(monkeypatch, capsys):
 
     expected = train("cpu")
     monkeypatch.setattr(_C, "cuda_version", lambda: 0)
+    monkeypatch.setattr(_C, "uses_nvrtc", lambda: False)
     monkeypatch.setattr(_C, "why_no_cuda", lambda: "no nvcc was found")
     monkeypatch.setattr(_C, "cuda_devices", refuse)
     monkeypatch.delattr(_C, "run_pass")

@@ -106,9 +106,9 @@ def test_a_second_backward_pass_gives_the_same_gradients(place, is_16_bit):
     with torch.autocast(place, torch.bfloat16, enabled=is_16_bit):
         loss = head(*batch(5, 8, 300, device=place))
     loss.backward(retain_graph=True)
-    first = head.weight.grad + 0
+    first = head.weight.grad.mul_(3) + 0
     loss.backward()
-    assert_close(head.weight.grad + 0, 2 * first)
+    assert_close(head.weight.grad + 0, 4 / 3 * first)
 
 
 def test_a_gradients_memory_is_reused_only_once_nobody_holds_it():

@@ -32,7 +32,7 @@ def project_centres(work: passes.ProjectCentres) -> None:
     rows = vectors.tangent(d_units, units, inverses)
     work.row_norms[tile] = vectors.norms(rows)
     if work.factored is None:
-        work.product[: work.count] = rows
+        work.centres[: work.count] = rows
         return
     factors = [inverses * of_product, -inverses * vectors.dot(d_units, units)]
     work.factored.factors[tile] = torch.stack(factors, 1)
