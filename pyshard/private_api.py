@@ -189,19 +189,33 @@ class _ForGradScalerAlone:
     """Lightning takes the same answer to mean that it may neither unscale nor clip, and raises."""
 
     def __get__(self, optimizer: Any, kind: Any = None) -> bool:
-        asker = sys._getframe(1).f_globals.get("__name__")
-        return asker == "torch.amp.grad_scaler" and bool(optimizer._is_on_gpu())
+        if sys._getframe(1).f_globals.get("__name__") != "torch.amp.grad_scaler":
+            return False
+        # Accelerate holds its scheduler back unless its wrapper of `step` is called.
+        is_watched = getattr(optimizer.step, "__module__", "") == "accelerate.optimizer"
+        return not is_watched and bool(optimizer._is_on_gpu())
 
 
 class TakesFoundInf:
-    """For an optimizer that on a GPU takes `found_inf` and `grad_scale`, as the fused ones do.
+    """For an optimizer that on a GPU takes GradScaler's `found_inf`, as the fused ones do.
 
-    GradScaler then calls `step` without waiting to see whether it should.
+    GradScaler then calls `step` without waiting to see whether it should. The `grad_scale` that it
+    hands over is applied at once, so that hooks and subclasses see unscaled gradients.
     """
 
     _step_supports_amp_scaling = _ForGradScalerAlone()
 
+    def _take_grad_scale(self, scale: "Tensor | None") -> None:
+        if scale is not None:
+            self._unscale(scale)
+
+    # With no getter, so that torch's own step finds none.
+    grad_scale = property(fset=_take_grad_scale, fdel=lambda self: None)
+
     def _is_on_gpu(self) -> bool:
+        raise NotImplementedError
+
+    def _unscale(self, scale: "Tensor") -> None:
         raise NotImplementedError
 
 

@@ -140,8 +140,11 @@ def test_grad_scaler_hands_over_its_findings_and_lightning_may_still_clip(is_on_
         def _is_on_gpu(self):
             return is_on_gpu
 
+        def _unscale(self, scale):
+            self.scale = scale
+
         def step(self):
-            return self.found_inf.item(), self.grad_scale.item()
+            return self.found_inf.item(), self.scale.item()
 
     optimizer = Spy([weight := nn.Parameter(torch.ones(1))])
     scaler = torch.amp.GradScaler("cpu", 8)

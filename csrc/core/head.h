@@ -50,21 +50,24 @@ struct SampledCentres {
   // For a slot of padding, it is `num_classes`.
   PYSHARD_INLINE int64_t class_of(int64_t slot) const { return index ? index[slot] : slot; }
 
-  // Null for a slot of padding.
+  PYSHARD_INLINE bool is_padding(int64_t slot) const { return class_of(slot) == num_classes; }
+
   template <class Stored>
   PYSHARD_INLINE const Stored* row(int64_t slot) const {
-    const int64_t number = class_of(slot);
-    return number < num_classes ? row_of<Stored>(weight, number, width) : nullptr;
+    return row_of<Stored>(weight, class_of(slot), width);
   }
 };
 
 // What stands in place of a sample's slot, if its class is none of this rank's.
 constexpr int64_t kOtherRank = -1, kIgnored = -2, kWrongLabel = -3;
 
-// Column `k`'s part in the checksum of a centre, whose parts can be added in any order.
+// Column `k`'s part in the checksum of a centre, whose parts can be added in any order. The square
+// keeps changes of sign, or of order, from cancelling.
 template <class Stored>
 PYSHARD_INLINE uint64_t checksum_term(Stored value, int k) {
-  return uint64_t{bit_cast<uint32_t>(to_float(value))} * static_cast<uint32_t>(2 * k + 1);
+  const uint32_t bits =
+      bit_cast<uint32_t>(to_float(value)) ^ static_cast<uint32_t>(k) * 0x9e3779b1u;
+  return uint64_t{bits} * bits;
 }
 
 enum Statistic { kPeak, kSum, kCosine, kCosineSum, kBest, kClassHigh, kClassLow, kStatistics };
@@ -158,6 +161,10 @@ struct GatherCentres {
   int64_t* checksums;
 
   Size size() const { return {padded, 8 * centres.width}; }
+
+  PYSHARD_INLINE bool has_centre(int64_t i) const {
+    return i < count && !centres.is_padding(first_slot + i);
+  }
 };
 
 struct Exponentiate {

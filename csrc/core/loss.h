@@ -205,6 +205,7 @@ PYSHARD_INLINE void run_whole(const CrossEntropy& p, const Team& team) {
   const Real total = team.sum(p.samples, [&](int64_t i) {
     if (is_faulty || !p.is_counted(i)) {
       for (int row = kSampleLoss; row < kResults; ++row) p.results.at<Real>(Result(row), i) = 0;
+      if (is_faulty) p.results.at<Real>(kSampleLoss, i) = NAN;
       return Real(0);
     }
     const Real weight = weight_of(i);

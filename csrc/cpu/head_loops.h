@@ -16,12 +16,22 @@ struct Lanes {
     for (int64_t i = 0; i < count; ++i) f(i);
   }
 
+  // With partial sums of its own. Those of a `reduction` exist only where the compiler vectorizes,
+  // and one accumulator for 512 terms has several times the rounding error.
   template <class F>
   PYSHARD_INLINE auto sum(int64_t count, F f) const {
-    decltype(f(0)) total = 0;
-#pragma omp simd reduction(+ : total)
-    for (int64_t i = 0; i < count; ++i) total += f(i);
-    return total;
+    constexpr int kParts = 32;
+    decltype(f(0)) parts[kParts] = {};
+    int64_t first = 0;
+    for (; first + kParts <= count; first += kParts) {
+      each(kParts, [&](int64_t i) { parts[i] += f(first + i); });
+    }
+    each(count - first, [&](int64_t i) { parts[i] += f(first + i); });
+#pragma GCC unroll 5
+    for (int half = kParts / 2; half > 0; half /= 2) {
+      each(half, [&](int64_t i) { parts[i] += parts[half + i]; });
+    }
+    return parts[0];
   }
 
   template <class F>
@@ -41,12 +51,16 @@ struct Lanes {
   bool is_leader() const { return true; }
 };
 
+// Not inlined: among all the passes in one function, GCC leaves some loops scalar.
+template <class Stored, class Narrow, class P>
+__attribute__((noinline)) void run_samples(const P pass, int64_t begin, int64_t end) {
+  for (int64_t i = begin; i < end; ++i) run_sample<Stored, Narrow>(pass, i, Lanes{});
+}
+
 template <class P, class = std::enable_if_t<std::is_base_of_v<SamplePass, P>>>
-void run_range(const P pass, int64_t begin, int64_t end) {
+void run_range(const P& pass, int64_t begin, int64_t end) {
   visit_precision(pass.precision, [&](auto stored, auto narrow) {
-    for (int64_t i = begin; i < end; ++i) {
-      run_sample<decltype(stored), decltype(narrow)>(pass, i, Lanes{});
-    }
+    run_samples<decltype(stored), decltype(narrow)>(pass, begin, end);
   });
 }
 
@@ -66,19 +80,19 @@ PYSHARD_INLINE void prefetch_row(const void* row, int64_t bytes) {
 constexpr int64_t kRowsAhead = 2;
 
 template <class Stored, class Narrow>
-void gather_centres(const GatherCentres pass, int64_t begin, int64_t end) {
+__attribute__((noinline)) void gather_centres(const GatherCentres pass, int64_t begin,
+                                              int64_t end) {
   using Real = RealFor<Stored>;
   const int64_t width = pass.centres.width;
-  const auto centre_at = [&](int64_t i) {
-    return i < pass.count ? pass.centres.row<Stored>(pass.first_slot + i) : nullptr;
-  };
+  const auto centre_at = [&](int64_t i) { return pass.centres.row<Stored>(pass.first_slot + i); };
   for (int64_t i = begin; i < end; ++i) {
-    if (const Stored* later = centre_at(i + kRowsAhead))
-      prefetch_row(later, width * sizeof(Stored));
+    if (pass.has_centre(i + kRowsAhead))
+      prefetch_row(centre_at(i + kRowsAhead), width * sizeof(Stored));
     Narrow* out = row_of<Narrow>(pass.out, i, width);
     Real inverse = 0;
     uint64_t checksum = 0;
-    if (const Stored* centre = centre_at(i)) {
+    if (pass.has_centre(i)) {
+      const Stored* centre = centre_at(i);
       inverse = inverse_of_norm(norm_of(Lanes{}, centre, width));
       Lanes{}.each(width,
                    [&](int64_t k) { out[k] = convert<Narrow>(widened(centre[k]) * inverse); });
@@ -164,7 +178,8 @@ void run_range(const Exponentiate& pass, int64_t begin, int64_t end) {
 }
 
 template <class Narrow, bool kHasCommon>
-void project_centres(const ProjectCentres pass, int64_t begin, int64_t end) {
+__attribute__((noinline)) void project_centres(const ProjectCentres pass, int64_t begin,
+                                               int64_t end) {
   using Real = RealFor<Narrow>;
   const int64_t width = pass.width;
   const Real of_product = *row_of<Real>(pass.d_loss) * *row_of<Real>(pass.largest);
@@ -196,7 +211,7 @@ void run_range(const ProjectCentres& pass, int64_t begin, int64_t end) {
 
 // After the first tiles, few stretches of a row have a cosine to keep.
 template <class Narrow>
-void keep_nearest(const KeepNearest pass, int64_t begin, int64_t end) {
+__attribute__((noinline)) void keep_nearest(const KeepNearest pass, int64_t begin, int64_t end) {
   using Real = RealFor<Narrow>;
   constexpr int64_t kStretch = 256;
   for (int64_t sample = begin; sample < end; ++sample) {

@@ -16,11 +16,11 @@ __global__ void __launch_bounds__(kBlock) gather_kernel(const __grid_constant__ 
   const int width = p.centres.width, packs = width / N;
   for (int64_t i = warp_number(); i < p.padded; i += warp_count()) {
     const int64_t slot = p.first_slot + i;
-    const Stored* centre = i < p.count ? p.centres.row<Stored>(slot) : nullptr;
     Narrow* out = row_of<Narrow>(p.out, i, width);
     Real inverse = 0;
     uint64_t checksum = 0;
-    if (centre) {
+    if (p.has_centre(i)) {
+      const Stored* centre = p.centres.row<Stored>(slot);
       const auto row =
           hold<Warp, kHeld<N>>(packs, [=](int k) { return load_pack<Stored, N>(centre + k * N); });
       Real squares = 0;

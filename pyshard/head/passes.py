@@ -116,7 +116,7 @@ class GatherCentres:
     out: Array  # [padded, D] narrow
     # These have an entry for every slot of the sample.
     inverse_norms: Array | None
-    checksums: Array | None  # int64: the sum of column k's bits as a float32, times 2k + 1
+    checksums: Array | None  # int64: of each stored centre's bits
 
 
 @dataclass(slots=True, kw_only=True)
@@ -184,7 +184,7 @@ class CrossEntropy:
     """The mean loss, and the rows of `results` from SAMPLE_LOSS on.
 
     A wrong label, or any rank's sample that did not fit, is a *fault*. From then until someone
-    clears `fault`, the loss is NaN, all slopes are 0, and neither `draws` nor the margin changes.
+    clears `fault`, the losses are NaN, the slopes 0, and neither `draws` nor the margin changes.
     """
 
     results: Array

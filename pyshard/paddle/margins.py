@@ -36,4 +36,6 @@ class CosFace(margins.CosFace, CombinedMargin):
 
 def native_form(margin: Margin) -> passes.Margin | None:
     """As `margins.native_form`."""
-    return None if private_api.has_paddle_hooks(margin) else margins.native_form(margin)
+    if private_api.has_paddle_hooks(margin) or type(margin).__call__ is not nn.Layer.__call__:
+        return None
+    return margins.native_form(margin)

@@ -13,6 +13,7 @@ from pyshard import _C, devices
 from pyshard.head.backend import Side
 from pyshard.resharding.frameworks import HOST, TORCH
 from pyshard.training import plain
+from pyshard.training.faults import refuse_capture
 
 _HUGE_PAGES_FROM = 4 << 20
 
@@ -31,6 +32,15 @@ def empty(shape: Sequence[int], dtype: Any, device: Any) -> Tensor:
 
 def empty_like(tensor: Tensor) -> Tensor:
     return empty(tensor.shape, tensor.dtype, tensor.device)
+
+
+def moved(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """With no wait for a GPU. The caller may overwrite a host tensor as soon as this returns."""
+    if not (tensor.is_cpu and device.type == "cuda") or tensor.requires_grad:
+        return tensor.to(device, dtype)
+    refuse_capture("its labels or weights are on the host. Keep them on the GPU")
+    pinned = torch.empty(tensor.shape, dtype=dtype, device="cpu", pin_memory=True)
+    return pinned.copy_(tensor).to(device, non_blocking=True)
 
 
 @contextmanager
@@ -69,7 +79,7 @@ class TorchBackend:
         torch.mm(left, right.T if transposed == "right" else right, out=out)
 
     def cast(self, array: Tensor, dtype: str) -> Tensor:
-        return array.to(self.device, getattr(torch, dtype), non_blocking=self.device.type == "cuda")
+        return moved(array, self.device, getattr(torch, dtype))
 
     def from_host(self, array: NDArray[Any]) -> Tensor:
         return self.cast(torch.from_numpy(array), array.dtype.name)

@@ -13,7 +13,7 @@ from pyshard.training.collectives import Ranks
 
 
 def is_dtensor(value: Any) -> bool:
-    return isinstance(value, Tensor) and hasattr(value, "placements")
+    return type(value) is not Tensor and isinstance(value, Tensor) and hasattr(value, "placements")
 
 
 def is_sharded(module: nn.Module) -> bool:

@@ -22,7 +22,7 @@ from pyshard.training.backend import TorchBackend, empty, written_natively
 from pyshard.training.batch import Gatherer
 from pyshard.training.collectives import Ranks
 from pyshard.training.ddp import require_excluded, require_excluded_in_time
-from pyshard.training.faults import faults_on, refuse_capture
+from pyshard.training.faults import faults_of, faults_on, refuse_capture
 from pyshard.training.margins import ArcFace, Margin, native_form
 from pyshard.training.placement import (
     first_ranks,
@@ -157,7 +157,9 @@ class PartialFC(HeadLayer, nn.Module):
         # Every Lightning strategy moves the module to its device before it trains.
         if self._shard.ranks.size > 1:
             warn_of_other_strategy()
-        return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+        super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+        self._draws()
+        return self
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(
@@ -213,7 +215,8 @@ class PartialFC(HeadLayer, nn.Module):
         weight, margin = self.weight.contiguous(), self.margin
         device = weight.device
         backend = TorchBackend(device)
-        faults = faults_on(device, self._shard) if backend.runs_ahead else None
+        # A head that has left its GPU must still raise what went wrong there.
+        faults = faults_on(device, self._shard) if backend.runs_ahead else faults_of(self._shard)
         draws = repeated = buffers = None
         if self.training:
             draws = self._draws()
@@ -247,7 +250,7 @@ class PartialFC(HeadLayer, nn.Module):
             batch,
             native_form(margin, buffers),
             draws=None if repeated else draws,
-            faults=faults,
+            faults=faults if backend.runs_ahead else None,
         )
         outputs = CosineSoftmax.apply(embeddings, weight, loss)  # type: ignore[no-untyped-call]
 
@@ -266,7 +269,7 @@ class PartialFC(HeadLayer, nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[f"{prefix}draw"] = self._draw.cpu()
+        destination[f"{prefix}draw"] = self._draws()
         ownership.record(destination, prefix, self._shard)
         if self._shard.ranks.size > 1:
             warn_of_other_saver()

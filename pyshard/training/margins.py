@@ -15,6 +15,7 @@ OPERATORS = margins.Operators(
     subtract=lambda x, y, factor: torch.add(x, y, alpha=-factor),
     floor_divide=torch.floor_divide,
 )
+_ADAFACE_EPSILON = 1e-3
 
 
 class Margin(margins.Margin, nn.Module):
@@ -52,7 +53,6 @@ class AdaFace(Margin):
 
     batch_mean: Tensor
     batch_std: Tensor
-    _EPS = 1e-3
 
     def __init__(
         self,
@@ -74,15 +74,17 @@ class AdaFace(Margin):
         if self.training and len(norms) > 1:
             for running, seen in ((self.batch_mean, norms.mean()), (self.batch_std, norms.std())):
                 running += torch.where(is_finite, self.momentum * (seen - running), 0)
-        quality = (self.h * (norms - self.batch_mean) / (self.batch_std + self._EPS)).clamp(-1, 1)
+        quality = (self.h * (norms - self.batch_mean) / (self.batch_std + _ADAFACE_EPSILON)).clamp(
+            -1, 1
+        )
         angles: Tensor = margins.angles_of(cosines, OPERATORS) - self.margin * quality
-        angles = angles.clamp(self._EPS, math.pi - self._EPS)
+        angles = angles.clamp(_ADAFACE_EPSILON, math.pi - _ADAFACE_EPSILON)
         return angles.cos() - self.margin * (1 + quality)
 
 
 def native_form(margin: Margin, buffers: dict[str, Tensor] | None) -> passes.Margin | None:
     """As `margins.native_form`. Any `buffers` stand in for the margin's own."""
-    if private_api.has_hooks(margin):
+    if private_api.has_hooks(margin) or type(margin).__call__ is not nn.Module.__call__:
         return None
     forward = getattr(margin.forward, "__func__", None)
     if not isinstance(margin, AdaFace) or forward is not AdaFace.forward:

@@ -23,11 +23,10 @@ from pyshard.training.placement import warn_of_other_saver
 from pyshard.training.row_gradient import RowGradient, stored
 from pyshard.training.rows import Rows
 from pyshard.training.shard import shard_of
-from pyshard.training.skipping import SkipFlag, allows_fusing, make_fusable, stacked
+from pyshard.training.skipping import SkipFlag, make_fusable, stacked
 
 Group = dict[str, Any]
 
-_FROM_SCALER = ("grad_scale", "found_inf")
 _MUST_WAIT = (
     "the optimizer must wait for the GPU. Run a few steps before the capture, leave `foreach` and "
     "`fused` unset, and keep all parameters dense and on the GPU"
@@ -101,12 +100,33 @@ class _Head(NamedTuple):
     rows: Rows
 
 
+class _Others(NamedTuple):
+    """A group's parameters that have a gradient, and are no head's."""
+
+    group: Group
+    parameters: list[Tensor]
+
+
 class ShardedOptimizer(private_api.TakesFoundInf, Optimizer):
     _stock: type[Optimizer]
     _skip: SkipFlag | None = None
+    # GradScaler sets it for the length of a step.
+    found_inf: Tensor | None = None
 
     def _is_on_gpu(self) -> bool:
         return all(each.is_cuda for group in self.param_groups for each in group["params"][:1])
+
+    @torch.no_grad()
+    def _unscale(self, scale: Tensor) -> None:
+        heads, others = self._with_gradients()
+        values = [stored(dtensors.local(p.grad)) for each in others for p in each.parameters]
+        is_fused = all(each.group["fused"] for each in others)
+        if not is_fused and any(each.dtype == torch.float16 for each in values):
+            raise ArgumentError(
+                "Attempting to unscale FP16 gradients, of which the small ones would become 0. "
+                "Keep the parameters in float32, and use autocast."
+            )
+        _scale([head.rows for head in heads], values, scale.reciprocal())
 
     def _set_default(self, unsampled: Unsampled) -> None:
         require_known(unsampled)
@@ -146,13 +166,9 @@ class ShardedOptimizer(private_api.TakesFoundInf, Optimizer):
         heads, others = self._with_gradients()
         if not heads and not others:
             return
-        gradients = [parameter.grad for parameter, _ in others]
+        gradients = [parameter.grad for each in others for parameter in each.parameters]
         values = [stored(dtensors.local(gradient)) for gradient in gradients]
-        # GradScaler sets these two, where it leaves the work to the optimizer.
-        scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        if scale is not None:
-            _scale([head.rows for head in heads], values, scale.reciprocal())
-
+        found_inf = self.found_inf
         witnesses = _witnesses(heads, values)
         backend = TorchBackend(witnesses[0].device)
         if self._skip is None or self._skip.device != backend.device:
@@ -176,30 +192,27 @@ class ShardedOptimizer(private_api.TakesFoundInf, Optimizer):
         elif skip is not None and found_inf is None:
             self._skip.poll()
 
-    def _with_gradients(self) -> tuple[list[_Head], list[tuple[Tensor, Group]]]:
+    def _with_gradients(self) -> tuple[list[_Head], list[_Others]]:
         heads, others = [], []
         for group in self.param_groups:
+            parameters = []
             for parameter in group["params"]:
                 if (gradient := parameter.grad) is None:
                     continue
                 if (shard := shard_of(parameter)) is None:
-                    others.append((parameter, group))
+                    parameters.append(parameter)
                 else:
-                    gradient = gradient.to_dense() if gradient.is_sparse else gradient
                     heads.append(_Head(parameter, shard, group, _rows_of(gradient, shard)))
+            if parameters:
+                others.append(_Others(group, parameters))
         return heads, others
 
-    def _can_skip_on(
-        self, device: torch.device, heads: list[_Head], others: list[tuple[Tensor, Group]]
-    ) -> bool:
+    def _can_skip_on(self, device: torch.device, heads: list[_Head], others: list[_Others]) -> bool:
         """Whether the host can queue the whole step, and leave it to the device to skip it."""
         for weight, _, group, _ in heads:
             if weight.device != device or self._lacks_state(weight, group):
                 return False
-        return all(
-            allows_fusing(group) and make_fusable(group, parameter, self.state.get(parameter, {}))
-            for parameter, group in others
-        )
+        return all(make_fusable(group, parameters, self.state) for group, parameters in others)
 
     def _lacks_state(self, weight: Tensor, group: Group) -> bool:
         state = self.state.get(weight, {})
@@ -207,6 +220,8 @@ class ShardedOptimizer(private_api.TakesFoundInf, Optimizer):
 
     def _update(self, head: _Head, backend: TorchBackend, skip: Tensor | None) -> None:
         weight, shard, group, rows = head
+        if weight.grad is not None and weight.grad.is_sparse:
+            rows = _rows_of(weight.grad.to_dense(), shard)
         if weight.device != backend.device:
             backend = TorchBackend(weight.device)
         is_first_step = self._lacks_state(weight, group)
@@ -261,22 +276,20 @@ class ShardedOptimizer(private_api.TakesFoundInf, Optimizer):
         """torch's own step. With `skip` it is the fused one, which takes that as `found_inf`."""
         gradients = [head.weight.grad for head in heads]
         choices = [group["fused"] for group in self.param_groups]
-        scalers = {name: vars(self)[name] for name in _FROM_SCALER if name in vars(self)}
+        found_inf = self.found_inf
         try:
             for head in heads:
                 head.weight.grad = None
             for group in self.param_groups if skip is not None else ():
                 group["fused"] = True
-            vars(self).update(grad_scale=None, found_inf=skip)
+            self.found_inf = skip
             private_api.step_without_hooks(self._stock, self)  # They have run already.
         finally:
             for head, gradient in zip(heads, gradients, strict=True):
                 head.weight.grad = gradient
             for group, choice in zip(self.param_groups, choices, strict=True):
                 group["fused"] = choice
-            for name in _FROM_SCALER:
-                vars(self).pop(name, None)
-            vars(self).update(scalers)
+            self.found_inf = found_inf
 
 
 def _witnesses(heads: list[_Head], others: list[Tensor]) -> list[Tensor]:
@@ -284,7 +297,7 @@ def _witnesses(heads: list[_Head], others: list[Tensor]) -> list[Tensor]:
     found = []
     for head in heads:
         found += head.rows.witnesses()
-        if (faults := faults_of(head.shard)) is not None:
+        if head.weight.is_cuda and (faults := faults_of(head.shard)) is not None:
             found.append(faults.flag[0])
     if others:
         wide = [values.float() if values.dtype == torch.float16 else values for values in others]

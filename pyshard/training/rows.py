@@ -53,7 +53,8 @@ class Rows:
     def values(self) -> Tensor:
         values = self._values
         if isinstance(values, FactoredGradient):
-            values = expand(values, TorchBackend(self._like.device))
+            with torch.inference_mode(False):  # They are kept, and changed outside it.
+                values = expand(values, TorchBackend(self._like.device))
         assert isinstance(values, Tensor)
         if self._factor is not None:
             values.mul_(self._factor)

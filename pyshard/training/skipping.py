@@ -1,6 +1,6 @@
 """Skipping an optimizer's step on all ranks, without the host having to know that it is skipped."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from pyshard.training.backend import TorchBackend
 from pyshard.training.collectives import Ranks
 from pyshard.training.faults import mirrored
 
+_PLAIN_TYPES = (nn.Parameter, Tensor)
 _FUSED_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
@@ -73,33 +74,41 @@ def _layout(tensor: Tensor) -> torch.memory_format | None:
     return torch.channels_last if tensor.is_contiguous(memory_format=torch.channels_last) else None
 
 
-def make_fusable(group: dict[str, Any], parameter: Tensor, state: dict[str, Any]) -> bool:
-    """Whether torch's fused step, which can skip on the device, can take this parameter now.
+def _is_fusable(parameter: Tensor, gradient: Any) -> bool:
+    """But for their layouts."""
+    return (
+        type(parameter) in _PLAIN_TYPES
+        and type(gradient) is Tensor
+        and parameter.is_cuda
+        and not gradient.is_sparse
+        and (dtype := parameter.dtype) is gradient.dtype
+        and dtype in _FUSED_DTYPES
+    )
 
-    Its state is brought into the form which that needs. Missing state is left to a step that waits:
-    the fused SGD would keep a momentum of garbage if its first step were skipped.
+
+def make_fusable(
+    group: dict[str, Any], parameters: list[Tensor], states: Mapping[Tensor, Any]
+) -> bool:
+    """Whether torch's fused step, which can skip on the device, can take these parameters now.
+
+    Their state is brought into the form which that needs. Missing state is left to a step that
+    waits: the fused SGD would keep a momentum of garbage if its first step were skipped.
     """
-    gradient = parameter.grad
-    assert gradient is not None
-    is_plain = type(parameter) in (nn.Parameter, Tensor) and type(gradient) is Tensor
-    if not (is_plain and parameter.is_cuda and gradient.layout == torch.strided):
-        return False
-    layout = _layout(parameter)
-    if layout is None or _layout(gradient) != layout:
-        return False
-    if gradient.dtype != parameter.dtype or parameter.dtype not in _FUSED_DTYPES:
-        return False
-    for name in updates.state_names(group):
-        if (value := state.get(name)) is None:
-            return False
-        if _layout(value) != layout:
-            state[name] = value.contiguous(memory_format=layout)
-    if "betas" in group and state["step"].device != parameter.device:
-        state["step"] = state["step"].to(parameter.device, torch.float32)
-    return True
-
-
-def allows_fusing(group: dict[str, Any]) -> bool:
-    """Unless the user has chosen another of torch's ways to step."""
     is_left_open = group["fused"] is None and group["foreach"] is None
-    return bool(group["fused"]) or (is_left_open and not group["differentiable"])
+    if not (group["fused"] or (is_left_open and not group["differentiable"])):
+        return False  # The user has chosen another of torch's ways to step.
+    names, counts_steps = updates.state_names(group), "betas" in group
+    for parameter in parameters:
+        gradient, state = parameter.grad, states.get(parameter, {})
+        if gradient is None or not _is_fusable(parameter, gradient):
+            return False
+        if (layout := _layout(parameter)) is None or _layout(gradient) is not layout:
+            return False
+        for name in names:
+            if (value := state.get(name)) is None:
+                return False
+            if _layout(value) is not layout:
+                state[name] = value.contiguous(memory_format=layout)
+        if counts_steps and not state["step"].is_cuda:
+            state["step"] = state["step"].to(parameter.device, torch.float32)
+    return True

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -197,6 +198,65 @@ def test_what_the_scaler_has_found_stops_the_step_even_if_it_is_clipped_away():
     nn.utils.clip_grad_value_(run.parameters, 1)
     run.scaler.step(run.optimizer)
     assert_close(run.state(), before, rtol=0, atol=0)
+
+
+def test_a_hook_sees_unscaled_gradients_and_float16_ones_are_refused():
+    norms = []
+    for scaled in (False, True):
+        run = Run(scaled=scaled, clips=False)
+        run.optimizer.register_step_pre_hook(
+            lambda *_, run=run: norms.append(optim.clip_grad_norm_(run.parameters, 5))
+        )
+        run.step(run.batch())
+    assert_close(*norms)
+    run.optimizer.add_param_group({"params": nn.Parameter(run.backbone.bias.detach().half())})
+    (half,) = run.optimizer.param_groups[1]["params"]
+    half.grad = torch.ones_like(half)
+    with pytest.raises(ValueError, match="unscale FP16"):
+        run.scaler.step(run.optimizer)
+
+
+def test_accelerate_still_hears_that_a_step_was_skipped():
+    accelerate = pytest.importorskip("accelerate.optimizer")
+    run = Run(scaled=True)
+    wrapper = SimpleNamespace(_accelerate_step_called=False)
+    run.step(run.batch())
+    run.optimizer.step = accelerate.patch_optimizer_step(wrapper, run.optimizer.step)
+    x, labels = run.batch()
+    run.step((x * math.inf, labels))
+    assert not wrapper._accelerate_step_called
+
+
+def test_the_count_of_draws_follows_the_centres_and_loads_in_place():
+    head = PartialFC(WIDTH, CLASSES, device="cuda")
+    head(*batch(2, WIDTH, CLASSES, device="cuda"))
+    head.state_dict()["draw"].add_(4)
+    assert (head.cpu()._draw.device.type, head.draw) == ("cpu", 5)
+
+
+@pytest.mark.hardware
+def test_pinned_labels_may_be_overwritten_once_the_call_returns():
+    run = Run()
+    x, labels = run.batch()
+    expected, pinned = run.head.eval()(x, labels), labels.cpu().pin_memory()
+    torch.cuda._sleep(10**9)
+    loss = run.head(x, pinned)
+    pinned.zero_()
+    assert loss == expected
+
+
+def test_a_wrong_label_is_raised_after_a_load_and_a_move_too(tmp_path):
+    run = Run()
+    x, labels = run.batch()
+    pyshard.save_training_state(tmp_path, {"head": run.head})
+    assert run.head(x, labels - CLASSES, details=True).losses.isnan().all()
+    pyshard.load_training_state(tmp_path, {"head": run.head})
+    head = run.head.cpu()
+    with pytest.raises(PyshardError, match="an earlier batch on the GPU"):
+        head(x.cpu(), labels.cpu())
+    head(x.cpu(), labels.cpu()).backward()
+    optim.SGD([head.weight], 0.1).step()
+    assert not torch.equal(head.weight, PartialFC(WIDTH, CLASSES).weight)
 
 
 @pytest.mark.parametrize("label", [CLASSES, -1])

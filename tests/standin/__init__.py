@@ -1,8 +1,8 @@
 """A stand-in for a GPU: torch on `cuda` devices in host memory, and our real kernels on threads.
 
 It is in use where PYSHARD_STANDIN names the folder that it was built in, and child processes that
-import `tests` get it too. It proves logic and counts work. It has no real streams, graphs, cuBLAS
-or NCCL, takes no `__CUDA_ARCH__` branch, and says nothing about speed.
+import `tests` get it too. It proves logic and counts work. It has no real streams, cuBLAS or
+NCCL, takes no `__CUDA_ARCH__` branch, and says nothing about speed.
 """
 
 import ctypes

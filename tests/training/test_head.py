@@ -86,6 +86,21 @@ def test_rounding_is_no_worse_than_plain_torchs(place, dtype):
         assert (a - truth).norm() <= 1.5 * (b - truth).norm()
 
 
+def test_the_own_cosines_are_about_as_exact_as_plain_torchs(device):
+    """The scale magnifies their error 64 times. A sum in one accumulator has five times torch's."""
+    head = PartialFC(512, 9, device=device)
+    x, labels = batch(100, 512, 9, device=device)
+    x, centres = (
+        each.detach().cpu() for each in (x + 75 * head.weight[labels], head.weight[labels])
+    )
+    ours = head(x.to(device), labels, details=True).cosines.cpu()
+    torchs, exact = (
+        torch.cosine_similarity(x.to(dtype), centres.to(dtype))
+        for dtype in (x.dtype, torch.float64)
+    )
+    assert (ours - exact).norm() <= 2.5 * (torchs - exact).norm()
+
+
 @pytest.mark.parametrize(
     "margin", [ArcFace(), CombinedMargin(), AdaFace(), ArcFace(straight_through=True)]
 )
@@ -178,6 +193,15 @@ def test_a_built_in_margin_follows_its_numbers_and_can_learn_them():
     head.margin.m2 = m2 = torch.nn.Parameter(torch.tensor(0.2))
     expected = gradients(plain_loss(x, head.weight, labels, m2=m2), m2)
     assert_close(gradients(head(x, labels), m2), expected)
+
+
+def test_a_subclass_that_overrides_the_call_is_called():
+    class Wider(CosFace):
+        def __call__(self, cosines, norms):
+            return super().__call__(cosines, norms) - 0.1
+
+    head, (x, labels) = PartialFC(8, 30, margin=Wider()), batch(5, 8, 30)
+    assert_close(head(x, labels), plain_loss(x, head.weight, labels, m2=0, m3=0.5))
 
 
 def test_a_margin_that_returns_something_else_is_refused():

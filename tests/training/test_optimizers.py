@@ -167,7 +167,7 @@ def test_factors_that_wait_for_the_update_are_applied_once(place, look_at):
     assert_close(head.weight.grad + 0, expected["clipped"])
 
 
-@pytest.mark.parametrize("width", [512, 37, 1028])
+@pytest.mark.parametrize("width", [512, 8, 37, 1028])
 @pytest.mark.parametrize("smoothing", [0, 0.1])
 @pytest.mark.parametrize("change", [None, torch.neg, torch.fliplr, lambda weight: weight * 1.01])
 def test_a_16_bit_gradient_is_that_of_the_forward_pass_whatever_happens_to_the_centres(
@@ -181,7 +181,9 @@ def test_a_16_bit_gradient_is_that_of_the_forward_pass_whatever_happens_to_the_c
     for head in (read, updated):
         with torch.autocast(head.weight.device.type, torch.bfloat16):
             head(*batch(3, width, 40, device=device)).backward()
-    expected = read.weight.grad + 0
+    with torch.inference_mode():
+        expected = read.weight.grad + 0
+    read.weight.grad.mul_(2)
     if change:
         updated.weight.data.copy_(change(updated.weight.data))
     optimizer = optim.SGD([updated.weight], 1e-3, momentum=0.5)

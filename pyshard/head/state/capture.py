@@ -36,7 +36,7 @@ def save(path: PathLike, inventory: Inventory) -> None:
 def capture(inventory: Inventory) -> Snapshot:
     """A collective call. Tensors on the host are not copied."""
     ranks = inventory.ranks
-    ranks.each(inventory.check)
+    ranks.each(inventory.check_for_saving)
     gathered = inventory.gather_sharded()
 
     def snapshot() -> Snapshot:

@@ -115,6 +115,10 @@ class Inventory(ABC):
                     f"The optimizer {key!r} trains a head that is not in state. Add it."
                 )
 
+    def check_for_saving(self) -> None:
+        """A framework adds what its devices have found and not yet told."""
+        self.check()
+
     def state_of(self, key: str) -> Any:
         """An object's live state dict. That of a module is without its heads."""
         value = self.objects[key]

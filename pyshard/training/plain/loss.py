@@ -101,7 +101,7 @@ def cross_entropy(work: passes.CrossEntropy) -> None:
     work.loss.fill_(math.nan if is_faulty else 0)
     work.largest.fill_(1e-30)
     if is_faulty:
-        work.results[passes.SAMPLE_LOSS :].zero_()
+        work.results[passes.SAMPLE_LOSS :].zero_()[0] = math.nan
         return
     if work.draws is not None:
         work.draws += 1

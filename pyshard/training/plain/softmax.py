@@ -51,8 +51,8 @@ def gather_centres(work: passes.GatherCentres) -> None:
     if work.checksums is not None:
         centres, _ = vectors.centres_at(work.weight, work.index, slots)
         columns = torch.arange(centres.shape[1], device=centres.device)
-        bits = centres.view(torch.int32).long() & LOW_32
-        work.checksums[tile] = (bits * (2 * columns + 1)).sum(1)
+        bits = (centres.view(torch.int32).long() ^ (columns * 0x9E37_79B1)) & LOW_32
+        work.checksums[tile] = (bits * bits).sum(1)
 
 
 def _find_nearest(work: passes.Exponentiate, nearest: Tensor, cosines: Tensor) -> None:

@@ -71,8 +71,8 @@ class TorchInventory(Inventory):
     def _ranks_of(self, group: Any) -> Ranks:
         return Ranks.of(group)
 
-    def check(self) -> None:
-        super().check()
+    def check_for_saving(self) -> None:
+        super().check_for_saving()
         # Every flag must be cleared before any error is raised, or the ranks would differ.
         with ExitStack() as reports:
             for head in self.heads.values():
