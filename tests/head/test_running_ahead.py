@@ -157,6 +157,7 @@ def steps_on_ranks():
     return [step_on_ranks(scaled).item() for scaled in (False, True)]
 
 
+@pytest.mark.nccl
 @pytest.mark.two_gpus
 @pytest.mark.parametrize("backend", ["nccl", "cpu:gloo,cuda:nccl"])
 def test_nor_on_two_ranks_whose_batches_keep_changing(backend):
@@ -322,6 +323,7 @@ def have_faults_on_rank_1():
     return messages, run.step((x, labels)).item()
 
 
+@pytest.mark.nccl
 @pytest.mark.two_gpus
 def test_one_ranks_fault_stops_all_and_raises_the_same_error_on_all():
     first, second = run_ranks(2, have_faults_on_rank_1, backend="nccl")
@@ -344,6 +346,7 @@ def test_a_sample_outgrows_its_capacity_less_than_once_in_10_to_the_15_steps(cla
     [("sgd", {}, {"dtype": torch.bfloat16}), ("adamw", {"capturable": True}, {})],
 )
 @pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.profiler  # The sanitizer runs without the allocator that a capture needs.
 def test_each_replay_of_a_cuda_graph_is_a_new_step(kind, settings, head, scaled):
     rates = [torch.tensor(1e-3, device="cuda") for _ in range(2)]
     run, expected = (

@@ -93,6 +93,7 @@ import os, sys, torch
 from pyshard.models import export, quantize
 from tests.models.nets import Tiny
 assert "pytest" not in sys.modules  # NNCF mutes itself under it.
+torch.manual_seed(0)  # Now and then, a random network loses too much in int8.
 images = torch.randn(2, 3, 8, 8)
 model = quantize(Tiny(), [images])
 export(model, "net.xml", images)

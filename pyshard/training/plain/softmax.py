@@ -49,10 +49,10 @@ def gather_centres(work: passes.GatherCentres) -> None:
     if work.inverse_norms is not None:
         work.inverse_norms[tile] = inverses
     if work.checksums is not None:
-        centres, _ = vectors.centres_at(work.weight, work.index, slots)
+        centres, exists = vectors.centres_at(work.weight, work.index, slots)
         columns = torch.arange(centres.shape[1], device=centres.device)
         bits = (centres.view(torch.int32).long() ^ (columns * 0x9E37_79B1)) & LOW_32
-        work.checksums[tile] = (bits * bits).sum(1)
+        work.checksums[tile] = (bits * bits).sum(1) * exists
 
 
 def _find_nearest(work: passes.Exponentiate, nearest: Tensor, cosines: Tensor) -> None:
