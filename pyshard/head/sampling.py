@@ -37,7 +37,7 @@ def capacity(num_classes: int, rate: float, batch_size: int) -> int:
     mean = num_classes * rate
     # The constant is for a small mean, whose tail is longer than a bell's.
     most = mean + 8 * math.sqrt(mean * (1 - rate)) + 16 + batch_size
-    return min(math.ceil(most / tiles.ALIGNMENT) * tiles.ALIGNMENT, num_classes)
+    return min(tiles.padded(math.ceil(most)), num_classes)
 
 
 def draw_sample(
