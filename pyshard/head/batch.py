@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from numpy.typing import NDArray
 
-from pyshard.errors import ArgumentError, ArgumentTypeError, PyshardError, warn
+from pyshard.errors import ArgumentError, ArgumentTypeError, PyshardError, WeightsError
 from pyshard.head.backend import Backend
 from pyshard.head.faults import Faults, wrong_label
 from pyshard.head.keys import key
@@ -101,17 +101,17 @@ def _require_in_range(labels: NDArray[Any], ignore_index: int | None, num_classe
                 raise wrong_label(label, num_classes, "the batch has")
 
 
-def _warn_of_equal_shards(headers: Sequence[Header]) -> None:
+def _require_distinct_shards(headers: Sequence[Header]) -> None:
     first_with: dict[int, int] = {}
     for rank, header in enumerate(headers):
         if header.unverified and first_with.setdefault(header.unverified, rank) != rank:
-            warn(
+            raise WeightsError(
                 f"Ranks {first_with[header.unverified]} and {rank} have loaded the same centres, "
                 "though they hold different classes. If one rank's state dict was loaded on all, "
                 "the other ranks' centres are lost. Save and load a state dict for each rank, or "
-                "use pyshard.save_training_state and load_training_state."
+                "use pyshard.save_training_state and load_training_state. To start from new "
+                "centres, call the head's reset_parameters."
             )
-            return
 
 
 def _all_rows(own: list[Array], sizes: list[int], ranks: Team, backend: Backend) -> list[Array]:
@@ -222,7 +222,7 @@ class Gatherer(ABC):
             raise ArgumentError(f"Every rank's head must be the same, but they have {kinds}.")
         if any(each.is_refused for each in headers):
             ranks.together(lambda: self._check(request, weight, num_classes, backend))
-        _warn_of_equal_shards(headers)
+        _require_distinct_shards(headers)
         return headers
 
     def _check(self, request: Request, weight: Array, num_classes: int, backend: Backend) -> None:

@@ -76,8 +76,8 @@ class PartialFC(HeadLayer, nn.Module):
     weight: nn.Parameter
     margin: Margin
     _shard: Shard[Ranks]
-    # See `batch.Header`. Heads that were pickled by older releases lack it.
-    _unverified = 0
+    # Whether the ranks have yet to compare the centres that they loaded. Older pickles lack it.
+    _unverified = False
 
     def __init__(
         self,
@@ -229,10 +229,10 @@ class PartialFC(HeadLayer, nn.Module):
             self._shard_on(device),
             backend,
             faults=faults,
-            unverified=self._unverified,
+            unverified=ownership.digest(weight) if self._unverified else 0,
         )
         if self._unverified:
-            self._unverified = 0
+            self._unverified = False
         embeddings = request.embeddings
         if batch.needs_gradient and not embeddings.requires_grad:
             embeddings = embeddings.detach().requires_grad_()  # The others wait for our share.
@@ -287,7 +287,7 @@ class PartialFC(HeadLayer, nn.Module):
         super()._load_from_state_dict(state, prefix, metadata, *rest)
         self._mark()
         if isinstance(weight, Tensor) and self._shard.ranks.size > 1:
-            self._unverified = ownership.digest(self.weight)
+            self._unverified = True
 
     def __setstate__(self, state: Any) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]

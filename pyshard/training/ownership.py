@@ -109,7 +109,8 @@ def recorded(weight: Tensor, entry: Any, metadata: Mapping[str, Any]) -> Holding
 
 def digest(weight: Tensor) -> int:
     """Equal for ranks that have loaded one shard. 0 if there is nothing to tell shards apart by."""
-    values = (
-        [] if weight.is_meta else [*weight[:1].flatten().tolist(), *weight[-1:].flatten().tolist()]
-    )
+    # Every row counts: ranks that began alike still share the rows that neither has sampled.
+    integers = getattr(torch, f"int{8 * weight.itemsize}")
+    sums = weight.detach().view(integers).sum(0, dtype=integers)
+    values = [] if weight.is_meta else sums.tolist()
     return key(values) >> 1 if len(set(values)) > 1 else 0

@@ -18,7 +18,7 @@ import pyshard
 from pyshard import AdaFace, PartialFC, PyshardError, compat, dcp_state_dict, optim
 from pyshard.training.head import resumable_state
 from tests.notices import GUESSED_SETTINGS, LACKING, allow
-from tests.ranks import run_ranks, warns_once
+from tests.ranks import run_ranks
 from tests.training.reference import batch
 
 
@@ -96,10 +96,21 @@ def load_other_states():
     head(*batch(4, 8, 100))
 
     # Nothing says whose these are, but two ranks cannot both be right.
-    head.load_state_dict(of_rank_0(released))
-    with warns_once("Ranks 0 and 1 have loaded the same centres"):
-        head(*batch(4, 8, 100))
-    head(*batch(4, 8, 100))
+    for mend in (head.reset_parameters, lambda: head.load_state_dict(released)):
+        head.load_state_dict(of_rank_0(released))
+        for _ in range(2):
+            with pytest.raises(PyshardError, match="Ranks 0 and 1 have loaded the same centres"):
+                head(*batch(4, 8, 100))
+        mend()
+        assert head(*batch(4, 8, 100)).isfinite()
+
+    # Ranks that began alike, and have each trained one class since.
+    alike = rows[:50].clone()
+    alike[20 + rank] += 1
+    for dtype in (torch.float32, torch.bfloat16, torch.float64):
+        other = ours().to(dtype)
+        other.load_state_dict(released | {"weight": alike})
+        assert other(*batch(4, 8, 100)).isfinite()
 
     # A script has resharded the weight, and kept the rest.
     resharded = through_torch(ours(classes=60).state_dict())
