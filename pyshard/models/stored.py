@@ -12,7 +12,7 @@ import torch
 from pyshard.checkpoint import containers
 from pyshard.checkpoint.backbones import adopting, finding, parts
 from pyshard.checkpoint.backbones.choosing import Choice, SeveralFitError
-from pyshard.checkpoint.backbones.colours import Beside
+from pyshard.checkpoint.backbones.image_input import Beside, DeclaredInput
 from pyshard.checkpoint.backbones.names import is_nncf_key
 from pyshard.checkpoint.backbones.parts import Part
 from pyshard.checkpoint.backbones.recognition import Found
@@ -57,8 +57,7 @@ class Stored:
     framework: str = "torch"
     # The keys of other parts that have more of the model's tensors.
     better: Sequence[str] = ()
-    # Whether it is known to have been trained on BGR images.
-    is_bgr: bool = False
+    input: DeclaredInput
 
     @property
     def is_compressed(self) -> bool:
@@ -107,7 +106,7 @@ def _described(choice: Choice, name: str, framework: str = "torch") -> Stored:
     if not choice.is_usual and part.key:
         name = f"{part.key!r} in {name}"
     stored = Stored(
-        name=name, state=part.state, framework=framework, better=choice.better, is_bgr=choice.is_bgr
+        name=name, state=part.state, framework=framework, better=choice.better, input=choice.input
     )
     # A description of quantizers that lies beside a float part is some other part's.
     if not choice.is_usual and not any(map(is_nncf_key, part.state)):

@@ -6,15 +6,15 @@ from typing import Any
 
 from pyshard.checkpoint.backbones import (
     choosing,
-    colours,
     families,
+    image_input,
     locating,
     matching,
     parts,
     translation,
 )
 from pyshard.checkpoint.backbones.choosing import Choice, SeveralFitError
-from pyshard.checkpoint.backbones.colours import Beside
+from pyshard.checkpoint.backbones.image_input import Beside
 from pyshard.checkpoint.backbones.locating import Located, UnknownNetworkError
 from pyshard.checkpoint.backbones.matching import Shape
 from pyshard.checkpoint.backbones.names import plain_names
@@ -44,25 +44,19 @@ def _as_torch(located: Located) -> Part:
     return replace(part, state=state)
 
 
-def _of_bgr(located: Located, source: Any, beside: Beside) -> list[str]:
-    return colours.notes(located, source.companions.get if isinstance(source, Contents) else beside)
-
-
 def network(source: Any, name: str, *, key: str | None, beside: Beside) -> Choice | None:
     """The weights of the one network that we recognise in `source`. As `locating.locate`."""
     located = locating.locate(source, name, key)
     if located is None:
         return None
     _, place, _ = choosing.start(source, None)
-    notes = _of_bgr(located, source, beside)
     return Choice(
         _as_torch(located),
         is_usual=located.part.state is place.state and not located.found.prefix,
         is_exact=True,
         better=[],
         found=located.found,
-        notes=notes,
-        is_bgr=bool(notes),
+        input=image_input.declared(source, located.part.state, beside),
     )
 
 
@@ -85,8 +79,8 @@ def _translated(
     part = _as_torch(located)
     inner = choosing.choose(wanted, part.state, name)
     assert inner is not None
-    notes = _of_bgr(located, source, beside)
-    is_bgr = bool(notes)
+    notes = []
+    input = image_input.declared(source, located.part.state, beside)
     if located.found.lacks_shortcut:
         notes.append(
             f"{name} holds an IR net, whose first shortcut only subsamples. The model has a "
@@ -94,7 +88,7 @@ def _translated(
             "gives one that can also be trained."
         )
     part = replace(part, state=inner.part.state)
-    return Choice(part, True, inner.is_exact, [], found=located.found, notes=notes, is_bgr=is_bgr)
+    return Choice(part, True, inner.is_exact, [], found=located.found, notes=notes, input=input)
 
 
 def choose(
@@ -114,6 +108,8 @@ def choose(
         raise
     except WeightsError as error:
         problem = error
+    if choice is not None:
+        choice = choice._replace(input=image_input.declared(source, choice.part.state, beside))
     if choice is not None and choice.is_exact:
         return choice
 

@@ -37,7 +37,7 @@ class Choice(NamedTuple):
     found: Found | None = None
     # Sentences for whoever loads it.
     notes: Sequence[str] = ()
-    is_bgr: bool = False
+    input: Any = None
 
 
 class _Fit:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pyshard.checkpoint import containers
-from pyshard.checkpoint.backbones import colours, locating
+from pyshard.checkpoint.backbones import image_input, locating
 from pyshard.checkpoint.contents import Head, describe
 from pyshard.checkpoint.opened import Opened
 from pyshard.checkpoint.streaming.source import SourceFile
@@ -62,7 +62,7 @@ def summarise_weights(path: PathLike) -> dict[str, Any] | None:
 
 
 def _network(
-    source: Any, location: Location, beside: colours.Beside
+    source: Any, location: Location, beside: image_input.Beside
 ) -> tuple[dict[str, Any] | None, list[str]]:
     """None unless exactly one is recognised. With notes on it."""
     try:
@@ -77,7 +77,7 @@ def _network(
         "embedding_size": network.embedding_size,
         "stored_as": located.found.family.title,
     }
-    return described, colours.notes(located, beside)
+    return described, image_input.declared(source, located.part.state, beside).notes
 
 
 def _summarise_head(head: Head) -> dict[str, Any]:

@@ -103,7 +103,7 @@ class Recipe:
             warnings.simplefilter("ignore", PyshardWarning)  # `build` gives them.
             with reading_network(self._checkpoint, key=self._key, trust=self._trust) as pair:
                 stored, found = pair
-                return _Stock(found.network, stored.is_bgr)
+                return _Stock(found.network, stored.input.order == "bgr")
 
     def has_bgr_weights(self) -> bool:
         """Unlike `is_bgr`, it is known before building, and also for a class of the user's own."""
@@ -153,7 +153,7 @@ class Recipe:
         `on_loaded` sees the model before any calibration.
         """
         with self._reading() as (model, stored):
-            self.is_bgr = stored.is_bgr
+            self.is_bgr = stored.input.order == "bgr"
             is_quantized = stored.is_compressed or any(map(is_nncf_key, stored.state))
             if precision == "int8" and not is_quantized and self._images is None:
                 raise ArgumentError(

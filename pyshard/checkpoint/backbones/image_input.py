@@ -1,0 +1,58 @@
+"""What a checkpoint says about its backbone's input, which the weights alone do not show."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pyshard.checkpoint.backbones import families
+from pyshard.checkpoint.backbones.recognition import recognise
+from pyshard.checkpoint.contents import Contents
+from pyshard.checkpoint.streaming.lazy import LazyArray
+
+# The only key of `ImageInput.state_dict()`.
+RECORD = "pyshard.image_input"
+
+# Given the name of a file beside the weights, its bytes, or None.
+Beside = Callable[[str], LazyArray | None]
+
+# CVLface's, from the most particular.
+_CONFIGS = ("model.yaml", "config.yaml", "config.json")
+_COLOURS = re.compile(rb"""\bcolor_space["']?\s*:\s*["']?(RGB|BGR)\b""", re.IGNORECASE)
+_MAX_CONFIG_BYTES = 1 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeclaredInput:
+    # What each ImageInput in the checkpoint keeps under RECORD, by the key of its entry.
+    records: Mapping[str, Any]
+    # "rgb" or "bgr", if a trainer's configuration beside the weights says.
+    order: str | None
+    # Whether the network's family is trained on RGB by some trainers, and on BGR by others.
+    is_trained_both_ways: bool
+
+    @property
+    def notes(self) -> list[str]:
+        """Sentences for `inspect`."""
+        return ["The backbone takes BGR images, not RGB."] if self.order == "bgr" else []
+
+
+def _configured_order(beside: Beside) -> str | None:
+    for name in _CONFIGS:
+        data = beside(name)
+        is_readable = data is not None and data.nbytes <= _MAX_CONFIG_BYTES
+        if data and is_readable and (match := _COLOURS.search(data.load().tobytes())):
+            return match[1].decode().lower()
+    return None
+
+
+def declared(source: Any, weights: Mapping[str, Any], beside: Beside) -> DeclaredInput:
+    """`source` is an inert tree or a run's Contents, and `weights` its backbone as stored."""
+    if isinstance(source, Contents):
+        source, beside = source.state, source.companions.get
+    entries = source.items() if isinstance(source, dict) else ()
+    return DeclaredInput(
+        records={k: v[RECORD] for k, v in entries if isinstance(v, dict) and RECORD in v},
+        order=_configured_order(beside),
+        is_trained_both_ways=any(found.family is families.IR for found in recognise(weights)),
+    )
