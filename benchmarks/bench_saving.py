@@ -1,5 +1,6 @@
 """Saving in the background. With half the classes, centres and momentum are 2 GB by default."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -129,12 +130,11 @@ def test_pruning(compare, tmp_path):
     manifests = [steps.folder_of(root, step).path / MANIFEST for step in range(kept)]
     for manifest in manifests:
         manifest.parent.mkdir()
-        manifest.touch()
+        manifest.write_text(json.dumps({"format": "pyshard", "run": {"id": "0", "parent": None}}))
+    writer = steps.Writer(root, kept - 1, damaged=(), rewind=False)
     contenders = {
         "a stat of each manifest": lambda: [os.stat(manifest) for manifest in manifests],
-        "pyshard": lambda: steps.prune(
-            root, saved=kept - 1, keep=kept, damaged=(), seen=range(kept)
-        ),
+        "pyshard": lambda: (writer.begin(kept - 1), writer.finish(kept - 1, keep=kept)),
     }
     compare("pruning after a save, with 5,000 steps", contenders, over="a stat of each manifest")
 

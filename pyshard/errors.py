@@ -6,7 +6,7 @@ import math
 import operator
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from typing import Any
 
@@ -122,6 +122,16 @@ def warn(message: str) -> None:
     # It is not shown. But where a filter makes it an error, all ranks must raise.
     with warnings.catch_warnings(record=True):
         warnings.warn(message, PyshardWarning, stacklevel=level)
+
+
+def require_allowed(
+    losses: Sequence[str], strict: bool, option: str = "strict=False (--no-strict)"
+) -> None:
+    """Raise for state that would be dropped or invented. Once the user has allowed it, warn."""
+    if strict and losses:
+        raise CheckpointError(f"{' '.join(losses)} To allow that, pass {option}.")
+    for sentence in losses:
+        warn(sentence)
 
 
 def listed(items: Iterable[object], limit: int = 8) -> str:

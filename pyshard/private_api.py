@@ -329,6 +329,7 @@ class LoaderProgress:
 
     def __init__(self, iterator: Any) -> None:
         self._attributes = vars(iterator)
+        self.is_in_order = bool(self._attributes.get("_in_order", True))
 
     @property
     def delivered(self) -> int:
@@ -385,6 +386,10 @@ def calling_trainer() -> Any:
     return next((frame.f_locals["self"] for frame in _trainer_frames()), None)
 
 
+def is_trainer_saving() -> bool:
+    return any(frame.f_code.co_name == "save_checkpoint" for frame in _trainer_frames())
+
+
 def requested_checkpoint() -> Any:
     """The `ckpt_path` of the `Trainer.fit` that the caller is inside, as the user gave it."""
     fits = (frame for frame in _trainer_frames() if frame.f_code.co_name == "fit")
@@ -394,6 +399,7 @@ def requested_checkpoint() -> Any:
 _RANK_0_SAVERS = {
     ("accelerate.accelerator", "save_state"): "accelerator.save_state",
     ("accelerate.accelerator", "save_model"): "accelerator.save_model",
+    ("accelerate.accelerator", "save"): "accelerator.save",
     ("lightning.fabric.fabric", "save"): "fabric.save",
     ("lightning_fabric.fabric", "save"): "fabric.save",
 }
@@ -403,10 +409,6 @@ def calling_saver() -> str | None:
     """The name of the function that the caller is inside, if it writes only rank 0's state."""
     names = ((module, frame.f_code.co_name) for module, frame in callers())
     return next((_RANK_0_SAVERS[each] for each in names if each in _RANK_0_SAVERS), None)
-
-
-def saves_every_shard(strategy: Any) -> bool:
-    return hasattr(strategy, "_saves_every_shard")
 
 
 def is_called_by_accelerates_loader() -> bool:
@@ -450,6 +452,10 @@ def _active_nncf_modes() -> list[Any]:
 
 def is_nncf_tracing() -> bool:
     return any(mode.enabled for mode in _active_nncf_modes())
+
+
+def is_recomputing_outside_nncf() -> bool:
+    return running_backward() is not None and not _active_nncf_modes()
 
 
 def nncf_tracing(*, enabled: bool) -> AbstractContextManager[None]:

@@ -22,6 +22,8 @@ STANDARD_TENSORS = (*PARAMETERS, "momentum", "exp_avg", "exp_avg_sq", "bias_mome
 # anywhere else. They may have any dtype and any shape after the classes, and are never cast.
 BUFFER = "buffer."
 EXTRA = "extra."
+# The statistics of AdaFace and CurricularFace, whichever module held them.
+STATISTICS = ("batch_mean", "batch_std", "t")
 
 # What a trainer may fold into its optimizer's buffers, beyond what torch's would hold.
 FACTORS = {
@@ -56,6 +58,8 @@ class Head:
     buffers: dict[str, Any] = field(default_factory=dict)
     # The centres' index in the checkpoint's optimizer, if that lists them.
     parameter: int | None = None
+    # Whether it may lack its last ranks, since its source did not record the class count.
+    is_unconfirmed: bool = False
 
     @property
     def num_classes(self) -> int:
@@ -171,13 +175,9 @@ class Reading:
     files: Sequence[SourceFile]
     # The file that one more rank would have, if nothing shows whether it is missing.
     next_file: str | None = None
-    # What the files hold but cannot be carried, as sentences.
+    # The state of training that the files hold but that cannot be read, as sentences.
     lost: Sequence[str] = ()
+    # The names of other tensors in the files, which are no part of the checkpoint.
+    left_out: Sequence[str] = ()
     # An entry for each time that pyshard has written it, if the format keeps them.
     provenance: Sequence[Any] = ()
-    # The heads in the files, which stay here when an operation puts others in `contents`.
-    stored_heads: dict[str, Head] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        if not self.stored_heads:
-            self.stored_heads.update(self.contents.heads)

@@ -6,13 +6,14 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from pyshard.checkpoint import formats, side_files
+from pyshard.checkpoint import formats
 from pyshard.checkpoint.containers.dcp_folder import METADATA
 from pyshard.checkpoint.contents import Reading
 from pyshard.checkpoint.formats.common.folder import Folder
 from pyshard.checkpoint.formats.common.format import Format, ReadOptions
 from pyshard.checkpoint.formats.common.numbered import NUMBER
-from pyshard.checkpoint.formats.plain import PLAIN
+from pyshard.checkpoint.formats.native import MANIFEST
+from pyshard.checkpoint.formats.plain import EXTENSIONS, PLAIN
 from pyshard.checkpoint.streaming.source import SourceFile
 from pyshard.errors import ArgumentError, CheckpointError, PyshardError, ambiguous, listed, warn
 from pyshard.storage.paths import PathLike, locate
@@ -69,11 +70,8 @@ def survey(folder: Folder, only: Format | None = None) -> list[Found]:
     return [each for each in recognised if each.format.vouches_for(folder, each.prefix, each.names)]
 
 
-def is_absent(location: Location, shape: tuple[int, int] | None = None) -> bool:
-    """A damaged checkpoint is not absent: starting afresh would soon overwrite it.
-
-    `shape` is that of all the centres. It tells plain shards from other numbered matrices.
-    """
+def is_absent(location: Location) -> bool:
+    """Whether nothing there could be a checkpoint, even a damaged one or one that needs options."""
     if not location.is_folder():
         if location.exists():
             return False
@@ -82,10 +80,7 @@ def is_absent(location: Location, shape: tuple[int, int] | None = None) -> bool:
     folder = Folder(location)
     if _by_name(folder) or _by_content(folder):
         return False
-    families = PLAIN.detect(folder).items()
-    return not any(
-        PLAIN.may_be_a_head(folder, pattern, names, shape) for pattern, names in families
-    )
+    return folder.is_mid_commit or not any(name.endswith(EXTENSIONS) for name in folder.names)
 
 
 def read(source: Location | PathLike | Sequence[PathLike], options: ReadOptions) -> Reading:
@@ -93,6 +88,8 @@ def read(source: Location | PathLike | Sequence[PathLike], options: ReadOptions)
         return _read_list(source, options)
     location = locate(source, "The source")
     only = formats.named(options.format) if options.format else None
+    if "*" in location.name and not location.exists():
+        return _read_folder(location.parent, only, replace(options, prefix=location.name))
     if location.status().kind == "folder":
         return _read_folder(location, only, options)
     return _read_from_member(location, only, options)
@@ -114,21 +111,19 @@ def _read_folder(location: Location, only: Format | None, options: ReadOptions) 
     folder = Folder(location)
     found = _by_name(folder, only)
     is_chosen = options.prefix is None or any(each.prefix == options.prefix for each in found)
-    is_unnamed = not found
-    if (is_unnamed or not is_chosen) and _may_be_a_fork(options):
-        found += [each for each in _by_content(folder, only) if not _overlaps(each, found)]
-    if is_unnamed and only is None:
-        plain = [each for each in _by_name(folder, PLAIN) if not _overlaps(each, found)]
-        if found and options.prefix is None:
-            plain = [each for each in plain if PLAIN.may_be_a_head(folder, each.prefix, each.names)]
-        found += plain
+    if not found or not is_chosen:
+        if _may_be_a_fork(options):
+            found += [each for each in _by_content(folder, only) if not _overlaps(each, found)]
+        if only is None and (not found or options.prefix is not None):
+            found += [each for each in _by_name(folder, PLAIN) if not _overlaps(each, found)]
     chosen = _choose(found, location, options)
-    if steps := list(filter(STEP.fullmatch, location.folders())):
-        warn(
-            f"The checkpoint in {location} itself is read, though a Checkpointer's steps lie "
-            f"beside it. If you mean one of those, name it, as in {location / steps[-1]}."
+    steps = [location / name for name in location.folders() if STEP.fullmatch(name)]
+    if steps := [step for step in steps if (step / MANIFEST).exists()]:
+        raise CheckpointError(
+            f"{location} holds a checkpoint, and a Checkpointer's steps too. Name a step, such as "
+            f"{steps[-1]}, or a file of that checkpoint, such as {location / chosen.names[0]}."
         )
-    return _read_chosen(folder, chosen, options)
+    return chosen.format.read(folder, chosen.prefix, options)
 
 
 def _overlaps(candidate: Found, found: Sequence[Found]) -> bool:
@@ -138,28 +133,18 @@ def _overlaps(candidate: Found, found: Sequence[Found]) -> bool:
 def _read_from_member(location: Location, only: Format | None, options: ReadOptions) -> Reading:
     """The checkpoint that one file is part of."""
     folder = Folder(location.parent)
-    found = [each for each in _by_name(folder, only) if location.name in each.names]
+    name = location.name
+    found = [each for each in _by_name(folder, only) if name in each.names]
+    found = [each for each in found if name != each.format.exported_backbone]
     if not found and _may_be_a_fork(options):
-        found = _by_content(folder, only, location.name)
+        found = _by_content(folder, only, name)
     if only is PLAIN or (not found and only is None):
-        if not location.name.startswith((options.prefix or "").partition("*")[0]):
-            _warn_of_prefix(options, f"the file {location.name} is named")
-        return PLAIN.read_member(folder, location.name, options)
+        found = [Found(PLAIN, *each) for each in PLAIN.families_of(folder, name, options).items()]
+        if not found:
+            _warn_of_prefix(options, f"the file {name} is named")
+            return PLAIN.read_files([SourceFile(location)], options)
     chosen = _choose(found, location, options)
-    if location.name == chosen.format.exported_backbone:
-        warn(
-            f"The whole checkpoint in {location.parent} is read, and its backbone is the one in "
-            f"the ranks' files, whatever {location.name} holds. Name the folder to mean that."
-        )
-    return _read_chosen(folder, chosen, options)
-
-
-def _read_chosen(folder: Folder, chosen: Found, options: ReadOptions) -> Reading:
-    reading = chosen.format.read(folder, chosen.prefix, options)
-    if chosen.format is PLAIN:  # The user has chosen among its files.
-        return reading
-    known = [name for each in (chosen, *_by_name(folder)) for name in each.names]
-    return replace(reading, lost=[*reading.lost, *side_files.left_out(folder, reading, known)])
+    return chosen.format.read(folder, chosen.prefix, options)
 
 
 def _warn_of_prefix(options: ReadOptions, reason: str) -> None:
@@ -193,6 +178,9 @@ def _with_prefix(found: list[Found], prefix: str, location: Location) -> list[Fo
 
 def _hint(location: Location) -> str:
     below = []
+    with suppress(PyshardError):
+        if files := [name for name in location.files() if name.endswith(EXTENSIONS)]:
+            return f" Name a file in it to read that, or name an empty folder: {listed(files)}."
     with suppress(PyshardError):
         children = [location / name for name in location.folders()[:_MAX_HINTS]]
         below = [child for child in children if survey(Folder(child))]

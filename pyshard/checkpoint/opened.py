@@ -1,7 +1,7 @@
 """Opening a checkpoint, and the public view of one."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyshard.checkpoint import detection
-from pyshard.checkpoint.contents import Head, Reading
+from pyshard.checkpoint.contents import Contents, Head, Reading
 from pyshard.checkpoint.formats.common.format import ReadOptions
 from pyshard.checkpoint.streaming.lazy import LazyArray, Slice
 from pyshard.checkpoint.streaming.reader import Block, Reader
@@ -18,12 +18,14 @@ from pyshard.checkpoint.streaming.tensors import read_into
 from pyshard.errors import (
     AmbiguousError,
     ArgumentError,
+    ArgumentTypeError,
     CheckpointError,
     OutOfRangeError,
     UnknownNameError,
     ambiguous,
     integer,
     listed,
+    require_allowed,
     warn,
 )
 from pyshard.partition import Partition
@@ -42,15 +44,30 @@ class Opened:
     """A reading, and what the user chose from it. Operations take this, and users a Checkpoint."""
 
     def __init__(self, reading: Reading, options: ReadOptions) -> None:
-        self.reading = reading
-        self.contents = reading.contents
+        self.options = options
         self.location = reading.location
+        self.contents = contents = self._as_declared(reading, options)
+        self.reading = replace(reading, contents=contents)
         # The chosen head, or else all.
         self.heads = self._choose_heads(options.head)
-        # Whether a class count from the user has shown that no rank is missing.
-        self.is_counted = options.num_classes is not None
         if options.num_classes is not None:
             self._require_count(options.num_classes)
+
+    @staticmethod
+    def _as_declared(reading: Reading, options: ReadOptions) -> Contents:
+        """With the backbone that the user has named, and the class count confirmed or not."""
+        contents, heads = reading.contents, {}
+        for name, head in contents.heads.items():
+            is_open = head.is_unconfirmed or reading.next_file is not None
+            heads[name] = replace(head, is_unconfirmed=is_open and options.num_classes is None)
+        if options.backbone is None:
+            return replace(contents, heads=heads)
+        if options.backbone not in contents.state:
+            raise UnknownNameError(
+                f"{reading.location} has no backbone {options.backbone!r}. It has: "
+                f"{listed(contents.state) or 'only a head'}."
+            )
+        return replace(contents, heads=heads, roles=contents.roles | {"model": options.backbone})
 
     def _choose_heads(self, name: str | None) -> dict[str, Head]:
         heads = self.contents.heads
@@ -91,16 +108,26 @@ class Opened:
             return {}
         return {name: array for name, array in model.items() if isinstance(array, LazyArray)}
 
-    def last_rank_doubt(self) -> str | None:
-        if self.is_counted or self.reading.next_file is None:
-            return None
-        return (
-            f"The {self.reading.format} format cannot show whether its last rank is missing (that "
-            f"would be {self.reading.next_file}). Pass num_classes (--num-classes) to check."
-        )
+    @property
+    def notes(self) -> list[str]:
+        """What a user should know of the reading, as sentences."""
+        notes = [*self.reading.lost, *self._of_other_tensors()]
+        if any(head.is_unconfirmed for head in self.heads.values()):
+            last = self.reading.next_file or "a last rank"
+            notes.append(
+                f"The class count of {self.location} is unconfirmed: its trainer did not record "
+                f"it, so {last} may be missing. Pass num_classes (--num-classes) to confirm it."
+            )
+        return notes
 
-    def warn_of_losses(self) -> None:
-        for sentence in self.reading.lost:
+    def _of_other_tensors(self) -> list[str]:
+        names = self.reading.left_out
+        return [f"The files' other tensors are left out: {listed(names)}."] if names else []
+
+    def report_losses(self, strict: bool) -> None:
+        """Before the checkpoint is written again."""
+        require_allowed(self.reading.lost, strict)
+        for sentence in self._of_other_tensors():
             warn(sentence)
 
 
@@ -217,7 +244,7 @@ Source = Checkpoint | Unopened | Location | PathLike | Sequence[PathLike]
 
 
 def opened(source: Source, options: ReadOptions | None = None) -> Opened:
-    """Unlike `open_checkpoint`, this takes several heads, and leaves warnings to the caller."""
+    """Unlike `open_checkpoint`, this takes several heads."""
     if isinstance(source, Checkpoint):
         return source._opened  # noqa: SLF001 (a method for this would be public)
     if isinstance(source, Unopened):
@@ -241,14 +268,22 @@ def _warn_of_idle_options(format: str, options: ReadOptions) -> None:
             )
 
 
-def opened_expecting(source: Source, num_classes: Callable[[], int]) -> Opened:
-    """With a class count known from elsewhere, in case the files need one."""
+def opened_expecting(source: Source, num_classes: int, per_class: Sequence[str] = ()) -> Opened:
+    """With what is known from elsewhere. The class count is used only if the files need one."""
+    options = ReadOptions(per_class=per_class)
     try:
-        return opened(source)
+        return opened(source, options)
     except AmbiguousError as error:
         if error.option != "num_classes":
             raise
-    return opened(source, ReadOptions(num_classes=num_classes()))
+    return opened(source, replace(options, num_classes=num_classes))
+
+
+def _names(names: str | Sequence[str], option: str) -> tuple[str, ...]:
+    names = [names] if isinstance(names, str) else names
+    if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
+        raise ArgumentTypeError(f"{option} must be names of tensors, got {names!r}.")
+    return tuple(names)
 
 
 def open_checkpoint(
@@ -260,8 +295,11 @@ def open_checkpoint(
     prefix: str | None = None,
     key: str | None = None,
     class_axis: int | None = None,
+    backbone: str | None = None,
+    per_class: str | Sequence[str] = (),
+    shared: str | Sequence[str] = (),
 ) -> Checkpoint:
-    """Open a folder, one of its shards, or a list of plain shards. Only headers are read.
+    """Open a folder, a file, or plain shards by a list or a pattern. Only headers are read.
 
     Args:
         format: Which format to read, if the folder holds several.
@@ -270,6 +308,10 @@ def open_checkpoint(
         prefix: Which checkpoint, if the folder holds several: "latest", "Epoch_2".
         key: The name of the centres, in plain shards or DCP.
         class_axis: 0 for `[n, D]` shards, 1 for `[D, n]`, if their shapes do not show it.
+        backbone: Which of a training state's modules is the backbone, if that is not recorded.
+        per_class: Other tensors that have an entry for each class, and so move with the centres.
+            A name may hold a `*`.
+        shared: Tensors that are not per class, though they are as long as a shard or the classes.
     """
     options = ReadOptions(
         format=format,
@@ -278,8 +320,10 @@ def open_checkpoint(
         prefix=prefix,
         key=key,
         class_axis=class_axis,
+        backbone=backbone,
+        per_class=_names(per_class, "per_class"),
+        shared=_names(shared, "shared"),
     )
     checkpoint = opened(path, options)
     checkpoint.require_one_head()
-    checkpoint.warn_of_losses()
     return Checkpoint(checkpoint)

@@ -1,6 +1,6 @@
 """An optimizer's state dict in torch's form, and taking a head out of it or putting one back."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,8 @@ Group = dict[str, Any]
 Entry = dict[str, Any]
 Shape = tuple[int, ...]
 
+# In our own head's state dict and optimizer state: the classes of one rank of one world size.
+OWN_CLASSES = "_shard"
 _SETTINGS = ("lr", "momentum", "dampening", "nesterov", "weight_decay", "betas", "eps")
 
 
@@ -122,34 +124,17 @@ class OptimizerState:
         """The parameters that have state of this shape."""
         return [parameter for parameter in self.parameters if shape in self._shapes(parameter)]
 
-    def find_head(self, shape: Shape, backbone: Sequence[Shape]) -> Parameter | None:
-        """The centres by their position, where the shape of their state does not single them out.
+    def find_head(self, shape: Shape, backbone: Collection[Shape]) -> Parameter | None:
+        """The only parameter with state of the centres' shape, or else that in their stock place.
 
-        `backbone` has the shapes of the other parameters, in the model's order.
+        `backbone` has the shapes of the other parameters.
         """
-        parameters = self.parameters
-        alone = [group["params"][0] for group in self.groups if len(group["params"]) == 1]
-        possible = []
-        for parameter in dict.fromkeys([*alone[::-1], *parameters[-1:], *parameters[:1]]):
-            # A sampled head's state has fewer rows, and a factored one has a single column.
-            if all(each[1:] in (shape[1:], (1,)) for each in self._shapes(parameter)):
-                possible.append(parameter)
-
-        def leaves_the_backbone(head: Parameter) -> bool:
-            others = [self._shapes(parameter) for parameter in parameters if parameter != head]
-            if len(others) != len(backbone):
-                return False
-            return all(not has or own in has for has, own in zip(others, backbone, strict=True))
-
-        fitting = [parameter for parameter in possible if leaves_the_backbone(parameter)]
-        if len(fitting) == 1:
-            return fitting[0]
-        if fitting:
-            return next((parameter for parameter in fitting if parameter in alone), None)
-        if leaves_the_backbone(None):
-            return None
+        shaped = self.shaped(shape)
+        if len(shaped) == 1 and shape not in backbone:
+            return shaped[0]
         last = self.alone_in_last_group() if self.groups else None
-        return last if last in possible else None
+        # A sampled head's state has fewer rows, and a factored one has a single column.
+        return last if all(each[1:] in (shape[1:], (1,)) for each in self._shapes(last)) else None
 
     def take_head(
         self, parameter: Parameter, is_per_class: Callable[[Any], bool] = is_matrix
@@ -159,7 +144,7 @@ class OptimizerState:
         for name, value in self.entries.get(parameter, {}).items():
             if is_per_class(value):
                 per_class[name] = value
-            else:
+            elif name != OWN_CLASSES:
                 others[name] = value
         head = HeadState(per_class=per_class, others=others, group=self.group_of(parameter))
         return self.with_entry(parameter, others) if per_class else self, head

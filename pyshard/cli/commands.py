@@ -20,6 +20,7 @@ from pyshard.cli.options import (
     MomentumScale,
     Overwrite,
     Quiet,
+    Strict,
     WorldSize,
     reads_checkpoint,
 )
@@ -69,7 +70,7 @@ def inspect(
         summary = summarise(source.opened)
     except AmbiguousError as error:
         lacks_centres = error.option == "key" and source.options.key is None
-        if not lacks_centres or (weights := summarise_weights(source.path)) is None:
+        if not lacks_centres or (weights := summarise_weights(source.path, str(error))) is None:
             raise
         summary = weights
     if as_json:
@@ -95,6 +96,7 @@ def reshard(
     world_size: Annotated[int, Option(min=1, metavar="N", help="Ranks to write for.")],
     momentum_scale: MomentumScale = None,
     gpus_per_node: GpusPerNode = None,
+    strict: Strict = True,
     overwrite: Overwrite = False,
     quiet: Quiet = False,
     events: Events = None,
@@ -108,6 +110,7 @@ def reshard(
         world_size=world_size,
         momentum_scale=momentum_scale,
         gpus_per_node=gpus_per_node,
+        strict=strict,
         overwrite=overwrite,
     )
 
@@ -132,6 +135,7 @@ def convert(
     ] = None,
     momentum_scale: MomentumScale = None,
     gpus_per_node: GpusPerNode = None,
+    strict: Strict = True,
     overwrite: Overwrite = False,
     quiet: Quiet = False,
     events: Events = None,
@@ -142,6 +146,7 @@ def convert(
 
     if not (to or template):
         raise typer.BadParameter("pass --to, or --template.")
+    options = ReadOptions(head=template_head, shared=source.options.shared)
     _convert(
         source,
         dst,
@@ -150,9 +155,10 @@ def convert(
         format=to,
         world_size=world_size,
         dtype=dtype,
-        template=None if template is None else Unopened(template, ReadOptions(head=template_head)),
+        template=None if template is None else Unopened(template, options),
         momentum_scale=momentum_scale,
         gpus_per_node=gpus_per_node,
+        strict=strict,
         overwrite=overwrite,
     )
 

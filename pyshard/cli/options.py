@@ -25,6 +25,9 @@ GpusPerNode = Annotated[
 Overwrite = Annotated[
     bool, Option("--overwrite", help="Replace what is at the destination. Other files there stay.")
 ]
+Strict = Annotated[
+    bool, Option(help="Refuse to drop optimizer state or a schedule that cannot be carried.")
+]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Print only warnings and errors.")]
 Events = Annotated[
     str | None,
@@ -38,7 +41,10 @@ def input_file(description: str) -> Any:
 
 _SOURCE = Annotated[
     str,
-    Argument(metavar="SRC", help="A checkpoint's folder or one of its shards, by path or URL."),
+    Argument(
+        metavar="SRC",
+        help="A checkpoint's folder or file, or a pattern such as 'fc_*.npy', by path or URL.",
+    ),
 ]
 _READER = {
     "format": Annotated[
@@ -68,6 +74,17 @@ _READER = {
             min=0, max=1, metavar="0|1", help="Source: 0 if a row is a class, 1 if a column is."
         ),
     ],
+    "backbone": Annotated[
+        str | None, Option(metavar="NAME", help="Source: which module is the backbone.")
+    ],
+    "per_class": Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Source: a tensor with an entry for each class. Repeatable."),
+    ],
+    "shared": Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Source: a tensor that only looks per class. Repeatable."),
+    ],
 }
 
 
@@ -79,7 +96,8 @@ def reads_checkpoint(command: Callable[..., None]) -> Callable[..., None]:
         from pyshard.checkpoint.formats.common.format import ReadOptions
         from pyshard.checkpoint.opened import Unopened
 
-        options = ReadOptions(**{name: arguments.pop(name) for name in _READER})
+        given = {name: arguments.pop(name) for name in _READER}
+        options = ReadOptions(**{name: value for name, value in given.items() if value is not None})
         command(Unopened(src, options), **arguments)
 
     parameter = functools.partial(inspect.Parameter, kind=inspect.Parameter.POSITIONAL_OR_KEYWORD)

@@ -174,7 +174,11 @@ class Gatherer(ABC):
             if request.weights is None or size == 0:
                 arrays.append(backend.zeros([size], real) + 1)
             else:
-                arrays.append(backend.cast(request.weights.detach(), real).flatten().contiguous())
+                weights = backend.cast(request.weights.detach(), real).flatten().contiguous()
+                if not self._can_read(request.weights, backend):
+                    # Nothing waits to see a negative one. It becomes NaN, and the step is skipped.
+                    weights = weights + 0 * weights.sqrt()
+                arrays.append(weights)
         if ranks.size > 1:
             arrays = _all_rows(arrays, sizes, ranks, backend)
         return GlobalBatch(
@@ -229,12 +233,16 @@ class Gatherer(ABC):
         request.check()
         self._check_samples(request.embeddings, request.labels, weight, num_classes)
         if request.weights is not None:
-            self._check_weights(request.weights, request.embeddings.shape[0])
+            self._check_weights(request.weights, request.embeddings.shape[0], backend)
         # Otherwise the device checks them.
-        if request.labels.shape[0] and (not backend.runs_ahead or self._is_on_host(request.labels)):
+        if request.labels.shape[0] and self._can_read(request.labels, backend):
             _require_in_range(backend.to_host(request.labels), request.ignore_index, num_classes)
 
-    def _check_weights(self, weights: Any, size: int) -> None:
+    def _can_read(self, tensor: Array, backend: Backend) -> bool:
+        """Whether the host can have its values with no wait for a device that runs ahead."""
+        return not backend.runs_ahead or self._is_on_host(tensor)
+
+    def _check_weights(self, weights: Any, size: int, backend: Backend) -> None:
         if not isinstance(weights, self.tensor_type):
             raise ArgumentTypeError(f"weights must be a tensor, got {type(weights).__name__}.")
         if (shape := tuple(weights.shape)) not in ((size,), (size, 1)):
@@ -244,6 +252,12 @@ class Gatherer(ABC):
             )
         if self._needs_gradient(weights):
             raise ArgumentError("weights get no gradient from the head. Pass weights.detach().")
+        if size and self._can_read(weights, backend):
+            values = backend.to_host(backend.cast(weights, "float32"))
+            if (values < 0).any():
+                raise ArgumentError(
+                    f"weights cannot be negative, but one is {values[values < 0][0]:g}."
+                )
 
     def _check_samples(self, embeddings: Any, labels: Any, weight: Array, num_classes: int) -> None:
         for name, tensor in (("embeddings", embeddings), ("labels", labels)):

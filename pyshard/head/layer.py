@@ -37,9 +37,13 @@ class HeadLayer(ABC):
     weight: Array
     margin: Any
     training: bool
+    register_buffer: Any
     # Heads that were pickled by older releases lack these.
     label_smoothing: float = 0.0
     ignore_index: int | None = None
+    # The names of its other entries that are declared to be per class, and not to be.
+    _class_buffers: tuple[str, ...] = ()
+    _shared: tuple[str, ...] = ()
 
     def _set_up(
         self,
@@ -80,6 +84,31 @@ class HeadLayer(ABC):
     def rank(self) -> int:
         """`weight` holds the classes `partition.range(rank)`."""
         return int(self._shard.ranks.rank)
+
+    def register_class_buffer(self, name: str, tensor: Array) -> None:
+        """Add a buffer with a row for each of this rank's classes.
+
+        It is saved, resharded and remapped with the centres, and DDP leaves it alone.
+        """
+        rows = len(self._shard.classes)
+        if not isinstance(tensor, self._gather.tensor_type):
+            raise ArgumentTypeError(f"{name} must be a tensor, got {type(tensor).__name__}.")
+        if tuple(tensor.shape[:1]) != (rows,) or 0 in tensor.shape[1:]:
+            raise ArgumentError(
+                f"{name} must have a row for each of this rank's {rows} classes, but has shape "
+                f"{tuple(tensor.shape)}."
+            )
+        if getattr(tensor, "requires_grad", False):
+            raise ArgumentError(
+                f"{name} has a gradient, and of a head's per-class tensors only the centres can be "
+                "trained. Keep it in another module, with a row for each of all the classes."
+            )
+        self.register_buffer(name, tensor)
+        self._class_buffers = (*self._class_buffers, name)
+
+    def mark_shared(self, *names: str) -> None:
+        """Declare that these entries of the state dict are as long as a shard only by chance."""
+        self._shared = (*self._shared, *names)
 
     @abstractmethod
     def _mark(self) -> None:
@@ -178,6 +207,14 @@ class HeadLayer(ABC):
 
 def own_shard(head: HeadLayer) -> Shard[Any]:
     return head._shard  # noqa: SLF001
+
+
+def class_buffers(head: HeadLayer) -> tuple[str, ...]:
+    return head._class_buffers  # noqa: SLF001
+
+
+def shared_entries(head: HeadLayer) -> tuple[str, ...]:
+    return head._shared  # noqa: SLF001
 
 
 def reseed(head: HeadLayer, seed: int) -> None:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
-from pyshard.errors import number
+from pyshard.errors import ArgumentError, listed, number
 from pyshard.head import passes
 from pyshard.head.passes import Array
 from pyshard.resharding.dtypes import dtype_name
@@ -36,6 +36,8 @@ def angles_of(cosines: Array, operators: Operators) -> Array:
 
 class Margin:
     _operators: ClassVar[Operators]
+    # The attributes that the built-in class reads, besides those that all have.
+    _settings: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
         self, scale: float = 64.0, *, filter_threshold: float = 0.0, straight_through: bool = False
@@ -44,6 +46,17 @@ class Margin:
         self.scale = number(scale, "scale", math.ulp(0))
         self.filter_threshold = number(filter_threshold, "filter_threshold", 0, 1)
         self.straight_through = straight_through
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_built_in = type(self).__module__.startswith("pyshard.")
+        settings = (*self._settings, "scale", "filter_threshold", "straight_through")
+        is_setting = name in (*settings, "training") or name.startswith("_")
+        if is_built_in and isinstance(value, int | float) and not is_setting:
+            raise ArgumentError(
+                f"{type(self).__name__} has no setting {name!r}, so that would change nothing. It "
+                f"has: {listed(settings)}."
+            )
+        super().__setattr__(name, value)
 
     def forward(self, cosines: Array, norms: Array) -> Array:
         """The cosines with the margin applied. `norms` are those of the embeddings.
@@ -60,7 +73,14 @@ def settings_of(margin: Margin) -> dict[str, Any]:
     return {k: v for k, v in vars(margin).items() if k[0] != "_" and k != "training"}
 
 
+def _alias(name: str) -> Any:
+    """A second name for a setting, to read and to assign to."""
+    return property(lambda self: getattr(self, name), lambda self, x: setattr(self, name, x))
+
+
 class CombinedMargin(Margin):
+    _settings: ClassVar[tuple[str, ...]] = ("m1", "m2", "m3")
+
     def __init__(
         self,
         scale: float = 64.0,
@@ -94,6 +114,9 @@ class CombinedMargin(Margin):
 
 
 class ArcFace(CombinedMargin):
+    _settings = ("margin", "m1", "m2", "m3")
+    margin = _alias("m2")
+
     def __init__(
         self,
         scale: float = 64.0,
@@ -113,6 +136,9 @@ class ArcFace(CombinedMargin):
 
 
 class CosFace(CombinedMargin):
+    _settings = ("margin", "m1", "m2", "m3")
+    margin = _alias("m3")
+
     def __init__(
         self, scale: float = 64.0, margin: float = 0.4, *, filter_threshold: float = 0.0
     ) -> None:

@@ -14,7 +14,7 @@ from pyshard.checkpoint.operations.one_save import Hold, on_one_save
 from pyshard.checkpoint.streaming.lazy import LazyArray
 from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.errors import ArgumentError, WeightsError, listed, warn
-from pyshard.models.modules import heads_in, is_quantized, summary, unwrapped
+from pyshard.models.modules import freeze, heads_in, is_quantized, summary, unwrapped
 from pyshard.models.stored import Stored, reading
 from pyshard.training.state.modules import match, read_state
 from pyshard.training.state.trees import materialise, read_tensor
@@ -37,26 +37,45 @@ def _misfits(found: Match) -> str:
     return " ".join(f"{kind}: {listed(items)}." for kind, items in problems.items() if items)
 
 
-def fill(model: nn.Module, state: dict[str, Any], stored: Stored, strict: bool) -> None:
-    """Like `load_state_dict`, from lazy arrays. Names and shapes are checked before any change."""
+def fill(model: nn.Module, state: dict[str, Any], stored: Stored, strict: bool | None) -> None:
+    """Like `load_state_dict`, from lazy arrays. Names and shapes are checked before any change.
+
+    `strict` is as in `load_checkpoint`.
+    """
     own = model.state_dict()
     found = match(own, state)
     name, misfits = stored.name, _misfits(found)
-    if misfits and stored.better:
-        misfits += (
-            f" Pass key (--key) for a part that fits better: {listed(map(repr, stored.better))}."
-        )
     if not found.has_weights:
-        raise WeightsError(f"Nothing in {name} fits the model. Is it another model's? {misfits}")
-    if misfits and strict:
-        raise WeightsError(f"{name} does not fit the model. {misfits}")
+        raise WeightsError(
+            f"Nothing in {name} fits the model. Is it another model's? {misfits}{stored.remedy}"
+        )
+    if strict is None and not found.is_whole:
+        raise WeightsError(
+            f"{name} does not fit the model. {misfits}{stored.remedy} To load what fits, pass "
+            "strict=False to load_checkpoint."
+        )
+    if strict and misfits:
+        raise WeightsError(f"{name} does not fit the model. {misfits}{stored.remedy}")
     if misfits:
-        warn(f"{name} was loaded in part. {misfits}")
+        warn(f"{name} was loaded in part. {misfits}{stored.remedy}")
     values = read_state(own, found, name, in_place=True)
     try:
         model.load_state_dict(values, strict=False)  # NNCF's quantizers work out their levels here.
     except RuntimeError as error:
         raise WeightsError(f"{name} does not fit the model: {summary(error)}") from error
+    if stored.found is not None:
+        _freeze_lacking(model, stored.found.lacking)
+
+
+def _freeze_lacking(model: nn.Module, lacking: list[str]) -> None:
+    """What the stored class lacks was filled in to do nothing, and must do nothing in training."""
+    endings = tuple(f".{key}" for key in lacking)
+    for name, parameter in model.named_parameters():
+        if f".{name}".endswith(endings):
+            parameter.requires_grad_(False)
+    for name, module in model.named_modules():
+        if f".{name}.running_mean".endswith(endings):
+            freeze(module)
 
 
 def float_part(state: dict[str, Any]) -> dict[str, Any]:
@@ -105,15 +124,21 @@ def _placed_state(stored: Stored, place: Callable[..., torch.Tensor]) -> dict[st
     return state
 
 
-def _chosen(model: nn.Module, stored: Stored, weights: str) -> dict[str, Any]:
+def _chosen(model: nn.Module, stored: Stored, weights: str, strict: bool | None) -> dict[str, Any]:
     if stored.is_otx and weights == "base":
-        if stored.base is not None:
-            return stored.base
-        warn(f"{stored.name} has no state_to_build, so the model gets the tuned weights.")
+        if stored.base is None:
+            raise WeightsError(
+                f"{stored.name} has no state_to_build, the weights from before compression. To "
+                'load those from after it, pass weights="tuned".'
+            )
+        return stored.base
     if is_quantized(model):
         return stored.state
-    if not stored.is_compressed and any(map(is_nncf_key, stored.state)):
-        warn(f"{stored.name} does not say where its quantizers go, so they are left out.")
+    if strict is not False and not stored.is_compressed and any(map(is_nncf_key, stored.state)):
+        raise WeightsError(
+            f"{stored.name} has quantizers, but does not say where they go. To load its float "
+            "weights without them, pass strict=False to load_checkpoint."
+        )
     return float_part(stored.state)
 
 
@@ -121,7 +146,7 @@ def load_checkpoint(
     model: nn.Module,
     filename: Any,
     map_location: Any = None,
-    strict: bool = False,
+    strict: bool | None = None,
     *,
     weights: Literal["base", "tuned"] = "base",
     trust: bool = False,
@@ -136,12 +161,14 @@ def load_checkpoint(
         filename: A file, a checkpoint's folder, an fsspec URL, or an opened Checkpoint.
         map_location: Where the returned tensors go, as for `torch.load`. By default the CPU. The
             model stays where it is.
-        strict: Missing, unexpected and mis-shaped keys are an error, not a warning.
+        strict: By default the file must have all of the model's tensors, and no more layers. Other
+            modules beside them, such as a head, are named in a warning. True makes those an error
+            too, and False loads whatever fits, with a warning.
         weights: From an OTX file, the weights from before compression ("base"), or from after
             quantization-aware training ("tuned"). Other files hold only one set.
         trust: Also read TorchScript and pickled modules, which can run any code.
-        key: The part of the checkpoint to load, such as "state_dict.ema". It is needed only if
-            several parts fit the model.
+        key: The part of the checkpoint to load, such as "state_dict.ema". It is needed if
+            several parts fit the model, or if the part is not in the usual place.
 
     Returns:
         For a compressed checkpoint, NNCF's compression state and the state dict with the
@@ -158,8 +185,8 @@ def load_checkpoint(
     place = _placement(map_location)
 
     def attempt(_: Hold) -> tuple[Any, dict[str, Any] | None]:
-        with reading(filename, model, key=key, strict=strict, trust=trust) as stored:
-            fill(model, _chosen(model, stored, weights), stored, strict)
+        with reading(filename, model, key=key, trust=trust) as stored:
+            fill(model, _chosen(model, stored, weights, strict), stored, strict)
             if not stored.is_compressed:
                 return None, None
             return plain_compression(stored.compression), _placed_state(stored, place)

@@ -10,11 +10,13 @@ import re
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from pyshard.checkpoint.backbones.names import is_nncf_key, plain_names
-from pyshard.errors import WeightsError, listed, warn
+from pyshard.checkpoint.streaming.lazy import InMemory, LazyArray
+from pyshard.errors import WeightsError, listed
 from pyshard.models.loading import float_part
 from pyshard.private_api import NNCF_HOOKS, record_nncf_calls
 
@@ -95,6 +97,27 @@ def _locate(
     return owner, f"pre_hooks.{operation}__{port}.0" if is_input else f"post_hooks.{operation}__0.0"
 
 
+def _range_with_exact_zero(start: LazyArray, width: LazyArray, spec: Any) -> dict[str, LazyArray]:
+    """The range that NNCF 2 really used, which NNCF 3 then leaves as it is.
+
+    Both widen a range until zero falls on a level, but they can choose different levels.
+    """
+    levels = 2 ** (spec["num_bits"] - bool(spec["half_range"])) - bool(spec["narrow_range"])
+    last, stored = levels - 1, start.load().astype(np.float64)
+    low, high = np.minimum(stored, 0), np.maximum(stored + np.abs(width.load()) + 1e-16, 0)
+    zero = np.round(-low * levels / (high - low))
+    inner = zero.clip(1, last - 1)
+    # With zero at either end, the range was not widened.
+    step = np.where(
+        zero == inner, np.maximum(-low / inner, high / (last - inner)), (high - low) / last
+    )
+    zero = np.where(zero == inner, zero, np.round(-low / step))
+    return {
+        "input_low": InMemory((-zero * step).astype(start.dtype)),
+        "input_range": InMemory((last * step).astype(width.dtype)),
+    }
+
+
 def upgrade(
     model: nn.Module, inputs: tuple[Any, ...], compression: Any, state: dict[str, Any], name: str
 ) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -131,17 +154,13 @@ def upgrade(
         hooks = entries.setdefault(owner, entry)["hook_names_in_model"]
         if hook not in hooks:
             hooks.append(hook)
-        for leaf in _TENSORS:
-            if f"{owner}.{leaf}" in state:
-                upgraded[f"{NNCF_HOOKS}.{hook}.{leaf}"] = state[f"{owner}.{leaf}"]
+        tensors = {x: state[f"{owner}.{x}"] for x in _TENSORS if f"{owner}.{x}" in state}
+        if spec["mode"] == "asymmetric":
+            tensors |= _range_with_exact_zero(tensors["input_low"], tensors["input_range"], spec)
+        upgraded |= {f"{NNCF_HOOKS}.{hook}.{leaf}": value for leaf, value in tensors.items()}
     if lost:
         raise WeightsError(
             f"{len(lost)} of the {len(points)} quantizers in {name} would not fire, since the "
             f"model does not run {listed(lost)}. Use its code as it was when it was quantized."
-        )
-    if any(entry["module_config"]["mode"] == "asymmetric" for entry in entries.values()):
-        warn(
-            f"{name} has asymmetric quantizers, whose zero points NNCF 3 rounds differently from "
-            "NNCF 2. Outputs may differ slightly from the original's: check the accuracy."
         )
     return {"compression_state": list(entries.values())}, upgraded

@@ -27,7 +27,7 @@ from pyshard.models.loading import fill, plain_compression
 from pyshard.models.modules import summary
 from pyshard.models.names import suggestion
 from pyshard.models.stored import RECORDED_CONFIG, Stored, reading
-from pyshard.private_api import NNCF_HOOKS, add_state_dict_hook
+from pyshard.private_api import NNCF_HOOKS, add_state_dict_hook, is_recomputing_outside_nncf
 from pyshard.training.collectives import Ranks
 from pyshard.training.state.inventory import device_of
 
@@ -61,7 +61,20 @@ def _record_config(model: nn.Module, state: Any, prefix: str, metadata: dict[str
         metadata[RECORDED_CONFIG] = _config_text(model)
 
 
+def _refuse_recomputation(module: nn.Module, _: Any) -> None:
+    """NNCF's quantizers act only inside the model's own `forward`."""
+    if not torch.compiler.is_compiling() and is_recomputing_outside_nncf():
+        raise ModelError(
+            f"Activation checkpointing runs a {type(module).__name__} of a quantized model again "
+            "without its quantizers, which gives wrong gradients. Turn it off, or checkpoint the "
+            "quantized model as a whole."
+        )
+
+
 def _insert(model: nn.Module, config: Any) -> None:
+    for module in model.modules():
+        if module is not model:
+            module.register_forward_pre_hook(_refuse_recomputation)
     require("nncf.torch", _PURPOSE).load_from_config(model, config)
     add_state_dict_hook(model, _record_config)
     getattr(model, NNCF_HOOKS).train(model.training)
@@ -233,5 +246,5 @@ def restore_quantized(
     `forward`'s arguments. Unless every quantizer fires, it is refused and left as it was.
     """
     _require_quantizable(model)
-    with reading(filename, model, key=key, strict=True, trust=trust) as stored:
+    with reading(filename, model, key=key, trust=trust) as stored:
         return restore(model, stored, example_input)

@@ -6,20 +6,19 @@ import torch
 from torch import nn
 
 from pyshard.checkpoint.backbones import networks
-from pyshard.checkpoint.backbones.locating import UnknownNetworkError
 from pyshard.checkpoint.backbones.names import is_nncf_key
 from pyshard.checkpoint.backbones.recognition import Found
+from pyshard.checkpoint.backbones.select import UnknownNetworkError
 from pyshard.checkpoint.operations.one_save import Hold, on_one_save
 from pyshard.errors import warn
 from pyshard.models.iresnet import IResNet
 from pyshard.models.loading import fill, float_part
 from pyshard.models.mbf import Mbf
-from pyshard.models.modules import freeze
 from pyshard.models.stored import reading_network
 
 
 def build(found: Found) -> nn.Module:
-    """Ready to be filled. What the stored class lacks is frozen, so that it has no effect."""
+    """The network, with no values yet: it is ready to be filled."""
     network = found.network
     model: nn.Module
     # Initial values would take longer than the loading, and move the caller's random stream.
@@ -33,12 +32,6 @@ def build(found: Found) -> nn.Module:
     for name, buffer in model.named_buffers():
         if name.endswith("num_batches_tracked"):
             buffer.zero_()
-    parameters = dict(model.named_parameters())
-    for key in found.lacking:
-        if key in parameters:
-            parameters[key].requires_grad_(False)
-        elif key.endswith("running_mean"):
-            freeze(model.get_submodule(key.rpartition(".")[0]))
     return model.eval()
 
 
@@ -46,7 +39,6 @@ def load_backbone(src: Any, *, key: str | None = None, trust: bool = False) -> n
     """Recognise the network in a run or a weights file, and return it loaded, in eval mode.
 
     It is on the CPU, in float32, and has arcface_torch's key names, whichever trainer saved it.
-    A PyshardWarning says if it expects BGR images.
 
     Args:
         src: A file, a checkpoint's folder, an fsspec URL, or an opened Checkpoint.

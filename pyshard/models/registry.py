@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from typing_extensions import Self
 
-from pyshard.checkpoint.backbones.choosing import SeveralFitError
+from pyshard.checkpoint.backbones.select import SeveralFitError
 from pyshard.errors import ArgumentTypeError, ConfigError, UnknownNameError, listed, warn
 from pyshard.models import iresnet, mbf
 from pyshard.models.loading import load_checkpoint

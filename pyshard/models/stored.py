@@ -1,32 +1,35 @@
 """A model's stored weights, with what NNCF needs, from a file, a run or a URL."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from pyshard.checkpoint import containers
-from pyshard.checkpoint.backbones import adopting, finding, parts
-from pyshard.checkpoint.backbones.choosing import Choice, SeveralFitError
+from pyshard.checkpoint.backbones import families, image_input, matching, parts, select, translation
 from pyshard.checkpoint.backbones.image_input import Beside, DeclaredInput
+from pyshard.checkpoint.backbones.matching import Shape
 from pyshard.checkpoint.backbones.names import is_nncf_key
-from pyshard.checkpoint.backbones.parts import Part
+from pyshard.checkpoint.backbones.parts import ENVELOPES, Part
 from pyshard.checkpoint.backbones.recognition import Found
+from pyshard.checkpoint.backbones.select import Located, UnknownNetworkError
 from pyshard.checkpoint.containers import torch_file
+from pyshard.checkpoint.containers.paddle_file import NAME_TABLE
+from pyshard.checkpoint.contents import Contents
 from pyshard.checkpoint.inert import tree
 from pyshard.checkpoint.opened import Checkpoint, opened
 from pyshard.checkpoint.operations.one_save import hold_open
+from pyshard.checkpoint.run import Run
 from pyshard.checkpoint.streaming.lazy import LazyArray
 from pyshard.checkpoint.streaming.source import SourceFile
 from pyshard.checkpoint.streaming.stored import bytes_of
 from pyshard.checkpoint.streaming.tensors import lazy
-from pyshard.errors import CheckpointError, WeightsError, listed, probing, warn
+from pyshard.errors import CheckpointError, WeightsError, listed, probing
 from pyshard.models import folders
-from pyshard.models.folders import Chooser
 from pyshard.models.modules import summary
 from pyshard.private_api import COMPILED_CHILD
 from pyshard.storage.paths import locate, shown
@@ -39,8 +42,19 @@ RECORDED_CONFIG = "nncf_config"
 _TRUST = "If you trust its author, pass trust=True (--trust)."
 _OBJECTS = f"It holds pickled objects, and reading those can run code. {_TRUST}"
 
-# Takes a tree or a run's Contents, and as keywords its `name` and the files `beside` it.
-_Choose = Callable[..., Choice | None]
+
+class _Selection(NamedTuple):
+    part: Part
+    # The state dict that it came from, before any translation.
+    as_stored: dict[str, Any]
+    # The network, if it was recognised. The part then has arcface_torch's names.
+    found: Found | None = None
+    # A sentence for the error, if the part does not fit.
+    remedy: str = ""
+
+
+# Takes a tree or a run's Contents, its name and its framework. None if it has no state dict.
+_Select = Callable[[Any, str, str], _Selection | None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,8 +69,10 @@ class Stored:
     # NNCF 3's config or NNCF 2's compression state, as an inert tree.
     compression: Any = None
     framework: str = "torch"
-    # The keys of other parts that have more of the model's tensors.
-    better: Sequence[str] = ()
+    # The network, if it was recognised.
+    found: Found | None = None
+    # A sentence for the error, if the weights do not fit.
+    remedy: str = ""
     input: DeclaredInput
 
     @property
@@ -94,28 +110,77 @@ def _from_otx(part: Part, stored: Stored) -> Stored | None:
         base: Any = fields.get("state_to_build")
         return replace(
             stored,
-            base=part.same_part_of(base) if finding.is_state_dict(base) else None,
+            base=part.same_part_of(base) if parts.is_state_dict(base) else None,
             is_otx=True,
             compression=fields.get("compression_ctrl"),
         )
     return None
 
 
-def _described(choice: Choice, name: str, framework: str = "torch") -> Stored:
-    part = choice.part
-    if not choice.is_usual and part.key:
-        name = f"{part.key!r} in {name}"
-    stored = Stored(
-        name=name, state=part.state, framework=framework, better=choice.better, input=choice.input
-    )
+def _with_compression(stored: Stored, part: Part, is_usual: bool) -> Stored:
     # A description of quantizers that lies beside a float part is some other part's.
-    if not choice.is_usual and not any(map(is_nncf_key, part.state)):
+    if not is_usual and not any(map(is_nncf_key, part.state)):
         return stored
     if otx := _from_otx(part, stored):
         return otx
-    configs = [_recorded_config(part.state, name), *map(_compression_beside, part.envelopes)]
+    configs = [_recorded_config(part.state, stored.name), *map(_compression_beside, part.envelopes)]
     config = next((config for config in configs if config is not None), None)
     return replace(stored, compression=config)
+
+
+def _as_torch(located: Located) -> _Selection:
+    """The network alone, under arcface_torch's names."""
+    part, found = located
+    if found.family in families.OWN_NAMES:
+        return _Selection(select.network_alone(located), part.state, found)
+    weights = translation.to_torch(Run(weights=part.state), found).weights
+    return _Selection(replace(part, state=tree.StateDict(weights)), part.state, found)
+
+
+def _network(key: str | None, source: Any, name: str, framework: str) -> _Selection | None:
+    located = select.network(source, name, key)
+    return None if located is None else _as_torch(located)
+
+
+def _translated(
+    wanted: Mapping[str, Shape], key: str | None, source: Any, name: str
+) -> _Selection | None:
+    """None unless the stored network is recognised, and the model has arcface_torch's names."""
+    try:
+        located = select.network(source, name, key)
+    except UnknownNetworkError:
+        return None
+    if located is None or located.found.family in families.OWN_NAMES:
+        return None
+    selection = _as_torch(located)
+    state = (select.whole(wanted, Part(selection.part.state), name) or selection.part).state
+    if not matching.match(wanted, state).has_weights:
+        return None
+    return selection._replace(part=replace(selection.part, state=state))
+
+
+def _for_model(
+    wanted: Mapping[str, Shape], key: str | None, source: Any, name: str, framework: str
+) -> _Selection | None:
+    """The part that fits whole, as stored or translated. Or else the place that was searched."""
+    linears = translation.paddle_linears(source)
+    turned = tree.updated(source, linears) if linears else source
+    place = select.scope(turned, name, key)
+    part = select.whole(wanted, place, name)
+    may_differ = part is None or framework == "paddle"
+    if may_differ and (translated := _translated(wanted, key, source, name)):
+        return translated
+    remedy = "" if part else select.other_parts(wanted, turned, place)
+    part = part or place
+    if not parts.is_state_dict(part.state):
+        if places := remedy or select.state_dicts_in(source):
+            raise WeightsError(f"Nothing in {name} fits the model. Is it another model's?{places}")
+        return None
+    if framework == "paddle":
+        values = matching.match(wanted, part.state).values
+        known = set(map(id, linears.values()))
+        translation.require_no_square({k: v for k, v in values.items() if id(v) not in known}, name)
+    return _Selection(part, part.state, remedy=remedy)
 
 
 def _as_lazy(node: Any) -> Any:
@@ -141,98 +206,99 @@ def _has_objects_with_tensors(content: Any) -> bool:
     return any(isinstance(node, LazyArray) for node in tree.walk(objects))
 
 
-def _in_tree(content: Any, name: str, choose: Chooser) -> Choice:
-    if choice := choose(content):
-        return choice
+def _no_state_dict(content: Any, name: str) -> WeightsError:
     message = f"No state dict was found in {name}."
-    if isinstance(content, dict) and content:
+    if isinstance(content, Contents):
+        message += " This checkpoint has no backbone. Name the backbone's own file."
+    elif isinstance(content, dict) and content:
         message += f" Its keys are: {listed(key for key, _ in parts.entries(content))}."
     elif isinstance(content, LazyArray):
         message += " It holds one tensor, which has no name."
     elif isinstance(content, list) and any(isinstance(each, LazyArray) for each in content):
         message += " Its tensors have no names. Save them again as a dict, by name."
-    raise WeightsError(message)
+    return WeightsError(message)
 
 
-def _in_file(file: SourceFile, name: str, choose: Chooser, key: str | None, trust: bool) -> Choice:
+def _is_pickled_model(content: Any, name: str, key: str | None) -> bool:
+    """Whether the place to search holds an object, such as a whole module."""
+    if not _has_objects_with_tensors(content):
+        return False
+    try:
+        node = select.scope(content, name, key).state
+    except WeightsError:  # The key may lead into an object.
+        return True
+    if isinstance(node, dict) and any(isinstance(node.get(k), tree.Instance) for k in ENVELOPES):
+        return True
+    return not any(parts.state_dicts(Part(node)))
+
+
+def _in_file(file: SourceFile, name: str, key: str | None, trust: bool) -> Any:
     if torch_file.is_torchscript(file):
         if not trust:
             raise WeightsError(f"{name} is TorchScript, which is code. {_TRUST}")
-        return _in_tree(_run_code(file, is_script=True), name, choose)
+        return _run_code(file, is_script=True)
     content = containers.load(file)
-    if finding.in_tree(content) is None and _has_objects_with_tensors(content):
-        if trust:
-            return _in_tree(_run_code(file, is_script=False), name, choose)
-        # A state dict beside the model, such as an average, must not be taken in its place.
-        if key is None and finding.has_object_as_model(content):
-            raise WeightsError(f"No state dict was found in {name}. {_OBJECTS}")
-    try:
-        return _in_tree(content, name, choose)
-    except WeightsError as error:
-        if isinstance(error, SeveralFitError) or not _has_objects_with_tensors(content):
-            raise
-        if not trust:
-            raise WeightsError(f"{error} {_OBJECTS}") from None
-    return _in_tree(_run_code(file, is_script=False), name, choose)
+    if not _is_pickled_model(content, name, key):
+        return content
+    if not trust:
+        raise WeightsError(f"No state dict was found in {name}. {_OBJECTS}")
+    return _run_code(file, is_script=False)
 
 
-def _files_beside(location: Location) -> Beside:
+def _files_beside(folder: Location) -> Beside:
     def data(name: str) -> LazyArray | None:
         with probing():
-            return bytes_of(SourceFile(location.parent / name).whole())
+            return bytes_of(SourceFile(folder / name).whole())
         return None
 
     return data
 
 
-def _choice_in(
-    source: Any, choose: _Choose, key: str | None, trust: bool, stack: ExitStack
-) -> tuple[Choice, str, str]:
-    """With the source's name and its framework."""
-    if isinstance(source, Checkpoint):
-        name = str(source.path)
-        chooser = partial(choose, name=name, beside=lambda _: None)
-        choice, framework = folders.in_run(opened(source), name, chooser)
-        return choice, name, framework
-    location = locate(source, "filename")
-    stack.enter_context(closing(location.store))
-    name = shown(source)
-    chooser = partial(choose, name=name, beside=_files_beside(location))
-    if location.is_folder():
-        choice, framework = folders.in_folder(location, name, chooser)
-    elif folders.is_dcp_member(location):
-        choice, framework = folders.in_folder(location.parent, name, chooser)
-    else:
-        choice, framework = _in_file(SourceFile(location), name, chooser, key, trust), "torch"
-    return choice, name, framework
-
-
 @contextmanager
-def _reading(
-    source: Any, choose: _Choose, key: str | None, trust: bool
-) -> Iterator[tuple[Stored, Found | None]]:
+def _reading(source: Any, choose: _Select, key: str | None, trust: bool) -> Iterator[Stored]:
     with ExitStack() as stack:
-        choice, name, framework = _choice_in(source, choose, key, trust, stack)
+        if isinstance(source, Checkpoint):
+            name, beside = str(source.path), _files_beside(opened(source).location)
+            content, framework = folders.in_run(opened(source))
+        else:
+            location = locate(source, "filename")
+            stack.enter_context(closing(location.store))
+            name = shown(source)
+            folder = location if location.is_folder() else location.parent
+            beside = _files_beside(folder)
+            if folder is location or folders.is_dcp_member(location):
+                content, framework = folders.in_folder(folder)
+            else:
+                content = _in_file(SourceFile(location), name, key, trust)
+                has_table = isinstance(content, dict) and NAME_TABLE in content
+                framework = "paddle" if has_table or location.suffix == ".pdparams" else "torch"
+        if (selection := choose(content, name, framework)) is None:
+            raise _no_state_dict(content, name)
+        part = selection.part
         # So that a trainer's next save does not take the files away.
-        hold_open(list({payload.file for payload in tree.payloads(choice.part.state)}), stack)
-        for note in choice.notes:
-            warn(note)
-        yield _described(choice, name, framework), choice.found
+        hold_open(list({payload.file for payload in tree.payloads(part.state)}), stack)
+        is_usual = part.path == select.usual_place(content).path
+        stored = Stored(
+            name=name if is_usual or not part.key else f"{part.key!r} in {name}",
+            state=part.state,
+            framework=framework,
+            found=selection.found,
+            remedy=selection.remedy,
+            input=image_input.declared(content, selection.as_stored, beside),
+        )
+        yield _with_compression(stored, part, is_usual)
 
 
-@contextmanager
 def reading(
-    source: Any, model: torch.nn.Module, *, key: str | None, strict: bool, trust: bool
-) -> Iterator[Stored]:
-    """The part of `source` that fits `model`. Its tensors can be read until the block ends."""
-    choose = partial(adopting.choose, shapes(model.state_dict()), key=key, strict=strict)
-    with _reading(source, choose, key, trust) as (stored, _):
-        yield stored
+    source: Any, model: torch.nn.Module, *, key: str | None, trust: bool
+) -> AbstractContextManager[Stored]:
+    """The part of `source` for `model`. Its tensors can be read until the block ends."""
+    return _reading(source, partial(_for_model, shapes(model.state_dict()), key), key, trust)
 
 
 @contextmanager
 def reading_network(source: Any, *, key: str | None, trust: bool) -> Iterator[tuple[Stored, Found]]:
     """As `reading`, for the one network in `source` that we recognise."""
-    with _reading(source, partial(adopting.network, key=key), key, trust) as (stored, found):
-        assert found is not None
-        yield stored, found
+    with _reading(source, partial(_network, key), key, trust) as stored:
+        assert stored.found is not None
+        yield stored, stored.found

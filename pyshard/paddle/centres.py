@@ -52,7 +52,7 @@ class Centres(private_api.PaddleGradientReads, Parameter):
         self.pending.expand(self)
 
     def _before_optimizer_reads(self) -> None:
-        self.pending.warn_if_missing(self)
+        self.pending.require_present(self)
         if self.pending.rows is not None:
             raise ArgumentError(
                 "The head was given to one of pyshard.paddle's optimizers, and so has no gradient "

@@ -12,7 +12,7 @@ from weakref import WeakSet
 import paddle
 from paddle import Tensor
 
-from pyshard.errors import warn
+from pyshard.errors import ArgumentError
 from pyshard.head.softmax import real_dtype
 from pyshard.paddle import private_api
 from pyshard.paddle.rows import Rows, union
@@ -50,12 +50,12 @@ class Gradient:
         self.rows, self._expanded = None, []
         self.stand_in.grad.fill_(1)
 
-    def warn_if_missing(self, weight: Tensor) -> None:
+    def require_present(self, weight: Tensor) -> None:
         """Unlike torch, Paddle lets `backward` pass on a tensor that has no gradient."""
         if self.is_awaited and self.rows is None and _dense(weight) is None:
             self.is_awaited = False
-            warn(
-                "The head has no gradient, so this step does not train it. Of what details=True "
+            raise ArgumentError(
+                "The head has no gradient, so this step would not train it. Of what details=True "
                 "returns, only `loss` has one: call backward on that. To weigh samples, pass "
                 "`weights`."
             )

@@ -11,7 +11,7 @@ import paddle
 from paddle import Tensor
 from paddle.optimizer import Optimizer
 
-from pyshard.errors import ArgumentError, WeightsError, warn
+from pyshard.errors import ArgumentError, WeightsError
 from pyshard.head import updates
 from pyshard.head.updates import Unsampled
 from pyshard.paddle import clipping, private_api, record, tensors
@@ -83,7 +83,7 @@ class ShardedOptimizer(Optimizer):
         clipping.require_known(group["grad_clip"])
         rescale = private_api.paddle_setting(self, group, "rescale_grad")
         if rescale not in (None, 1) and weight.place.is_cpu_place():
-            warn("On the host Paddle ignores rescale_grad, and so does the head. Scale the loss.")
+            raise ArgumentError("On the host Paddle ignores rescale_grad. Scale the loss instead.")
         return head
 
     def step(self) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from paddle import Tensor
 
-from pyshard.checkpoint.formats.common.shards import OWN_CLASSES
+from pyshard.checkpoint.optimizer_state import OWN_CLASSES
 from pyshard.head.shard import Holding, Shard, require_own
 from pyshard.paddle.tensors import from_numpy
 

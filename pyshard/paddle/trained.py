@@ -48,7 +48,7 @@ class TrainedHead:
         weight = self.weight
         if weight.stop_gradient:
             return None
-        weight.pending.warn_if_missing(weight)
+        weight.pending.require_present(weight)
         rows = weight.pending.for_update(weight, only_sampled=self.unsampled == "frozen")
         return None if rows is None else Share(rows, weight.pending.factor(weight))
 

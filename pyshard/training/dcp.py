@@ -15,8 +15,15 @@ from torch.optim import Optimizer
 from pyshard import private_api
 from pyshard.checkpoint.optimizer_state import our_name
 from pyshard.errors import ArgumentError, UnavailableError
+from pyshard.head.layer import class_buffers
+from pyshard.head.state.heads import require_declared
 from pyshard.training.head import PartialFC, resumable_state
-from pyshard.training.optimizers import complete_state, group_of, guard_state_dict
+from pyshard.training.optimizers import (
+    complete_state,
+    group_of,
+    guard_state_dict,
+    require_own_state,
+)
 from pyshard.training.ownership import as_plain
 from pyshard.training.wrappers import without_wrappers
 
@@ -53,7 +60,8 @@ class _Rows(Tensor):
         return f"<rows {self.first} to {self.first + len(self.local)} of {tuple(self.shape)}>"
 
     def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
-        return [ChunkStorageMetadata(torch.Size([self.first, 0]), self.local.shape)]
+        offsets = torch.Size([self.first, *[0] * (self.local.ndim - 1)])
+        return [ChunkStorageMetadata(offsets, self.local.shape)]
 
     def __create_write_items__(self, name: str, _: Any) -> list[WriteItem]:
         (chunk,) = self.__create_chunk_list__()
@@ -87,7 +95,9 @@ def dcp_state_dict(head: PartialFC, optimizer: Optimizer | None = None) -> dict[
     """
     if torch.__version__ < "2.5":  # It would save one rank's shard, and say nothing.
         raise UnavailableError("dcp_state_dict needs torch 2.5 or later. Use save_training_state.")
-    state = resumable_state(head)
+    state, per_class = resumable_state(head), {"weight", *class_buffers(head)}
+    if head.partition.world_size > 1:
+        require_declared(head, state)
     if optimizer is not None:
         optimizer = without_wrappers(optimizer)
         group = group_of(optimizer, head.weight)
@@ -96,10 +106,10 @@ def dcp_state_dict(head: PartialFC, optimizer: Optimizer | None = None) -> dict[
         entry = optimizer.state[head.weight]
         complete_state(entry, head.weight, group)
         guard_state_dict(optimizer)
+        require_own_state(optimizer)
         state |= {our_name(name): as_plain(value) for name, value in entry.items()}
+        per_class |= {our_name(k) for k, value in entry.items() if value.shape == head.weight.shape}
     first = head.partition.range(head.rank).start
-    for name, value in state.items():
-        is_margins = "." in name
-        if value.shape == head.weight.shape and not is_margins:
-            state[name] = _Rows(value, first, head.num_classes)
+    for name in per_class & state.keys():
+        state[name] = _Rows(state[name], first, head.num_classes)
     return state

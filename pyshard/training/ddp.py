@@ -7,6 +7,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pyshard import private_api
 from pyshard.errors import ArgumentError
+from pyshard.head.layer import HeadLayer, class_buffers
 from pyshard.training.shard import shard_of
 
 Root = TypeVar("Root", bound=nn.Module)
@@ -19,9 +20,17 @@ def exclude_from_ddp(root: Root) -> Root:
             "Call exclude_from_ddp before DDP wraps the module: by now it has overwritten the "
             "shards."
         )
-    parameters = root.named_parameters(remove_duplicate=False)
-    private_api.hide_from_ddp(root, [name for name, each in parameters if shard_of(each)])
+    private_api.hide_from_ddp(root, names_to_hide(root))
     return root
+
+
+def names_to_hide(root: nn.Module) -> list[str]:
+    """Those of the centres and class buffers in a module."""
+    names = [name for name, x in root.named_parameters(remove_duplicate=False) if shard_of(x)]
+    for path, head in root.named_modules(remove_duplicate=False):
+        if isinstance(head, HeadLayer):
+            names += [f"{path}.{name}".lstrip(".") for name in class_buffers(head)]
+    return names
 
 
 def require_excluded(weight: Tensor) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from pyshard.errors import ArgumentError, ArgumentTypeError
 from pyshard.head import sampling
 from pyshard.head.batch import Request
-from pyshard.head.layer import CENTRE_DTYPES, HeadLayer, own_shard
+from pyshard.head.layer import CENTRE_DTYPES, HeadLayer, class_buffers, own_shard
 from pyshard.head.loss import Loss
 from pyshard.head.search import Nearest
 from pyshard.head.shard import Shard, require_own, shard_of
@@ -26,10 +26,10 @@ from pyshard.training.faults import faults_of, faults_on, refuse_capture
 from pyshard.training.margins import ArcFace, Margin, native_form
 from pyshard.training.placement import (
     first_ranks,
+    refuse_other_saver,
+    refuse_other_strategy,
     require_same_processes,
     require_unsharded,
-    warn_of_other_saver,
-    warn_of_other_strategy,
 )
 from pyshard.training.recycler import Recycler
 from pyshard.training.shard import keep_gradient_sharded, mark
@@ -156,7 +156,7 @@ class PartialFC(HeadLayer, nn.Module):
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         # Every Lightning strategy moves the module to its device before it trains.
         if self._shard.ranks.size > 1:
-            warn_of_other_strategy()
+            refuse_other_strategy()
         super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
         self._draws()
         return self
@@ -272,7 +272,7 @@ class PartialFC(HeadLayer, nn.Module):
         destination[f"{prefix}draw"] = self._draws()
         ownership.record(destination, prefix, self._shard)
         if self._shard.ranks.size > 1:
-            warn_of_other_saver()
+            refuse_other_saver()
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
         name, entry = f"{prefix}weight", state.pop(prefix + ownership.RECORD, None)
@@ -311,14 +311,13 @@ def split(head: PartialFC, ranks: Ranks) -> None:
     shard = head._shard = replace(own_shard(head), partition=partition, ranks=ranks)  # noqa: SLF001
     weight, classes = head.weight, shard.classes
     if weight.is_meta:
-        if any(each.is_meta for each in head.margin.state_dict().values()):
-            raise ArgumentError(
-                "The head's margin has state on the meta device. Build it in setup."
-            )
+        if class_buffers(head) or any(each.is_meta for each in head.margin.state_dict().values()):
+            raise ArgumentError("The head has buffers on the meta device. Build it in setup.")
         rows = empty((len(classes), head.embedding_size), weight.dtype, "cpu")
         head.weight = nn.Parameter(rows, weight.requires_grad)
         head.reset_parameters()
     elif not ranks.is_alone:
         weight.grad = None
-        weight.data = weight.data[classes.start : classes.stop].clone()
+        for tensor in (weight, *map(head.get_buffer, class_buffers(head))):
+            tensor.data = tensor.data[classes.start : classes.stop].clone()
     mark(head.weight, shard)

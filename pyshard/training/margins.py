@@ -51,6 +51,7 @@ class AdaFace(Margin):
         momentum: The weight of each global batch in the running statistics of the norm.
     """
 
+    _settings = ("margin", "h", "momentum")
     batch_mean: Tensor
     batch_std: Tensor
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from pyshard import private_api
-from pyshard.errors import ArgumentError, UnavailableError, number
+from pyshard.errors import ArgumentError, UnavailableError, WeightsError, number
 from pyshard.head import updates
 from pyshard.head.shard import Holding, Shard
 from pyshard.head.updates import Unsampled, require_known, state_names
@@ -18,8 +18,8 @@ from pyshard.training import dtensors
 from pyshard.training.backend import TorchBackend, arithmetic_dtype, empty_like, written_natively
 from pyshard.training.collectives import Ranks
 from pyshard.training.faults import faults_of, refuse_capture
-from pyshard.training.ownership import as_shard
-from pyshard.training.placement import warn_of_other_saver
+from pyshard.training.ownership import RECORD, as_shard
+from pyshard.training.placement import refuse_other_saver
 from pyshard.training.row_gradient import RowGradient, stored
 from pyshard.training.rows import Rows
 from pyshard.training.shard import shard_of
@@ -57,18 +57,45 @@ def guard_state_dict(optimizer: Optimizer) -> None:
         optimizer.register_state_dict_post_hook(_mark_shards, prepend=True)
 
 
+def _shards_in(
+    optimizer: Optimizer, saved: dict[str, Any]
+) -> Iterator[tuple[Tensor, Shard[Ranks], Any]]:
+    """Each head's weight and shard, and its index in a state dict of this optimizer."""
+    for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=False):
+        for weight, index in zip(group["params"], saved_group["params"], strict=False):
+            if shard := shard_of(weight):
+                yield weight, shard, index
+
+
 def _mark_shards(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
-        for weight, index in zip(group["params"], saved_group["params"], strict=True):
-            shard = shard_of(weight)
-            if shard is None or shard.ranks.size == 1 or index not in saved["state"]:
-                continue
-            warn_of_other_saver()
-            # The dict that is there is the optimizer's own.
-            entry = saved["state"][index] = dict(saved["state"][index])
-            for name, value in entry.items():
-                if isinstance(value, Tensor) and value.shape == weight.shape:
-                    entry[name] = as_shard(value, Holding.of(shard))
+    require_own_state(optimizer)
+    for weight, shard, index in _shards_in(optimizer, saved):
+        if shard.ranks.size == 1:
+            continue
+        refuse_other_saver()
+        entry = saved["state"].get(index, {})
+        rows = [k for k, v in entry.items() if isinstance(v, Tensor) and v.shape == weight.shape]
+        if rows:  # The dict that is there is the optimizer's own, and must not change.
+            holding = Holding.of(shard)
+            marked = {name: as_shard(entry[name], holding) for name in rows}
+            saved["state"][index] = entry | marked | {RECORD: list(holding)}
+
+
+def _require_own_entry(entry: dict[str, Any], shard: Shard[Ranks]) -> None:
+    if RECORD in entry and (found := Holding(*entry[RECORD])) != Holding.of(shard):
+        raise WeightsError(
+            f"The optimizer's state is for {found}, but the head on rank {shard.ranks.rank} holds "
+            f"{Holding.of(shard)}. Each rank must save and load its own state dict. "
+            "pyshard.save_training_state and load_training_state do that, on any world size."
+        )
+
+
+def require_own_state(optimizer: Optimizer) -> None:
+    """Check and remove the record of its classes that a head's state has if it was just loaded."""
+    for parameter, entry in optimizer.state.items():
+        if RECORD in entry and (shard := shard_of(parameter)):
+            _require_own_entry(entry, shard)
+            del entry[RECORD]
 
 
 def complete_state(state: dict[str, Any], weight: Tensor, group: Group) -> None:
@@ -130,6 +157,7 @@ class ShardedOptimizer(private_api.TakesFoundInf, Optimizer):
 
     def _set_default(self, unsampled: Unsampled) -> None:
         require_known(unsampled)
+        guard_state_dict(self)
         self.defaults["unsampled"] = unsampled
         for group in self.param_groups:
             group.setdefault("unsampled", unsampled)
@@ -143,7 +171,10 @@ class ShardedOptimizer(private_api.TakesFoundInf, Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As torch's, but `unsampled` stays as this optimizer was made."""
         modes = [group["unsampled"] for group in self.param_groups]
+        for _, shard, index in _shards_in(self, state_dict):
+            _require_own_entry(state_dict["state"].get(index, {}), shard)
         super().load_state_dict(state_dict)
+        require_own_state(self)
         for group, mode in zip(self.param_groups, modes, strict=True):
             group["unsampled"] = mode
         guard_state_dict(self)

@@ -18,10 +18,11 @@ import torch
 from torch import Tensor
 
 from pyshard import private_api
-from pyshard.checkpoint.formats.common.shards import OWN_CLASSES
+from pyshard.checkpoint.optimizer_state import OWN_CLASSES
 from pyshard.errors import ArgumentError
 from pyshard.head.keys import key
 from pyshard.head.shard import Holding, Shard
+from pyshard.training.placement import refuse_other_saver
 from pyshard.training.row_gradient import RowGradient
 
 # torch's `get_state_dict` wants every key to be the name of an attribute.
@@ -60,6 +61,7 @@ class ShardTensor(Tensor):
         return result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        refuse_other_saver()
         return as_plain(self).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> Tensor:

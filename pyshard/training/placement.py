@@ -1,15 +1,12 @@
 """Refuses a head whose ranks or whose parameter are no longer those that it was built with."""
 
 from typing import Any
-from weakref import WeakSet
 
 import torch.distributed as dist
 
 from pyshard import private_api
-from pyshard.errors import ArgumentError, warn
+from pyshard.errors import ArgumentError
 from pyshard.training.collectives import Ranks
-
-_warned: WeakSet[Any] = WeakSet()
 
 
 def _has_process_group() -> bool:
@@ -23,26 +20,31 @@ def first_ranks(group: Any) -> Ranks:
     return Ranks.of(group)
 
 
-def warn_of_other_saver() -> None:
+def refuse_other_saver() -> None:
     """For a state dict with a shard in it."""
     if saver := private_api.calling_saver():
-        warn(
+        raise ArgumentError(
             f"{saver} writes only rank 0's classes of the head and of its optimizer state, so the "
             "other ranks' would be lost. Use pyshard.save_training_state, or a Checkpointer."
         )
+    if private_api.is_trainer_saving():
+        _require_our_strategy(private_api.calling_trainer().strategy)
 
 
-def warn_of_other_strategy() -> None:
-    """For a head that is split over several ranks."""
+def refuse_other_strategy() -> None:
+    """For a head that is split over several ranks, before Lightning trains and saves it."""
     trainer = private_api.calling_trainer()
-    if trainer is None or trainer in _warned or private_api.saves_every_shard(trainer.strategy):
-        return
-    _warned.add(trainer)
-    warn(
-        f"The head is split over the ranks, but with {type(trainer.strategy).__name__} Lightning's "
-        "checkpoints keep only rank 0's classes, and cannot be resumed. Pass "
-        "strategy=pyshard.integrations.lightning.PartialFCStrategy() to the Trainer."
-    )
+    if trainer is not None and trainer.state.fn == "fit" and trainer.checkpoint_callbacks:
+        _require_our_strategy(trainer.strategy)
+
+
+def _require_our_strategy(strategy: Any) -> None:
+    if not hasattr(strategy, "_saves_every_shard"):
+        raise ArgumentError(
+            f"The head is split over the ranks, but with {type(strategy).__name__} Lightning's "
+            "checkpoints keep only rank 0's classes. Pass "
+            "strategy=pyshard.integrations.lightning.PartialFCStrategy() to the Trainer."
+        )
 
 
 def require_same_processes(ranks: Ranks, name: str) -> None:

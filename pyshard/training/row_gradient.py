@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from pyshard import private_api
-from pyshard.errors import ArgumentError, warn
+from pyshard.errors import ArgumentError
 from pyshard.training.backend import empty
 from pyshard.training.dtensors import is_dtensor
 from pyshard.training.rows import Rows
@@ -197,8 +197,8 @@ def _for_clipping(norm: Tensor, order: float, rows: Rows) -> Tensor:
     if "clip_grad_norm_" in callers:
         whole: Tensor = torch.linalg.vector_norm(rows.ranks.gather(norm), order)
         return whole.reshape(norm.shape)
-    if "_get_total_norm" in callers:  # One rank alone may call it, for a log.
-        warn(
+    if "_get_total_norm" in callers:  # One rank alone may call it, so it cannot be collective.
+        raise ArgumentError(
             "get_total_norm sees only this rank's classes of the head, so clipping by it would "
             "make the ranks' backbones drift apart. Use pyshard.optim.clip_grad_norm_."
         )

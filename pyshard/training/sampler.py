@@ -1,24 +1,30 @@
 """Batches that are the same on any world size, and resume where training stopped."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import Sampler
 
 from pyshard import private_api
-from pyshard.errors import ArgumentError, integer, warn
+from pyshard.errors import ArgumentError, integer
 from pyshard.head.keys import key
 from pyshard.partition import Partition
 from pyshard.training.collectives import Ranks
 from pyshard.training.placement import require_same_processes
 
 
+class _Position(NamedTuple):
+    epoch: int
+    # In samples.
+    offset: int
+
+
 class ElasticBatchSampler(Sampler[list[int]]):
     """Pass it to a DataLoader as `batch_sampler`. Each pass is one shuffled epoch, or its rest.
 
     A batch counts as trained once the DataLoader has handed it over, whatever the workers have
-    prefetched. If something of yours prefetches beyond the DataLoader, call `advance`.
+    prefetched. If you prefetch beyond the DataLoader, call `advance` after each batch.
 
     Args:
         drop_last: Leave out each epoch's last, smaller batch, which could leave ranks with none.
@@ -46,14 +52,16 @@ class ElasticBatchSampler(Sampler[list[int]]):
         self._is_told = False
         self._is_resuming = False
         self._is_pinned = False
-        self._move_to(0, 0)
+        self._move_to(_Position(0, 0))
 
-    def _move_to(self, epoch: int, offset: int) -> None:
-        self._epoch = epoch
-        # Where the current pass began, in samples, and the counts of batches since then.
-        self._start = offset
+    def _move_to(self, position: _Position) -> None:
+        self._start_pass_at(position)
+        # How far `advance` has counted. A prefetcher can be an epoch ahead of that.
+        self._advanced = position
+
+    def _start_pass_at(self, position: _Position) -> None:
+        self._start = position
         self._yielded = 0
-        self._advanced = 0
         # A DataLoader tells its sampler nothing, but counts what it has handed on.
         self._loader: private_api.LoaderProgress | None = None
 
@@ -63,32 +71,40 @@ class ElasticBatchSampler(Sampler[list[int]]):
         stop = self.num_samples - size + 1 if self.drop_last else self.num_samples
         return range(start, stop, size)
 
+    def _next_batch(self, position: _Position) -> _Position:
+        """The same position, unless that is the end of an epoch."""
+        return position if self._offsets(position.offset) else _Position(position.epoch + 1, 0)
+
     @property
-    def _offset(self) -> int:
-        """Of the next batch to train on."""
-        if self._is_told:
-            trained = self._advanced
-        elif self._loader is None:
-            trained = self._yielded
-        else:
-            trained = min(self._yielded, self._loader.delivered)
-        return self._start + trained * self.global_batch_size
+    def _handed_over(self) -> _Position:
+        count = (
+            self._yielded if self._loader is None else min(self._yielded, self._loader.delivered)
+        )
+        return self._start._replace(offset=self._start.offset + count * self.global_batch_size)
+
+    @property
+    def _trained(self) -> _Position:
+        return self._advanced if self._is_told else self._handed_over
 
     @property
     def epoch(self) -> int:
         """The epoch of the next batch to train on."""
-        return self._epoch if self._offsets(self._offset) else self._epoch + 1
+        return self._next_batch(self._trained).epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Optional: epochs follow each other anyway. Just after a resume, it keeps the position."""
-        if not (self._is_resuming and epoch == self._epoch):
-            self._move_to(integer(epoch, "epoch", 0), 0)
+        start, handed_over = _Position(integer(epoch, "epoch", 0), 0), self._handed_over
+        if epoch > handed_over.epoch and self._next_batch(handed_over) == start:
+            self._start_pass_at(start)
+        elif not (self._is_resuming and epoch == handed_over.epoch):
+            self._move_to(start)
         self._is_pinned = True
 
     def advance(self) -> None:
         """Count one batch as trained. After the first call, only these calls count."""
         self._is_told = True
-        self._advanced += 1
+        epoch, offset = self._next_batch(self._advanced)
+        self._advanced = _Position(epoch, offset + self.global_batch_size)
 
     def __len__(self) -> int:
         """The batches in a whole epoch."""
@@ -96,34 +112,41 @@ class ElasticBatchSampler(Sampler[list[int]]):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no DataLoader, and starts at the first batch that this one's has not given."""
-        state = vars(self) | {"_loader": None}
-        if self._loader is not None:
-            state["_yielded"] = min(self._yielded, self._loader.delivered)
-        return state
+        return vars(self) | {"_loader": None, "_start": self._handed_over, "_yielded": 0}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_epoch" in state:  # As 0.1.0 pickled it.
+            count = state["_advanced"] if state["_is_told"] else state["_yielded"]
+            offset = state["_start"] + count * state["global_batch_size"]
+            position = _Position(state["_epoch"], offset)
+            state = state | {"_start": position, "_advanced": position, "_yielded": 0}
+        vars(self).update(state)
 
     def __iter__(self) -> Iterator[list[int]]:
         require_same_processes(self._ranks, "sampler")
         if private_api.is_called_by_accelerates_loader():
-            self._object_to_accelerate()
-        self._move_to(self._epoch, self._offset)  # A reused loader is about to reset its count.
+            raise ArgumentError(
+                "Accelerate's loader would divide each rank's samples among the ranks again, and "
+                "it reads ahead, so ElasticBatchSampler could not resume. Leave the DataLoader out "
+                "of accelerator.prepare, and move each batch yourself."
+            )
+        handed_over = self._handed_over  # A reused loader is about to reset its count.
+        was_left_early = handed_over != self._start and self._offsets(handed_over.offset)
+        if was_left_early:  # What a prefetcher had taken has not been trained on.
+            self._move_to(self._trained)
+        else:
+            self._start_pass_at(handed_over)
         return self._batches()
 
-    def _object_to_accelerate(self) -> None:
-        remedy = "Leave the DataLoader out of accelerator.prepare, and move each batch yourself."
-        if not self._ranks.is_alone:
-            raise ArgumentError(
-                "ElasticBatchSampler gives each rank its own samples, and Accelerate would divide "
-                f"them among the ranks again, and so drop most of each epoch. {remedy}"
-            )
-        warn(
-            "Accelerate's loader reads ahead and counts epochs from 0, so ElasticBatchSampler "
-            f"would resume at the wrong place. {remedy}"
-        )
-
     def _batches(self) -> Iterator[list[int]]:
-        epoch = self._epoch if self._is_pinned else self.epoch
-        self._move_to(epoch, self._offset if epoch == self._epoch else 0)
+        self._start_pass_at(self._start if self._is_pinned else self._next_batch(self._start))
+        epoch = self._start.epoch
         self._loader = private_api.calling_loader()
+        if self._loader is not None and not self._loader.is_in_order:
+            raise ArgumentError(
+                "A DataLoader with in_order=False does not say which batches it has handed over, "
+                "so ElasticBatchSampler could not resume. Leave in_order out."
+            )
         self._is_pinned = False
         self._is_resuming = False
         # Unlike NumPy's newer generators, this one gives the same order in every release.
@@ -131,19 +154,14 @@ class ElasticBatchSampler(Sampler[list[int]]):
         # The order of `permutation`, in half the memory.
         order = np.arange(self.num_samples, dtype=np.min_scalar_type(self.num_samples))
         random.shuffle(order)
-        for offset in self._offsets(self._start):
+        for offset in self._offsets(self._start.offset):
             batch = order[offset : offset + self.global_batch_size]
             own = Partition.balanced(len(batch), self._ranks.size).range(self._ranks.rank)
             self._yielded += 1
             yield batch[own].tolist()
 
     def state_dict(self) -> dict[str, int]:
-        return {
-            "epoch": self._epoch,
-            "offset": self._offset,
-            "num_samples": self.num_samples,
-            "seed": self.seed,
-        }
+        return {**self._trained._asdict(), "num_samples": self.num_samples, "seed": self.seed}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         """The position is in samples, so the global batch size may differ from the saved run's."""
@@ -152,7 +170,7 @@ class ElasticBatchSampler(Sampler[list[int]]):
                 f"The sampler was saved with {state['num_samples']} samples, and now has "
                 f"{self.num_samples}. To start on other data, leave it out of the state to load."
             )
-        self._move_to(state["epoch"], state["offset"])
+        self._move_to(_Position(state["epoch"], state["offset"]))
         self.seed = state["seed"]
         self._is_resuming = True
         self._is_pinned = False

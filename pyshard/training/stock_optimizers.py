@@ -1,4 +1,4 @@
-"""Keeps non-finite values out of a head that one of torch's own optimizers trains.
+"""Makes torch's own optimizers skip a step in which a head's gradient is not finite.
 
 Those never skip a step, and nothing tells a head which optimizer has it, so this is a hook on
 all optimizers. It does nothing to one without a head. The backward pass cannot do it instead:
@@ -14,7 +14,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from pyshard.training.optimizers import ShardedOptimizer, guard_state_dict, heads_with_gradient
+from pyshard.errors import ArgumentError
+from pyshard.head.updates import warn_of_skipped_step
+from pyshard.training.faults import refuse_capture
+from pyshard.training.optimizers import (
+    ShardedOptimizer,
+    guard_state_dict,
+    heads_with_gradient,
+    require_own_state,
+)
 from pyshard.training.row_gradient import RowGradient, stored
 from pyshard.training.shard import shard_of
 
@@ -24,12 +32,23 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
 
 
 @torch.no_grad()
-def _clean_heads(optimizer: Optimizer) -> None:
-    for weight, _, _ in heads_with_gradient(optimizer):
+def _check_heads(optimizer: Optimizer) -> None:
+    """A collective call. Gradients become dense, or on all ranks None, which skips the step."""
+    is_skipped = False
+    for weight, shard, _ in heads_with_gradient(optimizer):
         gradient = weight.grad
         assert gradient is not None
         values = gradient.expanded() if isinstance(gradient, RowGradient) else stored(gradient)
-        values.nan_to_num_(0, 0, 0)
+        # With GradScaler, a fused optimizer is told of an overflow, and skips the step itself.
+        if getattr(optimizer, "found_inf", None) is None:
+            refuse_capture("torch's own optimizers must wait for the GPU. Use pyshard.optim's")
+            flag = values.sum().isfinite().logical_not().float()
+            shard.ranks.share_flag(flag)
+            is_skipped |= bool(flag)
+    if is_skipped:
+        warn_of_skipped_step()
+        for parameter in _parameters(optimizer):
+            parameter.grad = None
 
 
 def _guarded(optimizer: Optimizer, closure: Callable[..., Any]) -> Callable[..., Any]:
@@ -38,7 +57,7 @@ def _guarded(optimizer: Optimizer, closure: Callable[..., Any]) -> Callable[...,
 
     def run(*args: Any, **kwargs: Any) -> Any:
         loss = closure(*args, **kwargs)
-        _clean_heads(optimizer)
+        _check_heads(optimizer)
         return loss
 
     return run
@@ -55,6 +74,7 @@ def _guarded_for_lbfgs(optimizer: Optimizer, closure: Callable[[], Any]) -> Call
         if all(each.isfinite().all() for each in values):
             return losses[-1]
         # With no gradient the step ends, and with no gain in the loss a line search turns back.
+        warn_of_skipped_step()
         for gradient in gradients:
             gradient.zero_()
         return losses[0]
@@ -64,19 +84,27 @@ def _guarded_for_lbfgs(optimizer: Optimizer, closure: Callable[[], Any]) -> Call
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
     """`args` begins with the optimizer."""
-    if isinstance(optimizer, ShardedOptimizer) or not any(map(shard_of, _parameters(optimizer))):
+    if isinstance(optimizer, ShardedOptimizer):
         return None
+    if not (shards := list(filter(None, map(shard_of, _parameters(optimizer))))):
+        return None
+    if isinstance(optimizer, torch.optim.LBFGS) and any(each.ranks.size > 1 for each in shards):
+        raise ArgumentError(
+            "LBFGS sees only this rank's classes of the head, so each rank would take another "
+            "step. Use another optimizer, or one process."
+        )
     guard_state_dict(optimizer)
-    _clean_heads(optimizer)
+    require_own_state(optimizer)
     # A closure makes the gradient only after this hook.
     if callable(kwargs.get("closure")):
         return args, kwargs | {"closure": _guarded(optimizer, kwargs["closure"])}
     if len(args) > 1 and callable(args[1]):
         return (args[0], _guarded(optimizer, args[1]), *args[2:]), kwargs
+    _check_heads(optimizer)
     return None
 
 
 @cache
 def guard_stock_optimizers() -> None:
-    """From now on, they get a head's gradient dense, and with only finite values."""
+    """From now on, they get a head's gradient dense, and only if it is finite."""
     register_optimizer_step_pre_hook(_before_step)

@@ -178,6 +178,8 @@ MOBILEFACENET_128 = Family(
     builds=("mbf with scale 1",),
 )
 
+# Those that have arcface_torch's names, and so need no translation.
+OWN_NAMES = (TORCH_IRESNET, TORCH_MBF)
 TORCH_FAMILIES = (TORCH_IRESNET, TORCH_MBF, IR)
 PADDLE_FAMILIES = (
     PLSC_IRESNET,

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from pyshard.checkpoint.backbones.names import plain_names, without_wrappers
+from pyshard.checkpoint.backbones.names import is_nncf_key, plain_names, without_wrappers
 from pyshard.checkpoint.inert.tree import module_metadata
 from pyshard.checkpoint.streaming.lazy import LazyArray
 
@@ -27,6 +27,14 @@ class Match:
     missing: list[Misfit] = field(default_factory=list)
     unexpected: list[Misfit] = field(default_factory=list)
     misshapen: list[Misfit] = field(default_factory=list)
+    # Those of the unexpected that are another module's, as a head's are, or a counter.
+    beside: list[Misfit] = field(default_factory=list)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has all of the model's tensors, and no more layers. NNCF's do not count."""
+        others = {each.name for each in self.unexpected} - {each.name for each in self.beside}
+        return not self.missing and not self.misshapen and all(map(is_nncf_key, others))
 
     @property
     def has_weights(self) -> bool:
@@ -88,4 +96,9 @@ def match(wanted: Mapping[str, Shape], state: Mapping[str, Any]) -> Match:
     for name, key in own_keys.items():
         if name not in stored and not is_batch_counter(name):
             result.missing.append(Misfit(name, None, wanted[key]))
+    modules = {name.partition(".")[0] for name in own_keys}
+    for each in result.unexpected:
+        module, dot, _ = each.name.partition(".")
+        if module not in modules and not is_nncf_key(each.name) and (dot or not each.stored):
+            result.beside.append(each)
     return result

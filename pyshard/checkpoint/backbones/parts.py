@@ -6,10 +6,13 @@ from typing import Any
 
 from pyshard.checkpoint.backbones.names import WRAPPERS, is_nncf_key, plain_names, without_wrappers
 from pyshard.checkpoint.inert.tree import StateDict, module_metadata
+from pyshard.checkpoint.streaming.lazy import LazyArray
 from pyshard.checkpoint.streaming.source import MAX_NESTING
 
 # A longer key is no module's, and would only cost time.
 _MAX_KEY_LENGTH = 1024
+# The keys under which trainers keep a model's state dict.
+ENVELOPES = ("state_dict", "model", "state_dict_backbone", "model_state_dict", "model_state")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,9 +31,6 @@ class Part:
     def key(self) -> str:
         """What a user passes to choose it."""
         return ".".join(self.path)
-
-    def is_within(self, other: "Part") -> bool:
-        return self.path[: len(other.path)] == other.path
 
     def child(self, name: str, value: Any) -> "Part":
         envelopes = self.envelopes
@@ -52,7 +52,7 @@ class Part:
                 metadata[module[len(prefix) :]] = entry
         return replace(
             self,
-            state=_renamed(self.state, names, metadata),
+            state=renamed(self.state, names, metadata),
             path=(*self.path, prefix.removesuffix(".")),
             prefix=self.prefix + prefix,
         )
@@ -65,7 +65,7 @@ class Part:
         metadata = {}
         for module, entry in module_metadata(self.state).items():
             metadata[(model_prefix + module).removesuffix(".")] = entry
-        return replace(self, state=_renamed(self.state, names, metadata), model_prefix=model_prefix)
+        return replace(self, state=renamed(self.state, names, metadata), model_prefix=model_prefix)
 
     def same_part_of(self, other: dict[str, Any]) -> dict[str, Any]:
         """Of another state dict of the same model, whose wrappers may differ."""
@@ -74,10 +74,30 @@ class Part:
         return state
 
 
-def _renamed(state: Any, names: Mapping[str, str], metadata: dict[str, Any]) -> StateDict:
-    renamed = StateDict((new, state[old]) for old, new in names.items())
-    renamed.attributes = {"_metadata": metadata}
-    return renamed
+def renamed(state: Any, names: Mapping[str, str], metadata: Any = None) -> StateDict:
+    """These entries under their new names. By default the modules' metadata stays as it is."""
+    result = StateDict((new, state[old]) for old, new in names.items())
+    result.attributes = {"_metadata": module_metadata(state) if metadata is None else metadata}
+    return result
+
+
+def is_state_dict(node: Any) -> bool:
+    return (
+        isinstance(node, dict)
+        and all(type(key) is str for key in node)
+        and any(isinstance(value, LazyArray) for value in node.values())
+    )
+
+
+def unwrapped(part: Part) -> Part:
+    """What lies inside all the envelopes, whether or not that is a state dict."""
+    while isinstance(node := part.state, dict) and len(part.path) <= MAX_NESTING:
+        key = next((key for key in ENVELOPES if isinstance(node.get(key), dict)), None)
+        # A pickled dict can contain itself.
+        if key is None or any(node is outer for outer in part.envelopes):
+            break
+        part = part.child(key, node[key])
+    return part
 
 
 def entries(node: Any) -> Iterator[tuple[str, Any]]:
@@ -92,21 +112,20 @@ def entries(node: Any) -> Iterator[tuple[str, Any]]:
                 yield str(key), value
 
 
-def walk(*roots: Part) -> Iterator[Part]:
-    """Every dict, list and tuple once, however often it is shared, and if it contains itself."""
+def state_dicts(root: Part) -> Iterator[Part]:
+    """Each one once, the outer first, however often it is shared, and if it contains itself."""
     seen: set[int] = set()
 
     def visit(part: Part) -> Iterator[Part]:
         seen.add(id(part.state))
-        yield part
+        if is_state_dict(part.state):
+            yield part
         if len(part.path) < MAX_NESTING:
             for name, value in entries(part.state):
                 if isinstance(value, dict | list | tuple) and value and id(value) not in seen:
                     yield from visit(part.child(name, value))
 
-    for root in roots:
-        if id(root.state) not in seen:
-            yield from visit(root)
+    return visit(root)
 
 
 def at_key(root: Part, key: str) -> Part | None:

@@ -1,5 +1,6 @@
 """A backbone and its optimizer state, between a family's names and layout and arcface_torch's."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,13 +10,18 @@ import numpy as np
 from pyshard.checkpoint.backbones.family import Family
 from pyshard.checkpoint.backbones.networks import Network, Tensor
 from pyshard.checkpoint.backbones.recognition import Found
+from pyshard.checkpoint.containers.paddle_file import NAME_TABLE
+from pyshard.checkpoint.optimizer_state import is_matrix
 from pyshard.checkpoint.run import Run, Tensors
 from pyshard.checkpoint.streaming import views
 from pyshard.checkpoint.streaming.lazy import Converted, InMemory, LazyArray, zeros
+from pyshard.errors import WeightsError, listed
 
 _FLOAT32 = np.dtype(np.float32)
 _EPSILON = 1e-5
 _COUNTER = "num_batches_tracked"
+# What Paddle calls the weight of a Linear layer that was given no name.
+_PADDLE_LINEAR = re.compile(r"linear_\d+\.w_0")
 
 
 def _is_matrix(tensor: Tensor) -> bool:
@@ -108,3 +114,23 @@ def in_float32(run: Run) -> Run:
 
     moments = {name: _changed(each, widened) for name, each in run.moments.items()}
     return replace(run, weights=_changed(run.weights, widened), moments=moments)
+
+
+def paddle_linears(tree: Any) -> dict[str, LazyArray]:
+    """The weights that a Paddle file's table of names shows to be Linear, in torch's layout."""
+    table = tree.get(NAME_TABLE) if isinstance(tree, dict) else None
+    linears = {}
+    for key, variable in table.items() if isinstance(table, dict) else ():
+        if is_matrix(tree.get(key)) and _PADDLE_LINEAR.fullmatch(str(variable)):
+            linears[key] = views.transposed(tree[key])
+    return linears
+
+
+def require_no_square(weights: Mapping[str, Any], name: str) -> None:
+    """For weights that cross between Paddle and torch untranslated. Other shapes show a misfit."""
+    if square := [k for k, v in weights.items() if is_matrix(v) and v.shape[0] == v.shape[1]]:
+        raise WeightsError(
+            f"Paddle's Linear weights are the transposes of torch's, and {name} does not show "
+            f"which way these lie: {listed(square)}. Read it with its own framework, transpose "
+            "those of Linear layers, and load the result."
+        )

@@ -45,6 +45,8 @@ _FILES = Series("checkpoint_gpu_", ".pt")
 # Of files that are looked into, in case they are a fork's.
 _SUFFIXES = (".pt", ".pth", ".ckpt", ".tar", ".bin", ".pkl", *"0123456789")
 _MODEL = "model.pt"
+# How many of a family's files are looked into.
+_PEEKED_FILES = 4
 # A parsed rank takes a few MB, and a tenth of a second to parse again.
 _KEPT_RANKS = 16
 # How many differing weights are read, to tell rounding from another run.
@@ -89,7 +91,7 @@ def _compare(files: list[SourceFile], first: Rank, parse: Callable[..., Rank]) -
     for file in files:
         rank = parse(file)
         comparison.tensors.append(rank.tensors)
-        counters.append((file, rank.counters))
+        counters.append((file, arcface_file.counters(rank.state)))
         differing = {k for k, crcs in first.checksums.items() if rank.checksums.get(k) != crcs}
         if differing - parameters:
             comparison.statistics_differ = True
@@ -201,35 +203,42 @@ class ArcfaceTorch(WritableFormat):
         return {"": names + folder.present(_MODEL)} if names else {}
 
     def recognise(self, folder: Folder, names: Sequence[str]) -> dict[str, list[str]]:
-        found = {}
+        found, lone = {}, set[str]()
         for pattern, members in numbered.families(folder.names).items():
             if set(members).isdisjoint(names) or not members[0].endswith(_SUFFIXES):
                 continue
             # More than one is tried, so that a damaged rank is reported as that.
-            saves = [
-                saved
-                for name in numbered.sample(members)
-                if (saved := arcface_file.peek(folder, name))
-            ]
-            if saves and arcface_file.are_ranks(pattern, members, saves):
+            saves = [arcface_file.peek(folder, name) for name in members[:_PEEKED_FILES]]
+            moments = [arcface_file.counters(saved.state) for saved in saves if saved]
+            is_first_rank = numbered.series_of(pattern, members).rank(members[0]) == 0
+            if len(set(moments)) < len(moments) or (len(moments) == 1 and is_first_rank):
                 found[pattern] = members
-            elif saves:
-                found |= {name: [name] for name in members}
+            elif moments:
+                lone |= set(members)
+        # A name with two numbers is in a family of ranks, and in one of saves.
+        lone -= {name for members in found.values() for name in members}
+        for name in names:
+            is_unnumbered = name.endswith(_SUFFIXES) and not numbered.NUMBER.search(name)
+            if name in lone or (is_unnumbered and arcface_file.peek(folder, name)):
+                found[name] = [name]
         return found
 
     def vouches_for(self, folder: Folder, prefix: str, names: Sequence[str]) -> bool:
-        if not numbered.names_ranks(prefix):
+        if len(names) < 2:
             return False
         with probing():
             reading = self.read(Folder(folder.location), prefix, ReadOptions())
             return {file.name for file in reading.files} >= set(names)
         return False
 
+    def backbone_files(self, prefix: str) -> list[str]:
+        return [] if prefix else [_FILES.name(0), _MODEL]
+
     def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Reading:
         series = _series(folder, prefix)
         files = folder.rank_files(series) if series else [folder.file(prefix)]
         load = lru_cache(_KEPT_RANKS)(arcface_file.load)
-        layout = Layout.of(load(files[0]), load(files[-1]))
+        layout = Layout.of(load(files[0]), load(files[-1]), options)
 
         def parse(file: SourceFile) -> Rank:
             return Rank(load(file), layout)

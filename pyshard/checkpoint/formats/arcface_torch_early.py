@@ -53,6 +53,9 @@ class ArcfaceTorch2021(WritableFormat):
                 found[prefix] = names + folder.present(self._MODEL)
         return found
 
+    def backbone_files(self, prefix: str) -> list[str]:
+        return [self._MODEL]
+
     def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Reading:
         series = _series(prefix)
         if not folder.members(series["momentum"]):
@@ -102,9 +105,12 @@ class ArcfaceTorch2022(WritableFormat):
         names = folder.members(self._FILES)
         return {"": names + self._models(folder)} if names else {}
 
+    def backbone_files(self, prefix: str) -> list[str]:
+        return [self._MODEL]
+
     def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Reading:
         files = folder.rank_files(self._FILES)
-        head = head_places.read_layers(files, "an arcface_torch head", options.num_classes)
+        head = head_places.read_layers(files, "an arcface_torch head", options)
         models = [folder.companion(name) for name in self._models(folder)]
         return self.reading(
             folder,

@@ -17,7 +17,7 @@ from pyshard.checkpoint.formats.common.format import ReadOptions, WritableFormat
 from pyshard.checkpoint.formats.common.shards import Shard
 from pyshard.checkpoint.inert.tree import checked
 from pyshard.checkpoint.leftovers import PerRank, RankState, Record
-from pyshard.checkpoint.optimizer_state import OptimizerState, is_matrix, our_name, torch_name
+from pyshard.checkpoint.optimizer_state import OptimizerState, our_name, torch_name
 from pyshard.checkpoint.streaming.lazy import InMemory, Joined, LazyArray
 from pyshard.checkpoint.streaming.sink import Sink
 from pyshard.errors import CheckpointError, listed, warn
@@ -137,30 +137,16 @@ class _Optimizer(NamedTuple):
     lost: list[str]
 
 
-def _find_head(optimizer: OptimizerState, shape: tuple[int, ...], count: int) -> int | None:
-    """Its group has `count` parameters at most. The backbone or an aligner may be frozen or not."""
-    groups = [group["params"] for group in optimizer.groups if len(group["params"]) <= count]
-    without_state = None
-    for parameters in reversed(groups):
-        for parameter in parameters:
-            entry = optimizer.entries.get(parameter, {})
-            if any(is_matrix(value) and value.shape == shape for value in entry.values()):
-                return checked(parameter, int)
-            if len(parameters) == 1 and not entry and without_state is None:
-                without_state = checked(parameter, int)
-    return without_state
-
-
-def _read_optimizer(folder: Folder, head: Head, ranks: _Ranks) -> _Optimizer:
+def _read_optimizer(folder: Folder, head: Head, ranks: _Ranks, model: Any) -> _Optimizer:
     if _OPTIMIZER not in folder:
         return _Optimizer(None, head, [])
     optimizer = OptimizerState(folder.load(_OPTIMIZER))
     shape = ranks.weights[0].array.shape
     with folder.file(_OPTIMIZER).parsing("a torch optimizer"):
-        parameter = _find_head(optimizer, shape, count=1 + len(ranks.others[0]))
+        parameter = optimizer.find_head(shape, torch_state.shapes_of(model))
         if parameter is None:
             return _Optimizer(optimizer.tree, head, [])
-        optimizer, state = optimizer.take_head(parameter)
+        optimizer, state = optimizer.take_head(checked(parameter, int))
         per_class = []
         for other in state.group["params"]:
             entry = optimizer.entries.get(other)
@@ -239,6 +225,9 @@ class Cvlface(WritableFormat):
             return {}
         return {"": folder.members(_SHARDS, _SETTINGS) + folder.present(*_COMPANIONS, _OPTIMIZER)}
 
+    def backbone_files(self, prefix: str) -> list[str]:
+        return [_MODEL]
+
     def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Reading:
         ranks = _read_ranks(folder, options.key)
         record = _read_record(folder)
@@ -246,6 +235,7 @@ class Cvlface(WritableFormat):
         found = layer.sort_out(
             shards.join({"weight": ranks.weights}),
             ranks.others,
+            options,
             prefix=ranks.key[: ranks.key.rfind(".") + 1],
             num_classes=num_classes,
         )
@@ -255,7 +245,7 @@ class Cvlface(WritableFormat):
 
         trees = {name: folder.companion(name) for name in _COMPANIONS}
         pipeline = trees[_PIPELINE] if isinstance(trees[_PIPELINE], dict) else {}
-        optimizer = _read_optimizer(folder, head, ranks)
+        optimizer = _read_optimizer(folder, head, ranks, trees[_MODEL])
         state = {
             "model": trees[_MODEL],
             "scheduler": trees[_SCHEDULER],

@@ -186,7 +186,10 @@ class Dcp(WritableFormat):
         with folder.file(METADATA).parsing("a DCP index"):
             centres = dcp_heads.find_heads(items, options, folder.location)
             # All are found before any is taken, so that two of one shape are each other's twins.
-            found = {dcp_heads.head_name(key): dcp_heads.find_keys(key, items) for key in centres}
+            found = {
+                dcp_heads.head_name(key): dcp_heads.find_keys(key, items, options)
+                for key in centres
+            }
             for name, each in found.items():
                 # A neighbour may be another head, or have gone with one.
                 free = (items.keys() - set(centres)) | {each.tensors["weight"]}
@@ -226,4 +229,5 @@ class Dcp(WritableFormat):
         dcp_folder.save({key_of(item.path): item for item in items}, sink)
 
 
-FORMATS = [Dcp()]
+DCP = Dcp()
+FORMATS = [DCP]

@@ -12,7 +12,7 @@ import numpy as np
 
 import pyshard
 from pyshard.checkpoint.containers import safetensors_file
-from pyshard.checkpoint.contents import FACTORS, Contents, Convention, Head, Reading
+from pyshard.checkpoint.contents import BUFFER, FACTORS, Contents, Convention, Head, Reading
 from pyshard.checkpoint.formats.common import seal, shards
 from pyshard.checkpoint.formats.common.folder import Folder
 from pyshard.checkpoint.formats.common.format import ReadOptions, WritableFormat, WriteOptions
@@ -23,10 +23,11 @@ from pyshard.checkpoint.leftovers import Leftovers, UndecodedRecord
 from pyshard.checkpoint.streaming.lazy import InMemory, LazyArray
 from pyshard.checkpoint.streaming.reader import checksum
 from pyshard.checkpoint.streaming.sink import OutputFile, Sink
-from pyshard.checkpoint.streaming.source import MAX_HEADER_BYTES, MAX_NODES, MAX_SHARDS, SourceFile
+from pyshard.checkpoint.streaming.source import MAX_NODES, MAX_SHARDS, SourceFile
 from pyshard.checkpoint.streaming.stored import StoredArray
 from pyshard.errors import ArgumentError, CheckpointError, probing
 from pyshard.partition import Partition
+from pyshard.storage.store import Location
 
 VERSION = 1
 MANIFEST = "manifest.json"
@@ -70,7 +71,7 @@ def _describe(head: Head) -> dict[str, Any]:
         "partition": list(head.partition.sizes),
         "momentum_convention": sorted(head.convention),
         "tensors": tensors,
-    }
+    } | ({"unconfirmed": True} if head.is_unconfirmed else {})
 
 
 def _write_state(contents: Contents, token: str, sink: Sink) -> FileEntry:
@@ -92,11 +93,6 @@ def _write_state(contents: Contents, token: str, sink: Sink) -> FileEntry:
     }
     document, arrays = json_tree.encode(parts)
     text = json.dumps(document).encode()
-    if len(text) > MAX_HEADER_BYTES:
-        raise ArgumentError(
-            f"The state's strings, bytes and lists take {len(text)} bytes, and could not be read "
-            f"back: the limit is {MAX_HEADER_BYTES}. Store large values as arrays or tensors."
-        )
     arrays[_TREE] = InMemory(np.frombuffer(text, np.uint8))
     (entry,) = write_files({f"state-{token}.safetensors": arrays}, sink)
     return entry
@@ -108,8 +104,9 @@ def write_manifest(
     token: str,
     sink: Sink,
     options: WriteOptions,
-) -> None:
-    """Write all but the shards, whose entries are given by head and rank."""
+) -> FileEntry:
+    """Write all but the shards, whose entries are given by head and rank. Returns the state's."""
+    state = _write_state(contents, token, sink)
     this_write = {
         "time": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
         "writer": f"pyshard {pyshard.__version__}",
@@ -126,9 +123,12 @@ def write_manifest(
         "origin": contents.origin,
         "roles": contents.roles,
         "heads": heads,
-        "state": _write_state(contents, token, sink),
+        "state": state,
     }
+    if options.run is not None:
+        manifest["run"] = options.run
     sink.write(MANIFEST, json.dumps(seal.sealed(manifest), indent=1).encode() + b"\n")
+    return state
 
 
 def _read_manifest(file: SourceFile) -> Any:
@@ -142,9 +142,8 @@ def has_unchecked_manifest(reading: Reading) -> bool:
     return reading.format == PYSHARD.name and not seal.is_sealed(_read_manifest(manifests[0]))
 
 
-def _read_file(folder: Folder, entry: FileEntry) -> dict[str, LazyArray]:
+def _read_file(file: SourceFile, entry: FileEntry) -> dict[str, LazyArray]:
     """The file's arrays, with the manifest's checksums attached."""
-    file = folder.file(entry["file"])
     if file.size != entry["size"]:
         raise file.error(
             f"is truncated or from another run: it has {file.size} bytes, and {MANIFEST} says "
@@ -166,15 +165,48 @@ def _read_file(folder: Folder, entry: FileEntry) -> dict[str, LazyArray]:
     return arrays
 
 
-def _read_state(folder: Folder, entry: FileEntry) -> dict[str, Any]:
-    arrays = _read_file(folder, entry)
+def _read_state(file: SourceFile, entry: FileEntry) -> dict[str, Any]:
+    arrays = _read_file(file, entry)
     document = arrays.pop(_TREE)
-    folder.file(MANIFEST).require_header_size(document.nbytes)
+    file.require_header_size(document.nbytes)
     # A tag makes up to three values of one node.
     tagged = json_tree.parse(document.load().tobytes(), limit=3 * MAX_NODES)
     parts: dict[str, Any] = json_tree.decode(tagged, arrays)
     require_shallow(parts)
     return parts
+
+
+def require_readable(location: Location, entry: FileEntry) -> None:
+    """Read a new state file back, so that one past any of the readers' limits is not committed."""
+    file = SourceFile(location)
+    try:
+        with file.parsing("a pyshard state file"):
+            _read_state(file, entry)
+    except CheckpointError as error:
+        raise ArgumentError(
+            f"The state is not saved, since it could not be loaded again. {error} Store large "
+            "strings and lists as arrays or tensors."
+        ) from error
+
+
+def run_of(location: Location) -> tuple[str, int | None] | None:
+    """A Checkpointer's step's run, and the step that it went on from. None if it does not say."""
+    with probing():
+        match _read_manifest(SourceFile(location / MANIFEST)):
+            case {"run": {"id": str(run), "parent": int() | None as parent}} as manifest:
+                return (run, parent) if seal.is_intact(manifest) else None
+    return None
+
+
+def _with_declared(head: Head, options: ReadOptions) -> Head:
+    """A buffer that was saved whole becomes a per-class tensor if it is declared to be one."""
+    declared = {}
+    for name, value in head.buffers.items():
+        has_rows = isinstance(value, LazyArray) and value.shape[:1] == (head.num_classes,)
+        if has_rows and options.is_per_class(str(name)):
+            declared[f"{BUFFER}{name}"] = value
+    buffers = {k: v for k, v in head.buffers.items() if f"{BUFFER}{k}" not in declared}
+    return replace(head, tensors=head.tensors | declared, buffers=buffers) if declared else head
 
 
 def _require_order(entries: Sequence[FileEntry], index: int, state_file: str) -> None:
@@ -192,12 +224,13 @@ def _read_head(folder: Folder, entry: Mapping[str, Any], extras: Mapping[str, An
     ranks = []
     for shard in entry["shards"]:
         file = folder.file(shard["file"])
-        arrays = _read_file(folder, shard)
+        arrays = _read_file(file, shard)
         ranks.append({name: Shard(file, array) for name, array in arrays.items()})
     found = shards.collect(ranks)
     head = replace(
         shards.join({name: found[name] for name in entry["tensors"]}),
         convention=frozenset(entry["momentum_convention"]),
+        is_unconfirmed="unconfirmed" in entry,
         step=None if extras["step"] is None else checked(extras["step"], int),
         settings=checked(extras["settings"], dict),
         buffers=checked(extras["buffers"], dict),
@@ -258,13 +291,13 @@ class Pyshard(WritableFormat):
                 raise file.error(
                     "is corrupt or has been edited: it fails its CRC-32 checksum. Copy it again."
                 )
-            parts = _read_state(folder, manifest["state"])
+            parts = _read_state(folder.file(manifest["state"]["file"]), manifest["state"])
             seal.require_agreement(manifest, parts)
             heads = {}
             for index, (name, extras) in enumerate(parts["heads"].items()):
                 entry = manifest["heads"][name]
                 _require_order(entry["shards"], index, manifest["state"]["file"])
-                heads[name] = _read_head(folder, entry, extras)
+                heads[name] = _with_declared(_read_head(folder, entry, extras), options)
             contents = Contents(
                 heads=heads,
                 framework=checked(manifest["framework"], str),

@@ -134,6 +134,9 @@ class Plsc(WritableFormat):
             found[prefix] = of_ranks + folder.present(*names.shared, names.scheduler)
         return found
 
+    def backbone_files(self, prefix: str) -> list[str]:
+        return [Names(prefix).params]
+
     def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Reading:
         names = Names(prefix)
         is_sharded = bool(folder.members(names.rank_params, names.rank_optimizers))
@@ -148,7 +151,7 @@ class Plsc(WritableFormat):
         others: list[layer.Entries] = [
             {(key,): value for key, value in rank.others.items()} for rank in files.ranks
         ]
-        extras = layer.sort_out(head, others, prefix=module, class_axis=axis)
+        extras = layer.sort_out(head, others, options, prefix=module, class_axis=axis)
         record = _Record(
             prefix=prefix,
             key=first.key,
@@ -173,13 +176,6 @@ class Plsc(WritableFormat):
         if has_backbone_state and not folder.members(names.rank_optimizers):
             absent = names.rank_optimizers.name(0)
             lost.append(f"There is no {absent}, so the head has no optimizer state.")
-        lengths = layer.class_lengths(head)
-        for key, array in model.items():
-            if module and str(key).startswith(module) and layer.has_length(array, lengths):
-                lost.append(
-                    f"{key} is as long as a shard or as the classes, but stands in the shared "
-                    f"{names.params}. It is kept as it is, and does not move with the classes."
-                )
         buffers = extras.buffers_by_rank
         per_rank = PerRank(
             read=lambda rank: RankState(buffers={DEFAULT_HEAD: buffers[rank % len(buffers)]}),

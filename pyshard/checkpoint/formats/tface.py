@@ -26,7 +26,8 @@ from pyshard.partition import Partition
 _KEY = "kernel"
 # The centres' entry among a branch's places. No buffer has this name.
 _CENTRES = ""
-# A fork may save a bare head's momentum beside it, where it looks like one more branch.
+# A fork may save a bare head's momentum beside it, where it looks like one more branch. Such a
+# name is not taken for a head, and so has to be declared.
 _STATE = re.compile(r"(^|[._])(mom|momentum|velocity|exp_avg|ema)([._]|$)")
 
 
@@ -133,9 +134,11 @@ def _take_branch(ranks: list[_Rank], name: str, options: ReadOptions) -> _Branch
     return _Branch(head, layer.Place(path, axis), kernels)
 
 
-def _sort_out(ranks: list[_Rank], branches: dict[str, _Branch]) -> dict[str, layer.Layer]:
+def _sort_out(
+    ranks: list[_Rank], branches: dict[str, _Branch], options: ReadOptions
+) -> dict[str, layer.Layer]:
     """What stands outside the branches goes with the first whose length it has, if any."""
-    lengths = {name: layer.class_lengths(branch.head) for name, branch in branches.items()}
+    lengths = {name: {x.head.num_classes, *x.head.partition.sizes} for name, x in branches.items()}
     owners: dict[layer.Path, Any] = {}
     entries: dict[str, list[layer.Entries]] = {name: [{} for _ in ranks] for name in branches}
     for number, rank in enumerate(ranks):
@@ -150,7 +153,7 @@ def _sort_out(ranks: list[_Rank], branches: dict[str, _Branch]) -> dict[str, lay
     for name, (head, place, _) in branches.items():
         prefix = keys.dotted(place.path).rpartition(".")[0] + "."
         layers[name] = layer.sort_out(
-            head, entries[name], prefix=prefix, class_axis=place.class_axis
+            head, entries[name], options, prefix=prefix, class_axis=place.class_axis
         )
     return layers
 
@@ -189,6 +192,9 @@ class Tface(WritableFormat):
             found[prefix] = folder.members(_series(prefix)) + shared
         return found
 
+    def backbone_files(self, prefix: str) -> list[str]:
+        return [_backbone_file(prefix)]
+
     def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Reading:
         files = folder.rank_files(_series(prefix))
         ranks = [_read_rank(file, options.key) for file in files]
@@ -196,7 +202,7 @@ class Tface(WritableFormat):
         if not ranks[0].branches:
             raise files[0].error("holds no head.")
         branches = {name: _take_branch(ranks, name, options) for name in ranks[0].branches}
-        layers = _sort_out(ranks, branches)
+        layers = _sort_out(ranks, branches, options)
         heads = {name: found.head for name, found in layers.items()}
         lost = [sentence for found in layers.values() for sentence in found.lost]
 

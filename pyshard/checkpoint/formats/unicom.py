@@ -36,7 +36,7 @@ class Unicom(Format):
 
     def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Reading:
         files = folder.rank_files(_series(prefix))
-        head = head_places.read_layers(files, "a unicom head", options.num_classes)
+        head = head_places.read_layers(files, "a unicom head", options)
         models = [folder.load(name) for name in _backbone_files(folder, prefix)]
         return self.reading(
             folder,

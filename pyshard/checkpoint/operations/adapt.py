@@ -12,10 +12,18 @@ from pyshard.checkpoint.formats.common.format import WritableFormat
 from pyshard.checkpoint.inert.tree import updated
 from pyshard.checkpoint.opened import Opened
 from pyshard.checkpoint.operations import transfer
-from pyshard.checkpoint.operations.strays import warn_of_strays
 from pyshard.checkpoint.operations.transfer_notes import OURS
+from pyshard.checkpoint.operations.undeclared import require_declared
 from pyshard.checkpoint.streaming.lazy import Converted, LazyArray, zeros
-from pyshard.errors import ArgumentError, ArgumentTypeError, ambiguous, is_or_are, listed, warn
+from pyshard.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    ambiguous,
+    is_or_are,
+    listed,
+    require_allowed,
+    warn,
+)
 from pyshard.resharding.dtypes import CONVERTIBLE, dtype_name, numpy_dtype
 
 Tensors = dict[str, LazyArray]
@@ -48,24 +56,26 @@ def cast(tensors: Tensors, dtype: np.dtype[Any] | None) -> Tensors:
     return result
 
 
-def rescaled(head: Head, wanted: Convention, scale: float | None, user: str) -> Head:
-    """The head with optimizer state that means the same to `user`, or else with none."""
+def rescaled(
+    head: Head, wanted: Convention, scale: float | None, user: str
+) -> tuple[Head, list[str]]:
+    """The head with optimizer state that means the same to `user`, or else with none, and why."""
     state = head.optimizer_state
     if scale is not None:
         tensors = dict(head.tensors)
         for name in state:
             factor = scale**2 if name.endswith("exp_avg_sq") else scale
             tensors[name] = Converted(tensors[name], tensors[name].dtype, factor)
-        return replace(head, tensors=tensors, convention=wanted)
+        return replace(head, tensors=tensors, convention=wanted), []
     if head.convention == wanted or not state:
-        return replace(head, convention=wanted)
-    warn(
+        return replace(head, convention=wanted), []
+    loss = (
         f"The source stores its {listed(state)} {describe(head.convention)}, and {user} expects "
-        f"it {describe(wanted)}. It is dropped, and starts again from zero. To keep it, pass the "
-        "factor between the two as momentum_scale (--momentum-scale)."
+        f"it {describe(wanted)}. Without the factor between the two as momentum_scale "
+        "(--momentum-scale), it starts again from zero."
     )
     tensors = {name: array for name, array in head.tensors.items() if name not in state}
-    return replace(head, tensors=tensors, convention=wanted, step=None)
+    return replace(head, tensors=tensors, convention=wanted, step=None), [loss]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +84,7 @@ class Adaptation:
     world_size: int
     dtype: np.dtype[Any] | None = None
     momentum_scale: float | None = None
+    strict: bool = True
 
     def __post_init__(self) -> None:
         scale = self.momentum_scale
@@ -84,11 +95,6 @@ class Adaptation:
 
     def of(self, source: Reading, chosen: dict[str, Head]) -> Contents:
         """A checkpoint keeps all its heads in its own format. Elsewhere `chosen` are kept."""
-        stored = source.stored_heads
-        changed = {name: stored[name] for name in chosen if chosen[name] is not stored[name]}
-        if source.format != self.target.name or source.contents.world_size != self.world_size:
-            changed = stored
-        warn_of_strays(source.contents, changed)
         if source.format == self.target.name:
             base = source.contents
         else:
@@ -121,8 +127,14 @@ class Adaptation:
             f"({template.location}), not the source's. The centres fit only the backbone that they "
             "were trained with. Without a template, the source's own is carried if it can be."
         )
-        warn_of_strays(source.contents, source.heads)
-        warn_of_strays(template.contents, template.contents.heads)
+        require_declared(source)
+        is_resized = head.num_classes != replaced.num_classes
+        require_declared(
+            template,
+            format=template.reading.format,
+            world_size=self.world_size,
+            has_new_classes=is_resized,
+        )
         usable = {name: value for name, value in head.buffers.items() if name in replaced.buffers}
         head = replace(
             head,
@@ -158,11 +170,12 @@ class Adaptation:
         is_own = source.origin == target.origin and not transfer.needs_translation(source, target)
         if target.is_neutral or is_own:
             return replace(source.with_ranks_alike(), heads=chosen)
+        transfer.require_backbone_role(source)
         if source.framework == target.framework == "torch":
             transfer.warn_of_other_class(source, target)
             return self._in_roles(replace(source, heads=chosen, leftovers=None))
         try:
-            contents = transfer.translated(source, chosen, target)
+            contents = transfer.translated(source, chosen, target, self.strict)
         except transfer.NotCarriedError as reason:
             warn(
                 "The output holds the head alone. It lacks a backbone, the backbone's optimizer "
@@ -203,7 +216,9 @@ class Adaptation:
                 wanted = frozenset()
         elif self.momentum_scale is None and head.convention == wanted:
             self._warn_of_world_size(head)
-        head = rescaled(replace(head, tensors=tensors), wanted, self.momentum_scale, target.name)
+        head = replace(head, tensors=tensors)
+        head, losses = rescaled(head, wanted, self.momentum_scale, target.name)
+        require_allowed(losses, self.strict)
         if expected is not None:
             head = _completed(head, expected, stored=tensors.keys())
         elif head.buffers and target.tensors is not None:

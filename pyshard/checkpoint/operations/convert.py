@@ -16,6 +16,7 @@ from pyshard.checkpoint.operations.publish import (
     require_apart,
     stage_checkpoint,
 )
+from pyshard.checkpoint.operations.undeclared import require_declared
 from pyshard.checkpoint.streaming.sink import Progress
 from pyshard.storage.paths import PathLike, locate
 
@@ -30,12 +31,13 @@ def convert(
     template: Source | None = None,
     momentum_scale: float | None = None,
     gpus_per_node: int | None = None,
+    strict: bool = True,
     overwrite: bool = False,
     progress: Progress | None = None,
 ) -> None:
     """Write a checkpoint again, in any format and for any number of ranks.
 
-    Whatever cannot be carried over is named in a PyshardWarning before anything is written.
+    What the target has no place for is named in a PyshardWarning before anything is written.
 
     Args:
         format: By default the template's, or else the source's.
@@ -44,6 +46,7 @@ def convert(
         template: A checkpoint of the target trainer, which supplies all but the head.
         momentum_scale: Multiplies the head's momentum, between trainers that store it differently.
         gpus_per_node: For trainers that load each shard onto the GPU that its file names.
+        strict: False lets optimizer state or a schedule that cannot be carried start afresh.
         overwrite: Replace the one checkpoint in `dst`. Other files there are kept.
         progress: Called with the bytes done and the bytes expected.
     """
@@ -69,9 +72,11 @@ def convert(
             world_size=world_size or base.contents.world_size,
             dtype=dtype,
             momentum_scale=momentum_scale,
+            strict=strict,
         )
-        source.warn_of_losses()
+        source.report_losses(strict)
         if template is None:
+            require_declared(source, format=target.name, world_size=adaptation.world_size)
             contents = adaptation.of(source.reading, source.heads)
         else:
             contents = adaptation.into(base, source)

@@ -10,7 +10,7 @@ from pyshard.checkpoint.opened import Opened, Source, opened
 from pyshard.checkpoint.operations.adapt import cast, float_dtype
 from pyshard.checkpoint.operations.one_save import Hold, on_one_save
 from pyshard.checkpoint.operations.publish import bytes_in, require_apart
-from pyshard.checkpoint.operations.strays import warn_of_strays
+from pyshard.checkpoint.operations.undeclared import require_declared
 from pyshard.checkpoint.streaming.lazy import Converted
 from pyshard.checkpoint.streaming.sink import Meter, Progress, Save, filling
 from pyshard.errors import ArgumentError, listed, warn
@@ -58,8 +58,8 @@ def _write(
     require_apart(destination, [source.reading], is_folder=False)
     staging = destination.stage_file(overwrite=overwrite)
     staging.check()
-    source.warn_of_losses()
-    warn_of_strays(source.contents, source.heads)
+    require_declared(source)
+    source.report_losses(strict=False)  # No training goes on from this file.
     if head.convention and head.optimizer_state:
         warn(
             f"The {listed(head.optimizer_state)} is written as stored: {describe(head.convention)}."

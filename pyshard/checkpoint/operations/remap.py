@@ -22,6 +22,7 @@ from pyshard.checkpoint.operations.publish import (
     require_apart,
     stage_checkpoint,
 )
+from pyshard.checkpoint.operations.undeclared import require_declared
 from pyshard.checkpoint.streaming.lazy import Converted, InMemory, LazyArray
 from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.checkpoint.streaming.sink import Progress, Sink
@@ -281,6 +282,7 @@ def remap(
     seed: int = 0,
     format: str | None = None,
     world_size: int | None = None,
+    strict: bool = True,
     overwrite: bool = False,
     progress: Progress | None = None,
 ) -> None:
@@ -294,6 +296,7 @@ def remap(
         new_centres: A row for each new class, in order. By default they are drawn from `seed`, at
             the median norm of the old ones.
         format: By default the source's, or "pyshard" if that is only read.
+        strict: As in `convert`.
     """
     destination = locate(dst, "dst")
     seed = integer(seed, "seed", 0)
@@ -309,7 +312,8 @@ def remap(
         require_apart(destination, [reading], is_folder=True)
         staging = stage_checkpoint(destination, target, overwrite=overwrite)
         staging.check()
-        source.warn_of_losses()
+        require_declared(source, has_new_classes=True)
+        source.report_losses(strict)
 
         tensors = _remapped_tensors(source.head, classes, new_centres, seed)
         partition = Partition.balanced(classes.size, old_world_size)
@@ -317,7 +321,7 @@ def remap(
             source.head_name: replace(source.head, tensors=dict(tensors), partition=partition)
         }
         remapped = replace(source.contents, heads=source.contents.heads | chosen)
-        adaptation = Adaptation(target=target, world_size=ranks)
+        adaptation = Adaptation(target=target, world_size=ranks, strict=strict)
         contents = adaptation.of(replace(reading, contents=remapped), chosen)
 
         spool = partial(_spool, tensors.values(), classes, source.head.partition, ranks)

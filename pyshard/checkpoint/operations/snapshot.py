@@ -3,7 +3,7 @@
 A framework captures a `Snapshot`. Nothing here knows which one did.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -163,12 +163,17 @@ def write(snapshot: Snapshot, destination: Location, team: Team) -> Iterator[Wri
         )
 
 
-def commit(snapshot: Snapshot, written: Written, team: Team) -> None:
-    """A collective call. Once it returns on any rank, the checkpoint is in place and durable."""
+def commit(
+    snapshot: Snapshot, written: Written, team: Team, run: Mapping[str, Any] | None = None
+) -> None:
+    """A collective call. Once it returns on any rank, the checkpoint is in place and durable.
+
+    `run` is what a Checkpointer's step records.
+    """
 
     def commit_on_first_rank() -> None:
         if snapshot.shared is not None:
-            _write_manifest(snapshot.shared, written)
+            _write_manifest(snapshot.shared, written, run)
             entries = [entry for each in written.receipts for entry in each.files.values()]
             written.staging.commit({entry["file"]: entry["size"] for entry in entries})
             written.release()
@@ -224,7 +229,7 @@ def _write_shards(snapshot: Snapshot, draft: Draft, token: str, team: Team) -> _
     return _Receipt(dict(zip(snapshot.shards, entries, strict=True)), snapshot.random_streams)
 
 
-def _write_manifest(shared: Contents, written: Written) -> None:
+def _write_manifest(shared: Contents, written: Written, run: Mapping[str, Any] | None) -> None:
     streams = [receipt.random_streams for receipt in written.receipts]
     contents = replace(shared, state=shared.state | {RNG: streams})
     entries = {}
@@ -232,6 +237,7 @@ def _write_manifest(shared: Contents, written: Written) -> None:
         entries[name] = [receipt.files[name] for receipt in written.receipts]
     with Reader() as reader:
         sink = Sink(written.draft, reader, Meter())
-        options = WriteOptions(source="training")
-        native.write_manifest(contents, entries, written.token, sink, options)
+        options = WriteOptions(source="training", run=run)
+        state = native.write_manifest(contents, entries, written.token, sink, options)
         sink.finish()
+    native.require_readable(written.draft.location(state["file"]), state)

@@ -1,13 +1,16 @@
 """A run's folder, with a checkpoint in it for each step that is kept."""
 
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 from contextlib import suppress
+from typing import Any
 
 from pyshard.checkpoint import detection
+from pyshard.checkpoint.formats import native
 from pyshard.checkpoint.formats.common.folder import Folder
 from pyshard.checkpoint.formats.native import MANIFEST, PYSHARD
 from pyshard.checkpoint.operations.publish import stage_checkpoint
-from pyshard.errors import ExistsError, NotFoundError
+from pyshard.errors import ArgumentError, CheckpointError, ExistsError, NotFoundError, listed
 from pyshard.storage.store import Location
 
 
@@ -32,29 +35,121 @@ def _has_manifest(root: Location, step: int) -> bool:
     return (folder_of(root, step) / MANIFEST).exists()
 
 
-def prune(
-    root: Location, saved: int, keep: int, damaged: Collection[int], seen: Collection[int] = ()
-) -> set[int]:
-    """Once `saved` is whole. Damaged steps do not count as kept, and later ones are not ours.
+def present(root: Location) -> list[int]:
+    """The steps that are whole or damaged, and not those whose saving was cut short."""
+    return [step for step in begun(root) if _has_files(folder_of(root, step))]
 
-    Returns the steps that were committed, which the next call takes as `seen`.
+
+def _has_files(folder: Location) -> bool:
+    with suppress(NotFoundError):  # The run's writer may be removing it.
+        return folder.is_folder() and bool(detection.survey(Folder(folder)))
+    return False
+
+
+def require_one_run(root: Location, steps: Iterable[int]) -> None:
+    """Steps that record no run, as older releases' do, may be of any."""
+    runs = defaultdict(list)
+    for step in steps:
+        if record := native.run_of(folder_of(root, step)):
+            runs[record[0]].append(step)
+    if len(runs) > 1:
+        raise CheckpointError(
+            f"{root} holds the steps of {len(runs)} runs: "
+            f"{'; '.join(map(listed, runs.values()))}. Give each run a folder of its own."
+        )
+
+
+def _is_link(root: Location, step: int) -> bool:
+    return folder_of(root, step).resolved() != folder_of(root, step)
+
+
+class Writer:
+    """The one job that adds steps to a run's folder. It removes only that run's.
+
+    Args:
+        root: With its links resolved.
+        parent: The step that the job has loaded, if any.
+        damaged: The later steps that it has passed over.
+        rewind: Whether to remove the run's other later steps, which are otherwise refused.
     """
-    others = [step for step in begun(root) if step != saved]
-    # Before a step goes to make room, each kept one must be seen to have its manifest still.
-    if damaged or len(others) >= keep:
-        seen = ()
-    is_committed = {step: step in seen or _has_manifest(root, step) for step in others}
-    whole = [step for step in others if is_committed[step] and step not in damaged]
-    kept = [*(step for step in whole if step < saved), saved][-keep:]
-    for step in others:
-        if is_committed[step]:
-            is_unwanted = step < kept[0]
-        else:
-            is_unwanted = step < saved or detection.is_absent(folder_of(root, step))
-        if is_unwanted:
-            with suppress(ExistsError):  # It holds something else too, or another job is in it.
-                remove(folder_of(root, step))
-    return {saved, *(step for step in whole if step >= kept[0])}
+
+    def __init__(
+        self, root: Location, parent: int | None, damaged: Collection[int], *, rewind: bool
+    ) -> None:
+        self._root, self._parent, self._damaged = root, parent, set(damaged)
+        self._known = set(present(root))
+        if parent is None and self._known:
+            raise ExistsError(
+                f"{root} holds the steps {listed(sorted(self._known))} of a run that this job has "
+                "not loaded. Call load to go on with that run, or give this one another folder."
+            )
+        require_one_run(root, self._known)
+        records = {step: native.run_of(folder_of(root, step)) for step in self._known}
+        recorded = {step: record for step, record in records.items() if record}
+        self._run = next((run for run, _ in recorded.values()), None) or native.new_token()
+        # A step that records nothing is the run's if another step, or this job, went on from it.
+        own = {parent, *damaged, *recorded, *(before for _, before in recorded.values())}
+        self._own = {step for step in self._known if step in own and not _is_link(root, step)}
+
+        later = {step for step in self._known if step > (parent or 0)} - self._damaged
+        if later and not (rewind and later <= self._own):
+            option = ", or load with rewind=True to have them removed" if not rewind else ""
+            raise ExistsError(
+                f"This job goes on from step {parent}, but {root} has later steps, which a restart "
+                f"would load: {listed(sorted(later))}. Move them away{option}."
+            )
+        for step in sorted(later):
+            self._remove(step)
+
+    def begin(self, step: int) -> dict[str, Any]:
+        """Refuse a step that may not be written, or return what its manifest records."""
+        root = self._root
+        if self._parent is not None and step < self._parent:
+            raise ArgumentError(
+                f"Step {step} comes before step {self._parent}, which a restart would load. Go on "
+                "counting from there, or give this run another folder."
+            )
+        unknown = [
+            each for each in begun(root) if each not in self._known and each >= (self._parent or 0)
+        ]
+        if strangers := [each for each in unknown if _has_manifest(root, each)]:
+            raise ExistsError(
+                f"Another job has saved the steps {listed(strangers)} in {root}. Give each job a "
+                "folder of its own."
+            )
+        if step in self._known and step not in self._own:
+            raise ExistsError(f"{folder_of(root, step)} is a link, and is not written through.")
+        # Even a save that fails may have been committed.
+        self._known.add(step)
+        self._own.add(step)
+        # A step that is saved again keeps its own parent.
+        record = native.run_of(folder_of(root, step)) if step == self._parent else None
+        return {"id": self._run, "parent": record[1] if record else self._parent}
+
+    def finish(self, saved: int, keep: int) -> None:
+        """Once `saved` is whole, remove the run's older steps, and what killed jobs have left."""
+        root, self._parent = self._root, saved
+        self._damaged.discard(saved)
+        whole = sorted(step for step in self._own - self._damaged if step <= saved)
+        if len(whole) > keep:  # Before a step goes, each kept one must be seen to be there still.
+            whole = [step for step in whole if _has_manifest(root, step)]
+        first_kept = whole[-keep:][0]
+        for step in begun(root):
+            if step in self._own:
+                is_unwanted = step < first_kept
+            else:
+                is_unwanted = not _has_manifest(root, step) and not _is_link(root, step)
+                is_unwanted = is_unwanted and (
+                    step < saved or not _has_files(folder_of(root, step))
+                )
+            if is_unwanted:
+                with suppress(ExistsError):  # It holds something else too, or another job is in it.
+                    self._remove(step)
+
+    def _remove(self, step: int) -> None:
+        remove(folder_of(self._root, step))
+        for steps in (self._known, self._own, self._damaged):
+            steps.discard(step)
 
 
 def remove(folder: Location) -> None:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pyshard.checkpoint import containers
-from pyshard.checkpoint.backbones import image_input, locating
+from pyshard.checkpoint.backbones import image_input, parts, select
 from pyshard.checkpoint.contents import Head, describe
 from pyshard.checkpoint.opened import Opened
 from pyshard.checkpoint.streaming.source import SourceFile
@@ -17,16 +17,10 @@ def provenance(source: Opened) -> list[str]:
     counts = " and ".join(f"{head.num_classes:,}" for head in source.heads.values())
     size = source.contents.world_size
     ranks = "1 rank" if size == 1 else f"{size} ranks"
-    lines = [f"The source has {counts} classes on {ranks}."]
-    doubt = source.last_rank_doubt()
-    if doubt and _is_one_short(source.contents.world_size):
-        lines.append(f"Note: {doubt}")
-    return lines
-
-
-def _is_one_short(world_size: int) -> bool:
-    """Of a usual number of GPUs: 4, or whole nodes of 8."""
-    return world_size == 3 or world_size % 8 == 7
+    line = f"The source has {counts} classes on {ranks}."
+    if any(head.is_unconfirmed for head in source.heads.values()):
+        line += " That count is unconfirmed: pass --num-classes to check that no rank is missing."
+    return [line]
 
 
 def summarise(source: Opened) -> dict[str, Any]:
@@ -51,12 +45,15 @@ def summarise(source: Opened) -> dict[str, Any]:
     return summary
 
 
-def summarise_weights(path: PathLike) -> dict[str, Any] | None:
-    """Of a file with no head. None unless it holds a network that is recognised."""
+def summarise_weights(path: PathLike, question: str) -> dict[str, Any] | None:
+    """Of a file that does not show its centres, as `question` says. None if it has no weights."""
     location = locate(path, "The source")
     with probing():
-        network, notes = _network(containers.load(SourceFile(location)), location, lambda _: None)
-        if network is not None:
+        tree = containers.load(SourceFile(location))
+        network, notes = _network(tree, location, lambda _: None)
+        if network is None:
+            notes = [f"It may be a backbone alone, which pyshard does not recognise. {question}"]
+        if any(parts.state_dicts(parts.Part(tree))):
             return {"path": str(location), "heads": {}, "network": network, "notes": notes}
     return None
 
@@ -66,7 +63,7 @@ def _network(
 ) -> tuple[dict[str, Any] | None, list[str]]:
     """None unless exactly one is recognised. With notes on it."""
     try:
-        located = locating.locate(source, str(location))
+        located = select.network(source, str(location))
     except WeightsError:
         located = None
     if located is None:
@@ -86,6 +83,7 @@ def _summarise_head(head: Head) -> dict[str, Any]:
         tensors[name] = {"shape": list(array.shape), "dtype": array.dtype.name}
     return {
         "num_classes": head.num_classes,
+        "is_unconfirmed": head.is_unconfirmed,
         "embedding_size": head.embedding_size,
         "partition": list(head.partition.sizes),
         "tensors": tensors,
@@ -94,12 +92,10 @@ def _summarise_head(head: Head) -> dict[str, Any]:
 
 
 def _notes(source: Opened) -> list[str]:
-    notes = list(source.reading.lost)
+    notes = source.notes
     for head in source.heads.values():
         if head.convention and head.optimizer_state:
             notes.append(f"The optimizer state is stored {describe(head.convention)}.")
     if source.contents.rank_differences:
         notes.append(f"Ranks differ in {source.contents.rank_differences}.")
-    if doubt := source.last_rank_doubt():
-        notes.append(doubt)
     return notes

@@ -7,20 +7,19 @@ from typing import NamedTuple
 import numpy as np
 
 from pyshard.checkpoint import formats
-from pyshard.checkpoint.backbones import families, finding, translation
+from pyshard.checkpoint.backbones import families, parts, select, translation
 from pyshard.checkpoint.backbones.family import Family
-from pyshard.checkpoint.backbones.locating import KNOWN
 from pyshard.checkpoint.backbones.networks import IResNet
 from pyshard.checkpoint.backbones.recognition import Found, recognise
+from pyshard.checkpoint.backbones.select import KNOWN
 from pyshard.checkpoint.contents import Contents, Head
 from pyshard.checkpoint.formats.common import torch_run
 from pyshard.checkpoint.formats.common.format import WritableFormat
 from pyshard.checkpoint.operations import transfer_notes
 from pyshard.checkpoint.run import Run
 from pyshard.checkpoint.streaming.lazy import LazyArray
-from pyshard.errors import listed, warn
+from pyshard.errors import ambiguous, listed, require_allowed, warn
 
-_TORCH = (families.TORCH_IRESNET, families.TORCH_MBF)
 _LAST_SCALE = "features.weight"
 _SHORTCUT = (
     "The IR nets and iresnet differ in training: an IR net's first shortcut only subsamples, and "
@@ -36,10 +35,10 @@ class _Trainer(NamedTuple):
 
 
 _TRAINERS = {
-    "arcface-torch": _Trainer(_TORCH),
-    "arcface-torch-2021": _Trainer(_TORCH),
-    "arcface-torch-2022": _Trainer(_TORCH),
-    "dcp": _Trainer(_TORCH),
+    "arcface-torch": _Trainer(families.OWN_NAMES),
+    "arcface-torch-2021": _Trainer(families.OWN_NAMES),
+    "arcface-torch-2022": _Trainer(families.OWN_NAMES),
+    "dcp": _Trainer(families.OWN_NAMES),
     "cvlface": _Trainer((families.TORCH_IRESNET, families.IR), "net."),
     "tface": _Trainer((families.IR,)),
     "plsc": _Trainer((families.PLSC_IRESNET, families.PLSC_MBF)),
@@ -64,8 +63,8 @@ class Backbone(NamedTuple):
 
 
 def backbone_of(source: Contents) -> Backbone:
-    part = finding.in_contents(source, source.key_of("model"))
-    if part is None:
+    part = select.usual_place(source)
+    if not source.role("model") or not parts.is_state_dict(part.state):
         raise NotCarriedError("The source holds no backbone.")
     candidates = recognise(part.state)
     if len(candidates) > 1:
@@ -75,6 +74,14 @@ def backbone_of(source: Contents) -> Backbone:
         raise NotCarriedError(f"pyshard knows {KNOWN}, and this backbone is none of them.{hint}")
     weights = {key: value for key, value in part.state.items() if isinstance(value, LazyArray)}
     return Backbone(candidates[0], weights)
+
+
+def require_backbone_role(source: Contents) -> None:
+    """Of a training state with several modules, none of them called "model" or "backbone"."""
+    modules = [key for key, value in source.state.items() if parts.is_state_dict(value)]
+    if source.key_of("model") == "" and len(modules) > 1:
+        problem = f"The source does not say which of these is its backbone: {listed(modules)}."
+        raise ambiguous(problem, "backbone")
 
 
 def torch_form(source: Contents, backbone: Backbone) -> Run:
@@ -177,7 +184,9 @@ def _with_state_of_its_kind(head: Head, run: Run, target: WritableFormat) -> Hea
     return replace(head, tensors=tensors, settings={})
 
 
-def translated(source: Contents, heads: Mapping[str, Head], target: WritableFormat) -> Contents:
+def translated(
+    source: Contents, heads: Mapping[str, Head], target: WritableFormat, strict: bool
+) -> Contents:
     """The run as the target's trainer has it, with these heads.
 
     Raises:
@@ -188,18 +197,22 @@ def translated(source: Contents, heads: Mapping[str, Head], target: WritableForm
     family = _family_for(found, target)
     run = torch_form(source, backbone)
     transfer_notes.warn_of_leavings(source, found, backbone.weights, target)
-    transfer_notes.warn_of_training(run, found, family)
+    if target.framework == "paddle" or target.roles is None or "optimizer" in target.roles:
+        require_allowed(run.lost, strict)
+        if not run.moments and not run.lost:
+            warn("The source has no optimizer state for the backbone, so that starts from zero.")
+    transfer_notes.warn_of_training(found, family)
     transfer_notes.warn_of_counters(run)
     if target.framework == "torch":
         if target.roles is None or "scheduler" in target.roles:
-            transfer_notes.warn_of_schedule(run, target)
+            transfer_notes.report_schedule(run, target, strict)
         run = _prefixed(for_torch(run, found), _TRAINERS[target.name].prefix)
         has_optimizer = target.roles is None or "optimizer" in target.roles
         run = translation.in_float32(run)
         return torch_run.as_contents(run, heads, with_defaults=has_optimizer)
 
     run = _for_paddle(run, family, target)
-    transfer_notes.warn_of_schedule(run, target)
+    transfer_notes.report_schedule(run, target, strict)
     run = translation.in_float32(translation.from_torch(run, found.network, family))
     heads = {name: _with_state_of_its_kind(head, run, target) for name, head in heads.items()}
     return Contents(heads=heads, framework=target.framework, run=run)

@@ -10,7 +10,7 @@ from pyshard.checkpoint.backbones.recognition import Found
 from pyshard.checkpoint.contents import Contents
 from pyshard.checkpoint.formats.common.format import WritableFormat
 from pyshard.checkpoint.run import Run
-from pyshard.errors import listed, warn
+from pyshard.errors import listed, require_allowed, warn
 
 # What `save_training_state` adds, which its user has never heard of by name.
 OURS = {"_rng": "the random streams", "draw": "the count of samples drawn"}
@@ -33,12 +33,8 @@ def warn_of_leavings(
         )
 
 
-def warn_of_training(run: Run, found: Found, family: Family) -> None:
-    """`run` has arcface_torch's names, and goes on in `family`."""
-    for sentence in run.lost:
-        warn(sentence)
-    if not run.moments and not run.lost:
-        warn("The source has no optimizer state for the backbone, so that starts from zero.")
+def warn_of_training(found: Found, family: Family) -> None:
+    """For a network that goes on in `family`."""
     if found.family.slopes == "shared":
         warn(
             f"{found.family.title} has one PReLU slope for each layer, which is repeated for each "
@@ -55,7 +51,7 @@ def warn_of_counters(run: Run) -> None:
         warn(f"The source does not record its {' or '.join(missing)}, so the count starts from 0.")
 
 
-def warn_of_schedule(run: Run, target: WritableFormat) -> None:
+def report_schedule(run: Run, target: WritableFormat, strict: bool) -> None:
     rate = "its rate" if run.rate is None else f"the rate {run.rate:g}"
     if target.origin == "arcface-paddle":
         warn(
@@ -73,8 +69,9 @@ def warn_of_schedule(run: Run, target: WritableFormat) -> None:
             f"The trainer's own goes on from step {run.position:,}, at {rate}."
         )
     else:
-        warn(
-            "The source records no polynomial learning-rate schedule, so none carries over. "
-            f"PLSC takes its schedule from the checkpoint, so it will stay at {rate}. To use the "
-            "one in its configuration, load the output as pretrained_model instead."
+        loss = (
+            "The source records no polynomial learning-rate schedule, so none carries over. PLSC "
+            f"takes its schedule from the checkpoint, so a resumed run stays at {rate} for good. "
+            "PLSC follows its own configuration if it loads the output as pretrained_model."
         )
+        require_allowed([loss], strict)

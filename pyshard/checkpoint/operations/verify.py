@@ -163,7 +163,6 @@ class _Verification:
             if payload.crcs:
                 with_checksums.add(payload.file.location)
         self._reader.finish()
-        self._report.notes.extend(reading.lost)
         if native.has_unchecked_manifest(reading):
             self._report.notes.append(
                 f"The manifest in {reading.location} is from before manifests had a checksum. It "
@@ -200,7 +199,11 @@ def _verify(
     hold(source.reading.files)
     checkpoints = [source]
     if other is not None:
-        checkpoints.append(opened_expecting(other, lambda: source.head.num_classes))
+        checkpoints.append(
+            opened_expecting(
+                other, next(iter(source.heads.values())).num_classes, source.options.per_class
+            )
+        )
         hold(checkpoints[-1].reading.files)
     pairs = _pair_heads(checkpoints)
     total = 0
@@ -212,9 +215,7 @@ def _verify(
             verification.compare(suffix, sides)
         for checkpoint in checkpoints:
             verification.check_files(checkpoint.reading)
-    # A comparison shows a missing rank as a difference in shape.
-    if other is None and (doubt := source.last_rank_doubt()):
-        report.notes.append(doubt)
+            report.notes += checkpoint.notes
 
 
 def verify(src: Source, other: Source | None = None, *, progress: Progress | None = None) -> Report:

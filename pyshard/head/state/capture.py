@@ -16,9 +16,8 @@ from pyshard.checkpoint.operations.snapshot import (
     write,
 )
 from pyshard.checkpoint.optimizer_state import HeadState, OptimizerState, our_name
-from pyshard.errors import ArgumentError, listed, warn
-from pyshard.head.layer import HeadLayer, own_shard
-from pyshard.head.passes import Array
+from pyshard.errors import ArgumentError, listed
+from pyshard.head.layer import HeadLayer, class_buffers, own_shard
 from pyshard.head.state import heads
 from pyshard.head.state.inventory import Inventory
 from pyshard.storage.paths import PathLike, locate
@@ -50,10 +49,6 @@ def capture(inventory: Inventory) -> Snapshot:
     return ranks.each(snapshot)
 
 
-def _per_class_entries(head: HeadLayer, inventory: Inventory) -> dict[str, Array]:
-    return heads.per_class_entries(head, inventory.head_entries(head), inventory.trees)
-
-
 def _shard(head: HeadLayer, inventory: Inventory) -> OwnShard:
     key, trees = inventory.optimizer_of(head), inventory.trees
     state = {} if key is None else inventory.optimizer_entry(inventory.optimizers[key], head.weight)
@@ -66,30 +61,9 @@ def _shard(head: HeadLayer, inventory: Inventory) -> OwnShard:
     tensors = {"weight": trees.lazy(head.weight)}
     for name in sorted(rows):
         tensors[our_name(name)] = trees.lazy(rows[name])
-    for name, value in _per_class_entries(head, inventory).items():
-        tensors[BUFFER + name] = trees.lazy(value)
+    for name in class_buffers(head):
+        tensors[BUFFER + name] = trees.lazy(getattr(head, name))
     return OwnShard(head.partition, tensors)
-
-
-def _without_other_rows(
-    optimizer: OptimizerState, key: str, inventory: Inventory
-) -> OptimizerState:
-    """A head's other per-class parameters have rank 0's rows there, which no other rank may get."""
-    places = inventory.places_in(inventory.optimizers[key])
-    lost = {}
-    for head_name, head in inventory.heads.items():
-        if head.partition.world_size > 1:
-            entries = _per_class_entries(head, inventory)
-            for name, parameter in head.named_parameters():
-                if name in entries and id(parameter) in places:
-                    lost[places[id(parameter)]] = f"{head_name}.{name}"
-    if not any(optimizer.entries.get(index) for index in lost):
-        return optimizer
-    warn(
-        f"The state that {key!r} keeps for {listed(lost.values())} is not saved, and will start "
-        "afresh: of a head's parameters, only the centres have theirs resharded."
-    )
-    return optimizer.without_entries(lost)
 
 
 def _shared(
@@ -107,15 +81,8 @@ def _shared(
         head_indices[key] = inventory.head_indices(live_optimizer)
         optimizer = OptimizerState(state[key])
         for name, index in head_indices[key].items():
-            optimizer, head_state = optimizer.take_head(index)
-            if name in head_states and head_state.per_class:
-                warn(
-                    f"Two optimizers train the head {name!r}. The state that the second, {key!r}, "
-                    "keeps for its classes is not saved."
-                )
-                optimizer = optimizer.without_entries([index])
-            head_states.setdefault(name, head_state)
-        state[key] = _without_other_rows(optimizer, key, inventory).tree
+            optimizer, head_states[name] = optimizer.take_head(index)
+        state[key] = optimizer.tree
 
     roles = inventory.roles
     outlines = {}
@@ -144,6 +111,6 @@ def _shared(
 
 def _with_buffers(head: Head, live: HeadLayer, inventory: Inventory) -> Head:
     buffers = inventory.head_entries(live)
-    for name in ("weight", *_per_class_entries(live, inventory)):
-        del buffers[name]
+    for name in ("weight", *class_buffers(live)):
+        buffers.pop(name, None)
     return replace(head, buffers=inventory.trees.inert(buffers, "The head"))

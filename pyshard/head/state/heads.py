@@ -2,16 +2,14 @@
 
 import math
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from pyshard.checkpoint.contents import BUFFER, Head, is_extra
-from pyshard.checkpoint.streaming.lazy import Slice
-from pyshard.checkpoint.streaming.reader import Reader
-from pyshard.errors import listed, warn
+from pyshard.checkpoint.contents import BUFFER, STATISTICS, Head, is_extra
+from pyshard.checkpoint.streaming.lazy import LazyArray, Slice
+from pyshard.checkpoint.streaming.views import reshaped
+from pyshard.errors import ArgumentError, listed, warn
 from pyshard.head import margins
-from pyshard.head.layer import HeadLayer
-from pyshard.head.passes import Array
-from pyshard.head.state.trees import Trees
+from pyshard.head.layer import HeadLayer, class_buffers, shared_entries
 
 _PLAIN = (bool, int, float, str)
 
@@ -45,61 +43,58 @@ def warn_of_changes(subject: str, changes: Mapping[str, tuple[Any, Any]]) -> Non
         )
 
 
-def per_class_entries(head: HeadLayer, own: Mapping[str, Any], trees: Trees) -> dict[str, Array]:
-    """What a subclass or a margin keeps for each of this rank's classes, of the entries `own`."""
-    # Such lengths would be met by chance. All ranks must decide alike.
-    if {1, head.embedding_size} & set(head.partition.sizes):
-        return {}
-    entries = {}
-    for name, value in own.items():
-        is_filled = trees.is_tensor(value) and 0 not in value.shape
-        if name != "weight" and is_filled and value.shape[:1] == head.weight.shape[:1]:
-            entries[name] = value
-    return entries
+def require_declared(head: HeadLayer, entries: Mapping[str, Any]) -> None:
+    """Of the head's `entries`, one that is as long as its shard may be per class, or may not."""
+    declared = {"weight", *class_buffers(head), *shared_entries(head)}
+    for name, value in entries.items():
+        is_long = tuple(getattr(value, "shape", ()))[:1] == (head.weight.shape[0],)
+        if is_long and name not in declared and name.rpartition(".")[2] not in STATISTICS:
+            raise ArgumentError(
+                f"The head's {name} is as long as this rank's classes. If it has a row for each, "
+                "make it with head.register_class_buffer. If it is the same on all ranks, call "
+                f"head.mark_shared({name!r})."
+            )
 
 
-def read_buffers(stored: Head, own: Mapping[str, Any], trees: Trees) -> dict[str, Any]:
-    """New values for some of a head's entries, `own`."""
+class Entries(NamedTuple):
+    """What a stored head has for a live head's other entries."""
+
+    # Still inert, by the live head's names.
+    values: dict[str, Any]
+    unfilled: list[str]
+    unused: list[str]
+
+
+def match_entries(head: HeadLayer, own: Mapping[str, Any], stored: Head) -> Entries:
+    """`own` is from `Inventory.head_entries`."""
     places = [name for name in own if name != "weight"]
-    state, unused = {}, []
-    for name, value in trees.materialise(dict(stored.buffers)).items():
-        key = _own_key(str(name), stored.buffers, places)
-        if key is not None and not trees.is_tensor(own[key]):
-            state[key] = value
-        elif key is not None and trees.is_tensor(value) and _size(value) == _size(own[key]):
-            state[key] = value.reshape(own[key].shape)
-        else:
+    rows, per_class = head.partition.range(head.rank), class_buffers(head)
+    extras = {name: array for name, array in stored.tensors.items() if is_extra(name)}
+    available = dict(stored.buffers) | {k.removeprefix(BUFFER): v for k, v in extras.items()}
+    values, unused = {}, []
+    for name, value in available.items():
+        key = _own_key(str(name), available, places)
+        if key is not None and hasattr(own[key], "shape"):
+            if key in per_class:
+                is_whole = isinstance(value, LazyArray) and value.rows == head.num_classes
+                value = Slice(value, rows) if is_whole and value.shape else None
+            value = _shaped(value, tuple(own[key].shape))
+            key = None if value is None else key
+        if key is None:
             unused.append(name)
-    _warn_of_unused(unused)
-    return state
-
-
-def read_extras(
-    stored: Head, rows: range, own: Mapping[str, Any], trees: Trees, reader: Reader
-) -> dict[str, Any]:
-    """A fork's other per-class tensors, for entries of the same name and a fitting shape."""
-    state, unused = {}, []
-    for name, array in stored.tensors.items():
-        if not is_extra(name):
-            continue
-        key = _own_key(name.removeprefix(BUFFER), [name], own) if name.startswith(BUFFER) else None
-        shape = tuple(own[key].shape) if key and trees.is_tensor(own[key]) else None
-        fitting = [each for each in (Slice(array, rows), array) if each.shape == shape]
-        if key and fitting:
-            state[key] = trees.read_tensor(fitting[0], reader)
         else:
-            unused.append(name)
-    _warn_of_unused(unused)
-    return state
+            values[key] = value
+    # Other trainers' heads have no count of draws, and need none.
+    return Entries(values, [key for key in places if key not in (*values, "draw")], unused)
 
 
-def _size(tensor: Array) -> int:
-    return int(math.prod(tensor.shape))
-
-
-def _warn_of_unused(names: list[str]) -> None:
-    if names:
-        warn(f"The head has no place for these, which are left out: {listed(names)}.")
+def _shaped(value: Any, shape: tuple[int, ...]) -> LazyArray | None:
+    """Trainers keep a single number with or without an axis."""
+    if not isinstance(value, LazyArray):
+        return None
+    if value.shape == shape:
+        return value
+    return reshaped(value, shape) if math.prod(value.shape) == math.prod(shape) == 1 else None
 
 
 def _own_key(name: str, stored: Collection[Any], own: Collection[str]) -> str | None:

@@ -3,13 +3,16 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Any, ClassVar
 
+from pyshard.checkpoint.formats.common.keys import nodes
 from pyshard.checkpoint.operations.snapshot import RNG
-from pyshard.errors import ArgumentError, ArgumentTypeError
+from pyshard.errors import ArgumentError, ArgumentTypeError, listed
 from pyshard.head.layer import HeadLayer, own_shard
 from pyshard.head.passes import Array
 from pyshard.head.shard import shard_of
+from pyshard.head.state import heads
 from pyshard.head.state.trees import Trees
 from pyshard.head.team import Team
 
@@ -20,6 +23,7 @@ class Inventory(ABC):
     framework: ClassVar[str]
     trees: ClassVar[Trees]
     _head_type: ClassVar[type[HeadLayer]]
+    _parameter_type: ClassVar[type]
     _module_type: ClassVar[type]
     _optimizer_type: ClassVar[type]
     _scheduler_type: ClassVar[type]
@@ -44,6 +48,9 @@ class Inventory(ABC):
                 self.objects[key] = value
             else:
                 self.values[key] = value
+        self.parameters: dict[str, Any] = {
+            k: v for k, v in self.values.items() if isinstance(v, self._parameter_type)
+        }
         self.modules = self._objects_of(self._module_type)
         self.optimizers = self._objects_of(self._optimizer_type)
         self.schedulers = self._objects_of(self._scheduler_type)
@@ -108,6 +115,14 @@ class Inventory(ABC):
         for name, head in self.heads.items():
             if (head.rank, head.partition.world_size) != (self.ranks.rank, self.ranks.size):
                 raise ArgumentError(f"The head {name!r} is split over another process group.")
+            if self.ranks.size > 1:
+                heads.require_declared(head, self.head_entries(head))
+            if len(trainers := self._optimizers_with(head.weight)) > 1:
+                raise ArgumentError(
+                    f"The optimizers {listed(map(repr, trainers))} all train the head {name!r}, "
+                    "and only one's state for its classes can be saved. Leave the others out of "
+                    "state."
+                )
         weights = {id(head.weight) for head in self.heads.values()}
         for key, optimizer in self.optimizers.items():
             if any(shard_of(p) and id(p) not in weights for p in self.parameters_of(optimizer)):
@@ -118,6 +133,16 @@ class Inventory(ABC):
     def check_for_saving(self) -> None:
         """A framework adds what its devices have found and not yet told."""
         self.check()
+
+    def check_for_loading(self) -> None:
+        self.check()
+        for key, value in self.values.items():
+            nested = [node for path, node in nodes(value) if path]
+            if any(isinstance(x, self._parameter_type) or hasattr(x, "state_dict") for x in nested):
+                raise ArgumentError(
+                    f"state[{key!r}] holds a parameter or an object, and only state's own entries "
+                    "are loaded in place. Make each an entry, or put them into a module."
+                )
 
     def state_of(self, key: str) -> Any:
         """An object's live state dict. That of a module is without its heads."""
@@ -141,26 +166,36 @@ class Inventory(ABC):
         indices = {name: places.get(id(head.weight)) for name, head in self.heads.items()}
         return {name: index for name, index in indices.items() if index is not None}
 
+    def _optimizers_with(self, *parameters: Array) -> list[str]:
+        wanted = set(map(id, parameters))
+        return [k for k, each in self.optimizers.items() if wanted & self.places_in(each).keys()]
+
     def optimizer_of(self, head: Any) -> str | None:
-        """The key of the first that trains it."""
-        for key, optimizer in self.optimizers.items():
-            if id(head.weight) in self.places_in(optimizer):
-                return key
-        return None
+        return next(iter(self._optimizers_with(head.weight)), None)
 
     def trains_only_heads(self, optimizer: Any) -> bool:
         return all(map(shard_of, self.parameters_of(optimizer)))
 
-    @property
+    @cached_property
     def roles(self) -> dict[str, str]:
-        """The keys of what other trainers' checkpoints have a place for. "" where there is none."""
-        usual_models = [key for key in self.modules if key in ("model", "backbone")]
-        for_backbones = [k for k, v in self.optimizers.items() if not self.trains_only_heads(v)]
-        # The likeliest first.
-        candidates: dict[str, list[str]] = {
-            "model": [*usual_models, *self.modules],
-            "optimizer": [*for_backbones, *self.optimizers],
-            "scheduler": list(self.schedulers),
-            "global_step": [key for key in ("global_step", "step") if key in self.values],
+        """The keys of what other trainers' checkpoints have a place for.
+
+        Each is the only one of its name, or else of its kind. It is "" where there are several.
+        """
+        named = [key for key in self.modules if key in ("model", "backbone")]
+        model = _only(named or [key for key in self.modules if self.state_of(key)])
+        own = [x for x in self.modules[model].parameters() if not shard_of(x)] if model else []
+        others = [k for k, each in self.optimizers.items() if not self.trains_only_heads(each)]
+        optimizer = _only(self._optimizers_with(*own) or others or list(self.optimizers))
+        live = self.optimizers.get(optimizer)
+        schedulers = [k for k, v in self.schedulers.items() if getattr(v, "optimizer", 0) is live]
+        return {
+            "model": model,
+            "optimizer": optimizer,
+            "scheduler": _only(schedulers or list(self.schedulers)),
+            "global_step": next((key for key in ("global_step", "step") if key in self.values), ""),
         }
-        return {role: keys[0] if keys else "" for role, keys in candidates.items()}
+
+
+def _only(keys: list[str]) -> str:
+    return keys[0] if len(keys) == 1 else ""

@@ -8,7 +8,7 @@ from pyshard.checkpoint.opened import Checkpoint, Opened, Source, opened_expecti
 from pyshard.checkpoint.operations import steps
 from pyshard.checkpoint.operations.one_save import Hold, on_one_save
 from pyshard.errors import AmbiguousError, ArgumentError, ChangedError, CheckpointError
-from pyshard.head.layer import HeadLayer
+from pyshard.head.layer import class_buffers
 from pyshard.head.state.inventory import Inventory
 from pyshard.head.state.restoration import AnyInventory, Options, Restoration
 from pyshard.storage.paths import locate
@@ -44,24 +44,30 @@ def load(
 
 
 def _open(path: Source, inventory: Inventory, missing_ok: bool, options: Options) -> Opened | None:
-    inventory.check()
-    if options.key is not None and not inventory.modules:
-        raise ArgumentError("key chooses the backbone's weights, but state has no backbone.")
+    inventory.check_for_loading()
+    if options.key is not None and not inventory.roles["model"]:
+        raise ArgumentError(
+            "key chooses the backbone's weights, but state has no backbone. Of several modules, "
+            'call that one "backbone".'
+        )
     first = next(iter(inventory.heads.values()))
-    if missing_ok and _is_absent(path, first):
+    if missing_ok and _is_absent(path):
         return None
     try:
-        return opened_expecting(path, lambda: first.num_classes)
+        return opened_expecting(path, first.num_classes, class_buffers(first))
     except AmbiguousError as error:
-        error.args = (f"{error} Give it to open_checkpoint, and load what that returns.",)
+        remedy = "Give it to open_checkpoint, and load what that returns."
+        if missing_ok:
+            remedy += " To start afresh, name a folder that holds no tensors."
+        error.args = (f"{error} {remedy}",)
         raise
 
 
-def _is_absent(source: Source, head: HeadLayer) -> bool:
+def _is_absent(source: Source) -> bool:
     if isinstance(source, Checkpoint | list | tuple):
         return False
     location = locate(source, "path")
-    if not detection.is_absent(location, (head.num_classes, head.embedding_size)):
+    if not detection.is_absent(location):
         return False
     if saved := steps.committed(location):
         raise CheckpointError(

@@ -1,92 +1,61 @@
 """Which part of a run each live module gets, by the rules of `models.load_checkpoint`."""
 
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 from pyshard.checkpoint import containers
-from pyshard.checkpoint.backbones import choosing
-from pyshard.checkpoint.backbones.choosing import Choice, SeveralFitError
+from pyshard.checkpoint.backbones import parts, select
 from pyshard.checkpoint.backbones.matching import Match, Shape, match
+from pyshard.checkpoint.backbones.parts import Part
 from pyshard.checkpoint.formats.plain import PLAIN
 from pyshard.checkpoint.opened import Opened
-from pyshard.errors import CheckpointError, WeightsError, listed, warn
+from pyshard.errors import CheckpointError, listed, warn
 
 # Of each entry in a live module's state dict.
 Shapes = Mapping[str, Shape]
 
 
-def under_key(own: Shapes, source: Opened, stored_key: str, name: str) -> Match:
-    """What is stored under that key, or the part of it that fits. Errors speak of state[name]."""
-    others = [key for key in source.contents.state if key != stored_key]
-    return _match(own, _choose(own, source, stored_key, others), source, stored_key, name)
+def under_key(own: Shapes, source: Opened, stored_key: str, name: str, *, is_ours: bool) -> Match:
+    """What is stored under that key, or the part of it that fits. Errors speak of state[name].
 
-
-def anywhere(
-    own: Shapes,
-    source: Opened,
-    stored_key: str | None,
-    name: str,
-    taken: Collection[str],
-) -> Match | None:
-    """The backbone, which is usually under `stored_key`. None if there is none.
-
-    What is stored under the `taken` keys belongs to other objects.
+    What `is_ours` was saved from this very module, and so may hold nothing else.
     """
-    if stored_key is None:
-        try:
-            choice = _choose(own, source, None, taken)
-        except SeveralFitError:
-            raise
-        except WeightsError:
-            return None
-        return match(own, choice.part.state) if choice and choice.is_exact else None
-    choice = _choose(own, source, stored_key, taken)
-    found = _match(own, choice, source, stored_key, name)
-    if choice is not None and choice.part.path[0] != stored_key:
-        warn(
-            f"The {stored_key!r} in {source.location} does not fit state[{name!r}], which is "
-            f"loaded from {choice.part.key!r} instead."
-        )
-    return found
+    place = select.root_of(source.contents).child(stored_key, source.contents.state[stored_key])
+    return _match(own, parts.unwrapped(place), source, name, is_ours=is_ours)
 
 
 def chosen(own: Shapes, source: Opened, key: str, name: str) -> Match:
     """The part that the user has named."""
-    choice = choosing.choose(own, _tree(source), str(source.location), key=key)
-    return _match(own, choice, source, key, name)
+    return _match(own, _scope(source, key), source, name, is_ours=False)
 
 
-def _tree(source: Opened) -> Any:
-    # Plain files, such as Lightning's, are read for their head alone.
-    if source.reading.format == PLAIN.name:
-        return containers.load(source.reading.files[0])
-    return source.contents
+def only_fit(own: Shapes, source: Opened, name: str) -> Match | None:
+    """For a source that does not say where its backbone is. None if no part fits."""
+    part = select.whole(own, _scope(source, None), str(source.location)) if own else None
+    return None if part is None else _match(own, part, source, name, is_ours=False)
 
 
-def _choose(
-    own: Shapes, source: Opened, stored_key: str | None, without: Collection[str]
-) -> Choice | None:
-    if not own:
-        return None
-    return choosing.choose(
-        own,
-        _tree(source),
-        str(source.location),
-        usual_key=stored_key,
-        without=without,
-    )
+def _scope(source: Opened, key: str | None) -> Part:
+    # Plain files, such as Lightning's, may hold more than their contents do.
+    is_plain = source.reading.format == PLAIN.name
+    tree = containers.load(source.reading.files[0]) if is_plain else source.contents
+    return select.scope(tree, str(source.location), key)
 
 
-def _match(own: Shapes, choice: Choice | None, source: Opened, stored_key: str, name: str) -> Match:
+def _match(own: Shapes, place: Part, source: Opened, name: str, *, is_ours: bool) -> Match:
     # A module may have no tensors, and still have a state dict.
-    stored = choice.part.state if choice else source.contents.state.get(stored_key)
-    found = match(own, stored if isinstance(stored, dict) else {})
+    part = select.whole(own, place, str(source.location)) or place
+    found = match(own, part.state if isinstance(part.state, dict) else {})
+    beside = [] if is_ours else found.beside
     problems = [f"{each.name} is missing" for each in found.missing]
-    problems += [f"{each.name} is unexpected" for each in found.unexpected]
+    problems += [f"{each.name} is unexpected" for each in found.unexpected if each not in beside]
     for each in found.misshapen:
         problems.append(f"{each.name} has shape {each.stored}, not {each.wanted}")
     if problems:
         raise CheckpointError(
             f"{source.location} does not fit state[{name!r}]: {listed(problems, 4)}."
+            + select.other_parts(own, source.contents, place)
         )
+    if beside:
+        names = listed(each.name for each in beside)
+        warn(f"state[{name!r}] has no place for these, which are left out: {names}.")
     return found

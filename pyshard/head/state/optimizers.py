@@ -6,13 +6,13 @@ from typing import Any
 
 from pyshard.checkpoint.contents import Head
 from pyshard.checkpoint.optimizer_state import OptimizerState, our_name, plain_settings
-from pyshard.errors import is_or_are, listed, warn
+from pyshard.errors import is_or_are, listed
 from pyshard.head.passes import Array
 from pyshard.head.state.heads import warn_of_changes
 
 
-def warn_of_other_kind(optimizer: Any) -> None:
-    warn(
+def other_kind(optimizer: Any) -> str:
+    return (
         f"The checkpoint's optimizer is of another kind, so this {type(optimizer).__name__} "
         "starts afresh."
     )
@@ -23,8 +23,8 @@ def pair_up(
     stored: OptimizerState,
     heads: Mapping[int, int | None],
     stored_heads: Collection[int | None],
-) -> dict[int, Any]:
-    """The stored index for each live one that has one.
+) -> tuple[dict[int, Any], list[str]]:
+    """The stored index for each live one that has one, and a sentence if any has none.
 
     `heads` has the stored index for the `id` of each live head's weight. `stored_heads` are the
     indices of all stored heads, whether or not they are loaded.
@@ -40,13 +40,12 @@ def pair_up(
     others = dict(zip(ours, theirs, strict=False))
     shapes_fit = all(_fits(stored.entries.get(old, {}), parameters[i]) for i, old in others.items())
     if len(ours) == len(theirs) and shapes_fit:
-        return pairs | others
-    if ours:
-        warn(
-            f"The optimizer has {len(ours)} parameters besides heads, which do not match the "
-            f"{len(theirs)} of the stored one. Their state starts afresh."
-        )
-    return pairs
+        return pairs | others, []
+    loss = (
+        f"The optimizer has {len(ours)} parameters besides heads, which do not match the "
+        f"{len(theirs)} of the stored one. Their state starts afresh."
+    )
+    return pairs, [loss] if ours else []
 
 
 def _fits(entry: Mapping[str, Any], parameter: Array) -> bool:
@@ -55,17 +54,24 @@ def _fits(entry: Mapping[str, Any], parameter: Array) -> bool:
     return all(shape == tuple(parameter.shape) for shape in shapes)
 
 
-def usable_names(optimizer: Any, torch_names: Sequence[str], head: Head) -> list[str]:
+def usable_names(torch_names: Sequence[str], head: Head) -> list[str]:
     """Of the head's stored tensors, those that an optimizer which keeps `torch_names` can take."""
-    wanted = [our_name(name) for name in torch_names]
+    return [name for name in head.optimizer_state if name in map(our_name, torch_names)]
+
+
+def row_losses(optimizer: Any, torch_names: Sequence[str], head: Head) -> list[str]:
+    """Sentences on the per-class state that such an optimizer would drop or start afresh."""
+    wanted, losses = [our_name(name) for name in torch_names], []
     if unused := [name for name in head.optimizer_state if name not in wanted]:
-        warn(
+        losses.append(
             f"This {type(optimizer).__name__} has no use for the head's {listed(unused)}, which "
             f"{is_or_are(unused)} left out."
         )
     if missing := [name for name in wanted if name not in head.optimizer_state]:
-        warn(f"The checkpoint has no {listed(missing)} for the head, so that starts from zero.")
-    return [name for name in head.optimizer_state if name in wanted]
+        losses.append(
+            f"The checkpoint has no {listed(missing)} for the head, so that starts from zero."
+        )
+    return losses
 
 
 def warn_of_other_settings(

@@ -1,10 +1,11 @@
 """Restores training from any format and world size. Each rank reads only its own classes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from pyshard.checkpoint.backbones import image_input, translation
 from pyshard.checkpoint.backbones.matching import Match
 from pyshard.checkpoint.contents import Head
 from pyshard.checkpoint.formats.native import PYSHARD
@@ -14,9 +15,9 @@ from pyshard.checkpoint.operations.adapt import rescaled
 from pyshard.checkpoint.operations.one_save import identity
 from pyshard.checkpoint.operations.snapshot import RNG, ResumeRecord
 from pyshard.checkpoint.optimizer_state import OptimizerState
-from pyshard.checkpoint.streaming.lazy import Slice
+from pyshard.checkpoint.streaming.lazy import LazyArray, Slice
 from pyshard.checkpoint.streaming.reader import Reader
-from pyshard.errors import CheckpointError, PyshardError, listed, warn
+from pyshard.errors import CheckpointError, PyshardError, listed, require_allowed, warn
 from pyshard.head import keys, streams
 from pyshard.head.layer import reseed
 from pyshard.head.softmax import ITEMSIZE
@@ -34,12 +35,15 @@ _FRAMEWORKS = ("torch", "paddle")
 class Options(NamedTuple):
     momentum_scale: float | None
     key: str | None
+    strict: bool
 
 
 class HeadPair(NamedTuple):
     live: Any
     stored: Head
     stored_name: str
+    # The stored values for the head's other entries.
+    entries: dict[str, Any]
 
 
 class Restoration(ABC, Generic[AnyInventory]):
@@ -48,12 +52,16 @@ class Restoration(ABC, Generic[AnyInventory]):
     # Why another framework's backbone could not be translated, as sentences.
     _obstacle = ""
 
-    def __init__(self, source: Opened, inventory: AnyInventory, options: Options) -> None:
+    def __init__(
+        self, source: Opened, inventory: AnyInventory, options: Options, losses: Sequence[str] = ()
+    ) -> None:
         self.identity = identity(source)
         self._source = source
         self._contents = source.contents
         self._inventory = inventory
         self._trees = inventory.trees
+        # Sentences on the state that would be dropped, or would start afresh.
+        self._losses = [*losses, *(source.reading.lost if inventory.optimizers else ())]
         # Only if `save_training_state` wrote it, and so the user chose its keys.
         self._resume: ResumeRecord | None = None
         if self._contents.origin == PYSHARD.origin:
@@ -71,10 +79,12 @@ class Restoration(ABC, Generic[AnyInventory]):
         for key in inventory.modules:
             if (found := self._match_module(key, options.key)) is not None:
                 self._matches[key] = found
-        # The keys of the optimizers that have taken the stored ones' state.
-        self._loaded_optimizers: list[str] = []
-        source.warn_of_losses()
-        self._warn_of_absent_objects()
+        # For each optimizer that takes a stored one's state, the stored index of each live one.
+        self._pairs: dict[str, dict[int, Any]] = {}
+        self._plan_objects()
+        self._plan_rows()
+        self._plan_absent()
+        require_allowed(self._losses, options.strict, "strict=False")
         self._warn_of_dropped_values()
 
     @abstractmethod
@@ -96,8 +106,15 @@ class Restoration(ABC, Generic[AnyInventory]):
         """Some of those of `Inventory.head_entries`."""
 
     @abstractmethod
-    def _load_optimizer(self, key: str, stored: OptimizerState) -> bool:
-        """All but the heads' per-class tensors. False if the optimizer is of another kind."""
+    def _is_same_kind(self, optimizer: Any, stored: OptimizerState) -> bool: ...
+
+    @abstractmethod
+    def _row_names(self, optimizer: Any, weight: Any) -> list[str]:
+        """What a portable optimizer keeps for each class, under torch's names."""
+
+    @abstractmethod
+    def _load_optimizer(self, key: str, stored: OptimizerState) -> None:
+        """All but the heads' per-class tensors."""
 
     @abstractmethod
     def _is_portable(self, optimizer: Any) -> bool:
@@ -119,33 +136,72 @@ class Restoration(ABC, Generic[AnyInventory]):
         inventory, live = self._inventory, self._inventory.objects[key]
         if key in inventory.optimizers:
             return self._is_portable(live) and inventory.trains_only_heads(live)
-        return key in inventory.modules and not self._shapes(key)
+        state = inventory.state_of(key)
+        # A model's input is a fact to record, and training does not change it.
+        return isinstance(state, Mapping) and state.keys() <= {image_input.RECORD}
 
-    def _warn_of_absent_objects(self) -> None:
-        inventory, loaded = self._inventory, self._keys.keys() | self._matches.keys()
-        absent = [key for key in inventory.objects if key not in loaded]
-        if not self._has_own_form():
-            absent = [key for key in absent if not self._needs_only_heads(key)]
+    def _plan_objects(self) -> None:
+        """Forget the stored objects that are of another kind than the live ones."""
+        inventory = self._inventory
+        for key, stored_key in list(self._keys.items()):
+            live, stored = inventory.objects[key], self._contents.state[stored_key]
+            is_own_key = self._resume is not None and stored_key == key and self._has_own_form()
+            if key in inventory.optimizers:
+                self._plan_optimizer(key, OptimizerState(stored))
+            elif not (
+                key in self._matches or is_own_key or _is_same_kind(live.state_dict(), stored)
+            ):
+                del self._keys[key]
+
+    def _plan_optimizer(self, key: str, stored: OptimizerState) -> None:
+        live, indices = self._inventory.optimizers[key], self._head_indices(key)
+        if not self._is_same_kind(live, stored):
+            self._losses.append(optimizers.other_kind(live))
+            return
+        places = {id(pair.live.weight): indices.get(pair.stored_name) for pair in self._heads}
+        parameters = self._inventory.parameters_of(live)
+        self._pairs[key], losses = optimizers.pair_up(parameters, stored, places, indices.values())
+        self._losses += losses
+
+    def _head_indices(self, key: str) -> Mapping[str, int | None]:
+        """Of the stored heads, in the stored optimizer that this live one takes."""
+        if self._resume:
+            return self._resume.head_indices.get(self._keys[key], {})
+        return {name: head.parameter for name, head in self._contents.heads.items()}
+
+    def _plan_rows(self) -> None:
+        for live, stored, stored_name, _ in self._heads:
+            if (key := self._inventory.optimizer_of(live)) is None:
+                continue
+            # What we saved from such an optimizer has all that it had, which may be nothing yet.
+            if self._resume and key in self._pairs and stored_name in self._head_indices(key):
+                continue
+            if self._is_portable(optimizer := self._inventory.optimizers[key]):
+                names = self._row_names(optimizer, live.weight)
+                self._losses += optimizers.row_losses(optimizer, names, stored)
+
+    def _plan_absent(self) -> None:
+        inventory, state = self._inventory, self._contents.state
+        loaded = self._keys.keys() | self._matches.keys()
+        absent = [k for k in inventory.objects if k not in loaded and not self._needs_only_heads(k)]
+        absent += [key for key in inventory.parameters if not self._has_parameter(key)]
         if not absent:
             return
         location, framework = self._source.location, self._contents.framework
         names = listed(map(repr, absent))
-        if self._has_own_form() or not framework:
-            reason = f"{location} holds no state for {names}"
-        elif framework == inventory.framework or loaded:
-            reason = f"{location} holds no state that fits {names}"
+        if self._has_own_form() or framework in ("", inventory.framework) or loaded:
+            loss = f"{location} holds no state that fits {names}, which so would start afresh."
         else:
-            reason = f"{location} is from {framework}, so its head alone is loaded, and not {names}"
-        outcome = "That starts afresh" if len(absent) == 1 else "Those start afresh"
-        for live, stored, _ in self._heads:
-            key = inventory.optimizer_of(live)
-            if key in absent and stored.optimizer_state and self._takes_rows(key):
-                outcome += ", but for the optimizer's state of the centres"
-                break
-        warn(f"{reason}. {outcome}. {self._obstacle}".rstrip())
+            loss = f"{location} is from {framework}, so its head alone is loaded, and not {names}."
+        taken = {RNG, *self._keys.values(), *(self._resume.plain_keys if self._resume else ())}
+        unused = [repr(k) for k, v in state.items() if isinstance(v, dict) and k not in taken]
+        if unused and self._has_own_form():
+            loss += f" Nothing in state takes its {listed(unused)}."
+        self._losses.append(f"{loss} {self._obstacle}".rstrip())
 
-    def _takes_rows(self, key: str) -> bool:
-        return key in self._loaded_optimizers or self._is_portable(self._inventory.optimizers[key])
+    def _has_parameter(self, key: str) -> bool:
+        stored, live = self._contents.state.get(key), self._inventory.parameters[key]
+        return isinstance(stored, LazyArray) and stored.shape == tuple(live.shape)
 
     def _warn_of_dropped_values(self) -> None:
         """Of another trainer's plain values, only the counters are returned."""
@@ -185,12 +241,23 @@ class Restoration(ABC, Generic[AnyInventory]):
         if self._resume:
             heads.warn_of_other_settings(name, live, self._resume.head_settings.get(name, {}))
         if "bias" in head.tensors:
-            warn("The checkpoint's bias is left out: a cosine head has none.")
+            self._losses.append("The checkpoint's bias is left out: a cosine head has none.")
         tensors = {k: array for k, array in head.tensors.items() if not k.startswith("bias")}
         head = replace(head, tensors=tensors)
         if self._inventory.optimizer_of(live) is not None:
-            head = rescaled(head, frozenset(), momentum_scale, self._inventory.framework)
-        return HeadPair(live, head, name)
+            head, losses = rescaled(head, frozenset(), momentum_scale, self._inventory.framework)
+            self._losses += losses
+        values, unfilled, unused = heads.match_entries(
+            live, self._inventory.head_entries(live), head
+        )
+        if unfilled:
+            self._losses.append(
+                f"{source.location} has nothing that fits the head's {listed(unfilled)}, which so "
+                "would start afresh."
+            )
+        if unused:
+            warn(f"The head has no place for these, which are left out: {listed(unused)}.")
+        return HeadPair(live, head, name, values)
 
     def _stored_key(self, key: str) -> str | None:
         contents, inventory = self._contents, self._inventory
@@ -200,11 +267,11 @@ class Restoration(ABC, Generic[AnyInventory]):
         role_by_key = {own: role for role, own in inventory.roles.items()}
         role = "optimizer" if key in inventory.optimizers else role_by_key.get(key)
         stored = key if role is None else contents.key_of(role)
-        if not self._has_own_form() or not contents.state.get(stored):
-            return None
-        if self._resume:
-            warn(f"{self._source.location} has no {key!r}, so that is loaded from its {stored!r}.")
-        return stored
+        # What was saved under another live object's key is that object's.
+        is_taken = self._resume and role != "optimizer" and stored in inventory.objects
+        return (
+            stored if self._has_own_form() and contents.state.get(stored) and not is_taken else None
+        )
 
     def _match_module(self, name: str, backbone_key: str | None) -> Match | None:
         source, framework = self._source, self._contents.framework
@@ -213,19 +280,13 @@ class Restoration(ABC, Generic[AnyInventory]):
         if is_backbone and backbone_key is not None:
             found = module_parts.chosen(own, source, backbone_key, name)
             if framework in _FRAMEWORKS and framework != self._inventory.framework:
-                warn(
-                    f"{source.location} is from {framework}, and {backbone_key!r} is loaded as it "
-                    "is stored. A square Linear weight is then the transpose of the right one."
-                )
+                translation.require_no_square(found.values, str(source.location))
             return found
-        # What we saved under the module's own name is its state, whether or not it fits.
-        is_own_key = self._resume is not None and stored_key == name
-        if is_backbone and not is_own_key and self._has_own_form():
-            taken = [stored for key, stored in self._keys.items() if key != name]
-            return module_parts.anywhere(own, source, stored_key, name, taken)
-        if stored_key is None:
-            return None
-        return module_parts.under_key(own, source, stored_key, name)
+        if stored_key is not None:
+            return module_parts.under_key(own, source, stored_key, name, is_ours=bool(self._resume))
+        if is_backbone and self._has_own_form() and not self._resume:
+            return module_parts.only_fit(own, source, name)
+        return None
 
     def apply(self) -> dict[str, Any]:
         """Returns the plain values."""
@@ -239,10 +300,14 @@ class Restoration(ABC, Generic[AnyInventory]):
         # An optimizer may copy from its parameters, so they come first.
         for key, found in self._matches.items():
             self._load_module(key, found)
-        for key in self._keys:
-            if key not in self._matches:
-                self._load_object(key)
         with Reader() as reader:
+            for key in filter(self._has_parameter, self._inventory.parameters):
+                self._trees.read_into(
+                    self._contents.state[key], self._inventory.parameters[key], reader
+                )
+            for key in self._keys:
+                if key not in self._matches:
+                    self._load_object(key)
             for pair in self._heads:
                 self._load_head(pair, reader)
         if self._resume is None:
@@ -255,44 +320,27 @@ class Restoration(ABC, Generic[AnyInventory]):
         live, stored_key = self._inventory.objects[key], self._keys[key]
         name = f"{stored_key} in {self._source.location}"
         state = self._trees.materialise(self._contents.state[stored_key], name)
-        is_own_key = self._resume is not None and stored_key == key and self._has_own_form()
-        if key in self._inventory.optimizers:
-            if self._load_optimizer(key, OptimizerState(state)):
-                self._loaded_optimizers.append(key)
-        elif is_own_key or _is_same_kind(live.state_dict(), state):
+        if key not in self._inventory.optimizers:
             self._load_state_dict(live, state)
-        else:
-            warn(
-                f"The stored {stored_key} is of another kind than this {type(live).__name__}, "
-                "which starts afresh."
-            )
-
-    def _head_places(self, key: str) -> tuple[dict[int, int | None], set[int | None]]:
-        """For an optimizer, the last two arguments of `optimizers.pair_up`."""
-        indices: Mapping[str, int | None]
-        if self._resume:
-            indices = self._resume.head_indices[self._keys[key]]
-        else:
-            indices = {name: head.parameter for name, head in self._contents.heads.items()}
-        places = {id(pair.live.weight): indices.get(pair.stored_name) for pair in self._heads}
-        return places, set(indices.values())
+        elif key in self._pairs:
+            self._load_optimizer(key, OptimizerState(state))
 
     def _load_head(self, pair: HeadPair, reader: Reader) -> None:
         inventory, trees = self._inventory, self._trees
-        live, stored, stored_name = pair
+        live, stored, stored_name, entries = pair
         rows = live.partition.range(live.rank)
         centres = stored.tensors["weight"]
         if ITEMSIZE[dtype_name(live.weight.dtype)] > centres.dtype.itemsize:
             centres = stored.tensors.get("master_weight", centres)
         trees.read_into(Slice(centres, rows), live.weight, reader)
-        own = inventory.head_entries(live)
-        entries = heads.read_buffers(stored, own, trees)
-        self._load_head_entries(live, entries | heads.read_extras(stored, rows, own, trees, reader))
+        self._load_head_entries(live, trees.materialise(entries))
         if self._resume:  # So that the samples go on as they would have.
             reseed(live, self._resume.seeds[stored_name])
-        if (key := inventory.optimizer_of(live)) is None or not self._takes_rows(key):
+        if (key := inventory.optimizer_of(live)) is None:
             return
         optimizer = inventory.optimizers[key]
+        if key not in self._pairs and not self._is_portable(optimizer):
+            return
         self._load_rows(optimizer, pair, rows, reader)
         if self._resume and not self._has_own_form():
             index = inventory.places_in(optimizer)[id(live.weight)]

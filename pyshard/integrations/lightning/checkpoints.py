@@ -14,7 +14,8 @@ from pyshard.checkpoint.opened import Checkpoint, opened
 from pyshard.checkpoint.operations.snapshot import ResumeRecord
 from pyshard.checkpoint.optimizer_state import OptimizerState
 from pyshard.checkpoint.streaming.reader import Reader
-from pyshard.errors import CheckpointError, warn
+from pyshard.errors import ArgumentError, CheckpointError
+from pyshard.head.state.optimizers import pair_up
 from pyshard.storage.store import Location
 from pyshard.training.collectives import Ranks
 from pyshard.training.head import PartialFC
@@ -65,12 +66,7 @@ def save(
     for index, _ in enumerate(rest.pop("optimizer_states", ())):
         state[_optimizer_key(index)] = optimizers[index]
     state |= {name: rest[name] for name in ("epoch", "global_step") if name in rest}
-    if _holds_a_shard(rest):
-        warn(
-            "A callback or a hook keeps its own copy of the head in the checkpoint, as "
-            "WeightAveraging does. Only rank 0's classes of that copy are saved, so it cannot be "
-            "resumed. Have it take the backbone alone."
-        )
+    Ranks.of().each(lambda: _require_only_live_heads(model, rest, heads))
     file = io.BytesIO()
     Ranks.of().each(lambda: torch.save(rest, file))
     state[_REST] = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
@@ -83,6 +79,24 @@ def _without(state: dict[str, Any], prefixes: tuple[str, ...]) -> dict[str, Any]
         if key.startswith(prefixes):
             del kept[key]
     return kept
+
+
+def _require_only_live_heads(model: Mapping[str, Any], rest: Any, heads: Heads) -> None:
+    for name, head in heads.items():
+        weight = model.get(f"{name}.weight", head.weight)
+        is_live = weight.data_ptr() == head.weight.data_ptr() or weight.to(head.weight).equal(
+            head.weight
+        )
+        if not is_live or _holds_a_shard(rest):
+            raise own_copy_of_head("A callback or a hook")
+
+
+def own_copy_of_head(keeper: str) -> ArgumentError:
+    return ArgumentError(
+        f"{keeper} keeps its own copy of the head, for which PartialFCStrategy's checkpoints have "
+        "no place. Average the backbone alone: make torch.optim.swa_utils.AveragedModel(backbone) "
+        "a submodule, and update it in on_train_batch_end."
+    )
 
 
 def _holds_a_shard(value: Any) -> bool:
@@ -154,8 +168,14 @@ class SavedFolder:
             heads = {source.head_name: next(iter(heads.values()))}
         places = {id(head.weight): indices.get(name) for name, head in heads.items()}
         stored = OptimizerState(state)
-        if not optimizer_state.load_shared(optimizer, stored, places, set(indices.values())):
-            return
+        pairs, losses = pair_up(parameters_of(optimizer), stored, places, indices.values())
+        if losses or not optimizer_state.is_same_kind(optimizer, stored):
+            raise CheckpointError(
+                f"The {key} in {source.location} is of another kind than this "
+                f"{type(optimizer).__name__}, or has other parameters. To start from the weights "
+                "alone, leave out ckpt_path, and call pyshard.load_training_state in setup."
+            )
+        optimizer_state.load_shared(optimizer, stored, pairs)
         for name, head in heads.items():
             if group_of(optimizer, head.weight) is not None:
                 rows = head.partition.range(head.rank)

@@ -1,6 +1,8 @@
 """The strategy, on whichever of Lightning's two packages the program has imported."""
 
+import signal
 import sys
+import threading
 from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -12,9 +14,10 @@ from pyshard import private_api
 from pyshard.errors import ArgumentError, ExistsError
 from pyshard.extras import import_optional
 from pyshard.integrations.lightning import checkpoints
-from pyshard.integrations.lightning.heads import heads_in, keep_out_of_ddp, split_heads
+from pyshard.integrations.lightning.heads import heads_in, split_heads
 from pyshard.storage.paths import is_url, locate
 from pyshard.training.collectives import Ranks
+from pyshard.training.ddp import exclude_from_ddp, names_to_hide
 from pyshard.training.head import PartialFC
 from pyshard.training.rng import capture_streams, restore_streams
 from pyshard.training.sampler import ElasticBatchSampler
@@ -30,10 +33,12 @@ def _package() -> str:
 
 
 if TYPE_CHECKING:
+    from lightning.pytorch import Callback
     from lightning.pytorch.strategies import DDPStrategy
     from lightning.pytorch.utilities import CombinedLoader
 else:
     _lightning = import_optional(_package(), "PartialFCStrategy")
+    Callback = _lightning.Callback
     DDPStrategy = _lightning.strategies.DDPStrategy
     CombinedLoader = _lightning.utilities.CombinedLoader
 
@@ -52,6 +57,44 @@ def _require_no_last_checkpoint(trainer: Any) -> None:
                 )
 
 
+def _refuse_averaging(trainer: Any) -> None:
+    """Before training, since the first checkpoint would be refused."""
+    for callback in trainer.callbacks if trainer.checkpoint_callbacks else ():
+        kinds = {kind.__name__ for kind in type(callback).__mro__}
+        has_shards = "StochasticWeightAveraging" in kinds and trainer.world_size > 1
+        if has_shards or "WeightAveraging" in kinds:
+            raise checkpoints.own_copy_of_head(type(callback).__name__)
+
+
+class _Requeue(Callback):
+    """Holds Slurm's requeue signal back until all ranks are between two steps.
+
+    Lightning saves inside its handler, where a rank may be in the middle of a collective.
+    """
+
+    _number: int | None = None
+    _handler: Any = None
+    _has_come = False
+
+    def on_train_start(self, trainer: Any, *_: Any) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._number = trainer.strategy.cluster_environment.requeue_signal
+            self._handler = signal.signal(self._number, self._note)
+
+    def _note(self, *_: Any) -> None:
+        self._has_come = True
+
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        flags = Ranks.of().gather_integers([int(self._has_come)])
+        if any(flag for (flag,) in flags) and callable(self._handler):
+            self._handler(self._number, None)
+            self._has_come = False  # The other ranks' copies of the signal have come by now.
+
+    def on_train_end(self, *_: Any) -> None:
+        if self._number is not None:
+            signal.signal(self._number, self._handler)
+
+
 class PartialFCStrategy(DDPStrategy):
     """Lightning's DDP, with each head split by class, and checkpoints that any world size loads.
 
@@ -61,7 +104,7 @@ class PartialFCStrategy(DDPStrategy):
         trust: Load checkpoints that hold pickled objects, which can run code.
     """
 
-    # Heads look for this, and warn under a strategy that lacks it.
+    # Heads look for this, and raise under a strategy that lacks it.
     _saves_every_shard = True
 
     def __init__(self, *args: Any, trust: bool = False, **kwargs: Any) -> None:
@@ -93,18 +136,24 @@ class PartialFCStrategy(DDPStrategy):
         if trainer.ckpt_path is None and private_api.requested_checkpoint() == "last":
             Ranks.of().on_first(lambda: _require_no_last_checkpoint(trainer))
         split_heads(self._module)
-        self._hidden = keep_out_of_ddp(self._module)
+        exclude_from_ddp(self._module)
+        if trainer.state.fn == "fit" and self._heads:
+            _refuse_averaging(trainer)
+            is_requeued = getattr(self.cluster_environment, "auto_requeue", False)
+            if is_requeued and not any(isinstance(x, _Requeue) for x in trainer.callbacks):
+                trainer.callbacks.append(_Requeue())
         super().setup(trainer)
 
     def configure_ddp(self) -> None:
         module: nn.Module = self._module
+        hidden = set(names_to_hide(module))
         trained = {name for name, each in module.named_parameters() if each.requires_grad}
-        if trained - self._hidden:
+        if trained - hidden:
             super().configure_ddp()
             return
         # Only heads are trained, and DDP refuses a module with nothing to average.
         for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
-            if name not in self._hidden:
+            if name not in hidden:
                 dist.broadcast(tensor.detach(), 0)
 
     def process_dataloader(self, dataloader: Any) -> Any:

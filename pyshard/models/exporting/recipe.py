@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from pyshard.checkpoint.backbones.locating import UnknownNetworkError
 from pyshard.checkpoint.backbones.names import is_nncf_key
 from pyshard.checkpoint.backbones.networks import Network
+from pyshard.checkpoint.backbones.select import UnknownNetworkError
 from pyshard.errors import ArgumentError, ConfigError, PyshardWarning, WeightsError, warn
 from pyshard.models import inputs, quantization, recognised
 from pyshard.models.config import load_config
@@ -142,7 +142,7 @@ class Recipe:
                 yield recognised.build(found), stored
         else:
             model = ModuleRegistry().create(self._backbone)
-            with reading(source, model, key=key, strict=True, trust=trust) as stored:
+            with reading(source, model, key=key, trust=trust) as stored:
                 yield model, stored
 
     def build(

@@ -21,6 +21,7 @@ class PaddleInventory(Inventory):
     framework = "paddle"
     trees = TREES
     _head_type = PartialFC
+    _parameter_type = private_api.paddle_parameter_type()
     _module_type = nn.Layer
     _optimizer_type = Optimizer
     _scheduler_type = LRScheduler

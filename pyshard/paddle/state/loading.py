@@ -44,7 +44,7 @@ class _PaddleRestoration(Restoration[PaddleInventory]):
         if found is not None or not is_backbone or self._contents.framework != "paddle":
             return found
         # Another Paddle trainer's backbone is taken if it fits exactly.
-        found = module_parts.anywhere(self._shapes(name), self._source, None, name, ())
+        found = module_parts.only_fit(self._shapes(name), self._source, name)
         return found or self._match_variables(name)
 
     def _match_variables(self, key: str) -> Match | None:
@@ -72,9 +72,20 @@ class _PaddleRestoration(Restoration[PaddleInventory]):
     def _load_head_entries(self, head: Any, state: dict[str, Any]) -> None:
         _load_into(head, state)
 
-    def _load_optimizer(self, key: str, stored: OptimizerState) -> bool:
+    def _is_same_kind(self, optimizer: Any, stored: OptimizerState) -> bool:
+        return optimizer_state.is_same_kind(optimizer, stored)
+
+    def _plan_optimizer(self, key: str, stored: OptimizerState) -> None:
+        super()._plan_optimizer(key, stored)
         live = self._inventory.optimizers[key]
-        return optimizer_state.load_shared(live, key, stored, *self._head_places(key))
+        if key in self._pairs and optimizer_state.lacks_scheduler(live, stored):
+            self._losses.append(f"The stored {key!r} had no such scheduler, so that starts afresh.")
+
+    def _row_names(self, optimizer: Any, weight: Any) -> list[str]:
+        return optimizer_state.row_names(optimizer, weight)
+
+    def _load_optimizer(self, key: str, stored: OptimizerState) -> None:
+        optimizer_state.load_shared(self._inventory.optimizers[key], key, stored, self._pairs[key])
 
     def _is_portable(self, optimizer: Any) -> bool:
         return isinstance(optimizer, optimizer_state.PORTABLE)
@@ -97,11 +108,12 @@ def load_training_state(
     momentum_scale: float | None = None,
     group: Any = None,
     key: str | None = None,
+    strict: bool = True,
 ) -> dict[str, Any] | None:
     """Restore the objects in `state` in place, and return the stored plain values.
 
     A collective call, with the arguments of `pyshard.load_training_state`. The heads and their
-    optimizer state come from any trainer's checkpoint. A warning names each object that does not.
+    optimizer state come from any trainer's checkpoint.
     """
-    inventory, options = PaddleInventory(state, group), Options(momentum_scale, key)
+    inventory, options = PaddleInventory(state, group), Options(momentum_scale, key, strict)
     return load(path, inventory, _PaddleRestoration, options, missing_ok=missing_ok)

@@ -1,7 +1,7 @@
 """The state of Paddle's optimizers in torch's form, which is the form that checkpoints hold."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -13,7 +13,6 @@ from pyshard.checkpoint.contents import Head
 from pyshard.checkpoint.optimizer_state import OptimizerState, is_optimizer, step_count, torch_name
 from pyshard.checkpoint.streaming.lazy import Slice
 from pyshard.checkpoint.streaming.reader import Reader
-from pyshard.errors import warn
 from pyshard.head.shard import shard_of
 from pyshard.head.state import optimizers
 from pyshard.head.updates import state_names
@@ -98,30 +97,36 @@ def in_torch_form(optimizer: Optimizer, names: Mapping[int, str]) -> dict[str, A
     return OptimizerState.of(dict(entries), groups).tree | {_KIND: _kind(optimizer)} | rate
 
 
-def load_shared(
-    optimizer: Optimizer,
-    key: str,
-    stored: OptimizerState,
-    heads: Mapping[int, int | None],
-    stored_heads: Collection[int | None],
-) -> bool:
-    """All but the heads' per-class tensors. False if the optimizer is of another kind.
+def is_same_kind(optimizer: Optimizer, stored: OptimizerState) -> bool:
+    return is_optimizer(stored.tree) and stored.tree.get(_KIND) == _kind(optimizer)
 
-    The last two arguments are those of `pair_up`.
-    """
-    if not is_optimizer(stored.tree) or stored.tree.get(_KIND) != _kind(optimizer):
-        optimizers.warn_of_other_kind(optimizer)
-        return False
+
+def lacks_scheduler(optimizer: Optimizer, stored: OptimizerState) -> bool:
+    """Whether the optimizer has a scheduler, and the stored one had none of that kind."""
+    scheduler = private_api.paddle_scheduler(optimizer)
+    names = stored.tree.get(_SCHEDULER, {}).keys()
+    return scheduler is not None and scheduler.state_dict().keys() != names
+
+
+def row_names(optimizer: Optimizer, weight: Tensor) -> list[str]:
+    return state_names(_settings(optimizer, member_of(optimizer, weight)))
+
+
+def load_shared(
+    optimizer: Optimizer, key: str, stored: OptimizerState, pairs: Mapping[int, Any]
+) -> None:
+    """All but the heads' per-class tensors. `pairs` are from `pair_up`."""
     everyone = members(optimizer)
-    pairs = optimizers.pair_up([each.parameter for each in everyone], stored, heads, stored_heads)
     for index, member in enumerate(everyone):
         if member.trained is None:
             _load_entry(optimizer, member, stored.entries.get(pairs.get(index), {}))
-    _load_rate(optimizer, key, stored.tree)
+    if (scheduler := private_api.paddle_scheduler(optimizer)) is None:
+        optimizer.set_lr(stored.tree.get(_RATE, optimizer.get_lr()))
+    elif not lacks_scheduler(optimizer, stored):
+        scheduler.set_state_dict(stored.tree[_SCHEDULER])
     # Paddle has no call that changes the other settings.
     both = [(stored.group_of(old), _settings(optimizer, everyone[i])) for i, old in pairs.items()]
     optimizers.warn_of_other_settings(key, both)
-    return True
 
 
 def _load_entry(optimizer: Optimizer, member: Member, entry: Mapping[str, Any]) -> None:
@@ -143,24 +148,14 @@ def _count_steps(optimizer: Optimizer, member: Member, own: dict[str, Tensor], s
             assign(from_numpy(np.array([beta ** (step + 1)])), own[name])
 
 
-def _load_rate(optimizer: Optimizer, key: str, tree: Mapping[str, Any]) -> None:
-    scheduler = private_api.paddle_scheduler(optimizer)
-    if scheduler is None:
-        optimizer.set_lr(tree.get(_RATE, optimizer.get_lr()))
-    elif scheduler.state_dict().keys() == tree.get(_SCHEDULER, {}).keys():
-        scheduler.set_state_dict(tree[_SCHEDULER])
-    else:
-        warn(f"The stored {key!r} had no {type(scheduler).__name__}, so this one starts afresh.")
-
-
 def load_rows(
     optimizer: Optimizer, weight: Tensor, head: Head, rows: range, reader: Reader
 ) -> None:
     """A head's per-class state, after `load_shared`."""
     member, names = member_of(optimizer, weight), head.optimizer_state
-    wanted = state_names(_settings(optimizer, member))
+    wanted = row_names(optimizer, weight)
     if isinstance(optimizer, PORTABLE):
-        names = optimizers.usable_names(optimizer, wanted, head)
+        names = optimizers.usable_names(wanted, head)
     step = (head.step or 0) if names or not wanted else 0
     if trained := member.trained:
         trained.state, trained.step = {}, step

@@ -1,7 +1,8 @@
 """Saving in the background, keeping the last few steps, and stopping when the scheduler says so."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from itertools import compress
@@ -10,12 +11,13 @@ from typing import Any
 import torch
 from typing_extensions import Self
 
-from pyshard.checkpoint import detection
 from pyshard.checkpoint.operations import steps
 from pyshard.checkpoint.operations.snapshot import Snapshot, commit, rehearse, write
 from pyshard.errors import (
     ArgumentError,
     BadFileError,
+    ChangedError,
+    ExistsError,
     NotFoundError,
     PyshardError,
     integer,
@@ -23,6 +25,7 @@ from pyshard.errors import (
     warn,
 )
 from pyshard.head.state.capture import capture
+from pyshard.storage.lock import FolderLock
 from pyshard.storage.paths import PathLike, locate
 from pyshard.training.collectives import Ranks
 from pyshard.training.placement import require_same_processes
@@ -36,6 +39,8 @@ from pyshard.training.state.loading import load_training_state
 _PATIENCE = timedelta(hours=6)
 _CALLS = ("save", "load", "should_stop")
 
+_Values = dict[str, Any] | None
+
 
 class Checkpointer:
     """Saves a run in the background, into a folder for each step. Use it in a `with` statement.
@@ -43,6 +48,9 @@ class Checkpointer:
     Making it and calling its methods are collective, over process groups of its own. If a save
     fails, the next call raises on every rank. While it is open, SIGTERM does not end the process,
     but makes `should_stop` true.
+
+    A folder belongs to one run, and has one writer at a time. A job may save there only if the
+    folder has no steps, or if the job has loaded the last. Any number of jobs may load.
 
     Args:
         path: A folder that all ranks share, or a URL. It is checked now that they can write there.
@@ -58,14 +66,19 @@ class Checkpointer:
         try:
             self._root = self._ranks.each(lambda: locate(path, "path").resolved())
             self._check_writing()
-            # The steps of earlier jobs that nobody has been warned of yet.
-            self._found = set(self._ranks.on_first(lambda: steps.committed(self._root)))
         except PyshardError:
             self._leave_groups()
             raise
+        # The step that was loaded, the later ones that were damaged, and `load`'s argument.
+        self._parent: int | None = None
         self._damaged: set[int] = set()
-        # On rank 0, the steps that the last save left.
-        self._kept: set[int] = set()
+        self._rewinds = False
+        # Whether this job has shown that it trains, by saving or asking to stop, since it loaded.
+        self._is_writing = False
+        # Only rank 0 has these.
+        self._writer: steps.Writer | None = None
+        self._lock = FolderLock(self._root)
+        weakref.finalize(self, self._lock.release)
         self._memory: HostMemory | None = HostMemory()
         self._running: BackgroundSave | None = None
         self._signal = HeldSignal()
@@ -73,7 +86,8 @@ class Checkpointer:
 
     def _check_writing(self) -> None:
         folder = self._root / "write-check"
-        rehearse(folder, self._ranks)
+        with suppress(ExistsError):  # Another job, such as one that evaluates, is checking it now.
+            rehearse(folder, self._ranks)
         self._ranks.on_first(folder.remove_if_empty)
 
     def __enter__(self) -> Self:
@@ -92,6 +106,7 @@ class Checkpointer:
             self._signal.is_answered |= is_raising  # Dying of it now would hide the error.
             if self._running is None:  # Or Ctrl-C has ended the wait, and the save goes on.
                 self._leave_groups()
+                self._lock.release()
             self._memory = None
             self._signal.release()
 
@@ -122,6 +137,23 @@ class Checkpointer:
             self.wait()
         return has_come, is_deaf
 
+    def _claim_folder(self) -> None:
+        """Become the folder's one writer. A job that only loads never does."""
+
+        def claim() -> None:
+            self._lock.acquire()
+            try:
+                self._writer = steps.Writer(
+                    self._root, self._parent, self._damaged, rewind=self._rewinds
+                )
+            except PyshardError:
+                self._lock.release()
+                raise
+
+        if not self._is_writing:
+            self._ranks.on_first(claim)
+            self._is_writing = True
+
     @property
     def steps(self) -> list[int]:
         """Those that are saved, ascending. It waits for a running save, and asks no other rank."""
@@ -145,15 +177,10 @@ class Checkpointer:
         self._meet("save")
         self.wait()
         number = self._agreed(step)
+        self._claim_folder()
         inventory = self._ranks.each(lambda: TorchInventory(state, self._ranks.group))
         snapshot = capture(inventory)
         snapshot = self._ranks.each(lambda: memory.copy(snapshot, inventory.device))
-        if later := sorted(each for each in self._found - self._damaged if each > number):
-            self._found.clear()
-            warn(
-                f"Step {number} is being saved, but {self._root} has later ones, which load takes "
-                f"first: {listed(later)}. Remove them, or give this run another folder."
-            )
         self._running = BackgroundSave(partial(self._write, number, snapshot))
         memory.pin_after(self._running.join)
 
@@ -164,53 +191,84 @@ class Checkpointer:
         return numbers[0]
 
     def _write(self, step: int, snapshot: Snapshot) -> None:
-        ranks = self._background_ranks
+        ranks, writer = self._background_ranks, self._writer
         outcome = f"Step {step} was not saved."
         try:
+            run = ranks.each(lambda: writer.begin(step) if writer else None)
             with write(snapshot, steps.folder_of(self._root, step), ranks) as written:
-                commit(snapshot, written, ranks)
-            self._damaged.discard(step)
+                commit(snapshot, written, ranks, run)
             outcome = f"Step {step} was saved, but older ones were not removed."
-            ranks.on_first(partial(self._prune, step))
+            ranks.each(lambda: writer.finish(step, self._keep) if writer else None)
         except PyshardError as error:
             error.args = (f"{outcome} {error}",)
             raise
         except Exception as error:  # As gloo's, when a rank has died.
             raise PyshardError(f"{outcome} {type(error).__name__}: {error}") from error
 
-    def _prune(self, saved: int) -> None:
-        self._kept = steps.prune(self._root, saved, self._keep, self._damaged, self._kept)
-
-    def load(self, state: Mapping[str, Any], step: int | None = None) -> dict[str, Any] | None:
+    def load(
+        self,
+        state: Mapping[str, Any],
+        step: int | None = None,
+        *,
+        rewind: bool = False,
+        strict: bool = True,
+    ) -> dict[str, Any] | None:
         """As `load_training_state`, from that step, or else from the newest whole one.
 
         Returns None if nothing has been saved. With no step there yet, it loads a checkpoint that
         lies in the folder itself, such as one of `save_training_state`.
+
+        Args:
+            rewind: Remove the run's later steps once training goes on. While they are there, a job
+                that has loaded an earlier step cannot save.
         """
         self._require_open()
         self._meet("load")
         self.wait()
-        load = partial(load_training_state, state=state, group=self._ranks.group)
-        present = self._ranks.on_first(self._present)
-        if step is not None:
-            if (number := self._agreed(step)) not in present:
-                others = f" It has: {listed(present)}." if present else ""
-                raise NotFoundError(f"{self._root} has no step {number}.{others}")
-            return load(steps.folder_of(self._root, number))
-        if not present:
-            return load(self._root, missing_ok=True)
-        for number in reversed(present[1:]):
+        number = None if step is None else self._agreed(step)
+        load = partial(load_training_state, state=state, group=self._ranks.group, strict=strict)
+        self._parent, self._damaged, self._rewinds, self._is_writing = None, set(), rewind, False
+        while True:
+            committed = self._ranks.on_first(lambda: steps.committed(self._root))
             try:
-                return load(steps.folder_of(self._root, number))
+                return self._load(load, number, committed)
+            except (BadFileError, ChangedError, NotFoundError):
+                if not self._has_moved_on(committed):
+                    raise
+
+    def _has_moved_on(self, committed: list[int]) -> bool:
+        """Whether the run's writer has saved again, and so may have removed what was being read."""
+        return self._ranks.on_first(lambda: steps.committed(self._root)) != committed
+
+    def _load(
+        self, load: Callable[..., _Values], step: int | None, committed: list[int]
+    ) -> _Values:
+        root = self._root
+        present = self._ranks.on_first(lambda: steps.present(root))
+        if step not in (None, *present):
+            others = f" It has: {listed(present)}." if present else ""
+            raise NotFoundError(f"{root} has no step {step}.{others}")
+        if not present:
+            if committed:
+                raise ChangedError(f"The steps in {root} were removed while they were being read.")
+            return load(root, missing_ok=True)
+        if step is None:
+            self._ranks.on_first(lambda: steps.require_one_run(root, present))
+        *newer, oldest = reversed(present) if step is None else [step]
+        for number in newer:
+            try:
+                return self._load_step(load, number)
             except BadFileError as error:
+                if self._has_moved_on(committed):
+                    raise
                 self._damaged.add(number)
                 warn(f"Step {number} is damaged, so an earlier one is loaded over it. {error}")
-        return load(steps.folder_of(self._root, present[0]))
+        return self._load_step(load, oldest)
 
-    def _present(self) -> list[int]:
-        """The steps that are whole or damaged, and not those whose saving was cut short."""
-        folders = {step: steps.folder_of(self._root, step) for step in steps.begun(self._root)}
-        return [step for step, folder in folders.items() if not detection.is_absent(folder)]
+    def _load_step(self, load: Callable[..., _Values], step: int) -> _Values:
+        values = load(steps.folder_of(self._root, step))
+        self._parent = step
+        return values
 
     def should_stop(self) -> bool:
         """Whether SIGTERM has reached any rank. Call it once a step: all get the same answer."""
@@ -221,5 +279,6 @@ class Checkpointer:
                 "Only Python's main thread can catch SIGTERM, but this Checkpointer was made on "
                 "another. Make it on the main thread, or do without should_stop."
             )
+        self._claim_folder()  # So that a job which could not save is told at its first step.
         self._signal.is_answered = has_come
         return has_come

@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from pyshard.head.layer import own_shard
-from pyshard.head.state import heads
 from pyshard.head.state.inventory import Inventory
 from pyshard.training import dtensors
 from pyshard.training.collectives import Ranks
@@ -37,10 +36,6 @@ def parameters_of(optimizer: Optimizer) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def per_class_entries(head: PartialFC) -> dict[str, Tensor]:
-    return heads.per_class_entries(head, resumable_state(head), TREES)
-
-
 def _is_sharded_by_torch(value: Any) -> bool:
     if isinstance(value, Optimizer):
         return any(map(dtensors.is_dtensor, parameters_of(value)))
@@ -51,6 +46,7 @@ class TorchInventory(Inventory):
     framework = "torch"
     trees = TREES
     _head_type = PartialFC
+    _parameter_type = nn.Parameter
     _module_type = nn.Module
     _optimizer_type = Optimizer
     _scheduler_type = LRScheduler

@@ -13,6 +13,8 @@ from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.head.state.loading import load
 from pyshard.head.state.module_parts import Shapes
 from pyshard.head.state.restoration import HeadPair, Options, Restoration
+from pyshard.head.updates import state_names
+from pyshard.training.optimizers import group_of
 from pyshard.training.rng import restore_streams
 from pyshard.training.state import modules, optimizer_state, translating
 from pyshard.training.state.inventory import TorchInventory
@@ -20,12 +22,13 @@ from pyshard.training.state.inventory import TorchInventory
 
 class _TorchRestoration(Restoration[TorchInventory]):
     def __init__(self, source: Opened, inventory: TorchInventory, options: Options) -> None:
-        if source.contents.framework == "paddle" and inventory.modules:
+        losses: list[str] = []
+        if inventory.roles["model"] and translating.is_needed(source.contents, options.key):
             try:
-                source = translating.for_torch(source, inventory)
+                source, losses = translating.for_torch(source, inventory)
             except NotCarriedError as error:
                 self._obstacle = str(error)
-        super().__init__(source, inventory, options)
+        super().__init__(source, inventory, options, losses)
 
     def _has_own_form(self) -> bool:
         return self._contents.framework in ("torch", "")
@@ -45,9 +48,14 @@ class _TorchRestoration(Restoration[TorchInventory]):
     def _load_head_entries(self, head: Any, state: dict[str, Any]) -> None:
         head.load_state_dict(state, strict=False)
 
-    def _load_optimizer(self, key: str, stored: OptimizerState) -> bool:
-        live = self._inventory.optimizers[key]
-        return optimizer_state.load_shared(live, stored, *self._head_places(key))
+    def _is_same_kind(self, optimizer: Any, stored: OptimizerState) -> bool:
+        return optimizer_state.is_same_kind(optimizer, stored)
+
+    def _row_names(self, optimizer: Any, weight: Any) -> list[str]:
+        return state_names(group_of(optimizer, weight) or {})
+
+    def _load_optimizer(self, key: str, stored: OptimizerState) -> None:
+        optimizer_state.load_shared(self._inventory.optimizers[key], stored, self._pairs[key])
 
     def _is_portable(self, optimizer: Any) -> bool:
         return isinstance(optimizer, optimizer_state.PORTABLE)
@@ -70,17 +78,19 @@ def load_training_state(
     momentum_scale: float | None = None,
     group: Any = None,
     key: str | None = None,
+    strict: bool = True,
 ) -> dict[str, Any] | None:
     """Restore the objects in `state` in place, and return the stored plain values.
 
-    A collective call. From another trainer's checkpoint, the first module that is not a head gets
-    the backbone, and the values are `epoch` and `global_step` where it has them.
+    A collective call. From another trainer's checkpoint, the backbone goes to the module called
+    "backbone" or "model", or to the only one, and the values are `epoch` and `global_step`.
 
     Args:
         path: In any format that pyshard reads, or opened with `open_checkpoint`.
-        missing_ok: Return None if there is no checkpoint yet. A damaged one still raises.
+        missing_ok: Return None if `path` holds no checkpoint, and no other file of tensors.
         momentum_scale: As in `convert`.
         key: The part of the checkpoint for the backbone, as in `models.load_checkpoint`.
+        strict: False lets what the checkpoint has no state for start afresh, with a warning.
     """
-    inventory, options = TorchInventory(state, group), Options(momentum_scale, key)
+    inventory, options = TorchInventory(state, group), Options(momentum_scale, key, strict)
     return load(path, inventory, _TorchRestoration, options, missing_ok=missing_ok)

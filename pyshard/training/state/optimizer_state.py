@@ -1,6 +1,7 @@
 """Loads a stored optimizer into a live one, whose groups may be arranged differently."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from pyshard.checkpoint.optimizer_state import (
 from pyshard.checkpoint.streaming.lazy import Slice
 from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.checkpoint.streaming.tensors import read_into
-from pyshard.head.state.optimizers import pair_up, usable_names, warn_of_other_kind
+from pyshard.head.state.optimizers import usable_names
 from pyshard.head.updates import state_names
 from pyshard.training import dtensors
 from pyshard.training.backend import empty_like
@@ -35,23 +36,15 @@ def _kind(group: Group) -> set[str]:
     return group.keys() & _TELLING_SETTINGS
 
 
-def load_shared(
-    optimizer: Optimizer,
-    stored: OptimizerState,
-    heads: Mapping[int, int | None],
-    stored_heads: Collection[int | None],
-) -> bool:
-    """All but the heads' per-class tensors. False if the optimizer is of another kind.
-
-    The last two arguments are those of `pair_up`.
-    """
-    live_groups = OptimizerState(optimizer.state_dict()).groups
+def is_same_kind(optimizer: Optimizer, stored: OptimizerState) -> bool:
     has_groups = is_optimizer(stored.tree) and bool(stored.groups)
-    if not has_groups or _kind(stored.groups[0]) != _kind(live_groups[0]):
-        warn_of_other_kind(optimizer)
-        return False
+    return has_groups and _kind(stored.groups[0]) == _kind(optimizer.param_groups[0])
+
+
+def load_shared(optimizer: Optimizer, stored: OptimizerState, pairs: Mapping[int, Any]) -> None:
+    """All but the heads' per-class tensors. `pairs` are from `pair_up`."""
+    live_groups = OptimizerState(optimizer.state_dict()).groups
     parameters = parameters_of(optimizer)
-    pairs = pair_up(parameters, stored, heads, stored_heads)
     groups = []
     for group in live_groups:
         # A group takes the settings that its first parameter had.
@@ -64,7 +57,6 @@ def load_shared(
             entries[new] = {k: dtensors.like(value, parameters[new]) for k, value in entry.items()}
     optimizer.state.clear()  # Before the new state takes memory.
     optimizer.load_state_dict(OptimizerState.of(entries, groups).tree)
-    return True
 
 
 def load_rows(
@@ -75,7 +67,7 @@ def load_rows(
     assert group is not None
     is_portable = isinstance(optimizer, PORTABLE)
     if is_portable:
-        names = usable_names(optimizer, state_names(group), head)
+        names = usable_names(state_names(group), head)
         # What it had for these centres is of no use with the loaded ones.
         old = optimizer.state.pop(weight, {})
         kept = {"step": old["step"]} if "step" in old else {}

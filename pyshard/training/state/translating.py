@@ -1,10 +1,13 @@
-"""A Paddle run in the form that torch's live objects take, where its network is recognised."""
+"""A run whose network is recognised under other names, in the form that arcface_torch's takes."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from pyshard.checkpoint.backbones import choosing, families
+from pyshard.checkpoint.backbones import families, select
 from pyshard.checkpoint.backbones.names import plain_names
+from pyshard.checkpoint.backbones.parts import Part
+from pyshard.checkpoint.backbones.recognition import Found
 from pyshard.checkpoint.contents import Contents
 from pyshard.checkpoint.formats.common import torch_run
 from pyshard.checkpoint.formats.common.format import ReadOptions
@@ -13,7 +16,6 @@ from pyshard.checkpoint.opened import Opened
 from pyshard.checkpoint.operations import transfer, transfer_notes
 from pyshard.checkpoint.operations.snapshot import ResumeRecord
 from pyshard.checkpoint.run import Run
-from pyshard.errors import warn
 from pyshard.head.shard import shard_of
 from pyshard.training.state import modules
 from pyshard.training.state.inventory import TorchInventory, parameters_of
@@ -22,14 +24,13 @@ from pyshard.training.state.inventory import TorchInventory, parameters_of
 def _model_prefix(run: Run, inventory: TorchInventory) -> str | None:
     """What the network's names begin with in the live backbone. None unless it fits exactly."""
     wanted = modules.shapes(inventory.state_of(inventory.roles["model"]))
-    choice = choosing.choose(wanted, run.weights, "the run")
-    is_whole = choice is not None and choice.is_exact and not choice.part.prefix
-    return choice.part.model_prefix if choice and is_whole else None
+    part = select.whole(wanted, Part(run.weights), "the run")
+    return None if part is None or part.prefix else part.model_prefix
 
 
 def _parameter_names(inventory: TorchInventory, prefix: str) -> list[str]:
     """In the live optimizer's order, without heads. "" for one that is not the network's."""
-    if not inventory.optimizers:
+    if not inventory.roles["optimizer"]:
         return []
     parameters = dict(inventory.modules[inventory.roles["model"]].named_parameters())
     names = {}
@@ -39,7 +40,9 @@ def _parameter_names(inventory: TorchInventory, prefix: str) -> list[str]:
     return [names.get(id(each), "") for each in everyone if not shard_of(each)]
 
 
-def _scheduler_state(live: Any, run: Run, stored: dict[str, Any]) -> dict[str, Any] | None:
+def _scheduler_state(
+    live: Any, run: Run, stored: dict[str, Any], losses: list[str]
+) -> dict[str, Any] | None:
     """The live one's, at the run's step. None for one that is made of others."""
     state = live.state_dict()
     if "base_lrs" not in state:
@@ -56,7 +59,7 @@ def _scheduler_state(live: Any, run: Run, stored: dict[str, Any]) -> dict[str, A
         is_same = "warmup_iters" in state or run.position >= run.schedule.warmup
         if is_same:
             return {name: stored.get(name, value) for name, value in state.items()}
-    warn(
+    losses.append(
         f"The run's learning-rate schedule is not a {type(live).__name__}'s. This one keeps its "
         f"own settings, and goes on from step {run.position:,}."
     )
@@ -71,7 +74,7 @@ def _within_our_save(saved: Contents, run: Contents, inventory: TorchInventory) 
     assert record is not None
     paddles = inventory.modules | inventory.optimizers | inventory.schedulers
     state = {key: value for key, value in saved.state.items() if key not in paddles}
-    state[saved.key_of("model")] = state[inventory.roles["model"]] = run.state["model"]
+    state[saved.key_of("model") or "model"] = state[inventory.roles["model"]] = run.state["model"]
     state |= dict.fromkeys(inventory.optimizers, run.state["optimizer"])
     if "scheduler" in run.state:
         state[inventory.roles["scheduler"]] = run.state["scheduler"]
@@ -85,8 +88,38 @@ def _within_our_save(saved: Contents, run: Contents, inventory: TorchInventory) 
     return replace(run, state=state, roles=saved.roles, leftovers=leftovers)
 
 
-def for_torch(source: Opened, inventory: TorchInventory) -> Opened:
-    """For an inventory that has a backbone.
+def is_needed(source: Contents, key: str | None) -> bool:
+    """Whether it is a Paddle run, or another trainer's IR net. `key` asks for a part as stored."""
+    if source.framework == "paddle":
+        return True
+    if source.origin == PYSHARD.origin or key is not None:
+        return False
+    with suppress(transfer.NotCarriedError):
+        return transfer.backbone_of(source).found.family is families.IR
+    return False
+
+
+def _training_losses(run: Run, found: Found, inventory: TorchInventory) -> list[str]:
+    losses: list[str] = []
+    if inventory.optimizers:
+        transfer_notes.warn_of_training(found, families.TORCH_IRESNET)
+        losses += run.lost
+        if not run.moments and not run.lost:
+            losses.append(
+                "The source has no optimizer state for the backbone, so that starts from zero."
+            )
+    lacking = tuple(f".{key}" for key in found.lacking if ".downsample." in key)
+    parameters = inventory.modules[inventory.roles["model"]].named_parameters()
+    if any(each.requires_grad and f".{name}".endswith(lacking) for name, each in parameters):
+        losses.append(
+            "The source is an IR net, whose first shortcut only subsamples. The backbone has "
+            "layers there, so it trains as another network. load_backbone gives them frozen."
+        )
+    return losses
+
+
+def for_torch(source: Opened, inventory: TorchInventory) -> tuple[Opened, list[str]]:
+    """For an inventory that has a backbone. With sentences on the state that it loses.
 
     Raises:
         NotCarriedError: If the stored network is unknown, or the live one is another.
@@ -100,8 +133,7 @@ def for_torch(source: Opened, inventory: TorchInventory) -> Opened:
             f"Its backbone is {found.network.name} with embedding size "
             f"{found.network.embedding_size}, which load_backbone would build."
         )
-    if inventory.optimizers:
-        transfer_notes.warn_of_training(run, found, families.TORCH_IRESNET)
+    losses = _training_losses(run, found, inventory)
     names = _parameter_names(inventory, prefix)
     contents = torch_run.as_contents(run, source.heads, parameters=names, with_defaults=False)
 
@@ -109,9 +141,11 @@ def for_torch(source: Opened, inventory: TorchInventory) -> Opened:
     state["model"] = {prefix + name: array for name, array in run.weights.items()}
     stored = state.pop("scheduler")
     live = inventory.schedulers.get(inventory.roles["scheduler"])
-    if live is not None and (scheduler := _scheduler_state(live, run, stored)):
+    if source.contents.framework == "torch":
+        state["scheduler"] = source.contents.role("scheduler")
+    elif live is not None and (scheduler := _scheduler_state(live, run, stored, losses)):
         state["scheduler"] = scheduler
     contents = replace(contents, state=state)
     if source.contents.origin == PYSHARD.origin:
         contents = _within_our_save(source.contents, contents, inventory)
-    return Opened(replace(source.reading, contents=contents), ReadOptions())
+    return Opened(replace(source.reading, contents=contents), ReadOptions()), losses

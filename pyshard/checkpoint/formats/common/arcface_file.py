@@ -9,8 +9,9 @@ from pyshard.checkpoint.containers import torch_file
 from pyshard.checkpoint.contents import (
     Head,
 )
-from pyshard.checkpoint.formats.common import head_places, keys, numbered, shards, torch_state
+from pyshard.checkpoint.formats.common import head_places, keys, shards
 from pyshard.checkpoint.formats.common.folder import Folder
+from pyshard.checkpoint.formats.common.format import ReadOptions
 from pyshard.checkpoint.formats.common.head_places import Place, RankFile
 from pyshard.checkpoint.formats.common.keys import KeyPath
 from pyshard.checkpoint.formats.common.shards import Shard
@@ -23,7 +24,6 @@ from pyshard.checkpoint.optimizer_state import (
     our_name,
     step_count,
 )
-from pyshard.checkpoint.streaming.lazy import LazyArray
 from pyshard.checkpoint.streaming.source import SourceFile
 from pyshard.errors import probing
 
@@ -72,14 +72,14 @@ class Layout:
     extras: dict[str, KeyPath]
 
     @staticmethod
-    def of(first: RankFile, last: RankFile) -> "Layout":
+    def of(first: RankFile, last: RankFile, options: ReadOptions) -> "Layout":
         layout = Layout(
             place=head_places.place_of_centres(first, last),
-            buffers=head_places.per_class_buffers([first, last]),
+            buffers=head_places.per_class_buffers(first, options),
             extras={},
         )
-        rests = [each._replace(state=Rank(each, layout).state) for each in (first, last)]
-        return replace(layout, extras=head_places.extras(*rests))
+        rest = Rank(first, layout).state
+        return replace(layout, extras=head_places.extras(rest, first.shape[0], options))
 
 
 class Rank:
@@ -126,10 +126,6 @@ class Rank:
         """Those heads override state_dict, which leaves out torch's entry for the module."""
         return "" not in module_metadata(self.buffers)
 
-    @property
-    def counters(self) -> tuple[Any, ...]:
-        return step_count(self.state.get("epoch")), step_count(self.state.get("global_step"))
-
     def described(self, head: Head) -> Head:
         head = replace(head, buffers=self.buffers)
         if self.head_state is None:
@@ -146,20 +142,6 @@ def peek(folder: Folder, name: str) -> RankFile | None:
     return None
 
 
-def _moment(saved: RankFile) -> numbered.Save:
-    model = saved.state.get("model", {})
-    weights = {}
-    for name in torch_state.parameter_names(model):
-        array = model[name]
-        if name.endswith("weight") and isinstance(array, LazyArray) and len(array.shape) > 1:
-            weights[name] = array
-    return numbered.Save.of(saved.state, weights)
-
-
-def are_ranks(pattern: str, names: Sequence[str], found: Sequence[RankFile]) -> bool:
-    """As opposed to the saves of a run on one GPU."""
-    if numbered.names_ranks(pattern) or len({saved.shape for saved in found}) > 1:
-        return True
-    if len(names) == 1:
-        return "*" in pattern and numbered.series_of(pattern, names).rank(names[0]) == 0
-    return not numbered.separate_saves([_moment(saved) for saved in found])
+def counters(state: dict[str, Any]) -> tuple[int | None, int | None]:
+    """The epoch and the step, on which the ranks of one save agree."""
+    return step_count(state.get("epoch")), step_count(state.get("global_step"))

@@ -1,4 +1,4 @@
-"""Which items of a DCP folder are a head's. Users choose the keys, so shapes decide as well."""
+"""Which items of a DCP folder are a head's. Users choose the keys, so some must be declared."""
 
 import re
 from collections import defaultdict
@@ -6,16 +6,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from pyshard.checkpoint.containers import dcp_folder
 from pyshard.checkpoint.containers.dcp_folder import Item
 from pyshard.checkpoint.contents import BUFFER, EXTRA, STANDARD_TENSORS
-from pyshard.checkpoint.formats.common import keys, torch_state
+from pyshard.checkpoint.formats.common import keys
 from pyshard.checkpoint.formats.common.format import ReadOptions
-from pyshard.checkpoint.optimizer_state import OptimizerState, is_optimizer, our_name
+from pyshard.checkpoint.optimizer_state import OptimizerState, our_name
 from pyshard.checkpoint.streaming.lazy import LazyArray
 from pyshard.errors import ambiguous, listed
 from pyshard.storage.store import Location
 
+_STOCK_KEY = "model.head.weight"
 OPTIMIZERS = ("optimizer", "optim", "opt")
 # Per-class tensors that may lie beside the centres, under these names.
 _BESIDE = {*STANDARD_TENSORS, "max_exp_avg_sq"} - {"weight"}
@@ -48,50 +48,31 @@ def _is_optimizer_state(key: str, item: Item) -> bool:
     return is_state or item.path[0] in OPTIMIZERS
 
 
-def _belongs_to_another(key: str, items: Mapping[str, Item]) -> bool:
-    """Whether it lies beside a weight that has as many rows."""
-    stem, dot, name = key.partition(f".{EXTRA}") if f".{EXTRA}" in key else key.rpartition(".")
-    weight = items.get(f"{stem}{dot and '.'}weight")
-    if name == "weight" or weight is None:
-        return name in _BESIDE
-    return name in _BESIDE or _shape(weight)[:1] == _shape(items[key])[:1]
-
-
-def _outside_the_backbone(weights: list[str], items: Mapping[str, Item]) -> list[str]:
-    """Without the layers of a second copy of it, such as a moving average."""
-    layers = {key.partition(".backbone.")[2]: key for key in weights if ".backbone." in key}
-
-    def is_copy(key: str) -> bool:
-        ends = (key[dot + 1 :] for dot, mark in enumerate(key) if mark == ".")
-        return any(
-            _shape(items[layers[end]]) == _shape(items[key]) for end in ends if end in layers
-        )
-
-    outside = [key for key in weights if ".backbone." not in key]
-    return [key for key in outside if not is_copy(key)] or outside
+def _are_heads_beside_backbone(split: list[str], items: Mapping[str, Item]) -> bool:
+    """As we write several heads: all of the model but its backbone, which is not split."""
+    others = [k for k in items if k.startswith("model.") and not k.startswith("model.backbone.")]
+    stems = tuple(f"model.{head_name(key)}." for key in split)
+    is_named = all(re.fullmatch(r"model\.[^.]+\.weight", key) for key in split)
+    return is_named and all(key.startswith(stems) for key in others)
 
 
 def find_heads(items: Mapping[str, Item], options: ReadOptions, location: Location) -> list[str]:
     """The keys of the centres."""
-    ours = [key for key in items if _is_ours(key, items)]
-    others = [key for key in items if key in ours or not _is_optimizer_state(key, items[key])]
-    matrices = [key for key in others if len(_shape(items[key])) == 2]
-    weights = [key for key in matrices if not _belongs_to_another(key, items)]
-    sharded = [key for key in others if len(items[key].chunks) > 1]
+    matrices = [key for key, item in items.items() if len(_shape(item)) == 2]
+    ours = [key for key in matrices if _is_ours(key, items)]
+    matrices = [key for key in matrices if key in ours or not _is_optimizer_state(key, items[key])]
+    weights = [key for key in matrices if key.rpartition(".")[2] not in _BESIDE]
+    split = [key for key in weights if len(items[key].chunks) > 1]
     if options.key:
         found = [key for key in items if key == options.key and len(_shape(items[key])) == 2]
     elif ours:
         found = ours
-    elif sharded:
-        # If anything else is sharded, as under FSDP, then being sharded does not mark a head.
-        are_heads = all(key in matrices or _belongs_to_another(key, items) for key in sharded)
-        found = [key for key in weights if key in sharded] if are_heads else []
-    elif len(weights) == 1 or any(".backbone." in key for key in items):
-        found = _outside_the_backbone(weights, items)
+    elif split and _are_heads_beside_backbone(split, items):
+        found = split
+    elif _STOCK_KEY in weights:
+        found = [_STOCK_KEY]
     else:
-        tops = ("model.", "optimizer.")
-        is_usual = all(key.startswith(tops) and key.count(".") >= 2 for key in weights)
-        found = [key for key in weights if key == "model.head.weight"] if is_usual else []
+        found = split or weights if len(split or weights) == 1 else []
     if options.head and not options.key and options.head not in map(head_name, found):
         found = [key for key in weights if head_name(key) == options.head] or found
     if not found:
@@ -124,8 +105,8 @@ class HeadKeys:
 
 
 class _Search:
-    def __init__(self, key: str, items: Mapping[str, Item]) -> None:
-        self._key, self._items = key, items
+    def __init__(self, key: str, items: Mapping[str, Item], options: ReadOptions) -> None:
+        self._key, self._items, self._options = key, items, options
         self._shape = _shape(items[key])
         self._stem = keys.stem_of(key)
         # The keys of each parameter's state, by its names.
@@ -139,19 +120,21 @@ class _Search:
                 self._neighbours.append(other)
             elif match and _is_optimizer_state(other, item):
                 self._entries[Owner(match["optimizer"], match["parameter"])][match["name"]] = other
-            elif (shape := _shape(item)) and not keys.sounds_like_state(other):
+            elif shape := _shape(item):
                 self._network[other] = shape
 
     def _is_neighbour(self, key: str) -> bool:
         name = key.removeprefix(self._stem)
         return key.startswith(self._stem) and ("." not in name or name.startswith(EXTRA))
 
+    def _has_class_rows(self, key: str) -> bool:
+        return _shape(self._items[key])[:1] == self._shape[:1]
+
     def _is_per_class(self, key: str) -> bool:
-        """False if its length may as well be the embedding size, or that of a single number."""
-        shape, (classes, width) = _shape(self._items[key]), self._shape
-        is_telling = shape == self._shape or classes not in (1, width)
-        is_sharded = len(self._items[key].chunks) > 1
-        return shape[:1] == (classes,) and 0 not in shape and (is_telling or is_sharded)
+        """Whether it is declared so, or lies beside the centres and is split over the ranks."""
+        is_declared = any(map(self._options.is_per_class, (key, key.removeprefix(self._stem))))
+        is_split = len(self._items[key].chunks) > 1 and key.startswith(self._stem)
+        return self._has_class_rows(key) and (is_declared or is_split)
 
     def _is_named(self, owner: Owner, key: str) -> bool:
         """An optimizer names a parameter by some tail of its key."""
@@ -167,47 +150,16 @@ class _Search:
     def _has_state_like_the_centres(self, owner: Owner) -> bool:
         return any(_shape(self._items[key]) == self._shape for key in self._entries[owner].values())
 
-    def _by_index(self, owners: list[Owner]) -> list[Owner]:
-        """Those of one optimizer's parameters with the centres' shape that are the head's."""
-        twins = [key for key, shape in self._network.items() if shape == self._shape]
-        if not twins:
-            return owners
-        chunks = len(self._items[self._key].chunks)
-        if all(len(self._items[key].chunks) != chunks for key in twins):
-            sharded_alike = []
-            for owner in owners:
-                if any(len(self._items[k].chunks) > 1 for k in self._entries[owner].values()):
-                    sharded_alike.append(owner)
-            return sharded_alike
-
-        # Position can tell the centres from a layer that feeds another, but not from a second head.
-        inputs = {shape[1] for shape in self._network.values() if len(shape) > 1}
-        if self._shape[0] not in inputs:
-            return []
-        prefix = owners[0].optimizer
-        values = {i.path: i.whole() for k, i in self._items.items() if k.startswith(prefix)}
-        trees = [node for _, node in keys.nodes(dcp_folder.nested(values)) if is_optimizer(node)]
-        if len(trees) != 1:
-            return []
-        optimizer = by_strings(trees[0])
-        backbone = [self._network[name] for name in torch_state.parameter_names(self._network)]
-        if len(optimizer.parameters) == 1 and len(backbone) > 1:
-            return owners
-        head = optimizer.find_head(self._shape, backbone)
-        return [owner for owner in owners if owner.parameter == head]
-
     def _owners(self) -> list[Owner]:
         """Of the centres, in each optimizer that has them."""
-        named = []
-        numbered = defaultdict(list)
-        for owner in self._entries:
-            if not self._has_state_like_the_centres(owner):
-                continue
-            if owner.parameter.isdigit():
-                numbered[owner.optimizer].append(owner)
-            elif self._is_named(owner, self._key):
-                named.append(owner)
-        owners = named + [owner for each in numbered.values() for owner in self._by_index(each)]
+        owners = [owner for owner in self._entries if self._has_state_like_the_centres(owner)]
+        # An index does not say whose state it is, so no other tensor may have the centres' shape.
+        has_twin = self._shape in self._network.values()
+        owners = [
+            owner
+            for owner in owners
+            if (not has_twin if owner.parameter.isdigit() else self._is_named(owner, self._key))
+        ]
         return sorted(owners, key=lambda owner: owner.optimizer[:-1] not in OPTIMIZERS)
 
     def _take_neighbours(self, found: HeadKeys) -> None:
@@ -249,21 +201,14 @@ class _Search:
         if owners:
             self._take_state(found, owners[0])
 
-        # What is left: a second optimizer's state, a factored one's, and that of a bias.
+        # What is left: a second optimizer's state, that of a bias, and what is declared.
+        named = [x for x in self._entries if any(self._is_named(x, key) for key in parameters)]
+        theirs = {key for owner in (*owners, *named) for key in self._entries[owner].values()}
         taken = set(found.tensors.values())
-        layers = {shape[0] for shape in self._network.values()}
-        for owner, entry in self._entries.items():
-            if owner.parameter.isdigit():
-                is_the_heads = self._shape[0] not in layers
-            else:
-                is_the_heads = any(self._is_named(owner, key) for key in parameters)
-            for key in entry.values():
-                if (
-                    key not in taken
-                    and (is_the_heads or owner in owners)
-                    and self._is_per_class(key)
-                ):
-                    found.tensors[EXTRA + key] = key
+        for key in self._items:
+            is_wanted = key in theirs or self._options.is_per_class(key)
+            if key not in taken and is_wanted and self._has_class_rows(key):
+                found.tensors[EXTRA + key] = key
         return found
 
 
@@ -275,6 +220,6 @@ def by_strings(tree: Any) -> OptimizerState:
     return optimizer
 
 
-def find_keys(key: str, items: Mapping[str, Item]) -> HeadKeys:
+def find_keys(key: str, items: Mapping[str, Item], options: ReadOptions) -> HeadKeys:
     """Of all that belongs to these centres."""
-    return _Search(key, items).find()
+    return _Search(key, items, options).find()

@@ -10,7 +10,7 @@ from pyshard.checkpoint.containers import torch_file
 from pyshard.checkpoint.formats.common.shards import Shard
 from pyshard.checkpoint.inert.tree import checked
 from pyshard.checkpoint.streaming.sink import OutputFile
-from pyshard.errors import warn
+from pyshard.errors import ambiguous
 
 _USUAL_NODE = 8
 
@@ -42,12 +42,12 @@ class DeviceTags:
                 return ["cpu"] * world_size
             # A run on one node may not have used all of its GPUs.
             gpus_per_node = max(self.gpus, _USUAL_NODE) if self.is_one_node else self.gpus
-            if world_size > gpus_per_node:
-                warn(
-                    "The trainer loads each shard onto the GPU that its file names, and these "
-                    f"assume {gpus_per_node} GPUs per node. Pass gpus_per_node (--gpus-per-node) "
-                    "if not."
+            if self.is_one_node and world_size > gpus_per_node:
+                problem = (
+                    "The trainer loads each shard onto the GPU that its file names, and the source "
+                    f"does not show how {world_size} ranks are spread over nodes."
                 )
+                raise ambiguous(problem, "gpus_per_node", "to say")
         return [f"cuda:{rank % gpus_per_node}" for rank in range(world_size)]
 
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,20 @@ class ReadOptions:
     prefix: str | None = None
     key: str | None = None
     class_axis: int | None = None
+    backbone: str | None = None
+    # Names of tensors, or patterns for them.
+    per_class: Sequence[str] = ()
+    shared: Sequence[str] = ()
+
+    def is_per_class(self, name: str) -> bool:
+        return _matches(name, self.per_class)
+
+    def is_shared(self, name: str) -> bool:
+        return _matches(name, self.shared)
+
+
+def _matches(name: str, patterns: Sequence[str]) -> bool:
+    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +47,8 @@ class WriteOptions:
     source: str
     provenance: Sequence[Any] = ()
     gpus_per_node: int | None = None
+    # For a Checkpointer's step: which run it is of, and which step it went on from.
+    run: Mapping[str, Any] | None = None
 
 
 class Format(ABC):
@@ -65,6 +82,10 @@ class Format(ABC):
     @abstractmethod
     def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Reading:
         """Headers only: no tensor data."""
+
+    def backbone_files(self, prefix: str) -> list[str]:
+        """Where the trainer keeps its backbone, the best first. For when `read` cannot be used."""
+        return []
 
     def run(self, contents: Contents, weights: Tensors) -> Run:
         """What contents of this origin hold beside the head. `weights` are their backbone's."""

@@ -1,8 +1,4 @@
-"""Where a torch trainer's file for one rank keeps per-class tensors, told by their shapes.
-
-Forks arrange their optimizers in any way, and add tensors of their own. Two ranks' files are
-compared, since a length that follows uneven shards is no coincidence.
-"""
+"""Where a torch trainer's file for one rank keeps the centres' state, and declared tensors."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,10 +7,10 @@ from typing import Any, NamedTuple
 from pyshard.checkpoint import containers
 from pyshard.checkpoint.contents import BUFFER, EXTRA, Head
 from pyshard.checkpoint.formats.common import keys, shards, torch_state
+from pyshard.checkpoint.formats.common.format import ReadOptions
 from pyshard.checkpoint.formats.common.keys import KeyPath
 from pyshard.checkpoint.formats.common.shards import Shard
 from pyshard.checkpoint.optimizer_state import OptimizerState, is_matrix, is_optimizer
-from pyshard.checkpoint.streaming.lazy import LazyArray
 from pyshard.checkpoint.streaming.source import SourceFile
 from pyshard.partition import Partition
 
@@ -34,29 +30,9 @@ class RankFile(NamedTuple):
         return shape
 
 
-def _follows(arrays: Sequence[Any], ranks: Sequence[RankFile]) -> bool:
-    """Whether it has a row for each class on every one of these ranks."""
-    for array, rank in zip(arrays, ranks, strict=True):
-        if not isinstance(array, LazyArray) or array.shape[:1] != rank.shape[:1]:
-            return False
-    return bool(arrays[0].nbytes)
-
-
-def _is_telling(array: LazyArray, ranks: Sequence[RankFile]) -> bool:
-    """False if its length may as well be the embedding size, or that of a single number."""
-    rows, width = ranks[0].shape
-    is_uneven = ranks[0].shape != ranks[-1].shape
-    return is_uneven or array.shape == (rows, width) or rows not in (1, width)
-
-
-def per_class_buffers(ranks: Sequence[RankFile]) -> list[str]:
+def per_class_buffers(rank: RankFile, options: ReadOptions) -> list[str]:
     """Their names in the head's state dict."""
-    names = []
-    for name, array in ranks[0].layer.items():
-        is_long = _follows([rank.layer.get(name) for rank in ranks], ranks)
-        if type(name) is str and is_long and _is_telling(array, ranks):
-            names.append(name)
-    return names
+    return [name for name in rank.layer if type(name) is str and options.is_per_class(name)]
 
 
 def take_buffers(rank: RankFile, names: Sequence[str]) -> dict[str, Shard]:
@@ -64,7 +40,7 @@ def take_buffers(rank: RankFile, names: Sequence[str]) -> dict[str, Shard]:
     return {BUFFER + name: Shard(rank.weight.file, rank.layer.pop(name, None)) for name in names}
 
 
-def read_layers(files: Sequence[SourceFile], kind: str, num_classes: int | None) -> Head:
+def read_layers(files: Sequence[SourceFile], kind: str, options: ReadOptions) -> Head:
     """From files that are each a rank's head's state dict. Errors say that one is not `kind`."""
     ranks = []
     for file in files:
@@ -73,10 +49,10 @@ def read_layers(files: Sequence[SourceFile], kind: str, num_classes: int | None)
             ranks.append(RankFile(Shard(file, layer.pop("weight")), layer, {}))
     weights = [rank.weight for rank in ranks]
     shards.require_matrices(weights)
-    names = per_class_buffers(ranks)
+    names = per_class_buffers(ranks[0], options)
     tensors = [{"weight": rank.weight, **take_buffers(rank, names)} for rank in ranks]
     head = shards.join(shards.collect(tensors))
-    shards.require_rule(head, weights, Partition.balanced, num_classes)
+    shards.require_rule(head, weights, Partition.balanced, options.num_classes)
     return replace(head, buffers=ranks[0].layer)
 
 
@@ -92,12 +68,6 @@ def optimizers(state: Mapping[Any, Any]) -> dict[KeyPath, OptimizerState]:
     return {path: OptimizerState(node) for path, node in keys.nodes(others) if is_optimizer(node)}
 
 
-def _backbone_shapes(rank: RankFile) -> list[tuple[int, ...]]:
-    model = rank.state.get("model", {})
-    parameters = [model[name] for name in torch_state.parameter_names(model)]
-    return [array.shape for array in parameters if isinstance(array, LazyArray)]
-
-
 def _checksums(optimizer: OptimizerState, parameter: Any) -> list[tuple[int, ...]]:
     arrays = filter(is_matrix, optimizer.entries[parameter].values())
     return [payload.crcs for array in arrays for payload in array.payloads()]
@@ -110,41 +80,29 @@ def place_of_centres(first: RankFile, last: RankFile) -> Place | None:
     for path, optimizer in ours.items():
         in_last = theirs[path].shaped(last.shape) if path in theirs else []
         fits += [Place(path, each) for each in optimizer.shaped(first.shape) if each in in_last]
-    backbone = _backbone_shapes(first)
-    twins = backbone.count(first.shape) if first.shape == last.shape else 0
-    if fits and not twins:
-        return min(fits, key=lambda place: place.optimizer != MAIN_OPTIMIZER)
-
-    # The backbone's state is the same on all ranks.
-    own = [
-        place
-        for place in fits
-        if _checksums(ours[place.optimizer], place.parameter)
-        != _checksums(theirs[place.optimizer], place.parameter)
-    ]
-    if len(own) == 1:
-        return own[0]
-    for place in fits:
-        if len(fits) > twins and ours[place.optimizer].parameters == [place.parameter]:
-            return place
+    backbone = torch_state.shapes_of(first.state.get("model"))
+    if first.shape == last.shape and first.shape in backbone:
+        # The backbone's state is the same on all ranks.
+        fits = [
+            place
+            for place in fits
+            if _checksums(ours[place.optimizer], place.parameter)
+            != _checksums(theirs[place.optimizer], place.parameter)
+        ]
+    fits = [place for place in fits if place.optimizer == MAIN_OPTIMIZER] or fits
+    if len(fits) == 1:
+        return fits[0]
     if MAIN_OPTIMIZER not in ours:
         return None
     parameter = ours[MAIN_OPTIMIZER].find_head(first.shape, backbone)
     return None if parameter is None else Place(MAIN_OPTIMIZER, parameter)
 
 
-def extras(first: RankFile, last: RankFile) -> dict[str, KeyPath]:
-    """The per-class tensors in the state, by their names in a Head. Doubtful ones are not."""
-    ranks = first, last
-    in_last = keys.arrays(last.state)
-    backbone = {array.shape for array in keys.arrays(first.state.get("model")).values()}
-    entries = {(*path, "state") for path in optimizers(first.state)}
+def extras(state: Mapping[Any, Any], rows: int, options: ReadOptions) -> dict[str, KeyPath]:
+    """The tensors in a rank's state that are declared per class, by their names in a Head."""
     found: dict[str, KeyPath] = {}
-    for path, array in keys.arrays(first.state).items():
-        if path[0] == "model" or not _follows([array, in_last.get(path)], ranks):
-            continue
-        is_like_the_head = array.shape == first.shape or path[:-2] in entries
-        is_likely = is_like_the_head and array.shape not in backbone and _is_telling(array, ranks)
-        if first.shape != last.shape or is_likely:
+    for path, array in keys.arrays(state).items() if options.per_class else ():
+        is_shard = path[0] != "model" and array.shape[:1] == (rows,)
+        if is_shard and options.is_per_class(keys.dotted(path)):
             found.setdefault(EXTRA + keys.dotted(path), path)
     return found

@@ -69,15 +69,6 @@ def without_value(tree: Any, path: KeyPath) -> Any:
     return tree
 
 
-def sounds_like_a_head(name: str) -> bool:
-    return _HEAD_WORDS.search(name.lower()) is not None
-
-
-def sounds_like_state(name: str) -> bool:
-    """An optimizer's, or a running average."""
-    return _STATE_WORDS.search(name.lower()) is not None
-
-
 def stem_of(key: str) -> str:
     """How the dotted keys of the centres' neighbours begin."""
     return key.removesuffix("weight") if key.endswith("weight") else key[: key.rfind(".") + 1]
@@ -90,7 +81,8 @@ def likeliest_first(found: Mapping[str, LazyArray]) -> list[str]:
         shape = found[name].shape
         # A transformer's attention has heads too, and a backbone can have a large last layer.
         is_backbone = "backbone" in name or "att" in name
-        is_named = sounds_like_a_head(name) and not is_backbone
-        return len(shape) != 2, sounds_like_state(name), not is_named, -math.prod(shape)
+        is_named = bool(_HEAD_WORDS.search(name.lower())) and not is_backbone
+        is_state = bool(_STATE_WORDS.search(name.lower()))
+        return len(shape) != 2, is_state, not is_named, -math.prod(shape)
 
     return sorted(found, key=unlikeliness)

@@ -5,19 +5,17 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from pyshard.checkpoint.contents import BUFFER, Head
+from pyshard.checkpoint.contents import BUFFER, STATISTICS, Head
 from pyshard.checkpoint.formats.common import keys
+from pyshard.checkpoint.formats.common.format import ReadOptions
 from pyshard.checkpoint.formats.common.keys import dotted
-from pyshard.checkpoint.formats.common.shards import OWN_CLASSES
 from pyshard.checkpoint.inert import tree
 from pyshard.checkpoint.inert.tree import StateDict, checked
+from pyshard.checkpoint.optimizer_state import OWN_CLASSES
 from pyshard.checkpoint.streaming.lazy import Columns, Joined, LazyArray, Slice, zeros
 from pyshard.checkpoint.streaming.source import SourceFile
 from pyshard.checkpoint.streaming.stored import transposed
-from pyshard.errors import ambiguous, listed
-
-# AdaFace's and CurricularFace's. They go by these names, whichever module held them.
-_STATISTICS = ("batch_mean", "batch_std", "t")
+from pyshard.errors import ArgumentError, ambiguous, listed
 
 # The keys that lead to a value, through nested dicts.
 Path = tuple[str | int, ...]
@@ -113,11 +111,6 @@ def has_length(value: Any, lengths: Collection[int]) -> bool:
     return any(length in lengths for array in arrays for length in array.shape)
 
 
-def class_lengths(head: Head) -> set[int]:
-    """The lengths that mark a tensor as per class. 1 and the embedding size say nothing."""
-    return {head.num_classes, *head.partition.sizes} - {0, 1, head.embedding_size}
-
-
 @dataclass(frozen=True, kw_only=True)
 class Layer:
     # With the per-class tensors, and rank 0's buffers.
@@ -133,7 +126,7 @@ def _names(paths: Sequence[Path], prefix: str) -> dict[Path, str]:
     last_words = Counter(name.rpartition(".")[2] for name in short.values())
     for path, name in short.items():
         word = name.rpartition(".")[2]
-        if word in _STATISTICS and last_words[word] == 1:
+        if word in STATISTICS and last_words[word] == 1:
             short[path] = word
     counts = Counter(short.values())
     return {
@@ -156,68 +149,50 @@ def _axis(values: Sequence[Any], lengths: Sequence[int], usual: int) -> int | No
 
 def _per_class_place(
     path: Path, values: Sequence[Any], head: Head, class_axis: int, num_classes: int
-) -> Place | None:
+) -> Place:
     whole = [num_classes] * len(values)
     for lengths, is_whole in ((list(head.partition.sizes), False), (whole, True)):
         if (axis := _axis(values, lengths, class_axis)) is not None:
             return Place(path, axis, is_whole)
-    return None
-
-
-def _fits_by_chance(values: Sequence[LazyArray], place: Place, head: Head) -> bool:
-    """A statistic, or a vector in the embedding space, can be as long as the shards."""
-    lengths = {value.shape[place.class_axis] for value in values}
-    is_like_centres = sorted(values[0].shape) == sorted([*lengths, head.embedding_size])
-    return lengths in ({1}, {head.embedding_size}) and not is_like_centres
+    raise ArgumentError(
+        f"{dotted(path)} is declared per class, but does not have a row for each class on every "
+        f"rank. The ranks hold {listed(head.partition.sizes)} classes."
+    )
 
 
 def sort_out(
     head: Head,
     ranks: Sequence[Entries],
+    options: ReadOptions,
     *,
     prefix: str,
     class_axis: int = 0,
     num_classes: int | None = None,
 ) -> Layer:
-    """Each rank's other entries become per-class tensors or buffers, or are named as lost.
+    """Each rank's other entries become per-class tensors if they are declared so, or else buffers.
 
     Names lose `prefix`. If the shards are padded, `num_classes` is the true count.
     """
-    num_classes = num_classes or head.num_classes
-    lengths = class_lengths(head) | ({num_classes} - {1, head.embedding_size})
     paths = list(dict.fromkeys(path for rank in ranks for path in rank))
     paths = [path for path in paths if dotted(path).rpartition(".")[2] != OWN_CLASSES]
     tensors, places, lost = dict(head.tensors), {}, []
     buffers: list[dict[str, Any]] = [{} for _ in ranks]
     for path, name in _names(paths, prefix).items():
-        values: list[Any] = [rank.get(path) for rank in ranks]
-        place = _per_class_place(path, values, head, class_axis, num_classes)
-        if place and not _fits_by_chance(values, place, head):
-            parts: list[Any] = values[:1] if place.is_whole else values
-            tensors[BUFFER + name] = Joined(
-                [transposed(part) if place.class_axis else part for part in parts]
-            )
-            places[BUFFER + name] = place
-            if place.is_whole and len(ranks) > 1:
-                lost.append(
-                    f"Every rank has its own {dotted(path)} for all the classes. Only rank 0's "
-                    "is kept."
-                )
-        elif has_length(values, lengths):
-            lost.append(
-                f"{dotted(path)} is as long as a shard or as the classes, but its shapes do not "
-                "show an entry for each class. It is left out."
-            )
-        else:
-            if place and name not in _STATISTICS:
-                lost.append(
-                    f"{dotted(path)} may have an entry for each class, or have that length by "
-                    "chance. It is kept as it is, and does not move with the classes."
-                )
+        if not options.is_per_class(name):
             places[name] = Place(path)
             for own, rank in zip(buffers, ranks, strict=True):
                 if path in rank:
                     own[name] = rank[path]
+            continue
+        values: list[Any] = [rank.get(path) for rank in ranks]
+        place = _per_class_place(path, values, head, class_axis, num_classes or head.num_classes)
+        parts = values[:1] if place.is_whole else values
+        tensors[BUFFER + name] = Joined([transposed(x) if place.class_axis else x for x in parts])
+        places[BUFFER + name] = place
+        if place.is_whole and len(ranks) > 1:
+            lost.append(
+                f"Every rank has its own {dotted(path)} for all the classes. Only rank 0's is kept."
+            )
     head = replace(head, tensors=tensors, buffers=buffers[0])
     return Layer(head=head, buffers_by_rank=buffers, places=places, lost=lost)
 

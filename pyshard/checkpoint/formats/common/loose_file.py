@@ -1,20 +1,16 @@
 """A file from no trainer that we know: its centres, what belongs to them, and the rest."""
 
 import re
-from collections.abc import Sequence
-from enum import Enum, auto
-from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 from pyshard.checkpoint import containers
 from pyshard.checkpoint.containers.paddle_file import unwrap
-from pyshard.checkpoint.contents import STANDARD_TENSORS, is_extra
-from pyshard.checkpoint.formats.common import keys, numbered
-from pyshard.checkpoint.optimizer_state import is_matrix, our_name
+from pyshard.checkpoint.contents import STANDARD_TENSORS, STATISTICS, is_extra
+from pyshard.checkpoint.formats.common import keys
+from pyshard.checkpoint.optimizer_state import our_name
 from pyshard.checkpoint.streaming.lazy import LazyArray
 from pyshard.checkpoint.streaming.source import MAX_NODES, SourceFile
 from pyshard.errors import ambiguous, listed
-from pyshard.resharding.dtypes import CONVERTIBLE
 
 # What may lie beside the centres, by the end of its name.
 _BESIDE = {name: name for name in (*STANDARD_TENSORS, "max_exp_avg_sq") if name != "weight"}
@@ -63,13 +59,6 @@ class LooseFile:
             return None
         own = {key, *(keys.stem_of(key) + ending for ending in _BESIDE)}
         return key if all(name in own or not a.shape for name, a in self.arrays.items()) else None
-
-    def likeliest_key(self, key: str | None) -> str:
-        """For a first look, which must not fail for want of an option."""
-        for name in (key, self._obvious_key(), *keys.likeliest_first(self.arrays)):
-            if name is not None and name in self.arrays:
-                return name
-        return ""
 
     def centres_key(self, key: str | None) -> str:
         if key in self.arrays and key is not None:
@@ -120,63 +109,11 @@ class LooseFile:
         wanted = f"{path[: path.rfind('.') + 1]}step"
         return next((n for path, n in keys.nodes(self.tree) if keys.dotted(path) == wanted), None)
 
-    def other_weights(self, key: str) -> tuple[dict[str, LazyArray], dict[str, LazyArray]]:
-        """Those that are surely a backbone's, and those that may as well differ between ranks."""
-        centres, stem = self.arrays[key], keys.stem_of(key)
-        sure: dict[str, LazyArray] = {}
-        doubtful: dict[str, LazyArray] = {}
-        for name, array in self.arrays.items():
-            is_the_heads = name.startswith(stem) and "." not in name.removeprefix(stem)
-            is_like_the_centres = array.shape == centres.shape or array.shape[1:] in ((), (1,))
-            if array.dtype.name not in CONVERTIBLE or _IN_OPTIMIZER.fullmatch(name) or name == key:
-                continue
-            if is_the_heads and (key.endswith("weight") or is_like_the_centres):
-                continue
-            is_layer = name.endswith(("weight", "bias"))
-            if len(array.shape) == 1 and is_layer and array.shape[0] not in centres.shape:
-                sure[name] = array
-            elif len(array.shape) > 1 and not keys.sounds_like_state(name):
-                is_another_head = is_matrix(array) and array.shape[1:] == centres.shape[1:]
-                (sure if is_layer and not is_another_head else doubtful)[name] = array
-        return sure, doubtful
-
-
-class Numbering(Enum):
-    """What the number in the files' names counts."""
-
-    RANKS = auto()
-    SAVES = auto()
-    UNCLEAR = auto()
-
-
-class Verdict(NamedTuple):
-    numbering: Numbering
-    # What shows it, to follow "they".
-    evidence: str = ""
-
-
-def judge(files: Sequence[LooseFile], key: str, *, is_named_by_rank: bool) -> Verdict:
-    """The ranks of one save differ in their centres, and agree in their counters and backbone."""
-    files = [each for each in files if key in each.arrays]
-    if len(files) < 2:
-        return Verdict(Numbering.RANKS)
-    shapes = [each.arrays[key].shape for each in files]
-    if len(set(shapes)) > 1 and shapes == sorted(shapes, reverse=True):
-        return Verdict(Numbering.RANKS)
-
-    weights = [each.other_weights(key) for each in files]
-    if not is_named_by_rank:
-        saves = [
-            numbered.Save.of(f.tree, sure) for f, (sure, _) in zip(files, weights, strict=True)
-        ]
-        if differing := numbered.separate_saves(saves):
-            return Verdict(Numbering.SAVES, f"differ in {listed(differing, 3)}")
-        doubts = [numbered.Save({}, doubtful) for _, doubtful in weights]
-        for first, second in (*pairwise(saves), *pairwise(doubts)):
-            if differing := first.differences(second):
-                return Verdict(Numbering.UNCLEAR, f"differ in {listed(differing, 3)}")
-    centres = [each.arrays[key] for each in files]
-    has_backbone = any(weights[0])
-    if has_backbone and all(numbered.are_alike(*pair) for pair in pairwise(centres)):
-        return Verdict(Numbering.UNCLEAR, "have the same centres")
-    return Verdict(Numbering.RANKS)
+    def statistics(self) -> dict[str, str]:
+        """The path of each of a margin's statistics that the file has just once, by its name."""
+        paths = {}
+        for name in STATISTICS:
+            found = [path for path in self.arrays if path.rpartition(".")[2] == name]
+            if len(found) == 1 and self.arrays[found[0]].shape in ((), (1,)):
+                paths[name] = found[0]
+        return paths

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from pyshard.checkpoint.contents import Head, is_extra
 from pyshard.checkpoint.formats.common.folder import require_same
 from pyshard.checkpoint.inert.tree import checked, module_metadata, updated
+from pyshard.checkpoint.optimizer_state import OWN_CLASSES
 from pyshard.checkpoint.streaming.lazy import Joined, LazyArray
 from pyshard.checkpoint.streaming.source import SourceFile
 from pyshard.checkpoint.streaming.stored import transposed
@@ -16,8 +17,6 @@ from pyshard.partition import Partition
 from pyshard.resharding.dtypes import CONVERTIBLE
 
 Rule = Callable[[int, int], Partition]
-# In our own head's state dict, and in its metadata: the classes of one rank of one world size.
-OWN_CLASSES = "_shard"
 
 
 class Shard(NamedTuple):

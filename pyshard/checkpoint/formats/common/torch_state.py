@@ -13,7 +13,7 @@ from pyshard.checkpoint.optimizer_state import (
     is_optimizer,
     step_count,
 )
-from pyshard.checkpoint.streaming.lazy import InMemory
+from pyshard.checkpoint.streaming.lazy import InMemory, LazyArray
 from pyshard.checkpoint.streaming.sink import Sink
 from pyshard.errors import CheckpointError, warn
 
@@ -30,6 +30,11 @@ def parameter_names(model: Any) -> list[str]:
     """In the order of `parameters()`, for a model whose only buffers are BatchNorm's."""
     names = model if isinstance(model, dict) else ()
     return [name for name in names if isinstance(name, str) and not name.endswith(_BUFFERS)]
+
+
+def shapes_of(model: Any) -> set[tuple[int, ...]]:
+    values = model.values() if isinstance(model, dict) else ()
+    return {value.shape for value in values if isinstance(value, LazyArray)}
 
 
 def write_foreign_backbone(contents: Contents, sink: Sink, name: str) -> None:

@@ -1,0 +1,220 @@
+"""Selects the part of a checkpoint that is a model's weights.
+
+The search is under the user's key, or else in the usual place. It takes the only part that has all
+of the model's names and shapes, or the only network that is recognised. Otherwise it asks.
+"""
+
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from itertools import islice
+from typing import Any, NamedTuple
+
+from pyshard.checkpoint.backbones import matching, parts
+from pyshard.checkpoint.backbones.matching import Shape, is_batch_counter
+from pyshard.checkpoint.backbones.names import WRAPPERS, is_nncf_key, plain_names, without_wrappers
+from pyshard.checkpoint.backbones.parts import Part
+from pyshard.checkpoint.backbones.recognition import Found, recognise
+from pyshard.checkpoint.contents import Contents
+from pyshard.checkpoint.streaming.lazy import LazyArray
+from pyshard.checkpoint.streaming.stored import StoredArray
+from pyshard.errors import AmbiguousError, ArgumentTypeError, WeightsError, listed
+
+KNOWN = "iresnet, MobileFaceNet and the IR nets, as the trainers that it reads save them"
+_MAX_LISTED = 8
+# What arcface_torch's files call the part that is read as the "model" role.
+_ARCFACE_KEY = "state_dict_backbone"
+
+
+class SeveralFitError(AmbiguousError, WeightsError):
+    """`problem` is the message without its remedy, for a caller that takes no `key`."""
+
+    option = "key"
+    problem = ""
+
+
+class UnknownNetworkError(WeightsError):
+    """No network is recognised. The message has no remedy, since that is the caller's to give."""
+
+
+class Located(NamedTuple):
+    """A network that is recognised, and the state dict that holds it, perhaps among others."""
+
+    part: Part
+    found: Found
+
+    @property
+    def key(self) -> str:
+        return ".".join(filter(None, [self.part.key, self.found.prefix.removesuffix(".")]))
+
+
+def _quoted(keys: Iterable[str]) -> str:
+    return listed((repr(key) if key else "its top level" for key in keys), _MAX_LISTED)
+
+
+def _several_fit(problem: str, keys: Collection[str]) -> SeveralFitError:
+    problem = f"{problem}: {_quoted(keys)}."
+    error = SeveralFitError(f"{problem} Pass key (--key) to choose one.")
+    error.problem = problem
+    return error
+
+
+def _identity(tensors: Iterable[Any]) -> Hashable:
+    """The same for a module that was stored once, and has two names."""
+    return frozenset(
+        (each.payload, each.offset, each.strides) if isinstance(each, StoredArray) else id(each)
+        for each in tensors
+    )
+
+
+def root_of(source: Any) -> Part:
+    """All of an inert tree, or of a run's Contents."""
+    return Part(source.state if isinstance(source, Contents) else source)
+
+
+def usual_place(source: Any) -> Part:
+    """A run's recorded backbone, or what lies under the keys that trainers use, or else all."""
+    root = root_of(source)
+    if isinstance(source, Contents):
+        key = source.key_of("model")
+        return parts.unwrapped(root.child(key, source.state[key])) if source.role("model") else root
+    return parts.unwrapped(root)
+
+
+def scope(source: Any, name: str, key: str | None) -> Part:
+    """Where to search `source`, which errors call `name`."""
+    if key is not None and not isinstance(key, str):
+        raise ArgumentTypeError(f"key must be a dotted name such as 'state_dict.ema', got {key!r}.")
+    place = usual_place(source)
+    # A prefix is as likely to be given with its dot as without.
+    if not (key := (key or "").removesuffix(".")):
+        return place
+    first, dot, rest = key.partition(".")
+    if isinstance(source, Contents) and first == _ARCFACE_KEY and first not in source.state:
+        key = source.key_of("model") + dot + rest
+    # People leave out the envelope, and say "ema" for "state_dict.ema".
+    part = parts.at_key(root_of(source), key) or parts.at_key(place, key)
+    if part is None:
+        raise WeightsError(f"{name} has no part {key!r}.{state_dicts_in(source)}")
+    return parts.unwrapped(part)
+
+
+def state_dicts_in(source: Any) -> str:
+    """A sentence to append to an error, if there are any."""
+    found = (part.key for part in parts.state_dicts(root_of(source)))
+    # Private keys, such as that of a run's random streams, would not help.
+    keys = list(islice((key for key in found if not key.startswith("_")), _MAX_LISTED))
+    return f" It has tensors under {_quoted(keys)}." if keys else ""
+
+
+def _model_prefixes(names: Collection[str]) -> Iterator[str]:
+    """A model whose tensors are all in one submodule may have been stored as that submodule."""
+    yield (prefix := "")
+    for word in min(names).split(".")[:-1]:
+        prefix += f"{word}."
+        if not all(name.startswith(prefix) for name in names):
+            return
+        # A lone layer, with only a weight and a bias, would fit too much.
+        if any("." in name.removeprefix(prefix) for name in names):
+            yield prefix
+
+
+def _prefix_before(ending: str, key: str) -> str | None:
+    """What a stored key has before this ending, whatever wrappers lie within that."""
+    words = key.split(".")
+    for word in reversed(ending.split(".")):
+        while words and words[-1] in WRAPPERS and words[-1] != word:
+            words.pop()
+        if not words or words.pop() != word:
+            return None
+    return ".".join([*words, ""])
+
+
+def _candidates(wanted: Mapping[str, Shape], place: Part, *, is_whole: bool) -> Iterator[Part]:
+    """The parts that have all of the model's tensors, or else just the one of the longest name."""
+    shapes = {}
+    for key, name in plain_names(wanted).items():
+        if wanted[key] is not None and not is_nncf_key(name) and not is_batch_counter(name):
+            shapes[without_wrappers(name)] = wanted[key]
+    for model_prefix in _model_prefixes(shapes) if shapes else ():
+        own = {name.removeprefix(model_prefix): shape for name, shape in shapes.items()}
+        longest = max(own, key=len)
+        for holder in parts.state_dicts(place):
+            arrays = {k: v for k, v in parts.entries(holder.state) if isinstance(v, LazyArray)}
+            stored = {without_wrappers(key): array.shape for key, array in arrays.items()}
+            for key in arrays:
+                if (prefix := _prefix_before(longest, key)) is None:
+                    continue
+                plain = without_wrappers(prefix)
+                if not is_whole or all(
+                    matching.fits(stored.get(plain + name), shape) for name, shape in own.items()
+                ):
+                    part = holder.under(parts.shortest_prefix(holder.state, prefix))
+                    yield part.as_child(model_prefix)
+
+
+def whole(wanted: Mapping[str, Shape], place: Part, name: str) -> Part | None:
+    """The only part in `place` that has all of the model's tensors, and no more layers.
+
+    Raises:
+        SeveralFitError: If nothing but a key could decide.
+    """
+    if parts.is_state_dict(place.state) and matching.match(wanted, place.state).is_whole:
+        return place
+    fitting: dict[Hashable, Part] = {}
+    for part in _candidates(wanted, place, is_whole=True):
+        # One that has the model's own names beats one that lacks their beginning.
+        is_beaten = any(each.model_prefix != part.model_prefix for each in fitting.values())
+        if is_beaten or len(fitting) > _MAX_LISTED:
+            break
+        if (found := matching.match(wanted, part.state)).is_whole:
+            fitting.setdefault(_identity(found.values.values()), part)
+    if len(fitting) > 1:
+        keys = [part.key for part in fitting.values()]
+        raise _several_fit(f"Several parts of {name} fit the model", keys)
+    return next(iter(fitting.values()), None)
+
+
+def other_parts(wanted: Mapping[str, Shape], source: Any, taken: Part) -> str:
+    """A sentence to append to an error, if other parts resemble the model."""
+    found = islice(_candidates(wanted, root_of(source), is_whole=False), _MAX_LISTED)
+    keys = dict.fromkeys(part.key for part in found if part.key != taken.key)
+    return f" To load another part, pass it as key (--key): {_quoted(keys)}." if keys else ""
+
+
+def network(source: Any, name: str, key: str | None = None) -> Located | None:
+    """The only network that is recognised where `scope` says. None if there is no state dict.
+
+    Raises:
+        SeveralFitError: If nothing but `key` could decide.
+        UnknownNetworkError: If none is recognised.
+    """
+    place = scope(source, name, key)
+    holders = list(parts.state_dicts(place))
+    located: list[Located] = []
+    for part in holders:
+        located += [Located(part, found) for found in recognise(part.state)]
+        # What lies deeper, such as an average, must not stand in for a model that nearly fits.
+        if located and part is place:
+            break
+    distinct: dict[Hashable, Located] = {}
+    for each in located:
+        if not each.found.misfits:
+            distinct.setdefault(_identity(map(each.part.state.get, each.found.keys.values())), each)
+    if len(distinct) > 1:
+        raise _several_fit(f"{name} holds several networks", [x.key for x in distinct.values()])
+    if distinct or not holders:
+        return next(iter(distinct.values()), None)
+    hint = f" {located[0].found.why_not()}" if located else ""
+    raise UnknownNetworkError(
+        f"The network in {name} is not one that pyshard recognises: those are {KNOWN}.{hint}"
+    )
+
+
+def network_alone(located: Located) -> Part:
+    """The network under its own names, with what NNCF has added to it, and without any head."""
+    part, found = located
+    if found.prefix:
+        part = parts.at_key(part, found.prefix.removesuffix(".")) or part
+    names = plain_names(part.state)
+    kept = {key: key for key in part.state if not names[key].startswith("head.")}
+    return replace(part, state=parts.renamed(part.state, kept))
