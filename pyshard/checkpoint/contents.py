@@ -177,7 +177,7 @@ class Reading:
     next_file: str | None = None
     # The state of training that the files hold but that cannot be read, as sentences.
     lost: Sequence[str] = ()
-    # The names of other tensors in the files, which are no part of the checkpoint.
+    # Likewise what no trainer could use, or what is no part of the checkpoint.
     left_out: Sequence[str] = ()
     # An entry for each time that pyshard has written it, if the format keeps them.
     provenance: Sequence[Any] = ()

@@ -177,11 +177,10 @@ def _with_prefix(found: list[Found], prefix: str, location: Location) -> list[Fo
 
 
 def _hint(location: Location) -> str:
-    below = []
-    with suppress(PyshardError):
-        if files := [name for name in location.files() if name.endswith(EXTENSIONS)]:
-            return f" Name a file in it to read that, or name an empty folder: {listed(files)}."
     with suppress(PyshardError):
         children = [location / name for name in location.folders()[:_MAX_HINTS]]
-        below = [child for child in children if survey(Folder(child))]
-    return f" These folders in it do: {listed(below)}." if below else ""
+        if below := [child for child in children if survey(Folder(child))]:
+            return f" These folders in it do: {listed(below)}."
+        if files := [name for name in location.files() if name.endswith(EXTENSIONS)]:
+            return f" Name a file in it to read that, or name an empty folder: {listed(files)}."
+    return ""

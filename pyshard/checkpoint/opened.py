@@ -111,7 +111,7 @@ class Opened:
     @property
     def notes(self) -> list[str]:
         """What a user should know of the reading, as sentences."""
-        notes = [*self.reading.lost, *self._of_other_tensors()]
+        notes = [*self.reading.lost, *self.reading.left_out]
         if any(head.is_unconfirmed for head in self.heads.values()):
             last = self.reading.next_file or "a last rank"
             notes.append(
@@ -120,14 +120,10 @@ class Opened:
             )
         return notes
 
-    def _of_other_tensors(self) -> list[str]:
-        names = self.reading.left_out
-        return [f"The files' other tensors are left out: {listed(names)}."] if names else []
-
     def report_losses(self, strict: bool) -> None:
         """Before the checkpoint is written again."""
         require_allowed(self.reading.lost, strict)
-        for sentence in self._of_other_tensors():
+        for sentence in self.reading.left_out:
             warn(sentence)
 
 

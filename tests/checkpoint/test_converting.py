@@ -108,7 +108,7 @@ def test_every_tensor_is_carried_or_named(cases, tmp_path, name, recwarn):
     case, source = cases[name], cases[name].open()
     for target in TARGETS + EARLIER:
         recwarn.clear()
-        convert(source, tmp_path / target, format=target, world_size=2)
+        convert(source, tmp_path / target, format=target, world_size=2, strict=False)
         new = open_checkpoint(tmp_path / target, **case.options if target == "tface" else {})
         assert (new.format, new.partition) == (target, rule(target)(source.num_classes, 2))
         found = tensors(new)
@@ -140,8 +140,11 @@ def test_momentum_of_another_convention_needs_a_scale(cases, tmp_path, name):
     case = cases[name]
     convert(case.open(), tmp_path / "ours", format="pyshard")
     for label, source in (("direct", case.open()), ("stored", tmp_path / "ours")):
-        with pytest.warns(PyshardWarning) as record:
+        with pytest.raises(PyshardError, match=r"--momentum-scale.*--no-strict"):
             convert(source, tmp_path / label, format="arcface-torch")
+        assert not (tmp_path / label).exists()
+        with pytest.warns(PyshardWarning) as record:
+            convert(source, tmp_path / label, format="arcface-torch", strict=False)
         assert "--momentum-scale" in said(record)
         assert "momentum" not in tensors(tmp_path / label)
         convert(source, tmp_path / label, format="arcface-torch", momentum_scale=-8, overwrite=True)
@@ -153,7 +156,7 @@ def test_plsc_23_with_a_loss_scaler_has_scaled_momentum(copy_of, tmp_path):
     scaled = {"state": {}, "param_groups": [], "scaler_state": {"scale": 128.0}}
     (folder / "latest.pdopt").write_bytes(pickle.dumps(scaled))
     with pytest.warns(PyshardWarning) as record:
-        convert(folder, tmp_path / "new", format="dcp")
+        convert(folder, tmp_path / "new", format="dcp", strict=False)
     assert "the loss scale" in said(record)
     assert "momentum" not in tensors(tmp_path / "new")
 

@@ -6,13 +6,15 @@ import pickle
 import re
 import shutil
 import struct
+import warnings
 
 import numpy as np
 import pytest
 import torch
 
+import pyshard
 from benchmarks.runs import write_arcface_torch
-from pyshard import PyshardError, convert, merge, open_checkpoint, remap, verify
+from pyshard import PyshardError, PyshardWarning, convert, merge, open_checkpoint, remap, verify
 from tests.checkpoint.cases import DATA, flip, tensors
 from tests.notices import HEAD_ALONE, RANKS_DIFFER, SCHEDULE, STATE_OF_RANK_0, allow
 
@@ -136,12 +138,30 @@ def test_a_leftover_or_misplaced_paddle_shard_is_refused(copy_of):
     assert_refused(folder, "latest_rank2.pdparams", "another rank")
 
 
-def test_a_missing_last_rank_is_doubted_and_can_be_checked(copy_of):
+def test_a_count_that_no_file_records_stays_unconfirmed_until_it_is_given(copy_of, tmp_path):
     folder = copy_of("torch_v2_sgd")
     (folder / "checkpoint_gpu_3.pt").unlink()
-    assert "cannot show whether its last rank is missing" in str(verify(folder))
     with pytest.raises(PyshardError, match=r"78 classes.*103.*checkpoint_gpu_3\.pt"):
         open_checkpoint(folder, num_classes=103)
+
+    def is_unconfirmed(source):
+        report = verify(source)
+        assert report.ok
+        return "unconfirmed" in str(report)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", PyshardWarning)
+        convert(folder, tmp_path / "copy", format="pyshard")
+        convert(tmp_path / "copy", tmp_path / "again", world_size=2)
+        convert(open_checkpoint(tmp_path / "copy", num_classes=78), tmp_path / "counted")
+    assert all(map(is_unconfirmed, [folder, tmp_path / "copy", tmp_path / "again"]))
+    assert not is_unconfirmed(tmp_path / "counted")
+    with pytest.raises(PyshardError, match="78 classes"):
+        pyshard.load_training_state(tmp_path / "copy", {"head": pyshard.PartialFC(8, 103)})
+    state = {"head": pyshard.PartialFC(8, 78)}
+    pyshard.load_training_state(tmp_path / "copy", state)
+    pyshard.save_training_state(tmp_path / "trained", state)
+    assert not is_unconfirmed(tmp_path / "trained")
 
 
 @allow(HEAD_ALONE)

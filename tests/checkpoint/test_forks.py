@@ -6,7 +6,14 @@ import torch
 from numpy.testing import assert_equal
 from torch import nn
 
-from pyshard import PyshardError, PyshardWarning, convert, open_checkpoint
+from pyshard import (
+    PartialFC,
+    PyshardError,
+    PyshardWarning,
+    convert,
+    load_training_state,
+    open_checkpoint,
+)
 from pyshard.checkpoint.detection import is_absent
 from pyshard.storage.paths import locate
 from tests.checkpoint.cases import snapshot, tensors
@@ -33,14 +40,14 @@ def test_the_trainers_own_groups_take_a_resharded_optimizer(tmp_path, groups, hi
             assert torch.equal(optimizer.state[parameter]["momentum_buffer"], 2 * parameter)
 
 
-@pytest.mark.parametrize("groups", [name for name in GROUPS if name != "decay groups"])
-def test_on_one_rank_the_order_tells_the_centres_from_a_layer_of_their_shape(tmp_path, groups):
-    assert_equal(tensors(write_fork(tmp_path, ranks=1, groups=groups, hidden=100)), EXPECTED)
+def test_on_one_rank_the_stock_place_tells_the_centres_from_a_layer_of_their_shape(tmp_path):
+    assert_equal(tensors(write_fork(tmp_path, ranks=1, hidden=100)), EXPECTED)
 
 
-def test_state_that_nothing_tells_from_a_layers_is_named(tmp_path):
-    old = write_fork(tmp_path / "old", ranks=1, groups="decay groups", hidden=100)
-    with pytest.warns(PyshardWarning, match=r"optimizer\.state\.4\.momentum_buffer \[100, 8\]"):
+@pytest.mark.parametrize("groups", [name for name in GROUPS if name != "head last"])
+def test_state_that_nothing_tells_from_a_layers_has_to_be_declared(tmp_path, groups):
+    old = write_fork(tmp_path / "old", ranks=1, groups=groups, hidden=100)
+    with pytest.raises(PyshardError, match=r"momentum_buffer \[100, 8\].*--per-class"):
         convert(old, tmp_path / "new", world_size=2)
 
 
@@ -64,7 +71,9 @@ def test_renamed_files_are_recognised_and_keep_their_names(tmp_path, name):
 @allow(OTHER_TENSORS)
 def test_a_key_reads_a_fork_as_plain_shards_with_their_momentum(tmp_path):
     write_fork(tmp_path, name="ckpt_{}.pt")
-    assert_equal(tensors(tmp_path, key="state_dict_softmax_fc.weight", class_axis=0), EXPECTED)
+    assert_equal(
+        tensors(tmp_path / "ckpt_*.pt", key="state_dict_softmax_fc.weight", class_axis=0), EXPECTED
+    )
 
 
 def test_overwriting_deletes_only_what_is_surely_a_forks_checkpoint(tmp_path):
@@ -89,8 +98,8 @@ def test_momentum_beside_the_weight_is_read_under_any_prefix(tmp_path, prefix):
         torch.save(
             {f"{prefix}weight": rows, f"{prefix}momentum": 2 * rows}, tmp_path / f"{rank}.pt"
         )
-    assert_equal(tensors(tmp_path, class_axis=0), EXPECTED)
-    assert_equal(tensors(tmp_path, key=f"{prefix}weight", class_axis=0), EXPECTED)
+    assert_equal(tensors(tmp_path / "*.pt", class_axis=0), EXPECTED)
+    assert_equal(tensors(tmp_path, key=f"{prefix}weight", class_axis=0, num_classes=100), EXPECTED)
 
 
 def test_an_error_that_asks_for_a_key_lists_the_likeliest_first(tmp_path):
@@ -104,32 +113,20 @@ def whole_model(epoch):
     return {"backbone": network(seed=epoch).state_dict(), "fc": {"weight": WHOLE + epoch}}
 
 
-def frozen_backbone(epoch):
-    return whole_model(0) | {"fc": {"weight": WHOLE + epoch}}
-
-
-@allow(OTHER_TENSORS)
-@pytest.mark.parametrize(
-    ("name", "save"),
-    [
-        ("model_{}.pt", whole_model),
-        ("model_{}0.pt", whole_model),
-        ("model_{}.pt", lambda epoch: frozen_backbone(epoch) | {"epoch": epoch}),
-        ("model_{}.pt", lambda epoch: frozen_backbone(epoch) | {"Epoch_idx": epoch}),
-        ("model_{}.pt", lambda epoch: frozen_backbone(epoch) | {"globalStep": epoch}),
-        ("r50_1gpu_{}.pt", whole_model),
-        ("model_epoch_{}.pt", frozen_backbone),
-        ("run2-step{}.pt", frozen_backbone),
-    ],
-)
-def test_files_that_each_hold_a_whole_model_are_not_joined(tmp_path, name, save):
-    for epoch in range(1, 6):
-        torch.save(save(epoch), tmp_path / name.format(epoch))
-    (tmp_path / name.format(2)).write_bytes(b"PK\3\4 cut short")
-    options = {"key": "fc.weight", "class_axis": 0}
-    assert_equal(tensors(tmp_path / name.format(5), **options)["weight"], (WHOLE + 5).numpy())
-    with pytest.raises(PyshardError, match=r"each hold a whole model|several checkpoints"):
-        open_checkpoint(tmp_path, **options)
+@pytest.mark.parametrize("name", ["model_{}.pt", "model_epoch_{}.pt", "fc_rank{}.pt"])
+def test_only_the_user_can_say_whether_numbered_files_are_ranks_or_saves(tmp_path, name):
+    for number in range(3):
+        torch.save(whole_model(number), tmp_path / name.format(number))
+    options, last = {"key": "fc.weight", "class_axis": 0}, tmp_path / name.format(2)
+    for source in (tmp_path, last):
+        with pytest.raises(PyshardError, match=r"may each hold a whole one.*--num-classes"):
+            open_checkpoint(source, **options)
+    with pytest.raises(PyshardError, match="holds 300 classes on 3 ranks"):
+        open_checkpoint(tmp_path, num_classes=100, **options)
+    for source, count in (([last], None), (last, 100)):
+        assert_equal(tensors(source, num_classes=count, **options)["weight"], (WHOLE + 2).numpy())
+    for source, count in ((tmp_path / name.format("*"), None), (last, 300), (tmp_path, 300)):
+        assert open_checkpoint(source, num_classes=count, **options).num_classes == 300
 
 
 def test_the_saves_of_a_fork_on_one_gpu_are_not_joined(tmp_path):
@@ -153,28 +150,8 @@ def test_shards_beside_one_backbone_are_joined(tmp_path, name):
             saved = whole_model(epoch) | {"fc": {"weight": rows * epoch}, "epoch": epoch}
             saved["backbone"]["2.running_mean"] += rank
             torch.save(saved, tmp_path / name.format(rank=rank, epoch=epoch))
-    found = tensors(tmp_path / name.format(rank=1, epoch=2), key="fc.weight", class_axis=0)
+    found = tensors(tmp_path / name.format(rank="*", epoch=2), key="fc.weight", class_axis=0)
     assert_equal(found["weight"], 2 * WHOLE.numpy())
-
-
-@allow(OTHER_TENSORS)
-def test_the_class_count_decides_where_the_files_do_not(tmp_path):
-    for number, rows in enumerate(WHOLE.split(50)):
-        torch.save({"a.weight": rows, "b.weight": rows[:7]}, tmp_path / f"{number}.pt")
-    options = {"key": "a.weight", "class_axis": 0}
-    with pytest.raises(PyshardError, match=r"may each hold a whole model.*--num-classes"):
-        open_checkpoint(tmp_path / "1.pt", **options)
-    for count in (50, 100):
-        found = tensors(tmp_path / "1.pt", num_classes=count, **options)
-        assert_equal(found["weight"], WHOLE[-count:].numpy())
-
-
-@allow(OTHER_TENSORS)
-def test_a_list_of_whole_models_is_questioned(tmp_path):
-    for epoch in range(2):
-        torch.save(whole_model(epoch), tmp_path / f"model_{epoch}.pt")
-    with pytest.warns(PyshardWarning, match="list of just one"):
-        open_checkpoint(list(tmp_path.iterdir()), key="fc.weight", class_axis=0)
 
 
 @pytest.mark.parametrize("option", [{"key": "weight"}, {"class_axis": 1}, {"prefix": "latest"}])
@@ -183,50 +160,31 @@ def test_an_option_that_does_not_apply_is_named(tmp_path, option):
         assert_equal(tensors(write_fork(tmp_path), **option), EXPECTED)
 
 
-UNRELATED = {
-    "loss_{}.npy": lambda n: np.ones(5),
-    "features_rank{}.npy": lambda n: np.full((50, 8), n, np.float32),
-    "confusion_{}.npy": lambda n: np.full((6, 6), n, np.float32),
-    "model_{}.pt": lambda n: network(seed=n).state_dict(),
-    "copy_{}.pt": lambda n: network().state_dict(),
-    "rng_state_{}.pth": lambda n: torch.get_rng_state(),
-    "metrics_{}.pt": lambda n: {"accuracy": n},
-}
-
-
-@pytest.mark.parametrize("shape", [None, (100, 8)])
-def test_unrelated_files_are_no_checkpoint(tmp_path, shape):
-    for number in range(2):
-        for name, make in UNRELATED.items():
-            path = tmp_path / name.format(number)
-            np.save(path, make(number)) if name.endswith("npy") else torch.save(make(number), path)
-        (tmp_path / f"train_{number}.log").write_text("loss 3.2")
-        (tmp_path / f"notes_{number}.pt").touch()
-    assert is_absent(locate(tmp_path, "path"), shape)
-
-
-@pytest.mark.parametrize("name", ["fc_{}.npy", "w_rank{}.npy", "{}.npy"])
-def test_damaged_plain_shards_are_not_absent(tmp_path, name):
-    for rank, rows in enumerate(WHOLE.split(25)):
-        np.save(tmp_path / name.format(rank), rows.numpy())
-    (tmp_path / name.format(0)).write_bytes(b"\x93NUMPY")
-    (tmp_path / name.format(2)).unlink()
-    assert not is_absent(locate(tmp_path, "path"), (100, 8))
-
-
-def test_shards_beside_a_backbone_are_not_absent(tmp_path):
-    for rank, rows in enumerate(centres(10).split(5)):
-        torch.save(whole_model(0) | {"fc": {"weight": rows}}, tmp_path / f"model_{rank}.pt")
+@pytest.mark.parametrize("name", ["emb_0.npy", "0.pt", "last.ckpt", "weights.safetensors"])
+def test_a_folder_with_any_file_of_tensors_is_not_absent(tmp_path, name):
+    (tmp_path / "train_0.log").write_text("loss 3.2")
+    assert is_absent(locate(tmp_path, "path"))
+    (tmp_path / name).touch()
     assert not is_absent(locate(tmp_path, "path"))
+    with pytest.raises(PyshardError):
+        load_training_state(tmp_path, {"head": PartialFC(8, 100)}, missing_ok=True)
 
 
-def test_a_fork_and_plain_shards_in_one_folder_need_a_choice(tmp_path):
+def test_a_fork_with_the_epoch_in_its_names_opens_by_any_of_its_files(tmp_path):
+    for epoch in (1, 2):
+        name = f"rank{{}}_epoch{epoch}.pt"
+        write_fork(tmp_path, name=name, change=lambda saved, *_, n=epoch: saved.update(epoch=n))
+    assert_equal(tensors(tmp_path / "rank1_epoch2.pt"), EXPECTED)
+    with pytest.raises(PyshardError, match="several checkpoints"):
+        open_checkpoint(tmp_path)
+
+
+def test_a_fork_and_plain_shards_in_one_folder_are_told_apart(tmp_path):
     write_fork(tmp_path, name="ckpt_{}.pt")
     for rank, rows in enumerate(centres(9).split(5)):
         np.save(tmp_path / f"fc_{rank}.npy", rows.numpy())
-    with pytest.raises(PyshardError, match="several checkpoints"):
-        open_checkpoint(tmp_path)
-    assert open_checkpoint(tmp_path, prefix="fc_").num_classes == 9
+    assert open_checkpoint(tmp_path).num_classes == 100
+    assert open_checkpoint(tmp_path, prefix="fc_*.npy").num_classes == 9
     assert open_checkpoint(tmp_path, prefix="ckpt_").num_classes == 100
 
 
@@ -243,15 +201,6 @@ def test_a_damaged_fork_or_dcp_folder_is_not_absent(tmp_path):
         open_checkpoint(tmp_path / "dcp")
 
 
-def test_per_class_files_beside_a_trainers_are_named(tmp_path):
-    write_fork(tmp_path)
-    for rank in range(4):
-        torch.save(torch.ones(25, 8), tmp_path / f"prototypes_{rank}.pt")
-        torch.save(torch.ones(7, 8), tmp_path / f"features_{rank}.pt")
-    with pytest.warns(PyshardWarning, match=r"left out: prototypes_\*\.pt\. "):
-        open_checkpoint(tmp_path)
-
-
 @allow(OTHER_TENSORS)
 def test_a_wrapped_head_is_not_called_damaged(tmp_path):
     for rank, rows in enumerate(WHOLE.split(50)):
@@ -260,5 +209,5 @@ def test_a_wrapped_head_is_not_called_damaged(tmp_path):
     key = "state_dict_softmax_fc.module.weight"
     with pytest.raises(PyshardError, match=f"pt has no 'weight' .* To read '{key}'"):
         open_checkpoint(tmp_path)
-    found = tensors(tmp_path, format="plain", key=key, class_axis=0)
+    found = tensors(tmp_path, format="plain", key=key, class_axis=0, num_classes=100)
     assert_equal(found["weight"], WHOLE.numpy())

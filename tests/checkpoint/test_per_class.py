@@ -1,4 +1,6 @@
-"""Every tensor that is as long as the classes or a shard moves with its classes, or is named."""
+"""A tensor that is as long as the classes or a shard has to be declared per class, or shared."""
+
+from itertools import chain
 
 import pytest
 import torch
@@ -35,6 +37,9 @@ def add_buffers(saved, backbone, weight, rows):
     }
 
 
+BUFFERS = ("times_seen", "is_noisy", "queue")
+
+
 def reversal(classes):
     return list(range(classes))[::-1]
 
@@ -43,7 +48,9 @@ def reversal(classes):
 @pytest.mark.parametrize("through", ["arcface-torch", "pyshard", "dcp"])
 @allow("head's buffers are left out")
 def test_a_heads_buffers_are_resharded(tmp_path, classes, through):
-    old = write_fork(tmp_path / "old", classes, change=add_buffers)
+    old = open_checkpoint(
+        write_fork(tmp_path / "old", classes, change=add_buffers), per_class=BUFFERS
+    )
     convert(old, tmp_path / "between", format=through, world_size=3, dtype="float16")
     between = open_checkpoint(tmp_path / "between")
     assert_equal(between.read("buffer.times_seen"), torch.arange(classes).numpy() + 2**40)
@@ -61,7 +68,7 @@ def test_a_heads_buffers_are_resharded(tmp_path, classes, through):
 
 @allow(ANY)
 def test_a_buffer_is_merged_or_named_where_it_has_no_place(tmp_path):
-    old = write_fork(tmp_path / "old", change=add_buffers)
+    old = open_checkpoint(write_fork(tmp_path / "old", change=add_buffers), per_class=BUFFERS)
     merge(old, tmp_path / "head.npz")
     assert_equal(tensors(tmp_path / "head.npz"), tensors(old))
     with pytest.warns(PyshardWarning, match=r"no place for .*buffer\.times_seen"):
@@ -73,7 +80,7 @@ def test_the_buffers_in_a_heads_own_file_are_resharded(tmp_path):
     for rank, rows in enumerate(torch.arange(30).split(10)):
         layer = {"weight": centres(30)[rows], "seen": rows, "scale": torch.tensor(64.0)}
         torch.save(layer, tmp_path / "old" / f"softmax_fc_gpu_{rank}.pt")
-    convert(tmp_path / "old", tmp_path / "new", world_size=2)
+    convert(open_checkpoint(tmp_path / "old", per_class="seen"), tmp_path / "new", world_size=2)
     last = torch.load(tmp_path / "new" / "softmax_fc_gpu_1.pt")
     assert (last["seen"].tolist(), last["scale"]) == (list(range(15, 30)), 64)
 
@@ -89,8 +96,14 @@ def test_the_centres_own_optimizer_is_remapped(tmp_path, hidden, is_listed):
 
     old = write_fork(tmp_path / "old", hidden=hidden, change=change)
     assert_equal(tensors(old)["momentum"], 2 * centres(100).numpy())
-    remap(old, tmp_path / "ours", reversal(100), format="pyshard")
-    convert(tmp_path / "ours", tmp_path / "new", format="arcface-torch", world_size=2)
+    shared = "state_optimizer.0.*"  # A layer as wide as a shard has state there.
+    remap(open_checkpoint(old, shared=shared), tmp_path / "ours", reversal(100), format="pyshard")
+    convert(
+        open_checkpoint(tmp_path / "ours", shared=shared),
+        tmp_path / "new",
+        format="arcface-torch",
+        world_size=2,
+    )
     for saved, rows in zip(
         load_ranks(tmp_path / "new"), centres(100).flip(0).split(50), strict=True
     ):
@@ -104,9 +117,9 @@ def test_a_second_optimizer_and_an_average_of_the_centres_follow_them(tmp_path):
         saved["second"] = stepped([[weight]], torch.optim.Adam).state_dict()
         saved["ema"] = {"backbone": backbone.state_dict(), "centres": 3 * weight.detach()}
 
-    remap(
-        write_fork(tmp_path / "old", change=change), tmp_path / "new", reversal(100), world_size=1
-    )
+    old = write_fork(tmp_path / "old", change=change)
+    source = open_checkpoint(old, per_class=["second.*", "ema.centres"])
+    remap(source, tmp_path / "new", reversal(100), world_size=1)
     (saved,), expected = load_ranks(tmp_path / "new"), centres(100).flip(0)
     assert torch.equal(saved["ema"]["centres"], 3 * expected)
     torch.testing.assert_close(saved["second"]["state"][0]["exp_avg"], 0.2 * expected)
@@ -115,7 +128,7 @@ def test_a_second_optimizer_and_an_average_of_the_centres_follow_them(tmp_path):
 STRAYS = {
     "counts": lambda saved: saved.update(counts=torch.ones(25)),
     "stats.prior": lambda saved: saved.update(stats={"prior": torch.ones(100).numpy()}),
-    "head.margins": lambda saved: saved["state_dict_softmax_fc"].update(margins=torch.ones(100)),
+    "margins": lambda saved: saved["state_dict_softmax_fc"].update(margins=torch.ones(100)),
     "model.aux.weight": lambda saved: saved["state_dict_backbone"].update(
         {"aux.weight": torch.ones(100, 8)}
     ),
@@ -130,18 +143,34 @@ OPERATIONS = {
 
 @pytest.mark.parametrize("operation", OPERATIONS)
 @pytest.mark.parametrize("stray", STRAYS)
-def test_what_is_not_moved_is_named(tmp_path, stray, operation):
+def test_what_would_be_left_behind_has_to_be_declared(tmp_path, stray, operation):
     old = write_fork(tmp_path / "old", hidden=25, change=lambda saved, *_: STRAYS[stray](saved))
-    with pytest.warns(PyshardWarning, match=rf"with the centres: {stray} \[[\d, ]+\]\. If"):
-        OPERATIONS[operation](old, tmp_path / "new")
-    convert(old, tmp_path / "copy")  # Nothing changes, so nothing is said.
+    # A tensor for all the classes stays right for as long as they stay the same.
+    if operation == "remap" or stray == "counts":
+        with pytest.raises(PyshardError, match=rf"class: {stray} \[[\d, ]+\]\. .*--shared"):
+            OPERATIONS[operation](old, tmp_path / "new")
+        assert [path.name for path in tmp_path.iterdir()] == ["old"]
+        convert(old, tmp_path / "copy")  # Nothing changes, so nothing is asked.
+        old = open_checkpoint(old, shared=stray)
+    OPERATIONS[operation](old, tmp_path / "new")
 
 
-def test_a_stray_in_a_file_that_is_copied_is_named(tmp_path):
+def test_the_commands_take_the_declarations(run, tmp_path):
+    def change(saved, backbone, weight, rows):
+        saved |= {"counts": rows, "noise": torch.ones(25)}
+
+    write_fork(tmp_path / "old", change=change)
+    assert run("reshard old new --world-size 2 --per-class counts")[0] == 1
+    assert run("reshard old new --world-size 2 --per-class counts --shared noi*")[0] == 0
+    last = load_ranks(tmp_path / "new")[1]
+    assert (last["counts"].tolist(), len(last["noise"])) == (list(range(50, 100)), 25)
+
+
+def test_a_declared_tensor_that_cannot_be_moved_is_refused(tmp_path):
     old = write_fork(tmp_path / "old")
     torch.save({**network().state_dict(), "prior": torch.ones(100)}, old / "model.pt")
-    with pytest.warns(PyshardWarning, match=r"model\.pt\.prior \[100\]"):
-        convert(old, tmp_path / "new", world_size=2)
+    with pytest.raises(PyshardError, match=r"cannot move model\.pt\.prior"):
+        remap(open_checkpoint(old, per_class="*prior"), tmp_path / "new", reversal(100))
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
@@ -149,10 +178,11 @@ def test_a_stray_in_a_file_that_is_copied_is_named(tmp_path):
 def test_a_backbone_as_wide_as_a_shard_raises_no_alarm(tmp_path, operation, hidden):
     def change(saved, backbone, weight, rows):
         saved["ema"] = network(hidden, seed=1).state_dict()
-        saved["rng"] = torch.zeros(25)
 
     old = write_fork(tmp_path / "old", hidden=hidden, change=change)
     torch.save(network(hidden).state_dict(), old / "model.pt")
+    if (operation, hidden) == ("remap", 100):  # Such a layer could be a second classifier.
+        old = open_checkpoint(old, shared="model.*")
     OPERATIONS[operation](old, tmp_path / "new")
 
 
@@ -177,8 +207,18 @@ def test_dcp_momentum_follows_its_classes(tmp_path, style, groups, hidden):
     expected = {name: value.clone() for name, value in model.state_dict().items()}
     expected |= {name: value.flip(0) for name, value in expected.items() if "head" in name}
 
-    remap(tmp_path / "old", tmp_path / "new", reversal(30), world_size=3)
-    assert open_checkpoint(tmp_path / "new").tensors == open_checkpoint(tmp_path / "old").tensors
+    per_class = ["seen"]
+    if style == "by index":  # An index does not say whose state it is.
+        places = {id(each): n for n, each in enumerate(chain(*parameters))}
+        own = head.parameters() if hidden == 30 else [head.bias]
+        per_class += [f"optimizer.state.{places[id(each)]}.*" for each in own]
+        with pytest.raises(PyshardError, match="--per-class"):
+            remap(
+                open_checkpoint(tmp_path / "old", per_class="seen"), tmp_path / "new", reversal(30)
+            )
+    shared = ["model.*", "*optimizer.*"] if hidden == 30 else []
+    old = open_checkpoint(tmp_path / "old", per_class=per_class, shared=shared)
+    remap(old, tmp_path / "new", reversal(30), world_size=3)
     dcp.load(dcp_state(model, optimizer, style), checkpoint_id=tmp_path / "new")
     torch.testing.assert_close(dict(model.state_dict()), expected, rtol=0, atol=0)
     for parameter in model.parameters():
@@ -200,16 +240,14 @@ def test_the_step_and_settings_come_with_dcp_state(tmp_path, style):
     torch.testing.assert_close(saved["state"][group["params"][0]], expected, rtol=0, atol=0)
 
 
-def test_dcp_state_that_may_be_a_second_heads_is_named_and_left(tmp_path):
+def test_dcp_state_that_may_be_a_second_heads_has_to_be_declared(tmp_path):
     heads = {name: nn.Linear(8, 30, bias=False) for name in ("first", "second")}
     model = nn.ModuleDict({"backbone": network(), **heads})
     groups = [[model.second.weight], [*model.backbone.parameters()], [model.first.weight]]
     dcp.save(dcp_state(model, stepped(groups), "by index"), checkpoint_id=tmp_path / "old")
     source = open_checkpoint(tmp_path / "old", head="first")
     assert list(source.tensors) == ["weight"]
-    with pytest.warns(
-        PyshardWarning, match=r"state\.0\.momentum_buffer.*state\.9\.momentum_buffer"
-    ):
+    with pytest.raises(PyshardError, match=r"state\.0\.momentum_buffer.*state\.9\.momentum_buffer"):
         remap(source, tmp_path / "new", reversal(30))
 
 

@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from numpy.testing import assert_equal
 
 import pyshard
 from benchmarks.runs import write_arcface_torch
-from pyshard import PyshardError, PyshardWarning, open_checkpoint
+from pyshard import PyshardError, open_checkpoint
 from tests.checkpoint.cases import NAMES, tensors
 from tests.notices import OTHER_TENSORS, SAMPLED_STATE, STATE_OF_RANK_0, allow
 
@@ -47,8 +48,7 @@ def test_the_backbone_is_what_torch_loads(cases):
 
 @pytest.mark.parametrize("name", ["torch_v1_sgd_sampled", "torch1_v1_adamw_sampled", "cvlface"])
 def test_state_that_cannot_be_carried_is_named(cases, name):
-    with pytest.warns(PyshardWarning, match="sampled rows|rank 0 only"):
-        cases[name].open()
+    assert re.search("sampled rows|rank 0 only", str(pyshard.verify(cases[name].open())))
 
 
 @pytest.mark.parametrize("name", ["torch_v2_sgd", "paddle3_dynamic"])
@@ -92,11 +92,16 @@ SAVERS = {
 def test_plain_shards_are_joined_in_numeric_order(tmp_path, suffix, axis):
     for rank, shard in enumerate(np.array_split(WHOLE, 12)):
         SAVERS[suffix](shard.T if axis else shard, tmp_path / f"v2_part{rank}{suffix}")
-    for source in (tmp_path, sorted(tmp_path.iterdir()), tmp_path / f"v2_part3{suffix}"):
+    pattern = tmp_path / f"v2_part*{suffix}"
+    for source in (pattern, sorted(tmp_path.iterdir())):
         assert_equal(tensors(source), {"weight": WHOLE})
+    for source in (tmp_path, tmp_path / f"v2_part3{suffix}"):
+        with pytest.raises(PyshardError, match="--num-classes"):
+            open_checkpoint(source)
+        assert_equal(tensors(source, num_classes=len(WHOLE)), {"weight": WHOLE})
     (tmp_path / f"v2_part5{suffix}").unlink()
     with pytest.raises(PyshardError, match="numbered 5 is missing"):
-        open_checkpoint(tmp_path)
+        open_checkpoint(pattern)
 
 
 @allow(OTHER_TENSORS)

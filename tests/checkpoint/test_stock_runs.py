@@ -9,7 +9,7 @@ import pytest
 import torch
 from numpy.testing import assert_equal
 
-from pyshard import PyshardWarning, convert, open_checkpoint, remap
+from pyshard import PyshardError, PyshardWarning, convert, open_checkpoint, remap
 from pyshard.checkpoint.containers.paddle_file import NAME_TABLE
 from pyshard.checkpoint.formats import cvlface, plsc, tface
 from pyshard.checkpoint.formats.common import fused
@@ -151,8 +151,10 @@ def test_fused_state_that_cannot_be_located_is_named_and_dropped(run, tmp_path, 
     folder, expected = run("plsc_1")
     params = unpickled(folder / "latest.pdparams")
     (folder / "latest.pdparams").write_bytes(pickle.dumps({first: np.ones(5, "f")} | params, 4))
-    with pytest.warns(PyshardWarning, match="somewhere in fused_param_0"):
+    with pytest.raises(PyshardError, match=r"somewhere in fused_param_0.*strict=False"):
         remap(folder, tmp_path / "new", REVERSED, world_size=2)
+    with pytest.warns(PyshardWarning, match="somewhere in fused_param_0"):
+        remap(folder, tmp_path / "new", REVERSED, world_size=2, strict=False)
     assert unpickled(tmp_path / "new" / "latest.pdopt")["state"] == {}
     (group,) = unpickled(tmp_path / "new" / "latest_rank1.pdopt")["param_groups"]
     assert group["params"] == ["partialfc@dist@rank@00001.w"]
@@ -167,7 +169,7 @@ def test_a_plsc_forks_entries_move_with_their_classes(run, tmp_path):
         return saved | {"head.scale": SHARDS[rank].astype("f"), "head.t": np.float32([rank])}
 
     edit_plsc(folder, change)
-    remap(folder, tmp_path / "new", REVERSED, world_size=2)
+    remap(open_checkpoint(folder, per_class="scale"), tmp_path / "new", REVERSED, world_size=2)
     ranks = [unpickled(tmp_path / "new" / f"latest_rank{rank}.pdparams") for rank in range(2)]
     assert_equal(np.concatenate([rank["head.scale"] for rank in ranks]), REVERSED)
     assert [rank["head.t"] for rank in ranks] == [0, 1]
@@ -198,7 +200,12 @@ def test_a_tface_forks_tensors_move_with_their_classes(run, tmp_path):
         return saved | {"epoch": 7, "margin": {"batch_mean": torch.tensor([20.0 + rank])}}
 
     edit_torch(folder, "HEAD*", change)
-    remap(folder, tmp_path / "new", REVERSED, world_size=2)
+    remap(
+        open_checkpoint(folder, per_class=["seen", "average", "rows"]),
+        tmp_path / "new",
+        REVERSED,
+        world_size=2,
+    )
     ranks = torch_ranks(tmp_path / "new", "HEAD*")
     layers = [next(iter(rank.values())) for rank in ranks]
     assert_equal(torch.cat([layer["seen"] for layer in layers]).numpy(), REVERSED)
@@ -212,7 +219,7 @@ def test_a_tface_forks_tensors_move_with_their_classes(run, tmp_path):
 def test_momentum_beside_a_bare_tface_head_is_no_second_head(run, tmp_path):
     folder, expected = run("tface_3")
     edit_torch(folder, "HEAD*", lambda saved, _: saved | {"weight_mom": 2 * sum(saved.values())})
-    remap(folder, tmp_path / "new", REVERSED, world_size=2)
+    remap(open_checkpoint(folder, per_class="*_mom"), tmp_path / "new", REVERSED, world_size=2)
     momentum = torch.hstack([rank["weight_mom"] for rank in torch_ranks(tmp_path / "new", "HEAD*")])
     assert_equal(momentum.numpy().T, 2 * expected["weight"][::-1])
 
@@ -220,26 +227,33 @@ def test_momentum_beside_a_bare_tface_head_is_no_second_head(run, tmp_path):
 def test_a_tensor_for_all_classes_stays_whole_and_is_remapped(run, tmp_path):
     folder, _ = run("tface_3")
     edit_torch(folder, "HEAD*", lambda saved, _: saved | {"prior": torch.arange(103.0)})
+    source = open_checkpoint(folder, per_class="prior")
     with pytest.warns(PyshardWarning, match="own prior for all the classes"):
-        remap(folder, tmp_path / "new", REVERSED, world_size=2)
+        remap(source, tmp_path / "new", REVERSED, world_size=2, strict=False)
     for rank in torch_ranks(tmp_path / "new", "HEAD*"):
         assert_equal(rank["prior"].numpy(), REVERSED)
 
 
-def test_a_long_tensor_that_cannot_move_is_named_and_dropped(run, tmp_path):
+def test_a_long_tensor_that_cannot_move_is_refused(run, tmp_path):
     folder, _ = run("tface_3")
     edit_torch(folder, "HEAD*", lambda saved, r: saved | {"bank": torch.ones(2, len(SHARDS[r]), 8)})
-    with pytest.warns(PyshardWarning, match="bank is as long as a shard"):
+    with pytest.raises(PyshardError, match=r"bank \[2, 35, 8\]"):
         convert(folder, tmp_path / "new", world_size=2)
-    assert not any("bank" in rank for rank in torch_ranks(tmp_path / "new", "HEAD*"))
+    with pytest.raises(PyshardError, match="bank is declared per class, but"):
+        open_checkpoint(folder, per_class="bank")
 
 
-def test_a_vector_that_may_fit_by_chance_is_named_and_kept(tmp_path):
+@allow(RANKS_DIFFER)
+def test_a_vector_that_fits_by_chance_is_kept_once_it_is_declared(tmp_path):
+    (old := tmp_path / "old").mkdir()
     for rank in range(2):
         layer = {"kernel": torch.randn(8, 8), "mean": torch.arange(8.0)}
-        torch.save({"faces": layer}, tmp_path / f"HEAD_Epoch_1_Split_{rank}_checkpoint.pth")
-    with pytest.warns(PyshardWarning, match=r"faces\.mean may have an entry for each class"):
-        assert list(open_checkpoint(tmp_path).tensors) == ["weight"]
+        torch.save({"faces": layer}, old / f"HEAD_Epoch_1_Split_{rank}_checkpoint.pth")
+    with pytest.raises(PyshardError, match=r"mean \[8\]"):
+        convert(old, tmp_path / "new", world_size=4)
+    convert(open_checkpoint(old, shared="mean"), tmp_path / "new", world_size=4)
+    for rank in torch_ranks(tmp_path / "new", "HEAD*"):
+        assert torch.equal(rank["faces"]["mean"], torch.arange(8.0))
 
 
 def test_tface_centres_under_another_name_are_asked_for(run, tmp_path):
@@ -277,7 +291,8 @@ def test_a_cvlface_fork_keeps_its_buffers_and_their_keys(run, tmp_path, module):
         return saved | {"partial_fc.seen": torch.arange(35 * rank, 35 * rank + 35)}
 
     edit_torch(folder, "classifier*.pt", change)
-    remap(folder, tmp_path / "new", REVERSED, world_size=2)
+    source = open_checkpoint(folder, per_class="seen")
+    remap(source, tmp_path / "new", REVERSED, world_size=2)
     old, new = (torch_ranks(each, "classifier*.pt") for each in (folder, tmp_path / "new"))
     assert new[1].keys() == old[1].keys()
     assert new[1][f"{module}batch_mean"] == old[1][f"{module}batch_mean"]
@@ -285,7 +300,7 @@ def test_a_cvlface_fork_keeps_its_buffers_and_their_keys(run, tmp_path, module):
 
     template, _ = run("cvlface_frozen_3")
     with pytest.warns(PyshardWarning):
-        convert(folder, tmp_path / "stock", template=template)
+        convert(source, tmp_path / "stock", template=template)
     stock = torch.load(tmp_path / "stock" / "classifier_rank0.pt")
     assert stock["partial_fc.batch_mean"] == old[0][f"{module}batch_mean"]
 

@@ -15,10 +15,12 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.testing import assert_close
 
+import pyshard
 from pyshard import Partition, PyshardWarning, convert, remap
 from tests.checkpoint.arcface_trainer import backbone, optimizer_for, resume_and_step
 from tests.checkpoint.cases import said
 from tests.notices import (
+    ANY,
     BUFFERS,
     DIVIDED_GRADIENT,
     GUESSED_SETTINGS,
@@ -261,3 +263,10 @@ def test_cvlface_gets_random_padding_and_its_new_class_count(cases, tmp_path):
         case.path / "config.yaml"
     ).read_text().replace("103", "107")
     assert 8 not in torch.load(tmp_path / "optimizer.pt")["state"]
+
+
+@allow(ANY)
+def test_the_gpus_per_node_are_asked_for_beyond_one_node(cases, tmp_path):
+    with pytest.raises(pyshard.PyshardError, match="--gpus-per-node"):
+        convert(cases["torch_v2_sgd"].path, tmp_path, format="arcface-torch-2021", world_size=16)
+    assert not list(tmp_path.iterdir())

@@ -14,7 +14,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from pyshard import PyshardWarning, convert, open_checkpoint, remap
+from pyshard import PyshardError, convert, open_checkpoint, remap
 from pyshard.checkpoint.formats.common import fused
 from pyshard.errors import CheckpointError
 from pyshard.models import create_module, load_backbone
@@ -218,7 +218,7 @@ def test_state_beyond_one_buffer_is_split_as_paddle_splits_it(small_run, tmp_pat
 
     monkeypatch.undo()
     assert "how the optimizer's state is fused" in messages(
-        tmp_path / "plsc", tmp_path / "unsure", format="arcface-torch"
+        tmp_path / "plsc", tmp_path / "unsure", format="arcface-torch", strict=False
     )
     assert len(rank_0(tmp_path / "unsure")["state_optimizer"]["state"]) == 1
 
@@ -287,10 +287,12 @@ def test_plsc_follows_arcface_torchs_schedule(tmp_path, warmup, step):
     assert all(back[name] == pytest.approx(value) for name, value in state.items())
 
 
-def test_a_schedule_that_cannot_be_carried_is_said_to_stay_constant(tmp_path):
+def test_a_schedule_that_cannot_be_carried_stays_constant_only_if_allowed(tmp_path):
     state = {"milestones": [5], "gamma": 0.1, "last_epoch": 3, "base_lrs": [0.05, 0.05]}
     source = write_arcface_torch(tmp_path / "run", small_mbf(), state_lr_scheduler=state)
-    assert "it will stay at the rate 0.0425" in messages(source, tmp_path / "plsc", format="plsc")
+    with pytest.raises(PyshardError, match=r"stays at the rate 0\.0425 for good.*--no-strict"):
+        messages(source, tmp_path / "plsc", format="plsc")
+    assert "stays at" in messages(source, tmp_path / "plsc", format="plsc", strict=False)
     (group,) = unpickled(tmp_path / "plsc" / "latest.pdopt")["param_groups"]
     assert group["lr"] == pytest.approx(0.0425)
 
@@ -395,7 +397,9 @@ def test_an_optimizer_in_another_order_is_not_guessed_at(tmp_path):
         return [{"params": others}, {"params": vectors, "weight_decay": 0}, {"params": [weight]}]
 
     source = write_arcface_torch(tmp_path / "run", small_mbf(), groups=groups)
-    said = messages(source, tmp_path / "new", format="plsc")
+    with pytest.raises(PyshardError, match="not in the order of the backbone"):
+        messages(source, tmp_path / "new", format="plsc")
+    said = messages(source, tmp_path / "new", format="plsc", strict=False)
     assert "not in the order of the backbone" in said
     assert "groups become one" in said
     state = unpickled(tmp_path / "new" / "latest.pdopt")["state"]
@@ -441,11 +445,12 @@ def test_inspect_names_the_network_in_a_file_with_no_head(run, full_run, tmp_pat
     assert json.loads(run("inspect latest.pdparams --json")[1])["heads"] == {}
     assert run("inspect latest.pdparams --key centres")[0] == 1
     torch.save({"a": torch.ones(3, 4), "b": torch.ones(3, 4)}, tmp_path / "other.pt")
-    assert "--key" in run("inspect other.pt")[2]
+    status, output, _ = run("inspect other.pt")
+    assert (status, "a backbone alone" in output, "--key" in output) == (0, True, True)
 
 
 def test_naming_the_exported_backbone_does_not_pass_for_choosing_it(cases):
-    with pytest.warns(PyshardWarning, match="whatever model.pt holds"):
+    with pytest.raises(PyshardError, match=r"model\.pt holds fc\.weight.*--key"):
         open_checkpoint(cases["torch_v2_sgd"].path / "model.pt")
 
 

@@ -247,11 +247,11 @@ class ArcfaceTorch(WritableFormat):
         comparison = _compare(files, first, parse)
 
         tensors = comparison.tensors
-        lost = []
+        left_out = []
         if first.is_first_generation and any(map(_has_sampled_state, tensors)):
             kept = [name for name in first.tensors if name == "weight" or is_extra(name)]
             names = listed(name for name in first.tensors if name not in kept)
-            lost.append(
+            left_out.append(
                 f"The head's optimizer state ({names}) covers only the last sampled rows, and the "
                 "files do not say which. It is left out; the trainer discards it too."
             )
@@ -280,7 +280,7 @@ class ArcfaceTorch(WritableFormat):
             record=None if fork == _Fork() else fork,
             per_rank=per_rank,
             next_file=series.name(len(files)) if series else None,
-            lost=lost,
+            left_out=left_out,
         )
 
     def write(self, contents: Contents, sink: Sink, options: WriteOptions) -> None:

@@ -134,7 +134,7 @@ class _Optimizer(NamedTuple):
     tree: Any
     # With its place and settings in the optimizer.
     head: Head
-    lost: list[str]
+    left_out: list[str]
 
 
 def _read_optimizer(folder: Folder, head: Head, ranks: _Ranks, model: Any) -> _Optimizer:
@@ -155,7 +155,7 @@ def _read_optimizer(folder: Folder, head: Head, ranks: _Ranks, model: Any) -> _O
         optimizer = optimizer.without_entries([parameter, *per_class])
         tensors = {our_name(checked(name, str)): array for name, array in state.per_class.items()}
 
-    lost = []
+    left_out = []
     head = replace(head, parameter=parameter, settings=state.settings)
     is_whole = len(ranks.weights) == 1 and all(each.shape == shape for each in tensors.values())
     if tensors and is_whole:
@@ -164,16 +164,16 @@ def _read_optimizer(folder: Folder, head: Head, ranks: _Ranks, model: Any) -> _O
         joined = shards.join(found | {"weight": ranks.weights})
         head = replace(head, tensors=joined.tensors | head.tensors, step=state.step)
     elif tensors or state.others:
-        lost.append(
+        left_out.append(
             f"{_OPTIMIZER} has the head's optimizer state for rank 0 only. It is left out, and "
             "starts again from zero."
         )
     if per_class:
-        lost.append(
+        left_out.append(
             f"The state of the head's other parameters in {_OPTIMIZER} ({listed(per_class)}) is "
             "left out, and starts again from zero."
         )
-    return _Optimizer(optimizer.tree, head, lost)
+    return _Optimizer(optimizer.tree, head, left_out)
 
 
 def _optimizer_tree(contents: Contents) -> Any:
@@ -263,7 +263,8 @@ class Cvlface(WritableFormat):
             state=state,
             record=record,
             per_rank=per_rank,
-            lost=found.lost + optimizer.lost,
+            lost=found.lost,
+            left_out=optimizer.left_out,
         )
 
     def write(self, contents: Contents, sink: Sink, options: WriteOptions) -> None:

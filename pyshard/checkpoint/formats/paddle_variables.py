@@ -191,9 +191,9 @@ class _Variables(WritableFormat):
         head = replace(head, convention=self._convention(record, head.tensors["weight"].dtype))
         shards.require_rule(head, found["weight"], Partition.ceil, options.num_classes)
         _require_sizes(folder, sizes, head, series["weight"])
-        lost = []
+        left_out = []
         if _MASTER_WEIGHTS in self._shared(folder):
-            lost.append(
+            left_out.append(
                 f"{_MASTER_WEIGHTS} holds the float32 master weights of rank 0 only. It is left "
                 "out."
             )
@@ -203,7 +203,7 @@ class _Variables(WritableFormat):
             state={"model": self._read_backbone(folder) or None},
             record=record,
             next_file=None if any(sizes) else series["weight"].name(world_size),
-            lost=lost,
+            left_out=left_out,
         )
 
     def _read_backbone(self, folder: Folder) -> dict[str, LazyArray]:

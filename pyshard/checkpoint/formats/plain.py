@@ -138,8 +138,8 @@ class Plain(Format):
         tensors = []
         for rank, own in zip(ranks, paths, strict=True):
             # A neighbour that fits on only some ranks does so by chance.
-            names = [name for name in own if name in everywhere or own[name] == name]
-            tensors.append({name: Shard(rank.file, rank.arrays.get(own[name])) for name in names})
+            kept = [name for name in own if name in everywhere or own[name] == name]
+            tensors.append({name: Shard(rank.file, rank.arrays.get(own[name])) for name in kept})
         head = shards.join(shards.collect(tensors), axis)
         if "exp_avg" in head.tensors:
             head = replace(head, step=step_count(ranks[0].step_beside(paths[0]["exp_avg"])))
@@ -151,12 +151,13 @@ class Plain(Format):
         others = {
             k: v for k, v in first.arrays.items() if k not in taken and id(v) not in in_backbone
         }
+        names = listed(keys.likeliest_first(others))
         return Reading(
             contents=contents,
             format=self.name,
             location=files[0].location.parent,
             files=files,
-            left_out=keys.likeliest_first(others),
+            left_out=[f"The files' other tensors are left out: {names}."] if others else [],
         )
 
 

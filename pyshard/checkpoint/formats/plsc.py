@@ -170,12 +170,12 @@ class Plsc(WritableFormat):
             settings=first.settings,
         )
 
-        lost = extras.lost + first.lost
+        left_out = []
         model = arrays(files.params)
         has_backbone_state = is_sharded and bool(files.optimizer.get("state"))
         if has_backbone_state and not folder.members(names.rank_optimizers):
             absent = names.rank_optimizers.name(0)
-            lost.append(f"There is no {absent}, so the head has no optimizer state.")
+            left_out.append(f"There is no {absent}, so the head has no optimizer state.")
         buffers = extras.buffers_by_rank
         per_rank = PerRank(
             read=lambda rank: RankState(buffers={DEFAULT_HEAD: buffers[rank % len(buffers)]}),
@@ -192,7 +192,8 @@ class Plsc(WritableFormat):
             record=record,
             per_rank=per_rank,
             next_file=None if is_whole else names.rank_params.name(len(files.ranks)),
-            lost=lost,
+            lost=extras.lost + first.lost,
+            left_out=left_out,
         )
 
     def _find_axis(self, weights: list[Shard], files: Files, options: ReadOptions) -> int:

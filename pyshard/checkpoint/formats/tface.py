@@ -211,8 +211,9 @@ class Tface(WritableFormat):
         if not isinstance(meta, dict):
             meta = {}
         state = {"model": model, "optimizer": meta.get("BACKBONE_OPT"), "epoch": meta.get("EPOCH")}
+        left_out = []
         if changed := _without_heads(meta, list(branches.values())):
-            lost.append(
+            left_out.append(
                 f"{_meta_file(prefix)} has rank 0's optimizer state for the heads, in "
                 f"{listed(changed)}. It is left out, and starts again from zero."
             )
@@ -241,6 +242,7 @@ class Tface(WritableFormat):
             per_rank=per_rank,
             next_file=_series(prefix).name(len(files)),
             lost=lost,
+            left_out=left_out,
         )
 
     def write(self, contents: Contents, sink: Sink, options: WriteOptions) -> None:

@@ -52,7 +52,9 @@ def summarise_weights(path: PathLike, question: str) -> dict[str, Any] | None:
         tree = containers.load(SourceFile(location))
         network, notes = _network(tree, location, lambda _: None)
         if network is None:
-            notes = [f"It may be a backbone alone, which pyshard does not recognise. {question}"]
+            notes = [
+                f"It may be a backbone alone, of a network that pyshard does not know. {question}"
+            ]
         if any(parts.state_dicts(parts.Part(tree))):
             return {"path": str(location), "heads": {}, "network": network, "notes": notes}
     return None

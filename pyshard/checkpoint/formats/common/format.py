@@ -101,6 +101,7 @@ class Format(ABC):
         per_rank: PerRank | None = None,
         next_file: str | None = None,
         lost: Sequence[str] = (),
+        left_out: Sequence[str] = (),
     ) -> Reading:
         """For the end of `read`. It adds the files and companions that went through `folder`."""
         leftovers = Leftovers(
@@ -124,6 +125,7 @@ class Format(ABC):
             files=folder.files,
             next_file=next_file,
             lost=lost,
+            left_out=left_out,
         )
 
 
