@@ -26,10 +26,11 @@ def test_remap_by_names_however_they_were_typed(run, cases, tmp_path, style):
     np.save("centres.npy", np.ones((1, 8)))
     status, out, _ = run(
         "remap {torch_v2_sgd} new --old-names old.txt --new-names new.txt --join same.csv "
-        "--new-centres centres.npy --label-map new/labels.txt"
+        "--new-centres centres.npy --label-map new/labels.txt --different-people"
     )
     assert status == 0
     assert "103 classes became 4: 2 kept, 99 dropped, 2 joined into 1, 1 added" in out
+    assert "The first added name is 'newcomer'" in out
     weight = cases["torch_v2_sgd"].expected["weight"]
     assert_equal(tensors("new")["weight"][:3], [weight[102], np.ones(8), weight[5]])
     assert np.loadtxt("new/labels.txt")[[0, 2, 5, 9, 102]].tolist() == [-1, 3, 2, 3, 0]
@@ -98,18 +99,17 @@ LAYOUTS = {
     "from 1": ("", "{name}\t{row}"),
     "aligned": ("", "{row:4}   {name}"),
     "padded index": ("", "{index:03}\t{name}"),
-    "enumerated": ("", "{row}. {name}"),
-    "colon": ("", "{name}: {index}"),
+    "bars": ("", "{row} | {name}"),
     "all quoted": ("", '"{name}","{index}",""'),
     "empty columns": ("", ";{name};;"),
-    "coloured": ("", "\x1b[01;34m{name}\x1b[0m"),
     "float index": ("", "{name};{index}.0"),
-    "formula": ("", '="{name}"'),
     "declared": ("sep=; / ", "{name};{index}"),
     "declared alone": ('"sep=,", / ', '"{name}"'),
     "header": ("Name / ", "{name}"),
     "title and header": ("Our staff / in May /  / class_id;identity / ", "{index};{name}"),
-    "title and index": ("Staff list / ", "{name} {index}"),
+    "two headers": ("Identities / in May / Full Name / ", "{name}"),
+    "ruled header": ("Name / ---- / ", "{name}"),
+    "declared colon": ("sep=: / ", "{name}: {index}"),
     "comment": ("# made by hand / ", "{name}"),
     "pandas": (",name / ", '{index},"{name}"'),
 }
@@ -125,36 +125,26 @@ def laid_out(names, layout):
 def test_a_layout_gives_the_clean_lists_result(remap, layout, which):
     old = laid_out(OLD, layout if "old" in which else None)
     new = laid_out(NEW, layout if "new" in which else None)
-    classes, errors = remap(BY_NAME, old=old, new=new)
-    assert classes == [2, None, 3, 0, 1]
-    assert errors == "" or (which == "new" and "is taken as a header" in errors)
+    assert remap(BY_NAME, old=old, new=new) == ([2, None, 3, 0, 1], "")
 
 
 @pytest.mark.parametrize(
     ("old", "new", "expected"),
     [
         ("007 / 7 / a / A", "A / 7 / 007 / a", [3, 1, 0, 2]),
-        ("007 / 7 / a / A", "7 / a / b", [1, 2, None]),
-        ("007 / b / c / d", "007 / 7", [0, None]),
-        ("p 0 / p 1 / p 2 / p 3", "p 9 / p 1 / p 0", [None, 1, 0]),
-        ("name 1 / name 2 / name 3 / name 4", "name 7 / name 1", [None, 0]),
-        ("ash 1 / elm 2 / fir 3 / oak 4", "oak 4 / elm 2", [3, 1]),
-        ("ash 1 / elm 2 / fir 3 / oak 4", "bay 9 / ash 1 / elm 2", [None, 0, 1]),
+        ("p 0 / p 1 / p 2 / p 3", "p 1 / p 0", [1, 0]),
+        ("name 1 / name 2 / name 3 / name 4", "name 4 / name 1", [3, 0]),
         ('"a 1" / "b 2" / "c 3" / "d 4"', '"b 2" / "a 1"', [1, 0]),
-        ("a / b / c / d", "new / a", [None, 0]),
-        ("a / b / name / d", "name / a", [2, 0]),
-        ("m.01_7f / 1 23 / 12-3 / d", "d / m.017_f / 12 3 / 3-12", [3, None, None, None]),
-        ("2021-03-04 / b / c / d", "b / 2021-04-03", [1, None]),
+        ("Ann Berg / Tom Lee / Al Wu / Bo Li", "Bo Li / Ann Berg", [3, 0]),
+        ("a / b / c / d", "name / bay / a / b / c / d", [None, 0, 1, 2, 3]),
         ("A B / A\xa0B / c / d", "A\xa0B / A B", [1, 0]),
-        # Spaces that look the same.
-        ("A B / C D / e / f", "C  D / A\xa0B / \u200be\u200e", [1, 0, 2]),
+        # Case and spaces are folded where that leaves one name in each list.
+        ("A B / C D / e / Straße", "c  d / A\xa0B / \u200be\u200e / STRASSE", [1, 0, 2, 3]),
         # An index says where a name belongs.
         ("elm 1 / oak 3 / ash 0 / fir 2", "oak / ash", [3, 0]),
-        ("ash / elm / fir / oak", "ash,2 / bay,0 / elm,1", [None, 1, 0]),
-        # Both columns are numbers.
+        ("ash / elm / fir / oak", "ash,3 / oak,1 / elm,2", [3, 1, 0]),
         ("045 0 / 099 1 / 100 2 / 3 3", "3 0 / 100 1 / 045 2", [3, 2, 0]),
-        ("01 0 / 02 1 / 03 2 / 04 3", "04 0 / 01 1 / 02 2 / 03 3", [3, 0, 1, 2]),
-        ("0 0 / 1 1 / 2 2 / 3 3", "0 2 / 1 0 / 2 1", [2, 0, 1]),
+        ("a,0 / name,1 / c,2 / d,3", "name,0 / a,1", [1, 0]),
     ],
 )
 def test_names_mean_what_they_say(remap, old, new, expected):
@@ -162,121 +152,126 @@ def test_names_mean_what_they_say(remap, old, new, expected):
 
 
 @pytest.mark.parametrize(
-    ("name", "changed", "cause"),
-    [
-        ("0000045", "45", "leading zeros"),
-        ("000", "0", "leading zeros"),
-        ("0045", "'0045", "same number"),
-        ("45", "45.0", "same number"),
-        ("1.10", "1,1", "same number"),
-        ("1000001", "1,000,001", "same number"),
-        ("123456789012", "1.23E+11", "rounded"),
-        ("123456789012", "1,23457E+11", "rounded"),
-        ("12E3", "1.20E+04", "rounded"),
-        ("1234567890123456789", "1234567890123450000", "rounded"),
-        ("1-2", "02-Jan", "date"),
-        ("3-4", "3/4/2026", "date"),
-        ("SEPT2", "2-Sep", "date"),
-        ("2021-03-04", "04.03.2021", "date"),
-        ("2021-03-04", "2021-03-04 00:00:00", "date"),
-        ("2021-03-04", "44259", "count of days"),
-        ("-xY3", "#NAME?", "formula"),
-        ("Anna Berg", "ANNA\xa0BERG", "letter case"),
-        ("Anna Berg", "AnnaBerg", "spaces"),
-        ("Zoë O'Neil", "Zoe O\u2019Neil", "accents"),
-        ("Anna_Berg", "Anna Berg", "underscores"),
-        ("Müller", "MÃ¼ller", "wrong encoding"),
-        ("Müller", "M?ller", "wrong encoding"),
-        ("n002", "./n002/", "slashes"),
-    ],
+    ("name", "changed"),
+    [("0000045", "45"), ("1-2", "02-Jan"), ("Müller", "M?ller"), ("Anna_Berg", "Robert")],
 )
-@pytest.mark.parametrize("which", ["old", "new"])
-def test_a_changed_name_is_refused_until_it_is_joined(remap, name, changed, cause, which):
-    old, new = (changed, name) if which == "old" else (name, changed)
-    lists = {"old": f"a / b / {old} / d", "new": f"d / {new} / a"}
+def test_a_dropped_and_an_added_name_are_refused_until_they_are_joined(remap, name, changed):
+    lists = {"old": f"a / b / {name} / d", "new": f"d / {changed} / a / b"}
     classes, errors = remap(BY_NAME, **lists)
     assert classes is None
-    assert all(part in errors for part in (cause, "(old, line 3)", "(new, line 2)", "--join"))
-    assert remap(f"{BY_NAME} --join join", join=f"{old}\t{new}") == ([3, 2, 0], "")
+    assert f"Dropped from old: {name!r}. Added in new: {changed!r}." in errors
+    assert "--join" in errors
+    assert "--different-people" in errors
+    assert remap(f"{BY_NAME} --join join", join=f"{name}\t{changed}") == ([3, 2, 0, 1], "")
+
+
+ABCD = "a / b / c / d"
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "message"),
+    ("old", "new", "message", "options", "expected"),
     [
-        ("a 0 / b 1 / c 2 / d 3", "a 0 / c 1 / d 5", "'c 2' (old, line 3) loses its trained"),
-        ("a,9 / b,8 / c,7 / d,5", "a,9 / b,8 / c,6", "another column"),
-        ("a,0,m / b,1,f / c,2,m / d,3,f", "a,0,m / c,1,m", "another column"),
-        ("a / b / c / d", '[ /  "a", /  "b" / ]', "line 4: ']' does not look like a name"),
-        ("a\tx / b\tx / c\tx / d\tx", "a\tx / b\ty", "another column"),
-        ("a 0 / b 1 / c 2 / d 3", "b 1 / a 0", "line 1: 'b 1' is class 0 by its place, but 1 by"),
-        ("b 1 / a 0 / c 2 / d 3", "c 2 / a 0", "old, line 1: 'b 1' is class 0 by its place"),
-        ("a 0 / b 1 / c 2 / d 3", "Wer Nr / b 0 / a 1", "line 1: 'Wer Nr' has no index"),
-        ("a / b / c / d", "Exported on Monday / a / b", "line 1: 'Exported on Monday' looks like"),
-        ("a / b / c / d", "Our staff /  / a / b / c", "line 1: 'Our staff' looks like a title"),
-        ("a / b / c / d", "a / sep=, / b", "line 2: 'sep=' does not look like a name"),
-        ("Staff / a / b / c / d", "a", "If 'Staff' on line 1 is a title"),
-        ("name 1 / name 2 / name 3 / name 4 / name 5", "name 2", "5 entries"),
-        ("a / b / 1.2E+11 / 1.2E+11", "a", "repeats '1.2E+11' from line 3. A spreadsheet"),
-        ("1 0 / 2 1 / 3 2 / 4 3", "1 3 / 2 0", "either column of '4 3' could be the index"),
-        ("a / b / c / d", "", "new lists no name"),
-        ("", "a", "old has 0 entries"),
-        ("a / b / c / d", "x / y", "They begin with 'x' and 'a'"),
+        (ABCD, "b / x", "Dropped from old: 'a', 'c', 'd'.", "--different-people", [1, None]),
+        ("ann / ANN / c / d", "c / d / ann / Ann", "'Ann'", "--different-people", [2, 3, 0, None]),
+        ("ann / b / c / d", "b / Ann / ANN", "'ANN'", "--different-people", [1, None, None]),
+        (ABCD, "Staff / b / a", "line 1: 'Staff' is not in old", "--skip-lines 1", [1, 0]),
+        (ABCD, " / Staff / May / b", "Pass --skip-lines 2", "--skip-lines 3", [1]),
+        (ABCD, "Staff / b,0 / a,1", "may be a title", "--skip-lines 1", [1, 0]),
+        (ABCD, f"x / {ABCD}", "or 0 for an identity", "--skip-lines 0", [None, 0, 1, 2, 3]),
+        (f"Staff / {ABCD}", "Staff / c", "old has 5 entries", "--skip-lines 1", [2]),
+        (f"Staff / {ABCD}", "c", "a second --skip-lines", "--skip-lines 1 --skip-lines 0", [2]),
+        (f"name / {ABCD}", "Staff / c", "may be a title", "--skip-lines 1", [2]),
+        (ABCD, "9,d / 7,b", "Pass --column 1 for '9', 2 for 'd'", "--column 2", [3, 1]),
+        (ABCD, "d,1,m / b,0,", "Pass --column", "--column 1", [1, 3]),
+        (ABCD, "d 9 / b 7", "is not in old", "--column 1", [3, 1]),
+        ("a;x / b;y / c;z / d;w", "q,c / r,a", "old has several", "--column 1 --column 2", [2, 0]),
+        ("A, a / B, b / C, c / D, d", "D, d / A, a", "or 0 for whole lines", "--column 0", [3, 0]),
+        ("a 1 / b 2 / c 3 / d 4", "d 4 / b 2", "is not in old", "--column 0", [3, 1]),
+        ("1 0 / 2 1 / 3 2 / 4 3", "4 / 1", "could be the names", "--column 1", [3, 0]),
     ],
 )
-def test_an_ambiguous_list_is_refused_with_its_cause(remap, old, new, message):
+def test_an_ambiguous_list_is_refused_until_an_option_decides(
+    remap, old, new, message, options, expected
+):
     classes, errors = remap(BY_NAME, old=old, new=new)
+    assert classes is None
+    assert message in errors
+    assert options.split()[0] in errors or message == "is not in old"
+    assert remap(f"{BY_NAME} {options}") == (expected, "")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "options", "message"),
+    [
+        (ABCD, '[ /  "a", /  "b" / ]', "", "line 4: ']' has no name"),
+        ("a => 0 / b => 1 / ===== / start => 0", "a", "", "line 3: '=====' has no name"),
+        (ABCD, "name,id / a,0 / b / c,2", "", "line 3: 'b' has 1 cells when split at ','"),
+        (ABCD, "a,0 / ,1", "", "line 2: ',1' has no name"),
+        (ABCD, "a,x;0 / b,y;1", "", "Both ',' and ';' split every row of new alike"),
+        (ABCD, "a,0,1 / b,1,0", "", "Columns 2, 3 of new each number the classes"),
+        (ABCD, "a,0 / b,1", "--column 3", "new has no column 3"),
+        (ABCD, "a / b", "--skip-lines 1", "line 1: 'a' would be skipped"),
+        (ABCD, "a 0 / b 1", "--skip-lines 1", "line 1: 'a 0' would be skipped"),
+        (ABCD, "a / label / b", "", "line 1: 'a' would be skipped"),
+        ("name / b / c / d", "b", "--skip-lines 0", "If 'name' is a name, add a column"),
+        (ABCD, "", "", "new lists no name"),
+        ("", "a", "", "old has 0 entries"),
+        (ABCD, "x / y", "--skip-lines 0 --different-people", "They begin with 'x' and 'a'"),
+        (ABCD, "a / \x1b[31mb", "", r"Added in new: '\x1b[31mb'"),
+    ],
+)
+def test_a_wrong_list_of_names_is_refused_with_its_cause(remap, old, new, options, message):
+    classes, errors = remap(f"{BY_NAME} {options}", old=old, new=new)
     assert classes is None
     assert message in errors
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "expected", "message"),
+    "options",
     [
-        ("a / b / c / d", "Anna Berg / a", [None, 0], "line 1: 'Anna Berg' becomes class 0"),
-        ("a / b / c / d", "a / Total: 1", [0, None], "line 2: 'Total: 1' becomes the last"),
-        ("045 / 046 / 047 / 048", "0 / 045", [None, 0], "line 1: '0' becomes class 0"),
-        ("a / b / c / d", "a / b / c 2 / d 3", [0, 1, None, None], "'c' (old, line 3) loses"),
-        ("name / b / c / d", "b", [1], "'name' is taken as the name of class 0"),
-        ("a 11 / b 8 / c 5 / d 7", "b 8 / a 13", [1, None], "'a 11' (old, line 1) loses"),
+        "--keep a --column 1",
+        "--keep a --different-people",
+        "--append 1 --skip-lines 1",
+        "--keep a --skip-lines 1 --skip-lines 2",
     ],
 )
-def test_a_doubtful_name_is_kept_with_a_warning(remap, old, new, expected, message):
-    classes, errors = remap(BY_NAME, old=old, new=new)
-    assert classes == expected
-    assert message in errors
+def test_an_option_that_would_have_no_effect_is_wrong_usage(run, options):
+    assert run(f"remap {{torch_v2_sgd}} new {options}")[0] == 2
 
 
 JOINED = {"old": "Berg, A / b;c / d e / f", "new": "f / x / y"}
+BY_JOIN = f"{BY_NAME} --join join --different-people"
 
 
 @pytest.mark.parametrize(
     "join",
     [
         "Berg, A;x / d e;y",
-        '"Berg, A",x / d\xa0e, y,,',
+        '"Berg, A",x / D\xa0E, Y,,',
         '"Berg, A" x / "d e"  y',
         "sep=| / Berg, A|x / d e|y",
         "Duplicates /  / old name\tnew name / Berg, A\tx / d e\ty",
     ],
 )
 def test_a_join_list_has_one_delimiter(remap, join):
-    assert remap(f"{BY_NAME} --join join", join=join, **JOINED) == ([3, 0, 2], "")
+    assert remap(BY_JOIN, join=join, **JOINED) == ([3, 0, 2], "")
 
 
 @pytest.mark.parametrize(
     ("join", "message"),
     [
-        ("b;c,x / f,f / d e;y", "line 3: 'd e;y' needs 2 columns"),
-        ("f,f / D E,y", "line 2: 'D E' is not in old. It has 'd e'"),
-        ("f,x / d e,f", "line 2: 'f' is itself joined"),
-        ("new,old / f,f", "line 1: the header 'new,old' puts the new name first"),
-        ("f,x,why", "but has 3. This file is split at commas"),
+        ("b;c,x / f,f / d e;y", "line 3: 'd e;y' has 1 cells when split at ','"),
+        ("f,f / d_e,y", "line 2: 'd_e' is not in old"),
+        ("f,x / d e,f", "line 2: 'd e,f' names an identity that is itself joined"),
+        ("new,old / f,f", "has the header 'new,old', but the old name must come first"),
+        ("f,x,why", "needs 2 columns, an old and a new name, but has 3"),
+        ('f,x / "d e,y / b;c,y', "line 2: '\"d e,y' has an unclosed quote"),
         ("f,x / f,y", "line 2, repeats 'f'"),
-        pytest.param("f,x / " + "a" * 140_000 + ",x", "line 2, has 140,002 char", id="long"),
+        pytest.param("f,x / " + "a" * 140_000 + ",x", "larger than field limit", id="long"),
     ],
 )
 def test_a_wrong_join_is_refused_by_line(remap, join, message):
-    classes, errors = remap(f"{BY_NAME} --join join", join=join, **JOINED)
+    classes, errors = remap(BY_JOIN, join=join, **JOINED)
     assert classes is None
     assert message in errors
 
@@ -285,6 +280,7 @@ def test_a_wrong_join_is_refused_by_line(remap, join, message):
     ("option", "text", "expected"),
     [
         ("--keep", 'sep=, / Classes to keep /  / index, / "3", / 01 / 2.0', [3, 1, 2]),
+        ("--skip-lines 2 --keep", "Staff / 2026 / 3", [3]),
         ("--drop", "# blurred / 0 / 2", [1, 3]),
         ("--mapping", "new class / 1 / \u22121 / 0 / -1.0", [2, 0]),
         ("--mapping", "1.000000e+00 / -1.000000e+00 / 0.000000e+00 / 2.000000e+00", [2, 0, 3]),
@@ -300,12 +296,13 @@ def test_a_list_of_numbers_gives_the_clean_lists_result(remap, option, text, exp
         ("--keep", "", "list lists no class"),
         ("--keep", "sep=, / index", "list lists no class"),
         ("--drop", "0 / 1 / 2 / 3", "list lists every class"),
-        ("--keep", "ash / 1", "If it is a title, remove it"),
+        ("--keep", "ash / 1", "If this is a title, pass --skip-lines 1"),
         ("--keep", "class / NaN / 1", "line 2: 'NaN'"),
+        ("--keep", "3 / class / 1", "line 1: '3' stands above the header"),
         ("--keep", "ash 0 / elm 1", "no other column"),
         ("--mapping", "-1 / -1 / -1 / -1", "list has -1 on every line"),
-        ("--mapping", "0 / 1 / 2 / 1.000", "no separator between thousands"),
-        ("--mapping", "0 / 1 / 2 / 1.23E+05", "A spreadsheet has rounded it"),
+        ("--mapping", "0 / 1 / 2 / 1.000", "line 4: '1.000' is not an integer"),
+        ("--mapping", "0 / 1 / 2 / 1.23E+05", "with all its digits"),
         ("--mapping", "0 / 1 / 2 / 2147483647", "line 4: '2147483647' is not an integer from -1"),
         pytest.param("--mapping", "9" * 5000, "line 1: '9999", id="digits"),
         ("--append 2000000000 --keep", "0", "adds at most 50,000,000"),
@@ -326,5 +323,5 @@ def test_an_empty_list_of_drops_changes_nothing_and_says_so(remap):
 
 def test_a_file_too_large_for_a_list_is_not_read(remap):
     with open("list", "wb") as file:
-        file.truncate(1 << 30)
-    assert "the limit for this list" in remap("--keep list")[1]
+        file.truncate(2 << 30)
+    assert "the limit for a list is 1 GiB" in remap("--keep list")[1]

@@ -1,5 +1,6 @@
 """The remap command. Its docstring is the help text."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -15,9 +16,12 @@ from pyshard.cli.options import (
     input_file,
     reads_checkpoint,
 )
+from pyshard.errors import ArgumentError
 
 if TYPE_CHECKING:
-    from pyshard.checkpoint.opened import Unopened
+    from pyshard.checkpoint.opened import Opened, Unopened
+    from pyshard.storage.output import Staging
+    from pyshard.storage.store import Location
 
 
 @reads_checkpoint
@@ -33,6 +37,16 @@ def remap(
     join: Annotated[
         str | None, input_file("With names: lines of 'old name, new name' for duplicates.")
     ] = None,
+    column: Annotated[
+        list[int] | None,
+        Option(min=0, metavar="N", help="The names' column, from 1; 0 takes whole lines."),
+    ] = None,
+    skip_lines: Annotated[
+        list[int] | None, Option(min=0, metavar="N", help="The lines of a title above a list.")
+    ] = None,
+    different_people: Annotated[
+        bool, Option("--different-people", help="Confirm that no dropped name is an added one.")
+    ] = False,
     keep: Annotated[
         str | None, input_file("The old classes to keep, one a line, in their new order.")
     ] = None,
@@ -60,45 +74,55 @@ def remap(
     """Keep, drop, reorder, join and add classes.
 
     Say which by --old-names with --new-names, or by --keep, --drop or --mapping.
+    Give --column or --skip-lines twice if the old and the new list need different values.
     """
     import numpy as np
 
-    from pyshard.cli import class_lists
-    from pyshard.cli.lists.names import match_names
+    from pyshard.checkpoint.operations.remap import MAX_ADDED
+    from pyshard.data.mappings import read_mapping, read_selection
+    from pyshard.data.names import match_names
     from pyshard.storage.paths import as_path, locate
+    from pyshard.storage.text import write_text
 
     ways = [way for way in (old_names, keep, drop, mapping) if way is not None]
     has_one_way = len(ways) == 1 or (not ways and append > 0)
     has_names = old_names is not None
-    names_are_paired = has_names == (new_names is not None) and (has_names or join is None)
-    if not has_one_way or not names_are_paired:
+    needs_names = join is not None or column or different_people
+    if not has_one_way or has_names != (new_names is not None) or (needs_names and not has_names):
         raise typer.BadParameter(
-            "pass --old-names with --new-names (and --join), or one of --keep, --drop and "
-            "--mapping, or --append."
+            "pass --old-names with --new-names (and --join, --column or --different-people), or "
+            "one of --keep, --drop and --mapping, or --append."
         )
+    column, skip_lines = column or [], skip_lines or []
+    if max(len(column), len(skip_lines)) > len(ways) + has_names:
+        raise typer.BadParameter("pass --column and --skip-lines at most once for each list.")
     old_count = source.opened.head.num_classes
+    added: list[str] = []
     if has_names:
-        old, new = locate(old_names, "--old-names"), locate(new_names, "--new-names")
-        joins = None if join is None else locate(join, "--join")
-        targets, count = match_names(old, new, joins, old_count)
+        targets, count, added = match_names(
+            locate(old_names, "--old-names"),
+            locate(new_names, "--new-names"),
+            None if join is None else locate(join, "--join"),
+            old_count,
+            columns=column,
+            skip_lines=skip_lines,
+            different_people=different_people,
+        )
     else:
         if mapping is not None:
-            targets = class_lists.read_mapping(locate(mapping, "--mapping"), old_count)
+            targets = read_mapping(locate(mapping, "--mapping"), old_count, MAX_ADDED, *skip_lines)
         elif ways:
             selection = locate(ways[0], "--drop" if keep is None else "--keep")
-            targets = class_lists.read_selection(selection, old_count, keep=keep is not None)
+            targets = read_selection(selection, old_count, keep is not None, *skip_lines)
         else:
             targets = np.arange(old_count)
         count = int(targets.max()) + 1
-    centres = None
-    if new_centres is not None:
-        centres = class_lists.read_centres(locate(new_centres, "--new-centres"))
-    map_path = None if label_map is None else as_path(label_map, "--label-map")
-    output = locate(dst, "DST")
-    with (
-        class_lists.writing_label_map(targets, map_path, output, source.opened, overwrite),
-        display.writing(dst, quiet) as progress,
-    ):
+    centres = None if new_centres is None else _read_centres(locate(new_centres, "--new-centres"))
+    staging = None
+    if label_map is not None:
+        path = as_path(label_map, "--label-map")
+        staging = _stage_label_map(path, locate(dst, "DST"), source.opened, overwrite)
+    with display.writing(dst, quiet) as progress:
         pyshard.remap(
             source,
             dst,
@@ -111,8 +135,42 @@ def remap(
             overwrite=overwrite,
             progress=progress,
         )
+    if staging is not None:
+        write_text(staging, "".join(f"{new}\n" for new in targets.tolist()))
     if not quiet:
         display.show(_outcome(targets, count + append))
+        if added:
+            display.show(f"The first added name is {added[0]!r}, and the last {added[-1]!r}.")
+
+
+def _read_centres(path: "Location") -> Any:
+    from pyshard.checkpoint import containers
+    from pyshard.checkpoint.streaming.lazy import LazyArray
+    from pyshard.checkpoint.streaming.source import SourceFile
+
+    file = SourceFile(path)
+    array = containers.load(file)
+    if not isinstance(array, LazyArray):
+        raise file.error("must hold one array, with a row for each new class.")
+    return array.load()
+
+
+def _stage_label_map(
+    path: Path, output: "Location", source: "Opened", overwrite: bool
+) -> "Staging":
+    """Check that the label map can be written, before the checkpoint is."""
+    from pyshard.checkpoint.operations.publish import require_apart
+    from pyshard.storage.paths import locate
+
+    destination = locate(path, "label_map")
+    require_apart(destination, [source.reading], is_folder=False)
+    if destination.resolved().is_within(output.resolved()) and path.suffix not in (".txt", ".csv"):
+        raise ArgumentError(f"{path} could replace part of the new checkpoint. Name a .txt file.")
+    if not next(parent for parent in path.resolve().parents if parent.exists()).is_dir():
+        raise ArgumentError(f"{path} cannot be written: part of it is a file, not a folder.")
+    staging = destination.stage_file(overwrite=overwrite)
+    staging.check()
+    return staging
 
 
 def _outcome(targets: Any, new_count: int) -> str:

@@ -1,0 +1,80 @@
+"""Read a mapping of classes from a list of class numbers."""
+
+import re
+from decimal import Decimal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyshard.data.lists import MAPPING_WORDS, Rows, read_rows, unquoted
+from pyshard.errors import ArgumentError, warn
+from pyshard.storage.store import Location
+
+# Not 1.000, which may be a thousand.
+_WHOLE = re.compile(r"([-+]?\d{1,19})(?:\.(?!000$)0*)?")
+_SCIENTIFIC = re.compile(r"-?\d(?:\.(\d{1,30}))?[eE]\+?(\d{1,2})")
+
+
+def _integer(text: str) -> int | None:
+    """Parse an integer as people and `numpy.savetxt` write one, unless digits may be lost."""
+    if text.isdecimal() and len(text) < 20:
+        return int(text)
+    text = unquoted(text).replace("\N{MINUS SIGN}", "-")
+    if whole := _WHOLE.fullmatch(text):
+        return int(whole[1])
+    if (parts := _SCIENTIFIC.fullmatch(text)) and len(parts[1] or "") >= int(parts[2]):
+        value = Decimal(text)
+        return int(value) if value == int(value) else None
+    return None
+
+
+def _read_integers(path: Location, skip_lines: int, valid: range) -> tuple[Rows, NDArray[np.int64]]:
+    all_rows = read_rows(path)
+    rows = all_rows.body(MAPPING_WORDS, skip_lines)
+    # Two lists that were joined have a header below numbers, and those are no title.
+    for row, text in enumerate(all_rows.texts[: len(all_rows) - len(rows)]):
+        if all_rows.lines[row] > skip_lines and _integer(text.strip(" \t,;")) is not None:
+            raise all_rows.error(row, "stands above the header. Remove one of the two.")
+    values = list(map(_integer, rows.whole()))
+    for row, value in enumerate(values):
+        if value is None or value not in valid:
+            remedy = "Write one class on each line, with all its digits and no other column."
+            if row == 0 and value is None:
+                remedy += f" If this is a title, pass --skip-lines {rows.lines[0]}."
+            raise rows.error(row, f"is not an integer from {valid[0]} to {valid[-1]}. {remedy}")
+    return rows, np.array(values, np.int64)
+
+
+def read_mapping(
+    path: Location, num_classes: int, max_added: int, skip_lines: int = 0
+) -> NDArray[np.int64]:
+    """Read a line for each old class, with its new class or -1."""
+    _, mapping = _read_integers(path, skip_lines, range(-1, num_classes + max_added))
+    if len(mapping) != num_classes:
+        raise ArgumentError(
+            f"{path} has {len(mapping)} entries, but the checkpoint has {num_classes} classes. It "
+            "needs a line for each class, in their order."
+        )
+    if mapping.max() < 0:
+        raise ArgumentError(f"{path} has -1 on every line, so nothing would be kept.")
+    return mapping
+
+
+def read_selection(
+    path: Location, num_classes: int, keep: bool, skip_lines: int = 0
+) -> NDArray[np.int64]:
+    """Read the classes to keep, in their new order, or those to drop, as a mapping."""
+    rows, listed = _read_integers(path, skip_lines, range(num_classes))
+    is_listed = np.zeros(num_classes, bool)
+    is_listed[listed] = True
+    if is_listed.sum() < len(listed):
+        rows.positions(list(map(str, listed)))  # Raises, and names the lines.
+    kept = listed if keep else np.flatnonzero(~is_listed)
+    if len(kept) == 0:
+        found = "no class" if keep else "every class"
+        raise ArgumentError(f"{path} lists {found}, so nothing would be kept.")
+    if len(listed) == 0:
+        warn(f"{path} lists no class, so none is dropped.")
+    mapping = np.full(num_classes, -1, np.int64)
+    mapping[kept] = np.arange(len(kept))
+    return mapping
