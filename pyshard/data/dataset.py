@@ -11,21 +11,18 @@ from numpy.typing import NDArray
 from pyshard.data import images, index
 from pyshard.data.recordio import BadRecordError, RecordFile
 from pyshard.data.shared import SharedNumbers, share
-from pyshard.errors import (
-    ArgumentTypeError,
-    DataError,
-    OutOfRangeError,
-    listed,
-    storage_errors,
-    warn,
-)
+from pyshard.errors import ArgumentTypeError, DataError, OutOfRangeError, listed, storage_errors
 from pyshard.storage.paths import PathLike, as_path
 from pyshard.storage.text import decode
 
 _USUAL_NAME = "train.rec"
 _PROPERTY = "property"
 # float32 has every whole number up to this one, and then only some.
-_EXACT = 2**24
+_MAX_CLASSES = 2**24
+_LIMIT = (
+    f"the limit is {_MAX_CLASSES:,} classes, beyond which RecordIO's float32 labels give "
+    "different people one label. Pack the people in several sets, each with labels from 0"
+)
 
 
 def _record_path(path: Path) -> Path:
@@ -59,6 +56,8 @@ def _stated_classes(path: Path) -> int | None:
             f"{path} must begin with the classes, the height and the width, as in 93431,112,112. "
             "Without it, the classes are counted from the labels."
         )
+    if numbers[0] > _MAX_CLASSES:
+        raise DataError(f"{path} says that there are {numbers[0]:,} classes, but {_LIMIT}.")
     return numbers[0]
 
 
@@ -84,10 +83,15 @@ class RecordDataset:
         self._offsets = share(found.offsets)
         self._keys = found.keys if isinstance(found.keys, range) else share(found.keys)
         self._labels: SharedNumbers | None = None
-        self._has_warned = False
         self._stated_classes = _stated_classes(file.path.with_name(_PROPERTY))
-        if self._stated_classes is not None and self._stated_classes - 1 > _EXACT:
-            self._warn_of_rounding()
+        # A file that was cut between two records has lost its header, which is written last.
+        is_doubtful = not found.is_confirmed and file.path.name == _USUAL_NAME
+        if is_doubtful and self._stated_classes and self.labels.max() + 1 < self._stated_classes:
+            raise DataError(
+                f"{file.path} has labels up to {self.labels.max()}, but {_PROPERTY} says that "
+                f"there are {self._stated_classes} classes. Copy the file again if it was cut "
+                f"short. If it is whole, put its index beside it, or correct {_PROPERTY}."
+            )
 
     def __len__(self) -> int:
         return len(self._offsets.array)
@@ -138,7 +142,7 @@ class RecordDataset:
             raise index.damage(self._file, self._key(i), offset, error) from None
 
     def _class(self, i: int, label: float) -> int:
-        if not label.is_integer() or abs(label) >= 2**63:
+        if not label.is_integer() or label <= -_MAX_CLASSES:
             raise self._error(i, f"has the label {label:g}, which is no class")
         if self._stated_classes is not None and label >= self._stated_classes:
             raise self._error(
@@ -146,16 +150,9 @@ class RecordDataset:
                 f"has the label {label:.0f}, but {_PROPERTY} says that there are "
                 f"{self._stated_classes} classes. Correct that file, or move it away",
             )
-        if label >= _EXACT and not self._has_warned:
-            self._warn_of_rounding()
+        if label >= _MAX_CLASSES:
+            raise self._error(i, f"has the label {label:,.0f}, but {_LIMIT}")
         return int(label)
-
-    def _warn_of_rounding(self) -> None:
-        self._has_warned = True
-        warn(
-            f"{self._file.path} stores labels as float32, which is exact only up to {_EXACT:,}. "
-            "Above that, different people share a label."
-        )
 
     def _key(self, i: int) -> int:
         return self._keys[i] if isinstance(self._keys, range) else self._keys.array.item(i)

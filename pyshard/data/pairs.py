@@ -1,7 +1,8 @@
 """A verification file such as `lfw.bin`: a pickle of encoded images and of a flag for each pair."""
 
 import pickle
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,48 +22,56 @@ _MALFORMED = (
     TypeError,
     ValueError,
 )
+# Protocols 2 to 5 begin with their number, and the older ones with a tuple or a list.
+_PICKLE_STARTS = (b"\x80", b"(", b"]")
+_TEXT = re.compile(rb"[\t\n\r\x20-\xff]+")
 
 
 class _Dtype:
     def __init__(self, code: str | bytes, *_: Any) -> None:
         self.code = code.decode() if isinstance(code, bytes) else code
-        if self.code not in ("b1", "u1", "i1", "i2", "i4", "i8"):
+        if not re.fullmatch(r"[biufSO]\d+", self.code):
             raise ValueError(f"it has an array of type {self.code!r:.20}")
 
     def __setstate__(self, state: Any) -> None:
-        """It has the byte order, and these files are all little-endian."""
+        if state[1] in (">", b">"):
+            self.code = f">{self.code}"
 
 
 class _Array:
     """In place of NumPy's own, which a pickle could point at any memory."""
 
-    values: NDArray[Any] = np.empty(0, np.uint8)
+    values: NDArray[Any] | list[Any] = np.empty(0, np.uint8)
 
     def __init__(self, *_: Any) -> None:
         pass
 
     def __setstate__(self, state: Any) -> None:
-        _, _, dtype, _, data = state
-        self.values = np.frombuffer(data, dtype.code)
+        _, shape, dtype, _, data = state
+        # An array of objects is pickled as a list, and `frombuffer` refuses to make one.
+        is_list = isinstance(data, list)
+        self.values = data if is_list else np.frombuffer(data, dtype.code).reshape(shape)
 
 
-def _from_buffer(data: Any, dtype: _Dtype, *_: Any) -> _Array:
+def _from_buffer(data: Any, dtype: _Dtype, shape: Any, *_: Any) -> _Array:
     array = _Array()
-    array.values = np.frombuffer(data, dtype.code)
+    array.values = np.frombuffer(data, dtype.code).reshape(shape)
     return array
 
 
 def _scalar(dtype: _Dtype, data: bytes) -> Any:
-    return np.frombuffer(data, dtype.code).item()
+    return data if dtype.code.startswith("S") else np.frombuffer(data, dtype.code).item()
 
 
-def _latin_1(text: str, *_: Any) -> bytes:
-    """How Python 3 stores bytes in protocol 2."""
-    return text.encode("latin-1")
+def _bytes(data: str | bytes = b"", *_: Any) -> bytes:
+    """Rebuild bytes or a bytearray, which protocol 2 stores as Latin-1 text."""
+    return data.encode("latin-1") if isinstance(data, str) else memoryview(data).tobytes()
 
 
 _STAND_INS: dict[tuple[str, str], Callable[..., Any]] = {
-    ("_codecs", "encode"): _latin_1,
+    ("_codecs", "encode"): _bytes,
+    ("builtins", "bytearray"): _bytes,
+    ("builtins", "bytes"): _bytes,
     ("numpy", "dtype"): _Dtype,
     ("numpy", "ndarray"): _Array,
     ("numpy.core.multiarray", "_reconstruct"): _Array,
@@ -73,7 +82,8 @@ _STAND_INS: dict[tuple[str, str], Callable[..., Any]] = {
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        found = _STAND_INS.get((module.replace("numpy._core", "numpy.core"), name))
+        spelling = module.replace("numpy._core", "numpy.core").replace("__builtin__", "builtins")
+        found = _STAND_INS.get((spelling, name))
         if found is None:
             raise ValueError(f"it refers to {f'{module}.{name}'!r:.100}, and no code is run")
         # A function of its own each time, since a pickle can set attributes on what it is given.
@@ -81,20 +91,30 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _encoded(image: Any) -> bytes:
-    if isinstance(image, _Array) and image.values.itemsize == 1:
-        return image.values.tobytes()
     if isinstance(image, bytes | bytearray):
         return bytes(image)
-    raise ValueError(f"it has a {type(image).__name__} in place of an encoded image")
+    array = image.values if isinstance(image, _Array) else image
+    if not isinstance(array, np.ndarray):
+        raise ValueError(f"it has a {type(array).__name__} in place of an encoded image")
+    if array.itemsize > 1 or array.squeeze().ndim > 1:
+        raise ValueError(f"it has a {array.dtype} array {array.shape} in place of an encoded image")
+    return array.tobytes()
+
+
+def _items(part: Any) -> Sequence[Any]:
+    """Return the images or the flags, which may be a list, a tuple or an array."""
+    part = part.values if isinstance(part, _Array) else part
+    if isinstance(part, np.ndarray):
+        part = part.ravel().tolist() if part.squeeze().ndim < 2 else None
+    if not isinstance(part, tuple | list):
+        raise ValueError("it does not hold two lists, of images and of flags")
+    return part
 
 
 def _parts(content: Any) -> tuple[list[bytes], NDArray[np.bool_]]:
-    if not isinstance(content, tuple | list) or len(content) != 2:
+    if len(_items(content)) != 2:
         raise ValueError("it does not hold two lists, of images and of flags")
-    images, flags = content
-    flags = flags.values.tolist() if isinstance(flags, _Array) else flags
-    if not isinstance(images, tuple | list) or not isinstance(flags, tuple | list):
-        raise ValueError("it does not hold two lists, of images and of flags")
+    images, flags = map(_items, _items(content))
     if any(flag not in (0, 1) for flag in flags):
         raise ValueError("its flags are not all true or false")
     if not flags or len(images) != 2 * len(flags):
@@ -109,11 +129,22 @@ def read_pairs(path: PathLike) -> tuple[list[bytes], NDArray[np.bool_]]:
     """
     path = as_path(path, "path", is_read=True)
     with storage_errors("read", path), path.open("rb") as file:
+        start = file.peek(512)[:512]
+        if _TEXT.fullmatch(start) and not start.startswith(_PICKLE_STARTS):
+            raise DataError(
+                f"{path} is text, such as LFW's pairs.txt, which names images and holds none. "
+                "Pass a verification file with the images in it, such as lfw.bin."
+            )
         try:
+            if start and not start.startswith(_PICKLE_STARTS):
+                raise ValueError("it is not a pickle")
             # Python 2's strings are the images' bytes.
             return _parts(_Unpickler(file, encoding="bytes").load())
         except _MALFORMED as error:
             reason = str(error)[:200].rstrip(".")
+            if isinstance(error, EOFError) or reason == "pickle data was truncated":
+                raise DataError(f"{path} is truncated. Copy it again.") from None
             raise DataError(
-                f"{path} is truncated, or not a verification file such as lfw.bin: {reason}."
+                f"{path} is not a verification file such as lfw.bin: {reason}. It must be a "
+                "pickle of a list of encoded images, and a list with a flag for each pair."
             ) from None

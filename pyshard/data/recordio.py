@@ -121,6 +121,13 @@ class RecordFile:
         usual = self._usual(offset)
         return self.record(offset).label if usual is None else usual[0]
 
+    def end(self, offset: int) -> int:
+        """Return where the next record begins, without reading this one's image."""
+        if (usual := self._usual(offset)) is None:
+            return self.joined(offset)[1]
+        _, start, length = usual
+        return start + length + -length % 4
+
     def walk(self) -> Iterator[tuple[int, Record]]:
         """Each record with its offset, in the file's order."""
         offset = number = 0

@@ -32,6 +32,14 @@ def png(pixels):
 IMAGE = png(np.zeros((2, 2, 3)))
 
 
+def with_header(people, each):
+    """insightface's layout: the images from key 1, the header, and each person's range."""
+    stop = people * each + 1
+    images = [(key, [(key - 1) // each, 1], IMAGE) for key in range(1, stop)]
+    ranges = [(stop + n, [1 + n * each, 1 + (n + 1) * each], b"") for n in range(people)]
+    return [*images, (0, [stop, stop + people], b""), *ranges]
+
+
 def write_records(path, records):
     """Each is a key, a label or a list of them, and a payload."""
     lines = []

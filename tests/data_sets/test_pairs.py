@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from pyshard import PyshardError, PyshardWarning
 from pyshard.data import read_pairs, score_pairs
 from pyshard.errors import DataError
-from tests.data_sets.records import IMAGE, PAIR_SETS, expected
+from tests.data_sets.records import IMAGE, PAIR_SETS, expected, png
 from tests.notices import allow
 
 
@@ -36,11 +36,36 @@ def test_each_writers_file_is_read_and_scored_as_insightface_does(recorded, name
         assert (scores.accuracy, scores.std) == (truth["accuracy"], truth["accuracy_std"])
 
 
-@pytest.mark.parametrize("protocol", [2, 5])
-@pytest.mark.parametrize("flags", [[np.True_, np.False_], [1, 0], np.array([1, 0])], ids=str)
+FLAGS = {
+    "NumPy booleans": [np.True_, np.False_],
+    "integers": [1, 0],
+    "floats": (1.0, 0.0),
+    "NumPy floats": [np.float32(1), np.float32(0)],
+    "a column": np.array([[True], [False]]),
+    **{code: np.array([1, 0], code) for code in ("i8", "u2", "f2", "f8", ">i4", "O")},
+}
+IMAGES = {
+    "bytearrays": lambda images: list(map(bytearray, images)),
+    "NumPy strings": lambda images: list(map(np.bytes_, images)),
+    "an array of strings": np.array,
+    "an array of objects": lambda images: np.array(images, object),
+    "an array of arrays": lambda images: np.array([np.frombuffer(x, "u1") for x in images], object),
+}
+
+
+@pytest.mark.parametrize("protocol", range(6))
+@pytest.mark.parametrize("flags", FLAGS)
 def test_flags_may_be_of_any_kind(tmp_path, flags, protocol):
-    (tmp_path / "pairs.bin").write_bytes(pickle.dumps([[IMAGE] * 4, flags], protocol))
+    (tmp_path / "pairs.bin").write_bytes(pickle.dumps([[IMAGE] * 4, FLAGS[flags]], protocol))
     assert read_pairs(tmp_path / "pairs.bin")[1].tolist() == [True, False]
+
+
+@pytest.mark.parametrize("protocol", range(6))
+@pytest.mark.parametrize("kind", IMAGES)
+def test_images_may_be_bytes_of_any_kind(tmp_path, kind, protocol):
+    images = [IMAGE, png(np.eye(5))]
+    (tmp_path / "pairs.bin").write_bytes(pickle.dumps((IMAGES[kind](images), [True]), protocol))
+    assert read_pairs(tmp_path / "pairs.bin")[0] == images
 
 
 def test_no_code_runs(tmp_path):
@@ -59,8 +84,12 @@ def test_no_code_runs(tmp_path):
     [
         (pickle.dumps(([IMAGE] * 3, [True] * 2)), "3 images for 2 pairs"),
         (pickle.dumps(([IMAGE, "a.jpg"], [True])), "a str in place of an encoded image"),
-        (pickle.dumps(([IMAGE, np.zeros(2, object)], [True])), "an array of type"),
-        (pickle.dumps(([IMAGE, np.zeros((2, 2, 3))], [True])), "an array of type"),
+        (pickle.dumps(([IMAGE, np.zeros(2, object)], [True])), "a list in place of"),
+        (pickle.dumps(([IMAGE] * 2, np.array(["1"]))), "an array of type 'U1'"),
+        (pickle.dumps(([IMAGE, np.zeros((2, 2, 3), "u1")], [1])), r"uint8 array \(2, 2, 3\)"),
+        (pickle.dumps(([IMAGE] * 2, np.array([0.5]))), "not all true or false"),
+        ("10\t300\r\nZoë\t1\t2\r\n".encode(), "is text, such as LFW's pairs.txt"),
+        (pickle.dumps(([IMAGE, np.zeros((2, 2, 3))], [True])), "a float64 array"),
         (pickle.dumps(([IMAGE] * 2, [2])), "not all true or false"),
         (pickle.dumps({"a": 1}), "two lists"),
         (pickle.dumps(([IMAGE] * 2, [True]))[:50], "truncated"),
@@ -71,8 +100,9 @@ def test_no_code_runs(tmp_path):
 )
 def test_other_files_are_refused(tmp_path, data, problem):
     (tmp_path / "pairs.bin").write_bytes(data)
-    with pytest.raises(DataError, match=problem):
+    with pytest.raises(DataError, match=problem) as caught:
         read_pairs(tmp_path / "pairs.bin")
+    assert ("is truncated" in str(caught.value)) == (problem == "truncated")
 
 
 @allow("pairs are of")
