@@ -58,6 +58,38 @@ INPUTS = {
         lambda file: torch.save({"weight": torch.ones(1).expand(1 << 30, 512)}, file),
         "repeats its values",
     ),
+    "a key of many parts": (
+        "w.pdparams",
+        lambda file: pickle.dump({tuple(range(100)): 0}, file),
+        "limit of 64 parts",
+    ),
+    "a long name": (
+        "w.pdparams",
+        lambda file: file.write(b"\x80\x02cmodule\n" + b"a" * 2000 + b"\n."),
+        "limit of 1024 bytes",
+    ),
+    "a long NumPy header": (
+        "w.npy",
+        lambda file: np.save(file, np.zeros(1, [(f"field{n}", "f4") for n in range(1000)])),
+        "limit of 10000 bytes",
+    ),
+    "many MXNet arrays": (
+        "w.params",
+        lambda file: file.write(struct.pack("<QQQ", 0x112, 0, 100_001) + bytes(400_012)),
+        "limit of 100000 arrays",
+    ),
+    "many MXNet dimensions": (
+        "w.params",
+        lambda file: file.write(struct.pack("<QQQI40I", 0x112, 0, 1, 40, *[1] * 40) + bytes(24)),
+        "limit of 32 dimensions",
+    ),
+    "deep JSON": (
+        "w.safetensors",
+        lambda file: file.write(
+            struct.pack("<Q", 200_006) + b'{"a":%s}' % (b"[" * 100_000 + b"]" * 100_000)
+        ),
+        "limit of 100 levels",
+    ),
     "a header of many values": (
         "w.safetensors",
         lambda file: file.write(
@@ -89,6 +121,15 @@ def test_it_is_refused_within_one_gibibyte(tmp_path, name):
     (tmp_path / file_name).unlink()
     assert result.returncode == 1
     assert cause in result.stderr
+    if "many values" not in name:
+        assert "truncated" not in result.stderr
+        assert "damaged" not in result.stderr
+
+
+def test_a_tensor_of_too_many_chunks_is_told_the_limit(cases, monkeypatch):
+    monkeypatch.setattr("pyshard.checkpoint.containers.dcp_folder.MAX_SHARDS", 1)
+    with pytest.raises(PyshardError, match=r"more than pyshard reads: .* limit of 1 chunks"):
+        open_checkpoint(cases["dcp_bf16_empty_shard"].path)
 
 
 def test_arrays_of_protocol_2_and_long_strings_within_the_limit_are_read(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from pyshard.checkpoint.inert.tree import Global, Instance
 from pyshard.checkpoint.inert.unpickler import Unpickler
 from pyshard.checkpoint.streaming.lazy import Joined, LazyArray, zeros
 from pyshard.checkpoint.streaming.sink import OutputFile, Sink
-from pyshard.checkpoint.streaming.source import MAX_SHARDS, Payload, SourceFile
+from pyshard.checkpoint.streaming.source import MAX_SHARDS, LimitError, Payload, SourceFile
 from pyshard.resharding.dtypes import numpy_dtype
 
 METADATA = ".metadata"
@@ -107,8 +107,10 @@ class _Loader:
         boxes = []
         for chunk in entry["chunks"]:
             boxes.append((_numbers(chunk.state["offsets"]), _numbers(chunk.state["sizes"])))
-        if not 0 < len(boxes) <= MAX_SHARDS:
-            raise ValueError(f"{key} must have from 1 to {MAX_SHARDS} chunks")
+        if not boxes:
+            raise ValueError(f"{key} has no chunks")
+        if len(boxes) > MAX_SHARDS:
+            raise LimitError(f"{key} is beyond the limit of {MAX_SHARDS} chunks")
 
         found = []
         position = 0

@@ -4,7 +4,7 @@ import math
 import struct
 
 from pyshard.checkpoint.streaming.lazy import LazyArray
-from pyshard.checkpoint.streaming.source import Payload, SourceFile
+from pyshard.checkpoint.streaming.source import LimitError, Payload, SourceFile
 from pyshard.checkpoint.streaming.stored import MAX_DIMENSIONS, StoredArray
 from pyshard.resharding.dtypes import numpy_dtype
 
@@ -45,8 +45,9 @@ class _Parser:
 
     def count(self) -> int:
         count = self._number("Q")
+        self._file.require_range(self._position, count)  # A count that cannot fit is damage.
         if count > _MAX_ARRAYS:
-            raise ValueError(f"it is beyond the limit of {_MAX_ARRAYS} arrays")
+            raise LimitError(f"it is beyond the limit of {_MAX_ARRAYS} arrays")
         return count
 
     def _shape(self) -> tuple[int, ...] | None:
@@ -59,8 +60,10 @@ class _Parser:
         dimensions = self._number("i") if is_marked else marker
         if dimensions == (-1 if marker == _VERSION_3 else 0):
             return None
-        if not 0 <= dimensions <= MAX_DIMENSIONS:
+        if not 0 <= dimensions <= self._file.size:
             raise ValueError("an array's header is malformed")
+        if dimensions > MAX_DIMENSIONS:
+            raise LimitError(f"an array is beyond the limit of {MAX_DIMENSIONS} dimensions")
         return self._numbers("q" if is_marked else "I", dimensions)
 
     def _require_dense(self, storage: int) -> None:

@@ -10,11 +10,12 @@ from numpy.lib import format as npy
 from pyshard.checkpoint.containers import zip_file
 from pyshard.checkpoint.streaming.lazy import LazyArray, Writable
 from pyshard.checkpoint.streaming.sink import OutputFile
-from pyshard.checkpoint.streaming.source import Payload, SourceFile
+from pyshard.checkpoint.streaming.source import LimitError, Payload, SourceFile
 from pyshard.checkpoint.streaming.stored import StoredArray, transposed
 from pyshard.errors import ArgumentTypeError
 
 _HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
+_MAX_HEADER_BYTES = 10_000
 
 
 def recognises(file: SourceFile, start: bytes) -> bool:
@@ -23,7 +24,11 @@ def recognises(file: SourceFile, start: bytes) -> bool:
 
 
 def _array(payload: Payload) -> LazyArray:
-    header = io.BytesIO(payload.file.read(payload.offset, min(payload.size, 10_000)))
+    header = io.BytesIO(payload.file.read(payload.offset, min(payload.size, _MAX_HEADER_BYTES)))
+    length_bytes = 2 if header.getvalue()[6:7] == b"\1" else 4
+    length = 8 + length_bytes + int.from_bytes(header.getvalue()[8:][:length_bytes], "little")
+    if _MAX_HEADER_BYTES < length <= payload.size:
+        raise LimitError(f"its header is beyond the limit of {_MAX_HEADER_BYTES} bytes")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

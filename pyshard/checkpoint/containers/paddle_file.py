@@ -16,7 +16,7 @@ from pyshard.checkpoint.inert.tree import Global, Instance, payloads, rewrite, w
 from pyshard.checkpoint.inert.unpickler import TOO_LONG, LongText, Unpickler
 from pyshard.checkpoint.streaming.lazy import Columns, InMemory, LazyArray, Writable
 from pyshard.checkpoint.streaming.sink import OutputFile
-from pyshard.checkpoint.streaming.source import MAX_HEADER_BYTES, Payload, SourceFile
+from pyshard.checkpoint.streaming.source import MAX_HEADER_BYTES, LimitError, Payload, SourceFile
 from pyshard.checkpoint.streaming.stored import StoredArray
 from pyshard.resharding.dtypes import numpy_dtype
 
@@ -101,7 +101,7 @@ def _with_texts(tree: Any) -> Any:
     if not sizes:
         return tree
     if sum(sizes) > MAX_HEADER_BYTES:
-        raise ValueError(TOO_LONG)
+        raise LimitError(TOO_LONG)
     return rewrite(tree, lambda node: node.load() if isinstance(node, LongText) else node)
 
 

@@ -15,7 +15,7 @@ from pyshard.checkpoint.inert.unpickler import Unpickler
 from pyshard.checkpoint.streaming.lazy import Columns, LazyArray, Writable
 from pyshard.checkpoint.streaming.reader import checksum
 from pyshard.checkpoint.streaming.sink import OutputFile
-from pyshard.checkpoint.streaming.source import MAX_HEADER_BYTES, Payload, SourceFile
+from pyshard.checkpoint.streaming.source import MAX_HEADER_BYTES, LimitError, Payload, SourceFile
 from pyshard.checkpoint.streaming.stored import StoredArray, compact_strides
 from pyshard.resharding.dtypes import numpy_dtype
 
@@ -87,7 +87,10 @@ class _TorchUnpickler(Unpickler):
             offset = operator.index(offset) * dtype.itemsize
             tensor = Tensor(storage.array.payload, dtype, shape, strides, offset)
             if tensor.nbytes > max(storage.array.payload.size, MAX_HEADER_BYTES):
-                raise ValueError(f"a tensor repeats its values up to {tensor.nbytes} bytes")
+                raise LimitError(
+                    f"a tensor repeats its values up to {tensor.nbytes} bytes, beyond the limit "
+                    f"of {MAX_HEADER_BYTES}"
+                )
             tensor.device = storage.device
         else:
             return call

@@ -23,6 +23,7 @@ from pyshard.checkpoint.streaming.source import (
     MAX_HEADER_BYTES,
     MAX_INTEGER_BYTES,
     MAX_NODES,
+    LimitError,
     Payload,
     SourceFile,
 )
@@ -31,6 +32,7 @@ from pyshard.checkpoint.streaming.stored import bytes_of
 ORDERED_DICT = Global("collections", "OrderedDict")
 _PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 _MAX_KEY_PARTS = 64
+_MAX_NAME_BYTES = 1024
 _LONG_TEXT_BYTES = 1024
 TOO_LONG = f"its pickle is beyond the limit of {MAX_HEADER_BYTES >> 20} MiB"
 
@@ -92,7 +94,7 @@ class Unpickler:
                 return self.stack[-1]
             else:
                 raise ValueError(f"unsupported pickle opcode {code!r}" if code else "it ends early")
-        raise ValueError(f"its pickle is beyond the limit of {MAX_NODES} instructions")
+        raise LimitError(f"its pickle is beyond the limit of {MAX_NODES} instructions")
 
     def read_number(self, width: int, signed: bool = False) -> int:
         # A short read means the end of the stream, which the next opcode reports.
@@ -106,20 +108,20 @@ class Unpickler:
             raise ValueError("it ends early")
         self._bytes_read += length
         if self._bytes_read > MAX_HEADER_BYTES:
-            raise ValueError(TOO_LONG)
+            raise LimitError(TOO_LONG)
         return self._stream.read(length)
 
     def read_integer(self, width: int) -> int:
         length = self.read_number(width)
         if length > MAX_INTEGER_BYTES:
-            raise ValueError(f"an integer is beyond the limit of {MAX_INTEGER_BYTES} bytes")
+            raise LimitError(f"an integer is beyond the limit of {MAX_INTEGER_BYTES} bytes")
         return int.from_bytes(self.read_bytes(length), "little", signed=True)
 
     def counted(self, collection: Any) -> Any:
         """One byte makes an empty one, which takes up to 216 in memory."""
         self._collections += 1
         if self._collections > MAX_COLLECTIONS:
-            raise ValueError(f"it is beyond the limit of {MAX_COLLECTIONS} lists, dicts and sets")
+            raise LimitError(f"it is beyond the limit of {MAX_COLLECTIONS} lists, dicts and sets")
         return collection
 
     def read_blob(self, width: int) -> bytes | Payload:
@@ -140,7 +142,10 @@ class Unpickler:
         return self.read_bytes(length).decode(encoding, "surrogatepass")
 
     def read_line(self) -> str:
-        return self._stream.readline(1024).decode().removesuffix("\n")
+        line = self._stream.readline(_MAX_NAME_BYTES + 1).removesuffix(b"\n")
+        if len(line) > _MAX_NAME_BYTES:
+            raise LimitError(f"a global's name is beyond the limit of {_MAX_NAME_BYTES} bytes")
+        return line.decode()
 
     def pop(self, count: int) -> tuple[Any, ...]:
         items = tuple(self.stack[-count:])
@@ -205,7 +210,7 @@ def _keys(keys: Any) -> Any:
                 if isinstance(part, tuple | frozenset):
                     parts.extend(part)
                 if len(parts) > _MAX_KEY_PARTS:
-                    raise ValueError(f"a key is beyond the limit of {_MAX_KEY_PARTS} parts")
+                    raise LimitError(f"a key is beyond the limit of {_MAX_KEY_PARTS} parts")
     return keys
 
 

@@ -29,17 +29,21 @@ MAX_INTEGER_BYTES = 1024
 MAX_SHARDS = 65_536
 
 _SAVED_AGAIN = "The checkpoint has been saved again since it was opened. Open it again."
+_TOO_DEEP = f"its nesting is beyond the limit of {MAX_NESTING} levels"
 _MALFORMED = (
     ArithmeticError,
     AttributeError,
     LookupError,
     NotImplementedError,
-    RecursionError,
     TypeError,
     ValueError,
     struct.error,
     zipfile.BadZipFile,
 )
+
+
+class LimitError(ValueError):
+    """A file is beyond one of our limits, and may well be sound. `SourceFile.parsing` names it."""
 
 
 class _Held:
@@ -152,6 +156,11 @@ class SourceFile:
             yield
         except PyshardError:
             raise
+        except (LimitError, RecursionError) as error:
+            detail = str(error) if isinstance(error, LimitError) else _TOO_DEEP
+            raise self.error(
+                f"is more than pyshard reads: {detail}. Save it again without what is too large."
+            ) from error
         except _MALFORMED as error:
             detail = f"no entry {error}" if isinstance(error, KeyError) else str(error)
             raise self.error(f"is truncated, damaged or not {kind}: {detail[:200]}.") from error
