@@ -25,6 +25,7 @@ def write_records(path, count, payload_bytes):
     records["label"] = np.arange(count + 1) // 50
     records["payload"][:-1] = 1
     records["flag"][-1] = 2
+    records["payload"][-1, :8] = np.full(2, count + 1, "<f4").view("u1")
     records.tofile(path)
     offsets = np.arange(count + 1) * records.itemsize
     with path.with_suffix(".idx").open("w") as file:

@@ -11,7 +11,7 @@ import pytest
 from benchmarks.memory import peak_bytes
 from benchmarks.runs import write_arcface_torch
 from pyshard import Partition, convert, reshard
-from pyshard.cli.lists.names import match_names
+from pyshard.data.names import match_names
 from pyshard.storage.paths import locate
 
 NARROWING = 16
@@ -95,7 +95,8 @@ def test_remap_by_names(compare, tmp_path):
         return [classes.get(name, -1) for name in old.read_text().split()]
 
     def ours():
-        return match_names(locate(old, "old"), locate(new, "new"), None, count)
+        lists = locate(old, "old"), locate(new, "new")
+        return match_names(*lists, None, count, skip_lines=[0], different_people=True)
 
     contenders = {"a dict, with no checks": with_a_dict, "pyshard": ours}
     compare("remap: matching 2M names", contenders, over="a dict, with no checks", rounds=3)

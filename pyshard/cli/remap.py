@@ -12,6 +12,7 @@ from pyshard.cli.options import (
     Destination,
     Overwrite,
     Quiet,
+    Strict,
     WorldSize,
     input_file,
     reads_checkpoint,
@@ -68,6 +69,7 @@ def remap(
     ] = None,
     to: Annotated[str | None, Option(metavar="FORMAT", help="By default the source's.")] = None,
     world_size: WorldSize = None,
+    strict: Strict = True,
     overwrite: Overwrite = False,
     quiet: Quiet = False,
 ) -> None:
@@ -132,6 +134,7 @@ def remap(
             seed=seed,
             format=to,
             world_size=world_size,
+            strict=strict,
             overwrite=overwrite,
             progress=progress,
         )

@@ -15,7 +15,6 @@ from numpy.testing import assert_equal
 
 import pyshard
 from pyshard import PyshardError, open_checkpoint
-from pyshard.checkpoint.formats import native
 
 MEBIBYTE = 1 << 20
 
@@ -83,6 +82,16 @@ INPUTS = {
         lambda file: file.write(struct.pack("<QQQI40I", 0x112, 0, 1, 40, *[1] * 40) + bytes(24)),
         "limit of 32 dimensions",
     ),
+    "many dimensions": (
+        "w.pt",
+        lambda file: torch.save({"weight": torch.zeros([1] * 40)}, file),
+        "the limit is 32",
+    ),
+    "a deep pickle": (
+        "w.pdparams",
+        lambda file: file.write(b"\x80\x04" + b"]" * 200 + b"a" * 199 + b"."),
+        "limit of 100 levels",
+    ),
     "deep JSON": (
         "w.safetensors",
         lambda file: file.write(
@@ -121,9 +130,8 @@ def test_it_is_refused_within_one_gibibyte(tmp_path, name):
     (tmp_path / file_name).unlink()
     assert result.returncode == 1
     assert cause in result.stderr
-    if "many values" not in name:
-        assert "truncated" not in result.stderr
-        assert "damaged" not in result.stderr
+    assert "truncated" not in result.stderr
+    assert "damaged" not in result.stderr
 
 
 def test_a_tensor_of_too_many_chunks_is_told_the_limit(cases, monkeypatch):
@@ -141,10 +149,11 @@ def test_arrays_of_protocol_2_and_long_strings_within_the_limit_are_read(tmp_pat
     assert_equal(checkpoint.read("weight"), weight)
 
 
-def test_what_could_not_be_read_back_is_not_saved(tmp_path, monkeypatch):
-    monkeypatch.setattr(native, "MAX_HEADER_BYTES", 50_000)
+@pytest.mark.parametrize("value", ["x" * 50_000, torch.zeros([1] * 40)], ids=["long", "deep"])
+def test_what_could_not_be_read_back_is_not_saved(tmp_path, monkeypatch, value):
+    monkeypatch.setattr("pyshard.checkpoint.streaming.source.MAX_HEADER_BYTES", 50_000)
     head = pyshard.PartialFC(2, 3)
     pyshard.save_training_state(tmp_path, {"head": head, "log": "short"})
-    with pytest.raises(PyshardError, match="could not be read back"):
-        pyshard.save_training_state(tmp_path, {"head": head, "log": "x" * 50_000})
+    with pytest.raises(PyshardError, match=r"could not be loaded again.*limit"):
+        pyshard.save_training_state(tmp_path, {"head": head, "log": value})
     assert pyshard.load_training_state(tmp_path, {"head": head}) == {"log": "short"}

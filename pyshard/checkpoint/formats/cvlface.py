@@ -20,6 +20,7 @@ from pyshard.checkpoint.leftovers import PerRank, RankState, Record
 from pyshard.checkpoint.optimizer_state import OptimizerState, our_name, torch_name
 from pyshard.checkpoint.streaming.lazy import InMemory, Joined, LazyArray
 from pyshard.checkpoint.streaming.sink import Sink
+from pyshard.checkpoint.streaming.source import LimitError
 from pyshard.errors import CheckpointError, listed, warn
 from pyshard.partition import Partition
 from pyshard.storage.text import decode
@@ -122,7 +123,7 @@ def _read_record(folder: Folder) -> _Record:
         file = folder.file(_CONFIG)
         with file.parsing("YAML"):
             if file.size > _MAX_CONFIG_BYTES:
-                raise ValueError(f"it is beyond the limit of {_MAX_CONFIG_BYTES} bytes")
+                raise LimitError(f"it is beyond the limit of {_MAX_CONFIG_BYTES} bytes")
             count = _find_class_count(decode(file.read(0, file.size)))
     if _SETTINGS.name(0) in folder:
         file = folder.file(_SETTINGS.name(0))

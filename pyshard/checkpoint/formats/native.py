@@ -23,7 +23,7 @@ from pyshard.checkpoint.leftovers import Leftovers, UndecodedRecord
 from pyshard.checkpoint.streaming.lazy import InMemory, LazyArray
 from pyshard.checkpoint.streaming.reader import checksum
 from pyshard.checkpoint.streaming.sink import OutputFile, Sink
-from pyshard.checkpoint.streaming.source import MAX_NODES, MAX_SHARDS, SourceFile
+from pyshard.checkpoint.streaming.source import MAX_NODES, MAX_SHARDS, LimitError, SourceFile
 from pyshard.checkpoint.streaming.stored import StoredArray
 from pyshard.errors import ArgumentError, CheckpointError, probing
 from pyshard.partition import Partition
@@ -184,8 +184,7 @@ def require_readable(location: Location, entry: FileEntry) -> None:
             _read_state(file, entry)
     except CheckpointError as error:
         raise ArgumentError(
-            f"The state is not saved, since it could not be loaded again. {error} Store large "
-            "strings and lists as arrays or tensors."
+            f"The state is not saved, since it could not be loaded again. {error}"
         ) from error
 
 
@@ -219,8 +218,10 @@ def _require_order(entries: Sequence[FileEntry], index: int, state_file: str) ->
 
 
 def _read_head(folder: Folder, entry: Mapping[str, Any], extras: Mapping[str, Any]) -> Head:
-    if not 0 < len(entry["shards"]) <= MAX_SHARDS:
-        raise ValueError(f"a head must have from 1 to {MAX_SHARDS} shards")
+    if not entry["shards"]:
+        raise ValueError("a head has no shards")
+    if len(entry["shards"]) > MAX_SHARDS:
+        raise LimitError(f"a head is beyond the limit of {MAX_SHARDS} shards")
     ranks = []
     for shard in entry["shards"]:
         file = folder.file(shard["file"])

@@ -16,7 +16,7 @@ from pyshard.checkpoint.inert.tree import (
     checked_array,
 )
 from pyshard.checkpoint.streaming.lazy import LazyArray
-from pyshard.checkpoint.streaming.source import MAX_NESTING, MAX_NODES, Payload
+from pyshard.checkpoint.streaming.source import MAX_NESTING, MAX_NODES, LimitError, Payload
 from pyshard.checkpoint.streaming.stored import bytes_of
 from pyshard.errors import ArgumentTypeError
 
@@ -27,7 +27,7 @@ def parse(data: bytes, limit: int = MAX_NODES) -> Any:
     """`json.loads`, unless that would take too much memory. Raises ValueError."""
     # Every value but the first follows one of these.
     if sum(data.count(mark) for mark in (b",", b"[", b"{")) > limit:
-        raise ValueError(f"it is beyond the limit of {limit} values")
+        raise LimitError(f"it is beyond the limit of {limit} values")
     return json.loads(data)
 
 

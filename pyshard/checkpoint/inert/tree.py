@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from pyshard.checkpoint.streaming.lazy import LazyArray
-from pyshard.checkpoint.streaming.source import MAX_NESTING, Payload
+from pyshard.checkpoint.streaming.source import MAX_NESTING, LimitError, Payload
 
 Node = TypeVar("Node")
 
@@ -125,7 +125,7 @@ def require_shallow(tree: Any) -> None:
             if branches:
                 heights[id(node)] = 1 + max(height(child, depth + 1) for child in branches)
         if depth + heights.get(id(node), 0) > MAX_NESTING:
-            raise ValueError(f"its nesting is beyond the limit of {MAX_NESTING} levels")
+            raise LimitError(f"its nesting is beyond the limit of {MAX_NESTING} levels")
         return heights[id(node)]
 
     height(tree, 0)

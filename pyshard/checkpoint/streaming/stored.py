@@ -56,7 +56,11 @@ class StoredArray(LazyArray):
         self.offset = offset
         self.shape, self.dtype = tuple(shape), dtype
         numbers = (offset, *self.shape, *(strides or ()))
-        if len(self.shape) > MAX_DIMENSIONS or not _are_sizes(numbers):
+        if len(self.shape) > MAX_DIMENSIONS:
+            raise payload.file.error(
+                f"has a tensor of {len(self.shape)} dimensions; the limit is {MAX_DIMENSIONS}."
+            )
+        if not _are_sizes(numbers):
             raise payload.file.error("is damaged: a tensor has an impossible shape or layout.")
         if strides is None:
             strides = compact_strides(self.shape, dtype.itemsize)

@@ -9,7 +9,7 @@ from pyshard.checkpoint.contents import STANDARD_TENSORS, STATISTICS, is_extra
 from pyshard.checkpoint.formats.common import keys
 from pyshard.checkpoint.optimizer_state import our_name
 from pyshard.checkpoint.streaming.lazy import LazyArray
-from pyshard.checkpoint.streaming.source import MAX_NODES, SourceFile
+from pyshard.checkpoint.streaming.source import MAX_NODES, LimitError, SourceFile
 from pyshard.errors import ambiguous, listed
 
 # What may lie beside the centres, by the end of its name.
@@ -28,7 +28,7 @@ def _arrays(file: SourceFile, tree: Any) -> dict[str, LazyArray]:
         nonlocal count
         count += 1
         if count > MAX_NODES:
-            raise ValueError("it has too many entries")
+            raise LimitError(f"it is beyond the limit of {MAX_NODES} entries")
         if (array := unwrap(node)) is not None:
             arrays[path] = array
         elif isinstance(node, dict | list):
