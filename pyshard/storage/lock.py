@@ -22,33 +22,46 @@ class FolderLock:
     """
 
     def __init__(self, folder: Location) -> None:
+        self._folder = folder
         self._holder = os.getpid(), folder
+        self._path = Path(folder.path, _FILE)
         self._fd: int | None = None
 
     def acquire(self) -> None:
-        folder = self._holder[1]
-        if self._fd is not None or folder.store is not LOCAL:
+        if self._fd is not None or self._folder.store is not LOCAL:
             return
-        is_taken = self._holder in _held
-        if not is_taken:
-            with suppress(OSError):  # A save will say what is wrong with the folder.
-                Path(folder.path).mkdir(parents=True, exist_ok=True)
-                self._fd = os.open(folder.path / _FILE, os.O_WRONLY | os.O_CREAT, 0o666)
-                _held.add(self._holder)
-        try:
-            if self._fd is not None:
-                fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            is_taken = error.errno in (errno.EACCES, errno.EAGAIN)
-        if is_taken:
-            self.release()
+        if self._holder in _held or not self._try():
             raise ExistsError(
-                f"Another job is saving its steps in {folder}. End that job or close its "
+                f"Another job is saving its steps in {self._folder}. End that job or close its "
                 "Checkpointer, or give this one another folder."
             )
 
+    def _try(self) -> bool:
+        """False only if another process is seen to have the lock."""
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            fd = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666)
+        except OSError:  # A save will say what is wrong with the folder.
+            return True
+        is_ours = True
+        try:
+            fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # Its last holder may just have removed the file.
+            is_ours = os.path.samestat(os.fstat(fd), self._path.stat())
+        except OSError as error:
+            is_ours = error.errno not in (errno.EACCES, errno.EAGAIN, errno.ENOENT)
+        if not is_ours:
+            os.close(fd)
+            return False
+        self._fd = fd
+        _held.add(self._holder)
+        return True
+
     def release(self) -> None:
-        if self._fd is not None:
-            os.close(self._fd)
-            self._fd = None
-            _held.discard(self._holder)
+        if self._fd is None or self._holder[0] != os.getpid():  # Or it is a forked copy.
+            return
+        with suppress(OSError):
+            self._path.unlink()
+        os.close(self._fd)
+        self._fd = None
+        _held.discard(self._holder)

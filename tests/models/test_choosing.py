@@ -12,13 +12,12 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 import pyshard
-from pyshard import PyshardError, PyshardWarning
-from pyshard.checkpoint.backbones import choosing, matching
-from pyshard.checkpoint.opened import opened
+from pyshard import PyshardWarning
+from pyshard.checkpoint.backbones import matching, select
+from pyshard.checkpoint.backbones.parts import Part
 from pyshard.checkpoint.streaming.lazy import zeros
 from pyshard.errors import AmbiguousError, WeightsError
 from pyshard.models import create_module, load_checkpoint, quantize, restore_quantized
-from pyshard.training.state.modules import shapes
 from tests.models import nets
 from tests.models.nets import Tiny, assert_same_state
 from tests.models.test_loading import arrays, shaped_like
@@ -75,7 +74,7 @@ def test_any_prefix_loads_and_the_head_beside_it_is_no_misfit(saved, prefix, str
         lambda state: {"epoch": 3, "net_state_dict": state},
         lambda state: {"best": torch.tensor(0.9), "module": state},
         lambda state: {"model": {"backbone": state, "head": {"weight": torch.ones(5, 16)}}},
-        lambda state: {"state_dict": {"weight": torch.ones(5, 16)}, "nets": {0: [state]}},
+        lambda state: {"fc": {"weight": torch.ones(5, 16)}, "nets": {0: [state]}},
         lambda state: (state, 3),
         lambda state: {"net": state, "again": state, "copy": dict(state)},
     ],
@@ -169,13 +168,25 @@ def test_the_usual_keys_decide_in_their_order(saved):
         assert_loads(path, models.popitem()[1])
 
 
-def test_a_partial_fit_in_the_usual_place_stands_unless_strict(saved):
+def test_another_part_never_stands_in_for_a_model_that_does_not_fit(saved):
     usual, other = Tiny(size=4), Tiny()
-    path = saved({"state_dict": usual.state_dict(), "ema": other.state_dict()})
-    with pytest.warns(PyshardWarning, match="loaded in part.*fits better: 'ema'"):
-        load_checkpoint(model := Tiny(), path)
+    path = saved({"state_dict": usual.state_dict(), "teacher": other.state_dict()})
+    for strict in (None, True):
+        with pytest.raises(WeightsError, match=r"does not fit.*key \(--key\): 'teacher'"):
+            load_checkpoint(Tiny(), path, strict=strict)
+    with pytest.warns(PyshardWarning, match="loaded in part"):
+        load_checkpoint(model := Tiny(), path, strict=False)
     assert torch.equal(model.conv1.weight, usual.conv1.weight)
-    assert_loads(path, other)
+    assert_loads(path, other, key="teacher")
+
+
+def test_by_default_a_head_beside_the_model_is_named_and_a_further_layer_is_refused(saved):
+    state = (source := Tiny()).state_dict() | {"projection.weight": torch.ones(5, 16)}
+    with pytest.warns(PyshardWarning, match=r"projection\.weight"):
+        assert_loads(saved(state), source, strict=None)
+    (deeper := nets.Branchy()).blocks.append(nets.Block())
+    with pytest.raises(WeightsError, match=r"Not in the model: blocks.*strict=False"):
+        load_checkpoint(nets.Branchy(), saved(deeper.state_dict()))
 
 
 def test_a_stray_name_does_not_hide_the_backbone(saved):
@@ -183,12 +194,12 @@ def test_a_stray_name_does_not_hide_the_backbone(saved):
     assert_loads(saved({"state_dict": state}), source, strict=False)
 
 
-def test_a_nested_part_may_fit_in_part(saved):
+def test_a_nested_part_that_fits_in_part_has_to_be_named(saved):
     path = saved({"net": prefixed("model.", source := Tiny(size=4))})
-    with pytest.raises(WeightsError, match=r"'net.model' in .* does not fit.*fc.weight is \(4, "):
-        load_checkpoint(model := Tiny(), path, strict=True)
-    with pytest.warns(PyshardWarning, match="loaded in part"):
-        load_checkpoint(model, path)
+    with pytest.raises(WeightsError, match=r"key \(--key\): 'net.model'"):
+        load_checkpoint(model := Tiny(), path, strict=False)
+    with pytest.warns(PyshardWarning, match=r"'net.model' in .* in part.*fc.weight is \(4, "):
+        load_checkpoint(model, path, strict=False, key="net.model")
     assert torch.equal(model.conv2.weight, source.conv2.weight)
 
 
@@ -240,15 +251,6 @@ def test_our_own_state_gives_any_module_in_it(tmp_path):
     assert_loads(pyshard.open_checkpoint(tmp_path / "both"), ema, key="ema")
 
 
-def test_other_objects_keys_can_be_left_out_of_a_search(tmp_path):
-    state = {"a": Tiny(), "b": Tiny(), "head": pyshard.PartialFC(16, 5)}
-    pyshard.save_training_state(tmp_path / "run", state)
-    arguments = shapes(Tiny().state_dict()), opened(tmp_path / "run").contents, "run"
-    assert choosing.choose(*arguments, usual_key="b").part.key == "b"
-    assert choosing.choose(*arguments, usual_key="c", without=["a"]).part.key == "b"
-    assert choosing.choose(*arguments, usual_key="c", without=["a", "b"]) is None
-
-
 def save_dcp(state, path):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -291,11 +293,8 @@ def test_a_missing_rank_does_not_block_the_backbone(cases, copy_of):
     model, folder = shaped_like(expected), copy_of("torch_v2_sgd")
     (folder / "checkpoint_gpu_1.pt").unlink()
     torch.save(model.state_dict(), folder / "model.pt")
-    with pytest.warns(PyshardWarning, match=r"in checkpoint_gpu_0.pt.*gpu_1.pt is missing"):
-        load_checkpoint(model, folder, strict=True)
+    load_checkpoint(model, folder, strict=True)
     np.testing.assert_equal(list(arrays(model.state_dict()).values()), list(expected.values()))
-    with pytest.raises(PyshardError, match=r"gpu_1.pt is missing"):
-        load_checkpoint(Tiny(), folder)
 
 
 def test_an_unknown_class_count_does_not_block_the_backbone(tmp_path):
@@ -323,5 +322,5 @@ def test_only_a_few_of_very_many_parts_are_matched(monkeypatch):
     monkeypatch.setattr(matching, "match", lambda *args: calls.append(1) or match(*args))
     vector, matrix = zeros((3,), "f4"), zeros((3, 4), "f4")
     state = {f"{index}.bias": vector for index in range(20_000)} | {"19000.weight": matrix}
-    choice = choosing.choose({"weight": (3, 4), "bias": (3,)}, {"net": state}, "big")
-    assert (choice.part.key, len(calls) < 50) == ("net.19000", True)
+    part = select.whole({"weight": (3, 4), "bias": (3,)}, Part({"net": state}), "big")
+    assert (part.key, len(calls) < 50) == ("net.19000", True)

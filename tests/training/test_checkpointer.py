@@ -17,7 +17,6 @@ from pyshard import (
     Checkpointer,
     PartialFC,
     PyshardError,
-    PyshardWarning,
     load_training_state,
     optim,
     save_training_state,
@@ -42,6 +41,7 @@ def loaded_step(checkpointer, step=None):
 
 def save_steps(path, *numbers, keep=3):
     with Checkpointer(path, keep=keep) as checkpointer:
+        checkpointer.load(state_at(0))
         for step in numbers:
             checkpointer.save(step, state_at(step))
         return checkpointer.steps
@@ -200,20 +200,15 @@ def test_a_relative_path_stays_where_it_was_checked(tmp_path, monkeypatch):
     assert os.listdir(tmp_path / "run") == ["step-000000001"]
 
 
-def test_a_run_that_starts_again_is_told_of_the_later_steps_and_leaves_them(tmp_path):
-    save_steps(tmp_path, 100)
-    with pytest.warns(PyshardWarning, match="has later ones, which load takes first: 100"):
-        assert save_steps(tmp_path, 1, 2, keep=1) == [2, 100]
-
-
 def test_a_folder_of_either_kind_is_never_taken_for_an_empty_one(tmp_path):
     save_training_state(tmp_path / "one", state_at(7))
     with Checkpointer(tmp_path / "one") as checkpointer:
         assert loaded_step(checkpointer) == 7
         checkpointer.save(8, state_at(8))
         assert loaded_step(checkpointer) == 8
-    with pytest.warns(PyshardWarning, match=r"steps lie beside it.*step-000000008"):
+    with pytest.raises(PyshardError, match=r"steps too.*step-000000008.*manifest\.json"):
         load_training_state(tmp_path / "one", state_at(0), missing_ok=True)
+    assert load_training_state(tmp_path / "one" / "manifest.json", state_at(0)) == {"step": 7}
     save_steps(tmp_path / "many", 1)
     with pytest.raises(PyshardError, match="holds a Checkpointer's steps"):
         load_training_state(tmp_path / "many", state_at(0), missing_ok=True)
@@ -358,7 +353,9 @@ def die_at(moment, path):
         os.kill(os.getpid(), signal.SIGKILL)
 
     with Checkpointer(path, keep=1) as checkpointer:
-        setattr(*{"writing": (native, "write_manifest"), "pruning": (steps, "prune")}[moment], die)
+        checkpointer.load(state_at(0))
+        moments = {"writing": (native, "write_manifest"), "pruning": (steps.Writer, "finish")}
+        setattr(*moments[moment], die)
         checkpointer.save(2, state_at(2))
 
 
@@ -444,6 +441,7 @@ with pyshard.Checkpointer('.') as checkpointer:
 def test_a_program_that_never_asks_is_ended_after_its_save(tmp_path):
     body = """
 with pyshard.Checkpointer('.') as checkpointer:
+    checkpointer.load(state)
     signal.raise_signal(signal.SIGTERM)
     checkpointer.save(1, state)
 """

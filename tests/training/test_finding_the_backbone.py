@@ -6,6 +6,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.testing import assert_close
 
+import pyshard
 from pyshard import (
     PartialFC,
     PyshardError,
@@ -57,8 +58,11 @@ def test_a_second_module_never_gets_the_backbone(tmp_path):
         tmp_path, {"model": network(1), "ema": network(2), "head": PartialFC(8, 20)}
     )
     state = {"model": network(3), "teacher": network(4), "head": PartialFC(8, 20)}
-    with pytest.warns(PyshardWarning, match="no state for 'teacher'"):
+    with pytest.raises(PyshardError, match=r"fits 'teacher'.*takes its 'ema'.*strict=False"):
         load_training_state(tmp_path, state)
+    assert_close(state["model"].state_dict(), network(3).state_dict())
+    with pytest.warns(PyshardWarning, match="no state that fits 'teacher'"):
+        load_training_state(tmp_path, state, strict=False)
     assert_close(state["teacher"].state_dict(), network(4).state_dict())
 
 
@@ -107,3 +111,17 @@ def test_a_key_may_be_the_one_in_the_trainers_file(tmp_path):
     }
     torch.save(saved, tmp_path / "checkpoint_gpu_0.pt")
     assert_close(load(tmp_path, key="state_dict_backbone"), network(1).state_dict())
+
+
+def test_of_several_modules_with_other_names_none_is_taken_for_the_backbone(tmp_path):
+    state = {"teacher": network(1), "student": network(2), "head": PartialFC(8, 20)}
+    save_training_state(tmp_path / "run", state)
+    with pytest.raises(PyshardError, match="takes its 'teacher', 'student'"):
+        load(tmp_path / "run")
+    assert_close(load(tmp_path / "run", key="student"), network(2).state_dict())
+    with pytest.raises(PyshardError, match=r"teacher, student\. Pass backbone"):
+        pyshard.convert(tmp_path / "run", tmp_path / "new", format="arcface-torch")
+    source = pyshard.open_checkpoint(tmp_path / "run", backbone="student")
+    with pytest.warns(PyshardWarning):
+        pyshard.convert(source, tmp_path / "new", format="arcface-torch")
+    assert_close(torch.load(tmp_path / "new" / "model.pt"), network(2).state_dict())

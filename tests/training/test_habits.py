@@ -14,7 +14,15 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from pyshard import AdaFace, ElasticBatchSampler, PartialFC, PyshardError, compat, optim
+from pyshard import (
+    AdaFace,
+    ElasticBatchSampler,
+    PartialFC,
+    PyshardError,
+    PyshardWarning,
+    compat,
+    optim,
+)
 from pyshard.training import replay
 from tests.notices import allow
 from tests.ranks import run_ranks
@@ -63,7 +71,8 @@ def test_a_closure_cannot_bring_nan_into_the_centres(kind, bad_call, fault):
 def test_a_dense_gradient_cannot_bring_nan_into_the_centres():
     head = PartialFC(8, 50)
     head.weight.grad = torch.full_like(head.weight, math.nan)
-    torch.optim.SGD([head.weight], lr=0.1).step()
+    with pytest.warns(PyshardWarning, match="skipped"):
+        torch.optim.SGD([head.weight], lr=0.1, weight_decay=0.1).step()
     assert torch.equal(head.weight, PartialFC(8, 50).weight)
 
 

@@ -134,14 +134,14 @@ def test_the_whole_loop_matches_one_with_dense_gradients(place, kind, options):
 @pytest.mark.parametrize("rate", [0.3, 1])
 def test_a_non_finite_batch_never_poisons_the_centres(kind, rate, recwarn):
     head = PartialFC(8, 50, sample_rate=rate)
-    optimizer, before = kind(head.parameters(), lr=0.1), head.weight.detach().clone()
+    optimizer, before = kind(head.parameters(), weight_decay=0.1), head.weight.detach().clone()
     x, labels = batch(4, 8, 50)
     (loss := head(x * torch.tensor([[1], [math.inf], [1], [1]]), labels)).backward()
     optim.clip_grad_norm_(head.parameters(), 1)
     optimizer.step()
     assert loss.isnan()
     assert torch.equal(head.weight, before)
-    assert any(w.category is PyshardWarning for w in recwarn) == (kind in (optim.SGD, optim.AdamW))
+    assert any(w.category is PyshardWarning for w in recwarn)
 
 
 @pytest.mark.parametrize("place", ["cpu", GPU])

@@ -79,8 +79,10 @@ def test_a_real_run_fills_a_model_that_holds_it_in_any_order(full_run):
     optimizer = pyshard.optim.SGD(list(model.parameters())[::-1], 0.1, 0.5, weight_decay=0.25)
     scheduler = MultiStepLR(optimizer, [3])
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+    with pytest.raises(pyshard.PyshardError, match="not a MultiStepLR's"):
+        load_training_state(run.path, state)
     with pytest.warns(PyshardWarning, match="keeps its own settings, and goes on from step 2"):
-        assert load_training_state(run.path, state) == {"epoch": 1, "global_step": 2}
+        assert load_training_state(run.path, state, strict=False) == {"epoch": 1, "global_step": 2}
     run.assert_tensors(backbone.state_dict(), momentum_by_name(backbone, optimizer))
     momentum = optimizer.state[model.head.weight]["momentum_buffer"]
     np.testing.assert_array_equal(momentum, run.expected["momentum"])
@@ -100,7 +102,7 @@ def test_another_backbone_is_left_alone_and_the_right_one_is_named(tmp_path):
     state = {"backbone": small_mbf(scale=1), "head": PartialFC(WIDTH, CLASSES)}
     before = state["backbone"].conv_sep.layers[0].weight.clone()
     with pytest.warns(PyshardWarning) as record:
-        assert load_training_state(as_plsc(tmp_path, sgd)[1], state) == {}
+        assert load_training_state(as_plsc(tmp_path, sgd)[1], state, strict=False) == {}
     assert "Its backbone is mbf with embedding size 8" in said(record)
     assert torch.equal(state["backbone"].conv_sep.layers[0].weight, before)
 

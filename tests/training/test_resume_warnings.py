@@ -1,4 +1,4 @@
-"""What differs from the saved run is said, and what can be kept is kept."""
+"""What differs from the saved run is said, and nothing starts afresh unless that is allowed."""
 
 import pytest
 import torch
@@ -11,11 +11,14 @@ from pyshard import (
     CosFace,
     ElasticBatchSampler,
     PartialFC,
+    PyshardError,
     PyshardWarning,
     load_training_state,
+    optim,
     save_training_state,
 )
 from tests.checkpoint.cases import said
+from tests.notices import allow
 
 
 @pytest.mark.parametrize(
@@ -30,7 +33,7 @@ from tests.checkpoint.cases import said
 def test_other_settings_than_the_saved_ones_are_named(tmp_path, options, change):
     save_training_state(tmp_path, {"head": PartialFC(4, 9)})
     with pytest.warns(PyshardWarning) as record:
-        load_training_state(tmp_path, {"head": PartialFC(4, 9, **options)})
+        load_training_state(tmp_path, {"head": PartialFC(4, 9, **options)}, strict=False)
     assert change in said(record)
 
 
@@ -65,20 +68,86 @@ def test_a_margins_statistics_are_found_under_any_modules_name(copy_of, prefix):
     assert (head.margin.batch_mean.tolist(), head.margin.batch_std.tolist()) == ([7], [1])
 
 
+@allow("nothing that fits the head's margin")
 def test_statistics_that_could_be_either_of_two_are_not_guessed(copy_of):
     folder = copy_of("torch_v2_sgd")
     statistics = {"a.batch_mean": torch.ones(1), "b.batch_mean": torch.zeros(1)}
     edit_each_rank(folder, lambda saved: saved["state_dict_softmax_fc"].update(statistics))
     head = PartialFC(8, 103, margin=AdaFace())
     with pytest.warns(PyshardWarning, match=r"left out: a\.batch_mean, b\.batch_mean"):
-        load_training_state(folder, {"head": head})
+        load_training_state(folder, {"head": head}, strict=False)
     assert head.margin.batch_mean == 20
 
 
-def test_an_object_that_gets_nothing_is_named(cases):
-    state = {"head": PartialFC(8, 103), "sampler": ElasticBatchSampler(9, 3)}
-    with pytest.warns(PyshardWarning, match=r"holds no state for 'sampler'\. That starts afresh\."):
-        load_training_state(cases["torch_v2_sgd"].path, state)
+def trained(kind=optim.SGD, margin=None, width=8):
+    torch.manual_seed(0)
+    head, backbone = PartialFC(8, 30, margin=margin), nn.Linear(4, 8)
+    scale = nn.Parameter(torch.ones(width))
+    options = {"momentum": 0.9} if kind is optim.SGD else {}
+    optimizer = kind([*backbone.parameters(), scale, head.weight], lr=0.1, **options)
+    return {"backbone": backbone, "head": head, "scale": scale, "optimizer": optimizer}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    state = trained()
+    state["head"](state["backbone"](torch.ones(2, 4)) * state["scale"], torch.arange(2)).backward()
+    state["optimizer"].step()
+    save_training_state(tmp_path, state)
+    return state
+
+
+def with_head_alone_in(kind, **options):
+    state = trained()
+    return state | {
+        "optimizer": kind([state["head"].weight, nn.Parameter(torch.ones(1))], **options)
+    }
+
+
+AFRESH = {
+    "fits 'neck'": lambda: trained() | {"neck": nn.Linear(2, 2)},
+    "fits 'sampler'": lambda: trained() | {"sampler": ElasticBatchSampler(9, 3)},
+    "fits 'shift'": lambda: trained() | {"shift": nn.Parameter(torch.ones(8))},
+    "fits 'scale'": lambda: trained(width=3),
+    "another kind, so this AdamW": lambda: trained(optim.AdamW),
+    "1 parameters besides heads": lambda: with_head_alone_in(optim.SGD, momentum=0.9),
+    "margin.batch_mean": lambda: trained(margin=AdaFace()),
+}
+
+
+@allow("not set up as it was")
+@pytest.mark.parametrize("reason", AFRESH)
+def test_nothing_starts_afresh_until_that_is_allowed(tmp_path, saved, reason):
+    state = AFRESH[reason]()
+    with pytest.raises(PyshardError, match=f"{reason}.*strict=False"):
+        load_training_state(tmp_path, state)
+    assert torch.equal(state["head"].weight, PartialFC(8, 30).weight)
+    with pytest.warns(PyshardWarning) as record:
+        load_training_state(tmp_path, state, strict=False)
+    assert reason in said(record)
+    assert torch.equal(state["head"].weight, saved["head"].weight)
+
+
+def test_a_bare_parameter_is_restored_in_place_and_a_nested_one_is_refused(tmp_path, saved):
+    load_training_state(tmp_path, state := trained())
+    assert torch.equal(state["scale"], saved["scale"])
+    assert not torch.equal(state["scale"], torch.ones(8))
+    with pytest.raises(PyshardError, match=r"state\['more'\] holds a parameter"):
+        load_training_state(tmp_path, state | {"more": [state["scale"]]})
+
+
+def test_what_has_no_state_needs_none(tmp_path, saved):
+    state = trained() | {"act": nn.ReLU(), "scaler": torch.amp.GradScaler("cpu", enabled=False)}
+    load_training_state(tmp_path, state)
+    assert torch.equal(state["head"].weight, saved["head"].weight)
+
+
+def test_another_trainers_run_must_fill_the_state_too(cases):
     state = {"head": PartialFC(8, 101), "model": nn.Linear(2, 2)}
-    with pytest.warns(PyshardWarning, match="head alone is loaded, and not 'model'"):
+    with pytest.raises(PyshardError, match="head alone is loaded, and not 'model'"):
         load_training_state(cases["paddle3_dynamic"].path, state)
+    case = cases["unicom"]
+    head = PartialFC(case.info["dim"], case.info["num_classes"])
+    state = {"head": head, "optimizer": optim.SGD([head.weight], momentum=0.9)}
+    with pytest.raises(PyshardError, match="no momentum for the head"):
+        load_training_state(case.path, state)

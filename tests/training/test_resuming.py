@@ -230,9 +230,8 @@ def test_every_other_format_loads(cases, name, recwarn):
         if "exp_avg" in case.expected
         else optim.SGD([head.weight], momentum=0.9)
     )
-    load_training_state(
-        case.open() if case.format == "tface" else case.path, {"head": head, "optimizer": optimizer}
-    )
+    source = case.open() if case.format == "tface" else case.path
+    load_training_state(source, {"head": head, "optimizer": optimizer}, strict=False)
     assert_equal(
         head.weight.detach().numpy(), case.expected.get("master_weight", case.expected["weight"])
     )
@@ -258,8 +257,8 @@ def test_a_run_moves_from_arcface_torch_to_us_and_back(cases, tmp_path, name):
         "opt": optimizer,
         "lr": torch.optim.lr_scheduler.StepLR(optimizer, 5),
     }
-    with pytest.warns(PyshardWarning, match="another kind than this StepLR"):
-        counters = load_training_state(source, state)
+    with pytest.warns(PyshardWarning, match="no state that fits 'lr'"):
+        counters = load_training_state(source, state, strict=False)
     assert counters == {"epoch": 1, "global_step": 4}
     old = torch.load(source / "checkpoint_gpu_0.pt", map_location="cpu")
     assert_close(model.state_dict(), old["state_dict_backbone"])
@@ -369,8 +368,11 @@ def test_groups_follow_their_parameters_and_samples_follow_the_saved_seed(tmp_pa
 def test_optimizers_of_other_kinds_are_refused_or_start_afresh(cases, tmp_path):
     head = PartialFC(8, 103)
     optimizer = torch.optim.RMSprop([head.weight])
+    arguments = cases["torch_v2_sgd"].path, {"head": head, "optimizer": optimizer}
+    with pytest.raises(PyshardError, match=r"another kind.*strict=False"):
+        load_training_state(*arguments)
     with pytest.warns(PyshardWarning, match="starts afresh"):
-        load_training_state(cases["torch_v2_sgd"].path, {"head": head, "optimizer": optimizer})
+        load_training_state(*arguments, strict=False)
     assert not optimizer.state
     optimizer.state[head.weight]["row_var"] = torch.ones(103, 1)
     with pytest.raises(PyshardError, match="row_var"):

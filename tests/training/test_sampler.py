@@ -1,4 +1,6 @@
+import inspect
 import itertools
+import pickle
 
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from torch.utils.data import DataLoader
 from pyshard import ElasticBatchSampler
 from pyshard.head.keys import key
 from pyshard.training.collectives import Ranks
+from tests.checkpoint.cases import DATA
 from tests.ranks import CONTEXT
 
 # By now this process has Paddle's, JAX's and OpenVINO's threads, and must not fork.
@@ -79,3 +82,47 @@ def test_a_seed_keeps_its_order_whatever_type_holds_it(count):
     random = np.random.RandomState(divmod(key("order", 3, 0), 2**32))
     (batch,) = ElasticBatchSampler(count, count, seed=3)
     assert batch == random.permutation(count).tolist()
+
+
+def behind_a_prefetcher(steps, state=None, sets_epoch=False):
+    sampler = ElasticBatchSampler(20, 4)
+    if state:
+        sampler.load_state_dict(state)
+    loader = DataLoader(range(20), batch_sampler=sampler)
+
+    def stream():
+        for epoch in itertools.count(sampler.epoch):
+            if sets_epoch:
+                sampler.set_epoch(epoch)
+            yield from loader
+
+    batches, trained = stream(), []
+    queue = list(itertools.islice(batches, 2))
+    for _ in range(steps):
+        queue.append(next(batches))
+        trained.append(queue.pop(0).tolist())
+        sampler.advance()
+    return trained, sampler.state_dict()
+
+
+@pytest.mark.parametrize("sets_epoch", [False, True])
+def test_advance_keeps_the_place_behind_a_prefetcher_that_crosses_epochs(sets_epoch):
+    plain = ElasticBatchSampler(20, 4)
+    expected = [batch for _ in range(4) for batch in plain]
+    for stop in range(1, 17):
+        first, state = behind_a_prefetcher(stop, sets_epoch=sets_epoch)
+        assert first + behind_a_prefetcher(17 - stop, state, sets_epoch)[0] == expected[:17]
+
+
+@pytest.mark.skipif("in_order" not in inspect.signature(DataLoader).parameters, reason="torch 2.6")
+def test_a_loader_that_hands_over_out_of_order_is_refused():
+    options = {"num_workers": 1, "in_order": False} | SAFELY
+    loader = DataLoader(range(20), batch_sampler=ElasticBatchSampler(20, 4), **options)
+    with pytest.raises(ValueError, match="in_order=False"):
+        next(iter(loader))
+
+
+def test_a_sampler_that_a_release_pickled_goes_on_where_it_was():
+    with open(DATA / "pyshard-v1" / "steps" / "sampler.pickle", "rb") as file:
+        sampler = pickle.load(file)
+    assert list(sampler) == list(ElasticBatchSampler(40, 4))[2:]

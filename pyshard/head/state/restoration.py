@@ -24,6 +24,7 @@ from pyshard.head.softmax import ITEMSIZE
 from pyshard.head.state import heads, module_parts, optimizers
 from pyshard.head.state.inventory import Inventory
 from pyshard.head.state.module_parts import Shapes
+from pyshard.head.updates import state_names
 from pyshard.resharding.dtypes import dtype_name
 
 AnyInventory = TypeVar("AnyInventory", bound=Inventory)
@@ -109,8 +110,8 @@ class Restoration(ABC, Generic[AnyInventory]):
     def _is_same_kind(self, optimizer: Any, stored: OptimizerState) -> bool: ...
 
     @abstractmethod
-    def _row_names(self, optimizer: Any, weight: Any) -> list[str]:
-        """What a portable optimizer keeps for each class, under torch's names."""
+    def _settings_for(self, optimizer: Any, weight: Any) -> dict[str, Any]:
+        """The optimizer's settings for a head, under torch's names."""
 
     @abstractmethod
     def _load_optimizer(self, key: str, stored: OptimizerState) -> None:
@@ -173,12 +174,16 @@ class Restoration(ABC, Generic[AnyInventory]):
         for live, stored, stored_name, _ in self._heads:
             if (key := self._inventory.optimizer_of(live)) is None:
                 continue
+            optimizer = self._inventory.optimizers[key]
+            index = self._head_indices(key).get(stored_name) if key in self._pairs else None
             # What we saved from such an optimizer has all that it had, which may be nothing yet.
-            if self._resume and key in self._pairs and stored_name in self._head_indices(key):
+            if (self._resume and index is not None) or not self._is_portable(optimizer):
                 continue
-            if self._is_portable(optimizer := self._inventory.optimizers[key]):
-                names = self._row_names(optimizer, live.weight)
-                self._losses += optimizers.row_losses(optimizer, names, stored)
+            settings = self._settings_for(optimizer, live.weight)
+            if index is not None:  # The stored settings are about to replace its own.
+                saved = OptimizerState(self._contents.state[self._keys[key]])
+                settings = settings | saved.group_of(index)
+            self._losses += optimizers.row_losses(optimizer, state_names(settings), stored)
 
     def _plan_absent(self) -> None:
         inventory, state = self._inventory, self._contents.state
@@ -343,8 +348,7 @@ class Restoration(ABC, Generic[AnyInventory]):
             return
         self._load_rows(optimizer, pair, rows, reader)
         if self._resume and not self._has_own_form():
-            index = inventory.places_in(optimizer)[id(live.weight)]
-            settings = OptimizerState(inventory.optimizer_state(optimizer)).group_of(index)
+            settings = self._settings_for(optimizer, live.weight)
             optimizers.warn_of_other_settings(key, [(stored.settings, settings)])
 
     def _load_random_streams(self) -> None:

@@ -81,8 +81,8 @@ class _PaddleRestoration(Restoration[PaddleInventory]):
         if key in self._pairs and optimizer_state.lacks_scheduler(live, stored):
             self._losses.append(f"The stored {key!r} had no such scheduler, so that starts afresh.")
 
-    def _row_names(self, optimizer: Any, weight: Any) -> list[str]:
-        return optimizer_state.row_names(optimizer, weight)
+    def _settings_for(self, optimizer: Any, weight: Any) -> dict[str, Any]:
+        return optimizer_state.settings_for(optimizer, weight)
 
     def _load_optimizer(self, key: str, stored: OptimizerState) -> None:
         optimizer_state.load_shared(self._inventory.optimizers[key], key, stored, self._pairs[key])

@@ -108,8 +108,8 @@ def lacks_scheduler(optimizer: Optimizer, stored: OptimizerState) -> bool:
     return scheduler is not None and scheduler.state_dict().keys() != names
 
 
-def row_names(optimizer: Optimizer, weight: Tensor) -> list[str]:
-    return state_names(_settings(optimizer, member_of(optimizer, weight)))
+def settings_for(optimizer: Optimizer, weight: Tensor) -> dict[str, Any]:
+    return _settings(optimizer, member_of(optimizer, weight))
 
 
 def load_shared(
@@ -153,7 +153,7 @@ def load_rows(
 ) -> None:
     """A head's per-class state, after `load_shared`."""
     member, names = member_of(optimizer, weight), head.optimizer_state
-    wanted = row_names(optimizer, weight)
+    wanted = state_names(_settings(optimizer, member))
     if isinstance(optimizer, PORTABLE):
         names = optimizers.usable_names(wanted, head)
     step = (head.step or 0) if names or not wanted else 0

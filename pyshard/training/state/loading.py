@@ -13,7 +13,6 @@ from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.head.state.loading import load
 from pyshard.head.state.module_parts import Shapes
 from pyshard.head.state.restoration import HeadPair, Options, Restoration
-from pyshard.head.updates import state_names
 from pyshard.training.optimizers import group_of
 from pyshard.training.rng import restore_streams
 from pyshard.training.state import modules, optimizer_state, translating
@@ -51,8 +50,8 @@ class _TorchRestoration(Restoration[TorchInventory]):
     def _is_same_kind(self, optimizer: Any, stored: OptimizerState) -> bool:
         return optimizer_state.is_same_kind(optimizer, stored)
 
-    def _row_names(self, optimizer: Any, weight: Any) -> list[str]:
-        return state_names(group_of(optimizer, weight) or {})
+    def _settings_for(self, optimizer: Any, weight: Any) -> dict[str, Any]:
+        return group_of(optimizer, weight) or {}
 
     def _load_optimizer(self, key: str, stored: OptimizerState) -> None:
         optimizer_state.load_shared(self._inventory.optimizers[key], stored, self._pairs[key])
