@@ -11,7 +11,9 @@ import pytest
 
 from benchmarks.runs import write_arcface_torch
 from pyshard import PyshardError, convert, merge, open_checkpoint, verify
+from pyshard.checkpoint.detection import is_absent
 from pyshard.storage.local import folders
+from pyshard.storage.paths import locate
 from tests.checkpoint.cases import snapshot
 from tests.notices import GUESSED_SETTINGS, HEAD_ALONE, LACKING, RANKS_DIFFER, SCHEDULE, allow
 
@@ -63,7 +65,9 @@ def add_foreign_files(folder):
 
 
 @allow(HEAD_ALONE, RANKS_DIFFER, SCHEDULE)
-@pytest.mark.parametrize("name", ["SIGKILL", "SIGINT"])
+@pytest.mark.parametrize(
+    ("name", "is_legacy"), [("SIGKILL", False), ("SIGKILL", True), ("SIGINT", False)]
+)
 @pytest.mark.parametrize(
     ("old", "format", "exchange"),
     [
@@ -74,7 +78,7 @@ def add_foreign_files(folder):
     ],
 )
 def test_a_signal_at_any_point_leaves_the_old_or_the_new(
-    cases, tmp_path, old, format, exchange, name
+    cases, tmp_path, old, format, exchange, name, is_legacy
 ):
     source, destination = cases["torch_v2_sgd"].path, tmp_path / "work" / "out"
     untouched, outcomes = snapshot(source), set()
@@ -86,7 +90,13 @@ def test_a_signal_at_any_point_leaves_the_old_or_the_new(
                 add_foreign_files(destination)
             if run_until(process, operation) == 0:
                 break
+            for workspace in set(destination.parent.glob("*")) - {destination}:
+                assert "out" not in workspace.name
+                if is_legacy:  # Older releases left the same contents under this name.
+                    workspace.rename(workspace.with_name(".out.pyshard-tmp"))
             if not exchange and not destination.exists():
+                with pytest.raises(PyshardError, match="replacement was cut short"):
+                    is_absent(locate(destination, "path"))
                 with pytest.raises(FileExistsError):  # Between two renames: the next run recovers.
                     convert(source, destination)
             if old or destination.exists():

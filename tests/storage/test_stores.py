@@ -133,6 +133,24 @@ def test_a_draft_that_is_not_committed_leaves_nothing(tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 
+@pytest.mark.parametrize("name", ["hpc_ckpt_2.ckpt", "step-000000010", ".é\udcff", "x" * 99])
+def test_a_workspace_stands_for_its_destination_without_showing_its_name(tmp_path, name):
+    folder = locate(tmp_path, "path")
+    with (folder / name).stage_file(overwrite=False):
+        (workspace,) = os.listdir(tmp_path)
+        assert name not in workspace
+        assert folder.store.destinations(tmp_path) == [name]
+    (tmp_path / f".{name}.pyshard-tmp").mkdir()  # As an older release left it.
+    assert folder.store.destinations(tmp_path) == [name]
+    (folder / name).stage_file(overwrite=False).check()
+    assert not os.listdir(tmp_path)
+
+
+def test_a_destination_may_have_the_longest_name(tmp_path):
+    write_text(locate(tmp_path / ("x" * 255), "path").stage_file(overwrite=False), "text")
+    assert os.listdir(tmp_path) == ["x" * 255]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_text_is_the_same_however_it_was_saved(encoding):
     assert decode("Zoë\n李\n".encode(encoding)) == "Zoë\n李\n"

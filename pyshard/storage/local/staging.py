@@ -3,7 +3,6 @@
 import ctypes
 import os
 import shutil
-import zlib
 from abc import abstractmethod
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,14 +12,12 @@ from pyshard.errors import ExistsError, StorageError, storage_errors
 from pyshard.storage.in_place import without_leftovers
 from pyshard.storage.local import folders
 from pyshard.storage.local.files import LocalDraft, size_of, sync_folder
-from pyshard.storage.local.workspace import WORKSPACE, Workspace
+from pyshard.storage.local.workspace import WORKSPACE, Workspace, workspaces_beside
 from pyshard.storage.output import Draft, Replacement, Staging
 from pyshard.storage.store import Location
 
 _AT_CWD = -100
 _RENAME_EXCHANGE = 2
-# A longer name would leave no room for the workspace's suffix.
-_MAX_NAME_BYTES = 200
 
 
 class RenameRefused(StorageError):
@@ -34,13 +31,6 @@ def _exchange(first: Path, second: Path) -> bool:
         return False
     result: int = renameat2(_AT_CWD, bytes(first), _AT_CWD, bytes(second), _RENAME_EXCHANGE)
     return result == 0
-
-
-def _workspace_beside(target: Path) -> Path:
-    name = target.name
-    if len(os.fsencode(name)) >= _MAX_NAME_BYTES:
-        name = f"{zlib.crc32(os.fsencode(name)):x}"
-    return target.parent / f".{name}{WORKSPACE}"
 
 
 def _shows(place: Path, name: str) -> bool:
@@ -58,9 +48,9 @@ class _LocalStaging(Staging):
         self.target = Path(destination.resolved().path)
         self.name = self.target.name
         self._overwrite = overwrite
-        self._beside = _workspace_beside(self.target)
         # Wherever a workspace for this destination can be.
-        self._places = [self._beside]
+        self._places = workspaces_beside(self.target)
+        self._beside = self._places[0]
 
     @abstractmethod
     def _survey(self) -> list[str]:

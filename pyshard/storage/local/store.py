@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePath
 
-from pyshard.errors import storage_errors
+from pyshard.errors import StorageError, storage_errors
 from pyshard.storage.in_place import has_marker
 from pyshard.storage.local.files import LocalOpenFile, as_status
 from pyshard.storage.local.mounts import ManifestStaging
 from pyshard.storage.local.staging import FileStaging, FolderStaging
-from pyshard.storage.local.workspace import JOURNAL, WORKSPACE
+from pyshard.storage.local.workspace import JOURNAL, WORKSPACE, destination_of, workspaces_beside
 from pyshard.storage.output import Replacement, Staging
 from pyshard.storage.store import Location, OpenFile, Status, Store
 
@@ -63,11 +63,15 @@ class LocalStore(Store):
             os.rmdir(folder)
 
     def destinations(self, folder: PurePath) -> list[str]:
-        names = set()
-        for name in self.folders(folder):
-            is_workspace = name.startswith(".") and name.endswith(WORKSPACE)
-            names.add(name.removesuffix(WORKSPACE)[1:] if is_workspace else name)
-        return list(names - {""})
+        return list({destination_of(name) for name in self.folders(folder)} - {""})
+
+    def require_volume(self, path: PurePath) -> None:
+        for place in workspaces_beside(Path(self.resolve(path))):
+            if os.path.exists(place / JOURNAL):
+                raise StorageError(
+                    f"{path} is missing because its replacement was cut short, and the checkpoint "
+                    f"is in {place}. Run the command that was writing {path} again."
+                )
 
     def resolve(self, path: PurePath) -> PurePath:
         return Path(os.path.realpath(path))

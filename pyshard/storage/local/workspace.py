@@ -7,7 +7,9 @@ import errno
 import fcntl
 import json
 import os
+import re
 import secrets
+import zlib
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -23,6 +25,27 @@ JOURNAL = "journal.json"
 # How a file system says that it has no such call at all.
 UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM)
 _LOCK = "lock"
+
+
+def workspaces_beside(target: Path) -> list[Path]:
+    """Return the workspace for a destination, and the one that an older release may have left.
+
+    The name is in hexadecimal, or tools that search for their checkpoints by name would find it.
+    """
+    name = os.fsencode(target.name)
+    # It stands in for a name that would make the workspace's too long.
+    checksum = f"{zlib.crc32(name):x}"
+    current = name.hex() if len(name) < 100 else checksum
+    legacy = target.name if len(name) < 200 else checksum
+    return [target.parent / f"{WORKSPACE}-{current}", target.parent / f".{legacy}{WORKSPACE}"]
+
+
+def destination_of(name: str) -> str:
+    """Return the name that a workspace stands for. Any other folder stands for itself."""
+    if found := re.fullmatch(rf"{re.escape(WORKSPACE)}-((?:[0-9a-f]{{2}})+)", name):
+        return os.fsdecode(bytes.fromhex(found[1]))
+    is_legacy = name.startswith(".") and name.endswith(WORKSPACE)
+    return name.removesuffix(WORKSPACE)[1:] if is_legacy else name
 
 
 class Workspace:
