@@ -3,7 +3,8 @@
 The files have unique names, and go straight into the destination. Nothing refers to them until the
 manifest is replaced. Meanwhile a marker says that they are no damaged checkpoint. A job that finds
 another's marker cannot tell whether that job is alive, so it takes over: it removes the marker,
-without which the other will not commit.
+without which the other will not commit. If the other's commit is already on its way, the service
+decides: the manifest is replaced only if it is still the one that the job saw when it began.
 """
 
 import io
@@ -17,7 +18,7 @@ from pathlib import Path, PurePath
 from pyshard.errors import NotFoundError, PyshardError, StorageError, warn
 from pyshard.storage.output import Draft, NewFile, Replacement, Staging
 from pyshard.storage.sequential import Append, SequentialFile
-from pyshard.storage.store import Location
+from pyshard.storage.store import Location, Status
 
 _MARKER = ".pyshard-writer-"
 
@@ -44,8 +45,11 @@ class Writer(ABC):
         """A new file, which is durable when the block ends."""
 
     @abstractmethod
-    def replace(self, path: PurePath, data: bytes, spare: PurePath) -> None:
-        """Whole or not at all. `spare` is a name that may be used on the way."""
+    def replace(self, path: PurePath, data: bytes, spare: PurePath, seen: Status | None) -> bool:
+        """Write a file whole or not at all. `spare` is a name that may be used on the way.
+
+        Returns False if the storage has refused because the file is no longer as it was `seen`.
+        """
 
     @abstractmethod
     def scratch(self, folder: Path) -> Draft:
@@ -108,6 +112,7 @@ class InPlaceStaging(Staging):
         # The files of the new checkpoint, once that is in place.
         self._committed: set[str] | None = None
         self._is_in_doubt = False
+        self._has_lost = False
 
     def _files(self) -> list[str]:
         try:
@@ -133,6 +138,7 @@ class InPlaceStaging(Staging):
         self._obsolete = self._survey()
 
     def __enter__(self) -> Draft:
+        self._seen = (self.destination / self.name).find()
         self.check()
         names = self._files()
         self._found_leftovers = has_marker(names)
@@ -154,25 +160,25 @@ class InPlaceStaging(Staging):
         return self._draft if (self.destination / (_MARKER + token)).exists() else None
 
     def size_of(self, name: str) -> int | None:
-        try:
-            return (self.destination / name).status().size
-        except NotFoundError:
-            return None
+        status = (self.destination / name).find()
+        return status.size if status else None
 
     def _is_still_ours(self) -> bool:
         return (self.destination / self._marker).exists()
 
     def commit(self, others: Mapping[str, int] | None = None) -> None:
-        sizes = {**self._draft.sizes, **(others or {})}
+        sizes = self._draft.sizes
+        sizes.update(others or {})
         self._require_not_taken_over(self._is_still_ours())
         self._require_whole(sizes)
         self._require_not_taken_over(self._is_still_ours())
         # A request that fails may still have been carried out, or may be yet.
         self._is_in_doubt = True
-        folder = self.destination.path
+        folder, manifest = self.destination.path, self._draft.manifest.getvalue()
         spare = folder / f"{self._marker}-manifest"
-        self._writer.replace(folder / self.name, self._draft.manifest.getvalue(), spare)
+        self._has_lost = not self._writer.replace(folder / self.name, manifest, spare, self._seen)
         self._is_in_doubt = False
+        self._require_not_taken_over(not self._has_lost)
         self._committed = {*sizes, self.name}
 
     def __exit__(self, kind: object, /, *_: object) -> None:
@@ -187,7 +193,10 @@ class InPlaceStaging(Staging):
 
     def _tidy(self, *, has_failed: bool) -> None:
         names = self._files()
-        if not self._is_still_ours():  # Asked after the listing, which so has no other job's files.
+        # The job that we took over may yet commit. Our marker stays, for the next job to clear up.
+        has_yielded = self._has_lost or (has_failed and self._found_leftovers)
+        # Asked after the listing, which so has no later job's files.
+        if has_yielded or not self._is_still_ours():
             if self._committed is None:
                 self._remove(self._draft.sizes)
             return

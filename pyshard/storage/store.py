@@ -111,7 +111,7 @@ class Store(ABC):
         return self.folders(folder)
 
     def require_volume(self, path: PurePath) -> None:  # noqa: B027
-        """For a path that does not exist. Raises if nothing could be written there either."""
+        """Raise if a path that does not exist must not be taken for a place with no output yet."""
 
     def resolve(self, path: PurePath) -> PurePath:
         """With links followed."""
@@ -164,18 +164,19 @@ class Location:
     def status(self) -> Status:
         return self.store.status(self.path)
 
-    def exists(self) -> bool:
+    def find(self) -> Status | None:
+        """Return the status, or None if nothing is there."""
         try:
-            self.status()
+            return self.status()
         except NotFoundError:
-            return False
-        return True
+            return None
+
+    def exists(self) -> bool:
+        return self.find() is not None
 
     def is_folder(self) -> bool:
-        try:
-            return self.status().kind == "folder"
-        except NotFoundError:
-            return False
+        status = self.find()
+        return status is not None and status.kind == "folder"
 
     def files(self) -> list[str]:
         return sorted(self.store.files(self.path))

@@ -1,5 +1,6 @@
 """moto's S3 server on loopback, which logs each request, and fails those that a test chooses."""
 
+import io
 import logging
 import os
 import re
@@ -22,6 +23,13 @@ ENVIRONMENT = {
 }
 DENIED = 403, "AccessDenied"
 BROKEN = 500, "InternalError"
+UNSUPPORTED = 501, "NotImplemented"
+# The request is carried out twice, as when the first answer is lost and the client tries again.
+REPEATED = "repeated"
+EMPTY_PAGE = (
+    b"<ListBucketResult><KeyCount>0</KeyCount><IsTruncated>true</IsTruncated>"
+    b"<NextContinuationToken>from-the-start</NextContinuationToken></ListBucketResult>"
+)
 
 
 class Request(NamedTuple):
@@ -29,6 +37,8 @@ class Request(NamedTuple):
     path: str
     query: str
     range: str
+    if_match: str
+    if_none_match: str
 
     @property
     def is_write(self):
@@ -68,20 +78,28 @@ class Server:
 
     def _answer(self, environ, start_response):
         keys = "REQUEST_METHOD", "PATH_INFO", "QUERY_STRING", "HTTP_RANGE"
+        keys += "HTTP_IF_MATCH", "HTTP_IF_NONE_MATCH"
         request = Request(*(environ.get(key, "") for key in keys))
+        environ["QUERY_STRING"] = request.query.replace("continuation-token=from-the-start", "")
         with self._lock:
             self.requests.append(request)
             failure = self._rule and self._rule(request)
             if not failure:
                 return self._moto(environ, start_response)
+        body = environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
+        if failure == REPEATED:
+            self._moto(environ | {"wsgi.input": io.BytesIO(body)}, lambda *_: None)
+            return self._moto(environ | {"wsgi.input": io.BytesIO(body)}, start_response)
+        if isinstance(failure, bytes):
+            start_response("200 OK", [("Content-Type", "application/xml")])
+            return [failure]
         status, code = failure
-        environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
         start_response(f"{status} {code}", [("Content-Type", "application/xml")])
         return [f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()]
 
     @contextmanager
     def failing(self, rule):
-        """`rule` sees each request first, and may return DENIED or BROKEN."""
+        """`rule` sees each request first, and may return a failure, REPEATED or an XML answer."""
         self._rule = rule
         try:
             yield

@@ -11,7 +11,7 @@ from pyshard.storage.local.staging import FolderStaging, RenameRefused
 from pyshard.storage.local.workspace import UNSUPPORTED
 from pyshard.storage.output import Draft, Replacement, Staging
 from pyshard.storage.sequential import Append
-from pyshard.storage.store import Location, Store
+from pyshard.storage.store import Location, Status, Store
 
 
 class _MountWriter(Writer):
@@ -27,7 +27,7 @@ class _MountWriter(Writer):
         with storage_errors("write", path), writing_durably(Path(path)) as file:
             yield file.write
 
-    def replace(self, path: PurePath, data: bytes, spare: PurePath) -> None:
+    def replace(self, path: PurePath, data: bytes, spare: PurePath, seen: Status | None) -> bool:
         with storage_errors("write", path):
             with writing_durably(Path(spare)) as file:
                 file.write(data)
@@ -41,6 +41,7 @@ class _MountWriter(Writer):
                 with writing_durably(Path(path)) as file:
                     file.write(data)
             sync_folder(Path(path.parent))
+        return True
 
     def scratch(self, folder: Path) -> Draft:
         return LocalDraft(folder, Location(self._store, folder))

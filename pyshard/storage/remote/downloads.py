@@ -1,7 +1,7 @@
 """A file or a folder that is downloaded: from a web server, or by a URL with a chain or a query."""
 
 import tempfile
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path, PurePath, PurePosixPath
 from typing import Any, NoReturn
 from urllib.parse import unquote, urlsplit
@@ -9,6 +9,7 @@ from urllib.parse import unquote, urlsplit
 from pyshard.errors import ArgumentError
 from pyshard.storage.local.store import LOCAL
 from pyshard.storage.output import Replacement, Staging
+from pyshard.storage.remote.objects import fresh_listing, fresh_status
 from pyshard.storage.remote.urls import remote_errors, without_secrets
 from pyshard.storage.store import Location, OpenFile, Status, Store
 
@@ -28,10 +29,13 @@ class DownloadStore(Store):
         self._members: dict[str, str] = {}
 
         self._folder = PurePosixPath("/")
+        # A web server's folders look like files, and its pages like folders.
+        is_folder = self._is_web and self._shown.endswith("/")
         with remote_errors("read", self._shown, url):
-            # A web server's folders look like files, and its pages like folders.
-            is_folder = self._shown.endswith("/") if self._is_web else system.isdir(remote_name)
-            listing = system.ls(remote_name, detail=True) if is_folder else []
+            if not self._is_web:
+                with suppress(FileNotFoundError):
+                    is_folder = fresh_status(system, remote_name).kind == "folder"
+            listing = fresh_listing(system, remote_name) if is_folder else []
         for member in listing:
             if member["type"] == "file":
                 self._members[self._file_name(member["name"])] = member["name"]

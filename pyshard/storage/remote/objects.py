@@ -1,5 +1,6 @@
 """Object storage, and any other fsspec file system that lists folders and reads ranges."""
 
+import errno
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -30,6 +31,34 @@ def _as_status(info: Mapping[str, Any]) -> Status:
         return Status("folder", 0, None)
     version = next((str(info[name]) for name in _VERSIONS if name in info), None)
     return Status("file", int(info["size"]), version)
+
+
+def fresh_listing(system: Any, path: str) -> list[dict[str, Any]]:
+    """List all pages of a folder as it is now. Other processes write there too."""
+    system.invalidate_cache()  # All of it, since an ancestor's listing may answer for a path.
+    return list(system.ls(path, detail=True))
+
+
+def fresh_status(system: Any, path: str) -> Status:
+    """Ask what is at a path now. Only a complete listing can say that nothing is."""
+    system.invalidate_cache()
+    with suppress(FileNotFoundError):  # It may have read one page, and a page may be empty.
+        return _as_status(system.info(path))
+    entries = {entry["name"]: entry for entry in fresh_listing(system, path)}
+    if not entries:
+        raise FileNotFoundError(path)
+    return _as_status(entries.get(path, {"type": "directory"}))
+
+
+def _precondition(system: Any, seen: Status | None) -> dict[str, Any]:
+    """Return the options that make `pipe_file` fail unless the object is still as it was seen."""
+    if "s3" in system.protocol:
+        return {"IfMatch": seen.version} if seen else {"IfNoneMatch": "*"}
+    if "abfs" in system.protocol:
+        return {"if_match": seen.version} if seen else {"if_none_match": "*"}
+    if "gcs" in system.protocol:
+        return {"if_generation_match": seen.version if seen else 0}
+    return {}
 
 
 class ObjectStore(Store, Writer):
@@ -71,8 +100,7 @@ class ObjectStore(Store, Writer):
 
     def status(self, path: PurePath) -> Status:
         with self._request("read", path):
-            self._system.invalidate_cache(str(path))  # Other processes write here too.
-            status = self._statuses[path] = _as_status(self._system.info(str(path)))
+            status = self._statuses[path] = fresh_status(self._system, str(path))
         return status
 
     def require_volume(self, path: PurePath) -> None:
@@ -91,8 +119,7 @@ class ObjectStore(Store, Writer):
 
     def _listing(self, folder: PurePath) -> dict[str, Status]:
         with self._request("read", folder):
-            self._system.invalidate_cache(str(folder))
-            entries = self._system.ls(str(folder), detail=True)
+            entries = fresh_listing(self._system, str(folder))
         # Consoles keep an empty folder as an object of its own name.
         members = [entry for entry in entries if PurePosixPath(entry["name"]) != folder]
         return {PurePosixPath(entry["name"]).name: _as_status(entry) for entry in members}
@@ -178,23 +205,44 @@ class ObjectStore(Store, Writer):
         with self._request("write", path):
             file.close()
 
-    def replace(self, path: PurePath, data: bytes, spare: PurePath) -> None:
-        with self._request("write", path):
-            if path.is_absolute():
-                self._system.pipe_file(str(spare), data)
-                # SFTP and the like write a file in place, where a kill would leave half of it.
-                self._system.mv(str(spare), str(path))
-            else:
-                self._system.pipe_file(str(path), data)
+    def replace(self, path: PurePath, data: bytes, spare: PurePath, seen: Status | None) -> bool:
+        try:
+            with self._request("write", path):
+                if path.is_absolute():
+                    self._system.pipe_file(str(spare), data)
+                    # SFTP and the like write a file in place, where a kill would leave half of it.
+                    self._system.mv(str(spare), str(path))
+                else:
+                    self._put(path, data, seen)
+        except StorageError:
+            # A retry fails its precondition if the first try was carried out, so the bytes decide.
+            file = Location(self, path)
+            if (found := file.find()) == seen:
+                raise
+            return found is not None and file.read_bytes() == data
+        return True
+
+    def _put(self, path: PurePath, data: bytes, seen: Status | None) -> None:
+        try:
+            self._system.pipe_file(str(path), data, **_precondition(self._system, seen))
+        except (TypeError, OSError) as error:
+            if isinstance(error, OSError) and error.errno != errno.ENOSYS:
+                raise
+            # An older driver has no such option, or the server answers 501 Not Implemented.
+            self._system.pipe_file(str(path), data)
 
     def unfinished_uploads(self, folder: PurePath) -> dict[str, str]:
         if not hasattr(self._system, "call_s3"):  # Other clouds let them expire within a week.
             return {}
         bucket, prefix = folder.parts[0], "".join(f"{part}/" for part in folder.parts[1:])
-        with self._request("list the uploads to", folder):
-            answer = self._system.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix)
-        uploads = answer.get("Uploads", [])
-        return {each["UploadId"]: each["Key"].removeprefix(prefix) for each in uploads}
+        query, uploads = {"Bucket": bucket, "Prefix": prefix}, []
+        while True:
+            with self._request("list the uploads to", folder):
+                page = self._system.call_s3("list_multipart_uploads", **query)
+            uploads += page.get("Uploads", [])
+            if not page.get("IsTruncated"):
+                return {each["UploadId"]: each["Key"].removeprefix(prefix) for each in uploads}
+            query.update(KeyMarker=page["NextKeyMarker"], UploadIdMarker=page["NextUploadIdMarker"])
 
     def abort_upload(self, path: PurePath, upload: str) -> None:
         bucket, _, key = str(path).partition("/")
