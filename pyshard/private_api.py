@@ -348,12 +348,6 @@ def calling_loader() -> LoaderProgress | None:
     return LoaderProgress(iterator) if isinstance(iterator, _BaseDataLoaderIter) else None
 
 
-def is_starting_loader_worker() -> bool:
-    """Whether the caller is a process that a DataLoader has just forked."""
-    for module, frame in callers():
-        if module == "torch.utils.data.dataloader":
-            return frame.f_code.co_name == "__init__"
-    return False
 
 
 # Lightning, Fabric and Accelerate
