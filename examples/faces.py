@@ -2,7 +2,6 @@
 
 import random
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from pyshard.data import RecordDataset
+from pyshard.models import ImageInput
 
 SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".pgm", ".ppm"}
 
@@ -18,19 +18,18 @@ SUFFIXES = {".jpg", ".jpeg", ".png", ".webp", ".bmp", ".pgm", ".ppm"}
 class Augment:
     """A random mirror. `jitter` crops up to that share from each side, and varies brightness."""
 
-    size: Sequence[int]
+    input: ImageInput
     jitter: float
 
     def __call__(self, image: Image.Image) -> np.ndarray:
         left, right = (random.uniform(0, self.jitter) * image.width for _ in range(2))
         top, bottom = (random.uniform(0, self.jitter) * image.height for _ in range(2))
         box = left, top, image.width - right, image.height - bottom
-        _, height, width = self.size
+        _, height, width = self.input.size
         image = image.resize((width, height), Image.Resampling.BILINEAR, box)
         if random.random() < 0.5:
             image = ImageOps.mirror(image)
-        pixels = np.asarray(image, np.float32).transpose(2, 0, 1)
-        return (pixels - 127.5) / 127.5 + random.gauss(0, self.jitter)
+        return self.input.prepare(image) + random.gauss(0, self.jitter)
 
 
 def people_in(folder: Path) -> dict[str, list[Path]]:
@@ -57,7 +56,10 @@ class FolderDataset:
 
     def __getitem__(self, index: int) -> tuple[np.ndarray, int]:
         file, label = self.samples[index]
-        return self.transform(Image.open(file).convert("RGB")), label
+        image = Image.open(file)
+        if image.mode.startswith(("I", "F")):  # Converting it would clip its values at 255.
+            raise ValueError(f"{file} has more than 8 bits for each pixel. Save it with 8.")
+        return self.transform(image.convert("RGB")), label
 
 
 def open_faces(path: Path, transform: Augment) -> RecordDataset | FolderDataset:

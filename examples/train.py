@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 import pyshard
-from pyshard.models import create_module, load_config
+from pyshard.models import ImageInput, create_module, load_config
 
 
 @dataclass
@@ -68,7 +68,8 @@ def train(config: Config, arguments: argparse.Namespace, device: torch.device) -
     seed, steps, dtype = config.seed, config.steps, getattr(torch, config.precision)
     pyshard.seed_all(seed + dist.get_rank())
 
-    faces = open_faces(arguments.data, Augment(config.input_size, config.jitter))
+    image_input = ImageInput(config.input_size)
+    faces = open_faces(arguments.data, Augment(image_input, config.jitter))
     sampler = pyshard.ElasticBatchSampler(len(faces), config.batch_size, seed=seed)
     loader = DataLoader(
         faces, batch_sampler=sampler, num_workers=config.workers, pin_memory=device.type != "cpu"
@@ -89,6 +90,7 @@ def train(config: Config, arguments: argparse.Namespace, device: torch.device) -
     scaler = torch.amp.GradScaler(device.type, growth_interval=100, enabled=dtype == torch.float16)
     weights = {"backbone": backbone, "head": head}
     state = weights | {"optimizer": optimizer, "scaler": scaler, "sampler": sampler}
+    state["input"] = image_input  # For `pyshard evaluate` and `pyshard export`.
 
     with pyshard.Checkpointer(arguments.output, keep=config.keep) as checkpointer:
         step = 0

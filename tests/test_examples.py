@@ -18,7 +18,7 @@ from PIL import Image
 
 from pyshard import ArcFace, PartialFC, load_training_state, open_checkpoint
 from pyshard.data import RecordDataset, read_pairs
-from pyshard.models import create_module, dump_config, load_config
+from pyshard.models import ImageInput, create_module, dump_config, load_config
 from pyshard.optim import SGD
 from tests import standin
 from tests.ranks import run_ranks
@@ -93,7 +93,8 @@ def test_a_folder_is_learnt_across_a_pre_emption_and_a_change_of_ranks(tmp_path)
     assert [path.name for path in (tmp_path / "run").iterdir()] == ["step-000000040"]
     head = PartialFC(32, 4, margin=ArcFace(scale=16, margin=0.3))
     optimizer = SGD(head.parameters(), 0.1, momentum=0.9)
-    load_training_state(tmp_path / "run/step-000000040", {"head": head, "optimizer": optimizer})
+    state = {"head": head, "optimizer": optimizer, "input": ImageInput(SMALL["input_size"])}
+    load_training_state(tmp_path / "run/step-000000040", state)
     assert optimizer.param_groups[0]["weight_decay"] == 1e-4
 
 
@@ -107,6 +108,15 @@ def test_an_unknown_setting_or_a_plain_start_is_refused(
     with pytest.raises(SystemExit, match="2"):
         example("train").main()
     assert problem in capsys.readouterr().err
+
+
+def test_a_photograph_of_16_bits_is_refused(tmp_path):
+    people, faces = write_people(tmp_path, 2), example("faces")
+    Image.new("I;16", (4, 4), 1000).save(people / "s1" / "0.png")
+    dataset = faces.open_faces(people, faces.Augment(ImageInput([3, 8, 8]), 0))
+    assert (dataset[0][0].shape, dataset[0][0].dtype) == ((3, 8, 8), np.float32)
+    with pytest.raises(ValueError, match=r"0\.png has more than 8 bits"):
+        dataset[1]
 
 
 def linear(embedding_size):

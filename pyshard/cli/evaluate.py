@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from dataclasses import asdict
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,9 +11,8 @@ import typer
 from typer import Argument, Option
 
 from pyshard.cli import display, model_options
-from pyshard.cli.model_options import InputSize, Key, Trust
+from pyshard.cli.model_options import Bgr, InputSize, Key, Rgb, Trust
 from pyshard.cli.options import Quiet, input_file
-from pyshard.errors import warn
 from pyshard.extras import import_optional
 
 if TYPE_CHECKING:
@@ -28,19 +28,11 @@ def _of_checkpoint(
     import_optional("torch", "Evaluating a checkpoint")
     from pyshard.models.evaluation import modules
     from pyshard.models.exporting.recipe import Recipe
-    from pyshard.models.inputs import Input
+    from pyshard.models.inputs import ImageInput
 
     place = modules.device_named(device or "cpu")
-    recipe = Recipe(checkpoint=model, input_size=given.get("size"), images=None, **recipe_options)
-    module, _ = recipe.build(precision=None)
-    found: dict[str, Any] = {"size": recipe.example.shape[1:], "is_bgr": recipe.is_bgr}
-    input = Input(**found | given)
-    if not input.is_bgr and recipe.has_bgr_weights():
-        warn(
-            "These weights were trained on BGR images, and are given RGB ones. Pass --bgr, unless "
-            "the configured class reverses the channels itself."
-        )
-    return modules.embedder(module, input, batch_size, place)
+    source = Recipe(checkpoint=model, options=given, **recipe_options).build(precision=None)
+    return modules.embedder(source.model, ImageInput(**source.input), batch_size, place)
 
 
 def _result(pairs: "Pairs", scores: "Scores", fars: list[float]) -> dict[str, Any]:
@@ -91,24 +83,23 @@ def evaluate(
     scale: Annotated[
         str | None, Option(metavar="X[,X,X]", help="Then divide by this, not by 127.5.")
     ] = None,
-    bgr: Annotated[bool, Option("--bgr", help="The model takes BGR images.")] = False,
+    bgr: Bgr = False,
     key: Key = None,
     trust: Trust = False,
     quiet: Quiet = False,
+    rgb: Rgb = False,
 ) -> None:
     """Score a model on verification pairs, by insightface's ten-fold accuracy."""
+    from pyshard.models import inputs
     from pyshard.models.evaluation import files
     from pyshard.models.evaluation.embedder import Pairs
     from pyshard.models.evaluation.roc import RocPlot
     from pyshard.storage.paths import as_path, shown
 
-    given = {
-        "size": model_options.sizes(input_size),
-        "mean": model_options.per_channel(mean, "--mean"),
-        "scale": model_options.per_channel(scale, "--scale"),
-        "is_bgr": bgr,
-    }
-    given = {name: value for name, value in given.items() if value}
+    given = model_options.input_options(input_size, rgb, bgr)
+    for name, text in (("mean", mean), ("scale", scale)):
+        if numbers := model_options.per_channel(text, f"--{name}"):
+            given[name] = inputs.per_channel(numbers, name)
     is_file = PurePath(model).suffix.lower() in files.LOADERS
     if is_file and (config or key or device not in (None, "cpu")):
         raise typer.BadParameter("--config, --key and --device are for a checkpoint.")
@@ -122,7 +113,7 @@ def evaluate(
 
     with model_options.libraries_hushed():
         if is_file:
-            embedder = files.embedder(as_path(model, "MODEL", is_read=True), batch_size, **given)
+            embedder = files.embedder(as_path(model, "MODEL", is_read=True), batch_size, given)
         else:
             options = {"config": config, "key": key, "trust": trust}
             embedder = _of_checkpoint(model, given, batch_size, device, **options)
@@ -133,9 +124,10 @@ def evaluate(
 
     results = [_result(*pair, fars) for pair in zip(sets, scores, strict=True)]
     if as_json:
-        size = list(embedder.input.size)
-        print(json.dumps({"model": shown(model), "input_size": size, "results": results}, indent=2))
+        input = {"input_size": embedder.input.size, "input": asdict(embedder.input)}
+        print(json.dumps({"model": shown(model), **input, "results": results}, indent=2))
     else:
         _show_table(results)
+        display.show(f"Input: {embedder.input}.")
     if drawing is not None:
         drawing.write({display.inert(p.name): s for p, s in zip(sets, scores, strict=True)})

@@ -7,9 +7,8 @@ import typer
 from typer import Argument, Option
 
 from pyshard.cli import display, model_options
-from pyshard.cli.model_options import InputSize, Key, Trust
+from pyshard.cli.model_options import Bgr, InputSize, Key, Rgb, Trust
 from pyshard.cli.options import Events, Quiet, input_file
-from pyshard.errors import warn
 from pyshard.extras import import_optional
 
 # Of accuracy. A larger drop is more likely to have been meant in percent.
@@ -21,7 +20,8 @@ def _drop(text: str | None) -> float | None:
         return None
     drop = model_options.fraction(text, "--max-drop")
     if drop > _LARGE_DROP and "%" not in text:
-        warn(f"--max-drop {drop:g} lets accuracy fall by {drop:.0%}. For percent, write {drop:g}%.")
+        problem = f"{drop:g} would let accuracy fall by {drop:.0%}. Write {drop:g}% or {drop:.0%}."
+        raise typer.BadParameter(problem, param_hint="--max-drop")
     return drop
 
 
@@ -82,6 +82,12 @@ def export(
         str | None,
         Option(metavar="X", help="Refuse an export that loses more accuracy: 0.005, or 0.5%."),
     ] = None,
+    rgb: Rgb = False,
+    bgr: Bgr = False,
+    consumer: Annotated[
+        str | None,
+        Option("--for", metavar="NAME", help="Take the input that insightface or opencv feeds."),
+    ] = None,
 ) -> None:
     """Write a backbone as OpenVINO IR or ONNX, checked against torch.
 
@@ -93,7 +99,7 @@ def export(
     if max_drop is not None and not pairs:
         raise typer.BadParameter("--max-drop needs --pairs to measure the accuracy on.")
     drop = _drop(max_drop)
-    size = model_options.sizes(input_size)
+    given = model_options.input_options(input_size, rgb, bgr)
     means = model_options.per_channel(mean, "--mean")
     scales = model_options.per_channel(scale, "--scale")
     import_optional("torch", "Export")
@@ -107,28 +113,20 @@ def export(
     elif as_float:
         precision = "float"
     with display.events(events), model_options.libraries_hushed():
-        recipe = Recipe(
-            config,
-            checkpoint,
-            input_size=size,
-            images=images,
-            key=key,
-            trust=trust,
-            mean=means,
-            scale=scales,
-        )
         job = Export(
             out,
-            recipe.example,
             fp16=fp16,
             mean=means,
             scale=scales,
             tolerance=tolerance,
             overwrite=overwrite,
+            consumer=consumer,
         )
+        given |= job.normalisation
+        recipe = Recipe(config, checkpoint, given, key=key, trust=trust, images=images)
         if pairs:
             with display.progress("Scoring", quiet, in_bytes=False) as progress:
-                gate = Gate(pairs, drop, recipe, progress)
+                gate = Gate(pairs, drop, progress)
                 report = job.run(lambda: recipe.build(precision, gate.measure_source), gate.check)
             comparisons = gate.comparisons
         else:
@@ -138,6 +136,7 @@ def export(
         display.show(
             f"Wrote {' and '.join(map(str, report.files))}: {report.precision}, "
             f"{display.size(report.size)}, by the {report.route} route.",
+            f"Input: {report.input or 'not an image'}.",
             f"Against torch: cosine {report.cosine:.5f} or more, relative error "
             f"{report.error:.2g} or less.",
             *comparisons,

@@ -11,8 +11,10 @@ import typer
 from typer import Option
 
 InputSize = Annotated[
-    str | None, Option(metavar="C,H,W", help="The size of one image, in place of the usual one.")
+    str | None, Option(metavar="C,H,W", help="The size of one image, if it is not recorded.")
 ]
+Rgb = Annotated[bool, Option("--rgb", help="The model takes RGB images.")]
+Bgr = Annotated[bool, Option("--bgr", help="The model takes BGR images.")]
 Key = Annotated[
     str | None,
     Option(
@@ -36,8 +38,14 @@ def _numbers(text: str | None, kind: type, option: str, example: str) -> list[An
     return numbers
 
 
-def sizes(text: str | None) -> list[int] | None:
-    return _numbers(text, int, "--input-size", "sizes such as 3,112,112")
+def input_options(size: str | None, rgb: bool, bgr: bool) -> dict[str, Any]:
+    """The fields of an ImageInput that these options give."""
+    if rgb and bgr:
+        raise typer.BadParameter("pass --rgb or --bgr, not both.")
+    fields: dict[str, Any] = {"order": "rgb" if rgb else "bgr"} if rgb or bgr else {}
+    if sizes := _numbers(size, int, "--input-size", "sizes such as 3,112,112"):
+        fields["size"] = tuple(sizes)
+    return fields
 
 
 def per_channel(text: str | None, option: str) -> list[float] | None:

@@ -6,6 +6,7 @@ from .extras import check_nncf_is_enabled as check_nncf_is_enabled
 from .extras import get_nncf_version as get_nncf_version
 from .extras import is_accuracy_aware_training_set as is_accuracy_aware_training_set
 from .extras import is_nncf_enabled as is_nncf_enabled
+from .inputs import ImageInput as ImageInput
 from .loading import load_checkpoint as load_checkpoint
 from .module_config import ModuleConfig as ModuleConfig
 from .modules import count_parameters as count_parameters

@@ -12,7 +12,7 @@ from torch import nn
 
 import pyshard
 from pyshard import PyshardError, PyshardWarning
-from pyshard.models import export, quantize, restore_quantized
+from pyshard.models import ImageInput, export, quantize, restore_quantized
 from pyshard.models.exporting.traced import Traced
 from pyshard.models.extras import require
 from tests.models import nets
@@ -105,6 +105,14 @@ def test_a_restored_legacy_model_exports_in_int8(tmp_path, name, source):
         (found - nets.recorded(source, key)).norm() for key in ("output", "output_float_tuned")
     )
     assert to_int8 < to_float / 2
+
+
+@FORMATS
+def test_a_model_that_takes_no_images_is_exported_with_no_record(tmp_path, name, monkeypatch):
+    monkeypatch.setattr(Traced, "onnx_by_dynamo", Traced.onnx_by_torchscript)  # It is quicker.
+    model, rows, mean = nn.Linear(4, 2), torch.randn(3, 4), torch.arange(4.0)
+    assert export(model, tmp_path / name, rows, mean=mean).input is None
+    torch.testing.assert_close(run(tmp_path / name, rows + mean), outputs(model, rows))
 
 
 class WithNorm(Tiny):
@@ -266,6 +274,10 @@ class GivesDict(nn.Module):
         ({"mean": [1, 2]}, "each of the 3 channels"),
         ({"mean": "127"}, "mean must be"),
         ({"scale": [1, 0, 1]}, "cannot be 0"),
+        ({"input": [3, 8, 8]}, "must be an ImageInput"),
+        ({"input": ImageInput([3, 9, 9])}, r"shape \(3, 8, 8\), but input \(3, 9, 9\)"),
+        ({"input": ImageInput([3, 8, 8]), "mean": 100}, "mean=127.5, but mean=100.0 was given"),
+        ({"input": ImageInput([3, 8, 8], mean=0, scale=1, dtype="uint8")}, "takes uint8"),
         ({"tolerance": -1}, "tolerance must be"),
         ({"validate": True}, "validate must be a function"),
         ({"model": lambda: nn.Sequential(pyshard.PartialFC(4, 4))}, "backbone alone"),

@@ -46,6 +46,7 @@ def test_a_float_checkpoint_is_exported_with_its_events(command):
     assert (status, errors) == (0, "")
     assert out.startswith("Wrote out/net.xml and out/net.bin: fp32, ")
     assert "cosine 1.00000" in out
+    assert "Input: 3 x 8 x 8, RGB, NCHW, float32, pixels from 0 to 255." in out
     raw = nets.recorded("mmcv_style", "input") * 2 + torch.tensor([1, 2, 3])[:, None, None]
     torch.testing.assert_close(run(Path("out/net.xml"), raw), nets.recorded("mmcv_style"))
     text = Path("events.jsonl").read_text()
@@ -101,14 +102,19 @@ def test_a_quantized_training_state_is_exported_in_int8(command):
         ("run.yaml {mmcv_style} net.xml --images images.npy --input-size 3,4,4", 1, "[3, 8, 8]"),
         ("run.yaml {mmcv_style} net.xml --images run.yaml", 1, "not a NumPy file"),
         ("run.yaml {nncf3_qat} net.xml --fp16", 1, "quantized to int8"),
-        ("bare.yaml {mmcv_style} net.xml", 1, "needs an input_size"),
         ("bare.yaml {mmcv_style} net.xml --input-size 3,8,8", 1, "Is it another model's?"),
+        ("sizeless.yaml {mmcv_style} net.xml", 1, "has no input_size. Pass --input-size"),
+        ("run.yaml absent.pt net.xml --for opencv", 1, "must end in .onnx"),
+        ("run.yaml absent.pt net.onnx --for dlib", 1, "one of insightface, opencv"),
+        ("run.yaml {mmcv_style} net.onnx --for opencv", 1, "feeds images of size (3, 112, 112)"),
+        ("run.yaml {mmcv_style} net.xml --rgb --bgr", 2, "not both"),
         ("other.json {mmcv_style} net.xml", 1, "has no 'backbone'"),
     ],
 )
 def test_a_refusal_names_its_cause(command, line, status, message):
     Path("taken.xml").touch()
     Path("bare.yaml").write_text("backbone: {name: torch.nn.PReLU}")
+    Path("sizeless.yaml").write_text("backbone: {name: tests.models.nets.Tiny}")
     Path("other.json").write_text('{"model": {}}')
     found, out, errors = command(line)
     assert (found, out, Path("net.xml").exists()) == (status, "", False)

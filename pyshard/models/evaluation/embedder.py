@@ -11,7 +11,7 @@ from pyshard.data import images
 from pyshard.data.pairs import read_pairs
 from pyshard.data.scores import Scores, score_pairs
 from pyshard.errors import DataError, ModelError
-from pyshard.models.inputs import Floats, Input
+from pyshard.models.inputs import ImageInput
 from pyshard.storage.paths import PathLike, shown
 
 # Receives the images done, and the images in all.
@@ -31,8 +31,8 @@ class Pairs:
 
 @dataclass(frozen=True, kw_only=True)
 class Embedder:
-    run: Callable[[Floats], NDArray[Any]]
-    input: Input
+    run: Callable[[NDArray[Any]], NDArray[Any]]
+    input: ImageInput
     batch_size: int = 64
     # Whether the model takes no smaller batch.
     is_batch_fixed: bool = False
@@ -43,19 +43,20 @@ class Embedder:
         for start in range(0, count, self.batch_size):
             stop = min(start + self.batch_size, count)
             batch = np.stack([self._decoded(pairs, index) for index in range(start, stop)])
-            embeddings.append(self._embed(batch) + self._embed(batch[..., ::-1]))
+            mirrored = np.flip(batch, self.input.layout.index("w"))
+            embeddings.append(self._embed(batch) + self._embed(mirrored))
             if progress:
                 progress(stop, count)
         return score_pairs(np.concatenate(embeddings), pairs.same)
 
-    def _decoded(self, pairs: Pairs, index: int) -> Floats:
+    def _decoded(self, pairs: Pairs, index: int) -> NDArray[Any]:
         try:
             image = images.decode(pairs.images[index])
         except ValueError as error:
             raise DataError(f"Image {index} of {pairs.name} {error}.") from None
-        return self.input.of(image)
+        return self.input.prepare(image)
 
-    def _embed(self, batch: Floats) -> NDArray[np.float64]:
+    def _embed(self, batch: NDArray[Any]) -> NDArray[np.float64]:
         count = len(batch)
         if self.is_batch_fixed:
             batch = np.resize(batch, (self.batch_size, *batch.shape[1:]))

@@ -1,105 +1,153 @@
 """An ONNX or OpenVINO file as an embedder. Neither needs torch."""
 
 import json
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from pyshard.errors import ModelError, PyshardError, storage_errors, warn
-from pyshard.models import runtimes
+from pyshard.errors import ModelError, storage_errors
+from pyshard.models import inputs, runtimes
+from pyshard.models.blame import blaming
 from pyshard.models.evaluation.embedder import Embedder
 from pyshard.models.extras import require
-from pyshard.models.inputs import USUAL_SIZE, Floats, Input
+from pyshard.models.inputs import RAW_PIXELS, USUAL_SIDES, Fields, ImageInput
 
-_ARITHMETIC = {"Sub", "Subtract", "Mul", "Multiply", "Div", "Divide", "Add"}
+# Operators of ONNX and OpenVINO that rearrange or resample pixels, and keep their range.
+_KEEP_RANGE = """
+    Identity Cast CastLike Convert ConvertLike Transpose Reshape Flatten Squeeze Unsqueeze Expand
+    Broadcast Tile Gather Slice StridedSlice Split VariadicSplit Concat Reverse ReverseSequence Pad
+    Resize Upsample Interpolate SpaceToDepth AveragePool AvgPool GlobalAveragePool MaxPool Dropout
+    QuantizeLinear DequantizeLinear DynamicQuantizeLinear FakeQuantize Result
+"""
+# A network's first layer, and what reads no pixel.
+_END_PREPROCESSING = """
+    Conv ConvInteger QLinearConv FusedConv Convolution GroupConvolution Gemm MatMul Shape ShapeOf
+"""
+_METADATA = ("input", "settings")
 
 
-class _Loaded(NamedTuple):
-    run: Callable[[Floats], NDArray[Any]]
+class _Graph(NamedTuple):
+    run: Callable[[NDArray[Any]], NDArray[Any]]
+    input_name: str
     # None for a size that may be any.
     shape: list[int | None]
+    dtype: str
     # What our export recorded, as JSON.
-    settings: str | None
-    # The operators that take the input.
-    first_operators: set[str]
+    metadata: dict[str, str]
+    # Each operator with the names of its inputs and outputs, in the order of execution.
+    nodes: list[tuple[str, Sequence[str], Sequence[str]]]
 
 
-def _run_onnx(session: Any, batch: Floats) -> Any:
+def _run_onnx(session: Any, batch: NDArray[Any]) -> Any:
     return session.run(None, {session.get_inputs()[0].name: batch})[0]
 
 
-def _load_onnx(path: Path) -> _Loaded:
+def _load_onnx(path: Path) -> _Graph:
     onnx, runtime = (require(name, "Evaluating an ONNX file") for name in ("onnx", "onnxruntime"))
     session = runtimes.onnx_session(runtime, path)
-    port = session.get_inputs()[0]
+    port, entries = session.get_inputs()[0], session.get_modelmeta().custom_metadata_map
     nodes = onnx.load(path, load_external_data=False).graph.node
-    return _Loaded(
+    dtype = port.type.removeprefix("tensor(").removesuffix(")")
+    return _Graph(
         run=partial(_run_onnx, session),
+        input_name=port.name,
         shape=[size if type(size) is int and size > 0 else None for size in port.shape],
-        settings=session.get_modelmeta().custom_metadata_map.get("pyshard.settings"),
-        first_operators={node.op_type for node in nodes if port.name in node.input},
+        dtype="float32" if dtype == "float" else dtype,
+        metadata={k: entries[f"pyshard.{k}"] for k in _METADATA if f"pyshard.{k}" in entries},
+        nodes=[(node.op_type, node.input, node.output) for node in nodes],
     )
 
 
-def _run_openvino(compiled: Any, batch: Floats) -> Any:
+def _run_openvino(compiled: Any, batch: NDArray[Any]) -> Any:
     return compiled(batch)[0]
 
 
-def _load_openvino(path: Path) -> _Loaded:
+def _load_openvino(path: Path) -> _Graph:
     openvino = require("openvino", "Evaluating an OpenVINO model")
     model, compiled = runtimes.openvino_model(openvino, path)
-    port, place = model.inputs[0], ["pyshard", "settings"]
-    return _Loaded(
+    port, keys = model.inputs[0], [key for key in _METADATA if model.has_rt_info(["pyshard", key])]
+    return _Graph(
         run=partial(_run_openvino, compiled),
+        input_name=port.get_node().name,
         shape=[size.get_length() if size.is_static else None for size in port.partial_shape],
-        settings=model.get_rt_info(place).astype(str) if model.has_rt_info(place) else None,
-        first_operators={each.get_node().get_type_name() for each in port.get_target_inputs()},
+        dtype=port.element_type.to_dtype().name,
+        metadata={key: model.get_rt_info(["pyshard", key]).astype(str) for key in keys},
+        nodes=[
+            (op.get_type_name(), [each.get_node().name for each in op.input_values()], [op.name])
+            for op in model.get_ordered_ops()
+        ],
     )
 
 
 LOADERS = {".onnx": _load_onnx, ".xml": _load_openvino}
 
 
-def _blaming(path: Path, problem: str, work: Callable[..., Any], argument: Any) -> Any:
-    try:
-        return work(argument)
-    except PyshardError:
-        raise
-    except Exception as error:  # The runtimes have their own classes.
-        raise ModelError(f"{path} {problem}: {' '.join(str(error).split())[-300:]}") from None
+def _arithmetic_on_input(graph: _Graph) -> str | None:
+    """Find an operator that may change the pixels' range before the network's first layer."""
+    pixels = {graph.input_name}
+    for operator, sources, results in graph.nodes:
+        if not pixels.isdisjoint(sources) and operator not in _END_PREPROCESSING.split():
+            if operator not in _KEEP_RANGE.split():
+                return operator
+            pixels.update(results)
+    return None
 
 
-def _takes_pixels(loaded: _Loaded, path: Path) -> bool:
-    if loaded.settings is not None:
-        settings = _blaming(path, "has damaged settings", json.loads, loaded.settings)
-        return settings.get("mean") is not None or settings.get("scale") is not None
-    if loaded.first_operators and loaded.first_operators <= _ARITHMETIC:
-        warn(
-            f"{path} begins with arithmetic on its input, so it is given pixels from 0 to 255. If "
-            "it wants them normalised, pass --mean and --scale."
+def _recorded(metadata: dict[str, str], path: Path) -> Fields:
+    with blaming(f"{path} has a damaged record of its input"):
+        if "input" in metadata:
+            record = json.loads(metadata["input"])
+            assumed = record.pop("assumed")
+            fields = inputs.read_record(record, str(path))
+            return {name: value for name, value in fields.items() if name not in assumed}
+        # An export from an earlier release says only whether it normalises.
+        settings = json.loads(metadata.get("settings", "{}"))
+        return dict(RAW_PIXELS) if settings.get("mean") or settings.get("scale") else {}
+
+
+def _input_of(graph: _Graph, path: Path, options: Fields) -> ImageInput:
+    if len(graph.shape) != 4:
+        raise ModelError(f"{path} takes shape {graph.shape}, and not a batch of images.")
+    _, channels, *sides = graph.shape
+    fixed: Fields = {"layout": "nchw", "dtype": graph.dtype}
+    if channels not in (1, 3) and sides[-1] in (1, 3):
+        _, *sides, channels = graph.shape
+        fixed["layout"] = "nhwc"
+    if graph.dtype == "uint8":
+        fixed |= RAW_PIXELS
+    doubts = {}
+    if channels and all(sides):
+        fixed["size"] = (channels, *sides)
+    elif any(side not in (None, *USUAL_SIDES) for side in sides):
+        doubts["size"] = f"takes shape {graph.shape}, which does not fix the images' size"
+    if not graph.metadata and (operator := _arithmetic_on_input(graph)):
+        doubts["mean"] = doubts["scale"] = (
+            f"applies {operator} to its input, so it may normalise the pixels itself, and then "
+            "needs mean 0 and scale 1"
         )
-        return True
-    return False
+    recorded = _recorded(graph.metadata, path) | fixed
+    usual = {"size": (channels or 3, *USUAL_SIDES)}
+    known = inputs.decide(str(path), options, recorded=recorded, declared=usual, doubts=doubts)
+    return ImageInput(**known)
 
 
-def embedder(path: Path, batch_size: int, **given: Any) -> Embedder:
-    """`given` are fields of `Input`, in place of what the file shows."""
+def _run(graph: _Graph, problem: str, batch: NDArray[Any]) -> NDArray[Any]:
+    with blaming(problem):
+        return graph.run(batch)
+
+
+def embedder(path: Path, batch_size: int, options: Fields) -> Embedder:
     with storage_errors("read", path):
         path.stat()
-    loaded = _blaming(path, "cannot be loaded", LOADERS[path.suffix.lower()], path)
-    if len(loaded.shape) != 4:
-        raise ModelError(f"{path} takes shape {loaded.shape}, and not a batch of images.")
-    batch, *sizes = loaded.shape
-    found = Input(size=[size or usual for size, usual in zip(sizes, USUAL_SIZE, strict=True)])
-    if not given.keys() & {"mean", "scale"} and _takes_pixels(loaded, path):
-        found = replace(found, mean=[0], scale=[1])
+    with blaming(f"{path} cannot be loaded"):
+        graph = LOADERS[path.suffix.lower()](path)
+    input = _input_of(graph, path, options)
     return Embedder(
-        run=partial(_blaming, path, "fails on the images", loaded.run),
-        input=replace(found, **given),
-        batch_size=batch or batch_size,
-        is_batch_fixed=batch is not None,
+        run=partial(_run, graph, f"{path} fails on images of size {input.size} (--input-size)"),
+        input=input,
+        batch_size=graph.shape[0] or batch_size,
+        is_batch_fixed=graph.shape[0] is not None,
     )

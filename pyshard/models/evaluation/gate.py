@@ -1,7 +1,6 @@
 """Refuses an export that verifies faces worse than its checkpoint does."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from torch import nn
 from pyshard.errors import ArgumentError, ModelError
 from pyshard.models.evaluation import files, modules
 from pyshard.models.evaluation.embedder import Pairs, Progress
-from pyshard.models.exporting.recipe import Recipe
+from pyshard.models.inputs import Fields, ImageInput
 
 _BATCH_SIZE = 32
 
@@ -29,15 +28,10 @@ class Gate:
     """With no `max_drop`, it only measures."""
 
     def __init__(
-        self,
-        paths: Sequence[str],
-        max_drop: float | None,
-        recipe: Recipe,
-        progress: Progress | None,
+        self, paths: Sequence[str], max_drop: float | None, progress: Progress | None
     ) -> None:
         self._sets = [Pairs(path) for path in paths]
-        self._max_drop, self._recipe, self._progress = max_drop, recipe, progress
-        self._input = recipe.input_of_size(recipe.example.shape[1:])
+        self._max_drop, self._progress = max_drop, progress
         self._before: list[float] = []
         self.comparisons: list[Comparison] = []
         for pairs in self._sets:
@@ -46,14 +40,13 @@ class Gate:
                     f"All pairs in {pairs.name} are of one kind, so any model would pass on them."
                 )
 
-    def measure_source(self, model: nn.Module) -> None:
-        input = replace(self._input, is_bgr=self._recipe.is_bgr)
-        embedder = modules.embedder(model, input, _BATCH_SIZE, torch.device("cpu"))
+    def measure_source(self, model: nn.Module, input: Fields) -> None:
+        embedder = modules.embedder(model, ImageInput(**input), _BATCH_SIZE, torch.device("cpu"))
         self._before = [embedder.score(pairs, self._progress).accuracy for pairs in self._sets]
 
     def check(self, draft: Path) -> None:
-        """For `validate`. The file itself shows whether it normalises its input."""
-        embedder = files.embedder(draft, _BATCH_SIZE, is_bgr=self._recipe.is_bgr)
+        """For `validate`. The file itself records which input it takes."""
+        embedder = files.embedder(draft, _BATCH_SIZE, options={})
         for pairs, before in zip(self._sets, self._before, strict=True):
             found = Comparison(pairs.name, before, embedder.score(pairs, self._progress).accuracy)
             self.comparisons.append(found)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyshard.models import runtimes
+from pyshard.models.exporting.preprocessing import Preprocessing
 from pyshard.models.exporting.target import Runner, Target
 from pyshard.models.exporting.traced import INPUT_NAME, Traced
 from pyshard.models.extras import require
@@ -26,10 +27,19 @@ class OnnxFile(Target):
         newer = {"dynamo": traced.onnx_by_dynamo} if traced.suits_dynamo else {}
         return {**newer, "torchscript": traced.onnx_by_torchscript}
 
-    def save(self, model: Any, path: Path, fp16: bool, metadata: dict[str, str]) -> None:
+    def save(
+        self,
+        model: Any,
+        path: Path,
+        fp16: bool,
+        metadata: dict[str, str],
+        steps: Preprocessing | None,
+    ) -> None:
         self._store_quantized_weights(model.graph)
         if fp16:
             self._store_half_weights(model.graph)
+        if steps:
+            self._prepend(model.graph, steps)
         for node in model.graph.node:
             # They hold stack traces, with the paths of the machine that exported.
             node.ClearField("metadata_props")
@@ -42,6 +52,35 @@ class OnnxFile(Target):
         session = runtimes.onnx_session(self._runtime, path)
         operators = Counter(node.op_type for node in self._onnx.load(path).graph.node)
         return partial(_run, session), operators
+
+    def _prepend(self, graph: Any, steps: Preprocessing) -> None:
+        """Put the steps first in the graph, and name each after its operator.
+
+        insightface feeds raw pixels only if the first eight nodes have a name that begins with
+        "Sub" and a name that begins with "Mul". Otherwise it would normalise them as well.
+        """
+        port = graph.input[0]
+        nodes: list[Any] = []
+
+        def add(operator: str, constant: Any = None, **attributes: Any) -> None:
+            name = f"{operator}_{INPUT_NAME}"
+            sources = [nodes[-1].output[0] if nodes else INPUT_NAME]
+            if constant is not None:
+                sources.append(f"{name}.constant")
+                graph.initializer.append(self._onnx.numpy_helper.from_array(constant, sources[1]))
+            nodes.append(self._onnx.helper.make_node(operator, sources, [name], name, **attributes))
+
+        if steps.reverses_channels:
+            add("Gather", np.array([2, 1, 0], np.int64), axis=1)
+        add("Sub", steps.mean)
+        add("Mul", 1 / steps.scale)
+        if steps.moves_channels_last:
+            add("Transpose", perm=[0, 2, 3, 1])
+            dims = port.type.tensor_type.shape.dim
+            dims.insert(1, dims.pop())
+        nodes[-1].output[0], port.name = port.name, INPUT_NAME
+        for node in reversed(nodes):
+            graph.node.insert(0, node)
 
     def _store_half_weights(self, graph: Any) -> None:
         """Only the storage is fp16, as in OpenVINO's files. Runtimes fold the casts away."""

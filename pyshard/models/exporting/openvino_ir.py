@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pyshard.models import runtimes
+from pyshard.models.exporting.preprocessing import Preprocessing
 from pyshard.models.exporting.target import Runner, Target
 from pyshard.models.exporting.traced import INPUT_NAME, Traced
 from pyshard.models.extras import require
@@ -40,7 +41,20 @@ class OpenVinoIr(Target):
             routes["onnx-dynamo"] = through(traced.onnx_by_dynamo)
         return routes
 
-    def save(self, model: Any, path: Path, fp16: bool, metadata: dict[str, str]) -> None:
+    def save(
+        self,
+        model: Any,
+        path: Path,
+        fp16: bool,
+        metadata: dict[str, str],
+        steps: Preprocessing | None,
+    ) -> None:
+        if steps:
+            processor = self._openvino.preprocess.PrePostProcessor(model)
+            layout = "N...C" if steps.mean.shape[-1] > 1 else "NC..."
+            processor.input().tensor().set_layout(self._openvino.Layout(layout))
+            processor.input().preprocess().mean(steps.mean.ravel()).scale(steps.scale.ravel())
+            model = processor.build()
         for key, value in metadata.items():
             model.set_rt_info(value, ["pyshard", key])
         self._openvino.save_model(model, path, compress_to_fp16=fp16)

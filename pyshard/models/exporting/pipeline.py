@@ -7,9 +7,9 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,16 +21,19 @@ from pyshard.errors import (
     ArgumentTypeError,
     ModelError,
     StorageError,
+    listed,
     storage_errors,
     warn,
 )
-from pyshard.models import modules
-from pyshard.models.exporting import agreement
+from pyshard.models import inputs, modules
+from pyshard.models.exporting import agreement, preprocessing
 from pyshard.models.exporting.onnx_file import OnnxFile
 from pyshard.models.exporting.openvino_ir import OpenVinoIr
+from pyshard.models.exporting.preprocessing import Preprocessing
 from pyshard.models.exporting.target import Target
 from pyshard.models.exporting.tracebacks import dropping_variables
 from pyshard.models.exporting.traced import Traced
+from pyshard.models.inputs import Fields, ImageInput
 from pyshard.storage.local.files import LocalDraft
 from pyshard.storage.local.staging import FileStaging
 from pyshard.storage.paths import PathLike, as_path, locate
@@ -53,6 +56,18 @@ class ExportReport:
     cosine: float
     error: float
     operators: dict[str, int]
+    # What the file takes, or None if that is no image.
+    input: ImageInput | None
+
+
+class Source(NamedTuple):
+    """A model to export, with a batch that it takes and what is known of its input."""
+
+    model: nn.Module
+    example: Any
+    input: Fields
+    # The one that its weights came from.
+    framework: str = "torch"
 
 
 def _example(value: Any) -> torch.Tensor:
@@ -70,38 +85,19 @@ def _example(value: Any) -> torch.Tensor:
     return example.detach().cpu().float().contiguous()
 
 
-def _per_channel(value: Any, name: str, example: torch.Tensor) -> torch.Tensor | None:
-    if value is None:
-        return None
-    problem = (
-        f"{name} must be one finite number, or one for each of the {example.shape[1]} channels"
-    )
-    try:
-        numbers = torch.as_tensor(value, dtype=torch.float32).detach().cpu().flatten()
-    except (TypeError, ValueError, RuntimeError):
-        raise ArgumentTypeError(f"{problem}, got {value!r}.") from None
-    if len(numbers) not in (1, example.shape[1]) or not numbers.isfinite().all():
-        raise ArgumentError(f"{problem}, got {value!r}.")
-    if name == "scale" and not numbers.all():
-        raise ArgumentError(
-            f"scale cannot be 0, since the input is divided by it, but got {value!r}."
-        )
-    return numbers.reshape(1, -1, *[1] * (example.ndim - 2))
-
-
 class Export:
     """Making one checks all but the model, which a command is slow to build."""
 
     def __init__(
         self,
         path: PathLike,
-        example_input: Any,
         *,
         fp16: bool,
         mean: Any,
         scale: Any,
         tolerance: float | None,
         overwrite: bool,
+        consumer: str | None,
     ) -> None:
         self._path = as_path(path, "path")
         if self._path.suffix not in _TARGETS:
@@ -109,23 +105,26 @@ class Export:
         is_number = isinstance(tolerance, int | float)
         if tolerance is not None and not (is_number and 0 <= tolerance < math.inf):
             raise ArgumentError(f"tolerance must be a finite number, 0 or more, got {tolerance!r}.")
-        self._example = _example(example_input)
-        self._mean = _per_channel(mean, "mean", self._example)
-        self._scale = _per_channel(scale, "scale", self._example)
+        if consumer not in (None, *preprocessing.CONSUMERS):
+            known = listed(preprocessing.CONSUMERS)
+            raise ArgumentError(f"consumer (--for) must be one of {known}, got {consumer!r}.")
+        if consumer and self._path.suffix != ".onnx":
+            raise ArgumentError(f"{consumer} reads ONNX, so {self._path} must end in .onnx.")
+        self._consumer = consumer
+        # The mean and scale that the file is asked to apply, if any.
+        self.normalisation = preprocessing.normalisation(mean, scale)
         self._fp16 = bool(fp16)
         self._tolerance = tolerance
         self._overwrite = overwrite
         self._target = _TARGETS[self._path.suffix]()
         self._settings = {
-            "input_shape": [None, *self._example.shape[1:]],
-            "mean": None if self._mean is None else self._mean.flatten().tolist(),
-            "scale": None if self._scale is None else self._scale.flatten().tolist(),
-        }
+            name: None if value is None else np.ravel(self.normalisation[name]).tolist()
+            for name, value in (("mean", mean), ("scale", scale))
+        } | {"consumer": consumer}
 
     def run(
-        self, build: Callable[[], tuple[nn.Module, str]], validate: Callable[[Path], Any] | None
+        self, build: Callable[[], Source], validate: Callable[[Path], Any] | None
     ) -> ExportReport:
-        """`build` gives the model, and the framework that its weights came from."""
         with events.job(
             "export",
             format=self._target.name,
@@ -143,9 +142,8 @@ class Export:
                 )
             with staging as draft:
                 self._require_room_beside(staging.target)
-                model, framework = build()
                 main = draft.folder / staging.name
-                report = self._convert(self._trace(model, framework, job), main, job)
+                report = self._convert(build(), main, job)
                 with dropping_variables():  # It is likely to compile the draft too.
                     verdict = validate(main) if validate else None
                 if verdict is not None and not verdict:
@@ -176,20 +174,20 @@ class Export:
         for suffix in self._target.companion_suffixes:
             self._staging(main.with_suffix(suffix)).check()
 
-    def _trace(self, model: nn.Module, framework: str, job: events.Job) -> Traced:
-        model = modules.unwrapped(model)
+    def _trace(self, source: Source, steps: Preprocessing | None, job: events.Job) -> Traced:
+        model = modules.unwrapped(source.model)
         modules.require_no_head(model, "Export the backbone alone.")
         if self._fp16 and modules.is_quantized(model):
             raise ArgumentError(
                 "fp16 is for float models, and this one is quantized to int8. Leave fp16 out."
             )
-        traced = Traced(model, self._example, self._mean, self._scale)
-        shapes = {"input": self._settings["input_shape"]}
+        traced = Traced(model, _example(source.example), steps, has_one_output=bool(self._consumer))
+        shapes = {"input": [None, *traced.probes[0].input.shape[1:]]}
         for name, array in zip(traced.output_names, traced.probes[0].outputs, strict=True):
             shapes[name] = [None, *array.shape[1:]]
         job.emit(
             "source",
-            framework=framework,
+            framework=source.framework,
             quantized=traced.is_quantized,
             parameters=sum(parameter.numel() for parameter in model.parameters()),
             shapes=shapes,
@@ -197,11 +195,21 @@ class Export:
         )
         return traced
 
-    def _convert(self, traced: Traced, draft: Path, job: events.Job) -> ExportReport:
+    def _convert(self, source: Source, draft: Path, job: events.Job) -> ExportReport:
+        steps, input = preprocessing.plan(source.input, bool(self.normalisation), self._consumer)
+        traced = self._trace(source, steps, job)
+        metadata: dict[str, Any] = {"versions": events.versions()}
+        if input:
+            # A default is no fact, so an option may still correct it.
+            defaults = ["order"] if steps else ["order", "mean", "scale"]
+            assumed = [name for name in defaults if name not in source.input]
+            metadata["input"] = asdict(input) | {"assumed": assumed}
         precision = "fp16" if self._fp16 else "fp32"
         if traced.is_quantized:
             precision = "int8"
         tolerance = agreement.TOLERANCES[precision] if self._tolerance is None else self._tolerance
+        shape = [None, *traced.probes[0].input.shape[1:]]
+        settings = {"precision": precision, "input_shape": shape, **self._settings}
         fallbacks: dict[str, str] = {}
         for route, convert in self._target.routes(traced).items():
             start = time.perf_counter()
@@ -210,7 +218,10 @@ class Export:
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore")
                     converted = convert()
-                self._save(converted, draft, precision=precision, route=route)
+                metadata["settings"] = settings | {"route": route}
+                texts = {key: json.dumps(value) for key, value in metadata.items()}
+                with storage_errors("write", self._path):
+                    self._target.save(converted, draft, self._fp16, texts, steps)
                 saved = time.perf_counter()
                 with dropping_variables():
                     found, operators = self._check(draft, traced, tolerance)
@@ -238,6 +249,7 @@ class Export:
                 cosine=found.cosine,
                 error=found.error,
                 operators=counts,
+                input=input,
             )
         raise ModelError(f"{self._path} was not written: every route failed. {_reasons(fallbacks)}")
 
@@ -250,12 +262,6 @@ class Export:
         if traced.is_quantized and not any(operators[name] for name in _QUANTIZERS):
             raise ModelError("The converted model has lost its quantizers.")
         return agreement.measure(run, traced.probes, tolerance), operators
-
-    def _save(self, converted: Any, draft: Path, **settings: str) -> None:
-        metadata = {"versions": events.versions(), "settings": settings | self._settings}
-        texts = {key: json.dumps(value) for key, value in metadata.items()}
-        with storage_errors("write", self._path):
-            self._target.save(converted, draft, self._fp16, texts)
 
 
 def _reasons(fallbacks: dict[str, str]) -> str:
@@ -273,6 +279,8 @@ def export(
     validate: Callable[[Path], Any] | None = None,
     tolerance: float | None = None,
     overwrite: bool = False,
+    input: ImageInput | None = None,
+    consumer: str | None = None,
 ) -> ExportReport:
     """Write a backbone as OpenVINO IR (.xml) or ONNX (.onnx), for any batch size.
 
@@ -287,17 +295,28 @@ def export(
         validate: Called with the path of the draft. It refuses by raising, or returning False.
         tolerance: The largest distance from torch's output, relative to that output's length.
             By default 0.001, or 0.02 for fp16 and 0.3 for int8.
+        input: The images that `model` takes, for the file's record. By default they are assumed
+            to be RGB, normalised by `mean` and `scale`, or else as (x - 127.5) / 127.5.
+        consumer: "insightface" or "opencv". The ONNX file then takes what that library feeds it,
+            converts that to `input`, and has the embedding as its only output.
     """
     modules.require_module(model)
     if validate is not None and not callable(validate):
         raise ArgumentTypeError(f"validate must be a function, got {type(validate).__name__}.")
-    prepared = Export(
+    if input is not None and not isinstance(input, ImageInput):
+        raise ArgumentTypeError(f"input must be an ImageInput, got {type(input).__name__}.")
+    job = Export(
         path,
-        example_input,
         fp16=fp16,
         mean=mean,
         scale=scale,
         tolerance=tolerance,
         overwrite=overwrite,
+        consumer=consumer,
     )
-    return prepared.run(lambda: (model, "torch"), validate)
+    shape = tuple(_example(example_input).shape[1:])
+    if input and input.shape != shape:
+        raise ArgumentError(f"example_input has images of shape {shape}, but input {input.shape}.")
+    recorded = asdict(input) if input else {"size": shape}
+    known = inputs.decide("The model", job.normalisation, recorded=recorded, declared={}, doubts={})
+    return job.run(lambda: Source(model, example_input, known), validate)

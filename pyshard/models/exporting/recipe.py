@@ -1,11 +1,8 @@
 """The backbone that a checkpoint and perhaps a configuration describe, for the commands."""
 
 import dataclasses
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cached_property, partial
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import nn
@@ -13,10 +10,13 @@ from torch import nn
 from pyshard.checkpoint.backbones.locating import UnknownNetworkError
 from pyshard.checkpoint.backbones.names import is_nncf_key
 from pyshard.checkpoint.backbones.networks import Network
-from pyshard.errors import ArgumentError, ConfigError, PyshardWarning, WeightsError, warn
+from pyshard.errors import ArgumentError, ConfigError
 from pyshard.models import inputs, quantization, recognised
+from pyshard.models.blame import blaming
 from pyshard.models.config import load_config
 from pyshard.models.exporting import samples
+from pyshard.models.exporting.pipeline import Source
+from pyshard.models.inputs import Fields, ImageInput
 from pyshard.models.loading import fill, float_part
 from pyshard.models.module_config import ModuleConfig, as_module_config
 from pyshard.models.names import suggestion
@@ -27,8 +27,8 @@ from pyshard.storage.paths import PathLike, shown
 _BATCH = 8
 
 
-def _configured(source: PathLike) -> tuple[ModuleConfig, Any]:
-    """The backbone and its input size."""
+def _configured(source: PathLike, options: Fields) -> tuple[ModuleConfig, Fields]:
+    """Read the backbone, and add its input size to the options unless they have one."""
     config, path = load_config(source), shown(source)
     if "backbone" not in config:
         raise ConfigError(
@@ -39,135 +39,128 @@ def _configured(source: PathLike) -> tuple[ModuleConfig, Any]:
         backbone = as_module_config(config["backbone"])
     except ConfigError as error:
         raise ConfigError(f"{path}, backbone: {error}") from None
+    if "size" not in options and (size := config.get("input_size")) is not None:
+        if not (isinstance(size, list) and size and all(type(n) is int and n > 0 for n in size)):
+            raise ConfigError(f"{path} needs an input_size such as [3, 112, 112], not {size!r}.")
+        options = options | {"size": tuple(size)}
     # Those belong to training. The weights come from the checkpoint.
-    return dataclasses.replace(backbone, load_path=None, save_path=None), config.get("input_size")
+    return dataclasses.replace(backbone, load_path=None, save_path=None), options
 
 
-class _Stock(NamedTuple):
-    network: Network
-    is_bgr: bool
+def _input_of(stored: Stored, network: Network | None, options: Fields) -> Fields:
+    """Decide a checkpoint's input. `network` is None for a class that a configuration names."""
+    declared: Fields = {}
+    doubts = {}
+    if stored.input.order:
+        declared["order"] = stored.input.order
+    elif stored.input.is_trained_both_ways:
+        doubts["order"] = "holds a network that some trainers feed RGB images, and others BGR"
+    if network is None:
+        doubts["size"] = "records no image size, and the configuration has no input_size"
+    elif network.input_size == (network.channels, *inputs.USUAL_SIDES):
+        declared["size"] = network.input_size
+    else:
+        doubts["size"] = "has weights that fit images of several sizes, but not 112 x 112"
+    records = [inputs.read_record(each, stored.name) for each in stored.input.records.values()]
+    recorded = {}
+    for name, value in records[0].items() if records else ():
+        if all(record[name] == value for record in records):
+            recorded[name] = value
+        else:
+            doubts[name] = f"records inputs with {name} {[record[name] for record in records]}"
+    return inputs.decide(stored.name, options, recorded=recorded, declared=declared, doubts=doubts)
 
 
 class Recipe:
     """Without a configuration, the network is recognised from the checkpoint.
 
-    `mean` and `scale` are those of the export.
+    `options` are what the user says of the model's input.
     """
 
     def __init__(
         self,
         config: PathLike | None,
         checkpoint: str,
+        options: Fields,
         *,
-        input_size: list[int] | None,
-        images: PathLike | None,
         key: str | None,
         trust: bool,
-        mean: Sequence[float] | None = None,
-        scale: Sequence[float] | None = None,
+        images: PathLike | None = None,
     ) -> None:
-        self._checkpoint, self._key, self._trust = checkpoint, key, trust
-        self.input_of_size = partial(inputs.before_export, mean=mean, scale=scale)
-        # Known once it is built.
-        self.is_bgr = False
-        is_array = images is not None and not samples.are_records(images)
+        self._checkpoint, self._key, self._trust, self._images = checkpoint, key, trust, images
         self._backbone: ModuleConfig | None = None
-        if config is None:
-            size = self._recognised_size(input_size, may_be_none=is_array)
-        else:
-            self._backbone, size = _configured(config)
-            size = input_size or size
-            is_left_to_images = size is None and is_array
-            if not is_left_to_images and not _is_shape(size):
-                found = "none" if size is None else repr(size)
-                raise ConfigError(
-                    f"{shown(config)} needs an input_size such as [3, 112, 112], but has {found}. "
-                    "Set it there, or pass --input-size."
-                )
+        if config is not None:
+            self._backbone, options = _configured(config, options)
+        self._options = options
 
-        self._images: torch.Tensor | None = None
-        if images is None:
-            noise = torch.rand([2, *size], generator=torch.Generator().manual_seed(0))
-            self.example = 2 * noise - 1
-            return
-        if is_array:
-            self._images = samples.from_array(images, size)
-        else:
-            input = dataclasses.replace(self.input_of_size(size), is_bgr=self.has_bgr_weights())
-            self._images = samples.from_records(images, input)
-        self.example = self._images[:_BATCH]
-
-    @cached_property
-    def _stock(self) -> _Stock:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", PyshardWarning)  # `build` gives them.
-            with reading_network(self._checkpoint, key=self._key, trust=self._trust) as pair:
-                stored, found = pair
-                return _Stock(found.network, stored.input.order == "bgr")
-
-    def has_bgr_weights(self) -> bool:
-        """Unlike `is_bgr`, it is known before building, and also for a class of the user's own."""
-        try:
-            return self._stock.is_bgr
-        except WeightsError:
-            return False
-
-    def _recognised_size(self, given: list[int] | None, *, may_be_none: bool) -> Any:
-        try:
-            network = self._stock.network
-        except UnknownNetworkError as error:
-            error.args = (f"{error} Name its class in a CONFIG, as --help shows.",)
-            raise
-        if given is not None or may_be_none:
-            return given
-        if network.input_size is None:
-            raise ArgumentError(
-                f"The {network.name} in {shown(self._checkpoint)} is for images that are not "
-                "square. Pass their size as --input-size."
-            )
-        _, *sides = network.input_size
-        if tuple(sides) != inputs.USUAL_SIZE[1:]:
-            warn(
-                f"The weights in {shown(self._checkpoint)} fit images of several sizes, and "
-                f"{sides[0]} x {sides[1]} is taken. Pass the size that they were trained on as "
-                "--input-size."
-            )
-        return list(network.input_size)
+    def _users_code(self, action: str) -> AbstractContextManager[None]:
+        """Blame the configured class for an error in the block, which runs its code."""
+        if self._backbone is None:
+            return nullcontext()
+        return blaming(f"The backbone {self._backbone.name} cannot be {action}")
 
     @contextmanager
-    def _reading(self) -> Iterator[tuple[nn.Module, Stored]]:
+    def _reading(self) -> Iterator[tuple[nn.Module, Stored, Network | None]]:
         source, key, trust = self._checkpoint, self._key, self._trust
         if self._backbone is None:
-            with reading_network(source, key=key, trust=trust) as (stored, found):
-                yield recognised.build(found), stored
-        else:
+            try:
+                with reading_network(source, key=key, trust=trust) as (stored, found):
+                    yield recognised.build(found), stored, found.network
+            except UnknownNetworkError as error:
+                error.args = (f"{error} Name its class in a CONFIG, as --help shows.",)
+                raise
+            return
+        with self._users_code("built"):
             model = ModuleRegistry().create(self._backbone)
-            with reading(source, model, key=key, strict=True, trust=trust) as stored:
-                yield model, stored
+            model.state_dict()  # `reading` would be the first to run its hooks.
+        with reading(source, model, key=key, strict=True, trust=trust) as stored:
+            yield model, stored, None
+
+    def _input_and_images(
+        self, stored: Stored, network: Network | None
+    ) -> tuple[Fields, torch.Tensor]:
+        path, options, array = self._images, self._options, None
+        if path is not None and not samples.are_records(path):
+            array = samples.from_array(path)
+            if not stored.input.records:
+                options = {"size": tuple(array.shape[1:])} | options
+        input = _input_of(stored, network, options)
+        shape = ImageInput(**input).shape if "layout" in input else input["size"]
+        if path is None:
+            noise = torch.rand([2, *shape], generator=torch.Generator().manual_seed(0))
+            return input, 2 * noise - 1
+        if array is None:
+            return input, samples.from_records(path, ImageInput(**input))
+        if array.shape[1:] != shape:
+            raise ArgumentError(
+                f"{shown(path)} holds images of shape {list(array.shape[1:])}, but the model "
+                f"takes {list(shape)}."
+            )
+        return input, array
 
     def build(
-        self, precision: str | None, on_loaded: Callable[[nn.Module], None] = lambda _: None
-    ) -> tuple[nn.Module, str]:
+        self, precision: str | None, on_loaded: Callable[[nn.Module, Fields], None] | None = None
+    ) -> Source:
         """`precision` is "float", "int8", or None for the checkpoint's own.
 
-        `on_loaded` sees the model before any calibration.
+        `on_loaded` sees the model and its input before any calibration.
         """
-        with self._reading() as (model, stored):
-            self.is_bgr = stored.input.order == "bgr"
+        with self._reading() as (model, stored, network):
             is_quantized = stored.is_compressed or any(map(is_nncf_key, stored.state))
-            if precision == "int8" and not is_quantized and self._images is None:
+            calibrates = precision == "int8" and not is_quantized
+            if calibrates and self._images is None:
                 raise ArgumentError(
                     f"{stored.name} is not quantized, so --int8 needs --images to calibrate on."
                 )
-            if is_quantized and precision != "float":
-                model = quantization.restore(model, stored, self.example)
-            else:
-                fill(model, float_part(stored.state), stored, strict=True)
-        on_loaded(model)
-        if precision == "int8" and not is_quantized and self._images is not None:
-            quantization.quantize(model, self._images.split(_BATCH))
-        return model, stored.framework
-
-
-def _is_shape(size: Any) -> bool:
-    return isinstance(size, list) and bool(size) and all(type(n) is int and n > 0 for n in size)
+            input, images = self._input_and_images(stored, network)
+            with self._users_code(f"loaded from {stored.name}"):
+                if is_quantized and precision != "float":
+                    model = quantization.restore(model, stored, images[:_BATCH])
+                else:
+                    fill(model, float_part(stored.state), stored, strict=True)
+        if on_loaded:
+            on_loaded(model, input)
+        if calibrates:
+            with self._users_code("quantized"):
+                quantization.quantize(model, images.split(_BATCH))
+        return Source(model, images[:_BATCH], input, stored.framework)

@@ -1,7 +1,6 @@
 """The images that an export is checked and calibrated on."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +9,7 @@ from pyshard.checkpoint.containers import numpy_file
 from pyshard.checkpoint.streaming.lazy import LazyArray
 from pyshard.checkpoint.streaming.source import SourceFile
 from pyshard.data import RecordDataset
-from pyshard.models.inputs import Input
+from pyshard.models.inputs import ImageInput
 from pyshard.storage.paths import PathLike, locate
 
 # As many as NNCF calibrates on by default.
@@ -21,15 +20,15 @@ def are_records(path: PathLike) -> bool:
     return Path(path).suffix == ".rec" or Path(path).is_dir()
 
 
-def from_records(path: PathLike, input: Input) -> torch.Tensor:
+def from_records(path: PathLike, input: ImageInput) -> torch.Tensor:
     """Spread evenly over the set, since it is often sorted by person."""
-    dataset = RecordDataset(path, transform=input.of)
+    dataset = RecordDataset(path, transform=input.prepare)
     count = min(len(dataset), _FROM_RECORDS)
     images = [dataset[n * len(dataset) // count][0] for n in range(count)]
-    return torch.from_numpy(np.stack(images)).contiguous()
+    return torch.from_numpy(np.stack(images)).float().contiguous()
 
 
-def from_array(path: PathLike, size: Any) -> torch.Tensor:
+def from_array(path: PathLike) -> torch.Tensor:
     file = SourceFile(locate(path, "images"))
     array = numpy_file.load(file)
     if not isinstance(array, LazyArray):
@@ -37,8 +36,6 @@ def from_array(path: PathLike, size: Any) -> torch.Tensor:
     if array.dtype.kind != "f" or len(array.shape) < 2 or 0 in array.shape:
         raise file.error(
             f"holds {array.dtype} of shape {array.shape}, but must hold a batch of images as the "
-            "backbone takes them: normalised floats, channels first."
+            "backbone takes them: normalised floats."
         )
-    if size is not None and list(array.shape[1:]) != size:
-        raise file.error(f"holds images of size {list(array.shape[1:])}, but input_size is {size}.")
     return torch.from_numpy(array.load()).float()

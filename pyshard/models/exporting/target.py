@@ -8,6 +8,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from pyshard.models.exporting.preprocessing import Preprocessing
 from pyshard.models.exporting.traced import Traced
 
 Runner = Callable[[NDArray[Any]], list[NDArray[Any]]]
@@ -25,7 +26,15 @@ class Target(ABC):
         """The ways to convert the model, by name, the best first."""
 
     @abstractmethod
-    def save(self, model: Any, path: Path, fp16: bool, metadata: dict[str, str]) -> None: ...
+    def save(
+        self,
+        model: Any,
+        path: Path,
+        fp16: bool,
+        metadata: dict[str, str],
+        steps: Preprocessing | None,
+    ) -> None:
+        """Write the converted model, with `steps` before it."""
 
     @abstractmethod
     def load(self, path: Path) -> tuple[Runner, Counter[str]]:

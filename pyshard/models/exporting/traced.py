@@ -11,6 +11,8 @@ from torch import nn
 
 from pyshard.errors import ModelError
 from pyshard.models import modules
+from pyshard.models.blame import blaming
+from pyshard.models.exporting.preprocessing import Preprocessing
 from pyshard.models.extras import require
 
 INPUT_NAME = "input"
@@ -23,27 +25,37 @@ class Probe(NamedTuple):
     outputs: list[NDArray[Any]]
 
 
-class _Normalising(nn.Module):
-    """Also gives every model one signature, and hides NNCF's `forward` from the converters."""
+class _Wrapper(nn.Module):
+    """Gives every model one signature, and hides NNCF's `forward` from the converters."""
 
-    def __init__(self, model: nn.Module, mean: Any, scale: Any) -> None:
+    def __init__(self, model: nn.Module, has_one_output: bool) -> None:
         super().__init__()
-        self.model, self.mean, self.scale = model, mean, scale
+        self.model, self.has_one_output = model, has_one_output
 
     def forward(self, x: torch.Tensor) -> Any:
-        x = x if self.mean is None else x - self.mean
-        return self.model(x if self.scale is None else x / self.scale)
+        output = self.model(x)
+        return output[0] if self.has_one_output and isinstance(output, list | tuple) else output
 
 
 class Traced:
-    """A private float32 copy of the model, on the CPU and in eval mode."""
+    """A private float32 copy of the model, on the CPU and in eval mode.
 
-    def __init__(self, model: nn.Module, example: torch.Tensor, mean: Any, scale: Any) -> None:
-        try:
-            model = copy.deepcopy(model).cpu().float().eval()
-        except Exception as error:
-            raise ModelError(f"The model cannot be copied: {modules.summary(error)}") from error
-        self.module = _Normalising(model, mean, scale).eval()
+    `preprocessing` is not traced, since a converter may rename or drop its steps. Each target
+    adds it to the converted model.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        example: torch.Tensor,
+        preprocessing: Preprocessing | None,
+        has_one_output: bool,
+    ) -> None:
+        with blaming(f"{type(model).__name__} cannot be copied to the CPU in eval mode"):
+            model = copy.deepcopy(model)
+            self.module = _Wrapper(model, has_one_output).cpu().float().eval()
+        self.preprocessing = preprocessing
+        self._input_name = "preprocessed" if preprocessing else INPUT_NAME
         self.is_quantized = modules.is_quantized(model)
         # NNCF's quantizers branch on their data, which torch's newer exporter cannot follow.
         self.suits_dynamo = not self.is_quantized and torch.__version__ >= "2.5"
@@ -51,10 +63,10 @@ class Traced:
         batch = example if len(example) > 1 else torch.cat([example, example.flip(-1)])
         self.probes = []
         for x in (batch, batch[:1], torch.cat([batch, batch[:1]])):
-            raw = x if scale is None else x * scale
-            raw = raw if mean is None else raw + mean
-            self.probes.append(Probe(raw.numpy(), _arrays(modules.run(model, (x.clone(),)))))
-        self.example = torch.tensor(self.probes[0].input)
+            outputs = _arrays(modules.run(model, (x.clone(),)))
+            fed = preprocessing.invert(x.numpy()) if preprocessing else x.numpy()
+            self.probes.append(Probe(fed, outputs[:1] if has_one_output else outputs))
+        self.example = batch
         count = len(self.probes[0].outputs)
         self.output_names = ["embedding", *(f"output_{index}" for index in range(1, count))]
 
@@ -63,7 +75,7 @@ class Traced:
         program: Any = torch.onnx.export(
             self.module,
             (self.example.clone(),),
-            input_names=[INPUT_NAME],
+            input_names=[self._input_name],
             output_names=self.output_names,
             dynamic_shapes=({0: torch.export.Dim("batch")},),
             dynamo=True,
@@ -87,9 +99,9 @@ class Traced:
                 module,
                 (self.example.clone(),),
                 file,  # type: ignore[arg-type]
-                input_names=[INPUT_NAME],
+                input_names=[self._input_name],
                 output_names=self.output_names,
-                dynamic_axes={name: {0: "batch"} for name in (INPUT_NAME, *self.output_names)},
+                dynamic_axes={key: {0: "batch"} for key in (self._input_name, *self.output_names)},
                 opset_version=_SCRIPT_OPSET,
                 dynamo=False,
             )
@@ -103,7 +115,8 @@ def _arrays(output: Any) -> list[NDArray[Any]]:
             f"To be exported, forward must return a tensor or a tuple of tensors, not this "
             f"{type(output).__name__}. Wrap the model in a module that returns those."
         )
-    arrays = [each.detach().numpy() for each in outputs]
+    with blaming("The model's output cannot be exported"):
+        arrays = [each.detach().numpy() for each in outputs]
     if not all(np.isfinite(array).all() for array in arrays):
         raise ModelError("The model gives NaN or infinity in torch. Check its weights and input.")
     return arrays
