@@ -8,7 +8,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from pyshard.errors import ArgumentError, ArgumentTypeError, ConfigError, warn
+from pyshard.errors import ArgumentError, ArgumentTypeError, ConfigError
 from pyshard.models import config_syntax
 from pyshard.models.names import suggestion
 from pyshard.storage.paths import PathLike, locate
@@ -37,7 +37,10 @@ def load_config(path: PathLike) -> dict[str, Any]:
         problem = "it is not UTF-8. Save it as UTF-8."
         raise ConfigError(f"{file}, line {error.line}: {problem}") from error
     except config_syntax.Malformed as error:
-        raise ConfigError(f"{file}, line {error.line}: {error}.") from error
+        line = f", line {error.line}" if error.line else ""
+        raise ConfigError(f"{file}{line}: {error}.") from error
+    except RecursionError:
+        raise ConfigError(f"{file}: it is nested beyond Python's recursion limit.") from None
     if not isinstance(config, dict):
         found = "nothing" if config is None else f"a {type(config).__name__}"
         raise ConfigError(f"{file}, line 1: expected keys with values, but found {found}.")
@@ -81,12 +84,20 @@ def dump_config(config: Mapping[str, Any], path: PathLike) -> None:
     write_text(file.stage_file(overwrite=True), text)
 
 
-def strict_update(defaults: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """A deep copy of `defaults` with top-level values replaced. Unknown keys are kept, and warn."""
+def strict_update(
+    defaults: Mapping[str, Any], overrides: Mapping[str, Any], *, allow_unknown: bool = False
+) -> dict[str, Any]:
+    """A deep copy of `defaults` with top-level values replaced.
+
+    A key that `defaults` lacks may be misspelt, so it is refused unless `allow_unknown` is set.
+    """
     for name, value in (("defaults", defaults), ("overrides", overrides)):
         if not isinstance(value, Mapping):
             raise ArgumentTypeError(f"{name} must be a mapping, got {type(value).__name__}.")
     for key in overrides:
-        if key not in defaults:
-            warn(f"The key {key!r} is not among the defaults.{suggestion(key, defaults)}")
+        if key not in defaults and not allow_unknown:
+            raise ConfigError(
+                f"The key {key!r} is not among the defaults.{suggestion(key, defaults)} To keep "
+                "such keys, pass allow_unknown=True."
+            )
     return copy.deepcopy({**defaults, **overrides})

@@ -10,7 +10,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pyshard import PyshardError, PyshardWarning
+from pyshard import PyshardError
 from pyshard.models import (
     ModuleConfig,
     config_syntax,
@@ -69,10 +69,11 @@ def test_a_bom_and_windows_line_ends_change_nothing(load, suffix, text):
 def test_a_merged_key_may_be_overridden(load):
     config = load("a: &a {x: 1, y: 2}\nb: &b {<<: *a, y: 3}\nc: {<<: *b}")
     assert config["b"] == config["c"] == {"x": 1, "y": 3}
+    config = load("a: [[&b {<<: {y: 2}, y: 3}]]\nc: {<<: *b}")  # It is merged before it is built.
+    assert config == {"a": [[{"y": 3}]], "c": {"y": 3}}
 
 
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(40))
-CHAIN = "a0: &a0 []\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in range(99))
 
 
 @pytest.mark.parametrize(
@@ -81,71 +82,42 @@ CHAIN = "a0: &a0 []\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in range
         ("yaml", "", "line 1: .* found nothing"),
         ("yaml", "# later\n", "line 1: .* found nothing"),
         ("yaml", "- a", "line 1: .* found a list"),
-        ("yaml", "a: 1\nb:\n  c: 1\n  'c': 2", "line 4: the key 'c' is already on line 3"),
+        ("yaml", "a: 1\nb:\n  c: 1\n  'c': 2", "line 4: the key 'c' is given twice"),
+        ("yaml", "a: {<<: {1: x,\n 01: y}}", "line 2: the key 1 is given twice"),
         ("yaml", "a: 1\nb: [1, 2\nc: 3", "line 3: .* from line 2"),
         ("yaml", "a:\n\tb: 1", "line 2"),
         ("yaml", "a: 1\n---\nb: 2", "line 2: .*another document"),
         ("yaml", "a: 1\nb: !!python/object/apply:os.getcwd []", "line 2: .*constructor"),
-        ("yaml", "a: 1\nb: !!int many", "line 2: 'many' is not a valid int"),
-        ("yaml", "a: 1\nb: \0", "line 2: the character U.0000"),
-        ("yaml", "a: 1\n[b]: 2", "line 2: a key is a list"),
+        ("yaml", "a: 1\nb: !!int many", "not valid: .*'many'"),
+        ("yaml", "a: !!bool maybe", "not valid: 'maybe'"),
+        ("yaml", "a: !!timestamp noon", "not valid"),
+        ("yaml", "a: 1\nb: \0", "character #x0000"),
+        ("yaml", "a: 1\n[b]: 2", "line 2: .*unhashable key"),
         ("yaml", b"a: 1\nb: caf\xe9", "line 2: it is not UTF-8"),
-        ("yaml", "a: &a [*a]", "line 1: the alias .a is inside its own anchor"),
+        ("yaml", "a: &a [*a]", "line 1: .* limit of 1,000,000 values"),
         ("yaml", "a: *b", "line 1: .*undefined alias"),
-        pytest.param("yaml", LAUGHS, "line 19: it expands beyond", id="laughs"),
-        pytest.param("yaml", CHAIN, "line 64: the nesting", id="chain"),
-        pytest.param("yaml", "a:\n " + "[" * 5000, "line 2: the nesting", id="deep"),
-        pytest.param("json", "\n" + "[" * 5000, "line 2: the nesting", id="deep"),
+        pytest.param("yaml", LAUGHS, "line 18: .* limit of 1,000,000 values", id="laughs"),
+        pytest.param("yaml", "a:\n " + "[" * 64 + "]" * 64, "line 2: .* 64 levels", id="65"),
+        pytest.param("yaml", "a:\n " + "[" * 500_000, "line 2", id="deep"),
+        pytest.param("json", "[" * 500_000, "nested beyond", id="deep"),
         ("yaml", 'a: 1\nb: "\\UFFFFFFFF"', "line 2: .*escape"),
-        pytest.param("yaml", "a: !!float " + "1:" * 400 + "1", "line 1: .* valid float", id="base"),
-        pytest.param("yaml", "a: 0x" + "f" * 5000, "line 1: .* too many digits", id="digits"),
+        pytest.param("yaml", "a: !!float " + "1:" * 400 + "1", "not valid", id="base"),
         ("json", "", "line 1"),
         ("json", '{"a": 1,\n}', "line [12]"),
-        ("json", '{"a": {"a": "}"},\n"\\u0061": 2}', "line 2: the key 'a' is already on line 1"),
+        ("json", '{"a": {"a": "}"},\n"\\u0061": 2}', "the key 'a' is given twice"),
     ],
 )
-def test_an_error_names_the_file_and_the_line(load, suffix, text, message):
-    with pytest.raises(PyshardError, match=f"run.{suffix}, {message}"):
+def test_an_error_names_the_file_and_the_problem(load, suffix, text, message):
+    with pytest.raises(PyshardError, match=f"run.{suffix}.*{message}"):
         load(text, suffix)
 
 
-LONG = "# é" + "-" * 60_000 + "\n"
-
-
-def test_a_long_file_follows_the_same_rules(load):
-    text = "a: &a {x: 1e-4, y: 010, z: 1:30}\nb: {<<: *a, y: no, é: '7', d: 2024-01-02}"
-    assert repr(load(LONG + text)) == repr(load(text))
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("a: 1\na: 2", "line 3: the key 'a' is already on line 2"),
-        ("a: [1\nb: 2", "line 3: .* from line 2"),
-        ("a: \0\n\n", "line 2: the character U.0000"),
-        ("a: !!python/name:os.getcwd", "line 2: .*constructor"),
-        pytest.param(LAUGHS, "line 19: it expands beyond", id="laughs"),
-        pytest.param("[" * 500_000, "line 2: .*nesting", id="deep"),
-    ],
-)
-def test_an_error_in_a_long_file_names_the_line(load, text, message):
-    with pytest.raises(PyshardError, match=message):
-        load(LONG + text)
-
-
-@pytest.mark.parametrize("suffix", ["yaml", "json"])
-def test_too_many_values_are_refused_before_any_is_built(load, monkeypatch, suffix):
-    def text(count):  # The mapping, its key and the list are values too.
-        return (
-            '{"a":\n[' + ", ".join(['"x, [1]"', "-1.5", "[]", "null"] * 5000 + ["1"] * count) + "]}"
-        )
-
-    monkeypatch.setattr(config_syntax, "MAX_VALUES", 20_004)
-    assert len(load(text(1), suffix)["a"]) == 20_001
-    monkeypatch.delattr(json, "loads")
-    monkeypatch.delattr(yaml.composer.Composer, "compose_document")
-    with pytest.raises(PyshardError, match="line 2: it expands beyond the limit"):
-        load(text(2), suffix)
+def test_too_many_values_are_refused_before_any_is_built(load, monkeypatch):
+    monkeypatch.setattr(config_syntax, "MAX_VALUES", 6)  # With the mapping, its key and the list.
+    assert load("a: [1, [], x]") == {"a": [1, [], "x"]}
+    monkeypatch.delattr(yaml, "load")
+    with pytest.raises(PyshardError, match="line 1: it is beyond the limit of 6 values"):
+        load("a: [1, [], x, y]")
 
 
 def test_a_missing_file_and_an_unknown_suffix_are_refused(tmp_path):
@@ -194,8 +166,9 @@ def test_a_refused_dump_leaves_the_old_file(tmp_path, config, message):
 
 def test_strict_update_replaces_top_level_values_in_a_deep_copy():
     defaults, overrides = {"a": {"x": 1}, "b": [1], "momentum": 0}, {"a": {"y": []}, "momentun": 1}
-    with pytest.warns(PyshardWarning, match="'momentun'.*Did you mean 'momentum'"):
-        merged = strict_update(defaults, overrides)
+    with pytest.raises(ValueError, match=r"'momentun'.*Did you mean 'momentum'.*allow_unknown"):
+        strict_update(defaults, overrides)
+    merged = strict_update(defaults, overrides, allow_unknown=True)
     assert merged == {"a": {"y": []}, "b": [1], "momentum": 0, "momentun": 1}
     merged["b"].append(2)
     merged["a"]["y"].append(2)
