@@ -90,7 +90,7 @@ def evaluate(
     rgb: Rgb = False,
 ) -> None:
     """Score a model on verification pairs, by insightface's ten-fold accuracy."""
-    from pyshard.models import inputs
+    from pyshard.models import inputs, runtimes
     from pyshard.models.evaluation import files
     from pyshard.models.evaluation.embedder import Pairs
     from pyshard.models.evaluation.roc import RocPlot
@@ -100,7 +100,7 @@ def evaluate(
     for name, text in (("mean", mean), ("scale", scale)):
         if numbers := model_options.per_channel(text, f"--{name}"):
             given[name] = inputs.per_channel(numbers, name)
-    is_file = PurePath(model).suffix.lower() in files.LOADERS
+    is_file = PurePath(model).suffix.lower() in runtimes.LOADERS
     if is_file and (config or key or device not in (None, "cpu")):
         raise typer.BadParameter("--config, --key and --device are for a checkpoint.")
     if folder := next(filter(os.path.isdir, pairs), None):

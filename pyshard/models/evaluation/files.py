@@ -1,19 +1,18 @@
 """An ONNX or OpenVINO file as an embedder. Neither needs torch."""
 
 import json
-from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from numpy.typing import NDArray
 
 from pyshard.errors import ModelError, storage_errors
-from pyshard.models import inputs, runtimes
+from pyshard.models import inputs
 from pyshard.models.blame import blaming
 from pyshard.models.evaluation.embedder import Embedder
-from pyshard.models.extras import require
 from pyshard.models.inputs import RAW_PIXELS, USUAL_SIDES, Fields, ImageInput
+from pyshard.models.runtimes import LOADERS, Graph
 
 # Operators of ONNX and OpenVINO that rearrange or resample pixels, and keep their range.
 _KEEP_RANGE = """
@@ -26,66 +25,9 @@ _KEEP_RANGE = """
 _END_PREPROCESSING = """
     Conv ConvInteger QLinearConv FusedConv Convolution GroupConvolution Gemm MatMul Shape ShapeOf
 """
-_METADATA = ("input", "settings")
 
 
-class _Graph(NamedTuple):
-    run: Callable[[NDArray[Any]], NDArray[Any]]
-    input_name: str
-    # None for a size that may be any.
-    shape: list[int | None]
-    dtype: str
-    # What our export recorded, as JSON.
-    metadata: dict[str, str]
-    # Each operator with the names of its inputs and outputs, in the order of execution.
-    nodes: list[tuple[str, Sequence[str], Sequence[str]]]
-
-
-def _run_onnx(session: Any, batch: NDArray[Any]) -> Any:
-    return session.run(None, {session.get_inputs()[0].name: batch})[0]
-
-
-def _load_onnx(path: Path) -> _Graph:
-    onnx, runtime = (require(name, "Evaluating an ONNX file") for name in ("onnx", "onnxruntime"))
-    session = runtimes.onnx_session(runtime, path)
-    port, entries = session.get_inputs()[0], session.get_modelmeta().custom_metadata_map
-    nodes = onnx.load(path, load_external_data=False).graph.node
-    dtype = port.type.removeprefix("tensor(").removesuffix(")")
-    return _Graph(
-        run=partial(_run_onnx, session),
-        input_name=port.name,
-        shape=[size if type(size) is int and size > 0 else None for size in port.shape],
-        dtype="float32" if dtype == "float" else dtype,
-        metadata={k: entries[f"pyshard.{k}"] for k in _METADATA if f"pyshard.{k}" in entries},
-        nodes=[(node.op_type, node.input, node.output) for node in nodes],
-    )
-
-
-def _run_openvino(compiled: Any, batch: NDArray[Any]) -> Any:
-    return compiled(batch)[0]
-
-
-def _load_openvino(path: Path) -> _Graph:
-    openvino = require("openvino", "Evaluating an OpenVINO model")
-    model, compiled = runtimes.openvino_model(openvino, path)
-    port, keys = model.inputs[0], [key for key in _METADATA if model.has_rt_info(["pyshard", key])]
-    return _Graph(
-        run=partial(_run_openvino, compiled),
-        input_name=port.get_node().name,
-        shape=[size.get_length() if size.is_static else None for size in port.partial_shape],
-        dtype=port.element_type.to_dtype().name,
-        metadata={key: model.get_rt_info(["pyshard", key]).astype(str) for key in keys},
-        nodes=[
-            (op.get_type_name(), [each.get_node().name for each in op.input_values()], [op.name])
-            for op in model.get_ordered_ops()
-        ],
-    )
-
-
-LOADERS = {".onnx": _load_onnx, ".xml": _load_openvino}
-
-
-def _arithmetic_on_input(graph: _Graph) -> str | None:
+def _arithmetic_on_input(graph: Graph) -> str | None:
     """Find an operator that may change the pixels' range before the network's first layer."""
     pixels = {graph.input_name}
     for operator, sources, results in graph.nodes:
@@ -108,7 +50,7 @@ def _recorded(metadata: dict[str, str], path: Path) -> Fields:
         return dict(RAW_PIXELS) if settings.get("mean") or settings.get("scale") else {}
 
 
-def _input_of(graph: _Graph, path: Path, options: Fields) -> ImageInput:
+def _input_of(graph: Graph, path: Path, options: Fields) -> ImageInput:
     if len(graph.shape) != 4:
         raise ModelError(f"{path} takes shape {graph.shape}, and not a batch of images.")
     _, channels, *sides = graph.shape
@@ -134,9 +76,9 @@ def _input_of(graph: _Graph, path: Path, options: Fields) -> ImageInput:
     return ImageInput(**known)
 
 
-def _run(graph: _Graph, problem: str, batch: NDArray[Any]) -> NDArray[Any]:
+def _run(graph: Graph, problem: str, batch: NDArray[Any]) -> NDArray[Any]:
     with blaming(problem):
-        return graph.run(batch)
+        return graph.run(batch)[0]
 
 
 def embedder(path: Path, batch_size: int, options: Fields) -> Embedder:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pyshard.errors import ModelError
-from pyshard.models.exporting.target import Runner
 from pyshard.models.exporting.traced import Probe
+from pyshard.models.runtimes import Runner
 
 # In int8, a value that rounds the other way changes the rounding of others, more with each layer.
 TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2, "int8": 0.3}

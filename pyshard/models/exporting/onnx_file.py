@@ -1,17 +1,14 @@
 """ONNX, in standard operators only."""
 
-from collections import Counter
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pyshard.models import runtimes
 from pyshard.models.exporting.preprocessing import Preprocessing
-from pyshard.models.exporting.target import Runner, Target
+from pyshard.models.exporting.target import Metadata, Target
 from pyshard.models.exporting.traced import INPUT_NAME, Traced
 from pyshard.models.extras import require
 
@@ -21,24 +18,17 @@ class OnnxFile(Target):
 
     def __init__(self) -> None:
         self._onnx = require("onnx", "Export to ONNX")
-        self._runtime = require("onnxruntime", "Checking an ONNX export")
+        require("onnxruntime", "Checking an ONNX export")
 
     def routes(self, traced: Traced) -> dict[str, Callable[[], Any]]:
         newer = {"dynamo": traced.onnx_by_dynamo} if traced.suits_dynamo else {}
         return {**newer, "torchscript": traced.onnx_by_torchscript}
 
-    def save(
-        self,
-        model: Any,
-        path: Path,
-        fp16: bool,
-        metadata: dict[str, str],
-        steps: Preprocessing | None,
-    ) -> None:
+    def save(self, model: Any, traced: Traced, path: Path, fp16: bool, metadata: Metadata) -> None:
         self._store_quantized_weights(model.graph)
         if fp16:
             self._store_half_weights(model.graph)
-        if steps:
+        if steps := traced.preprocessing:
             self._prepend(model.graph, steps)
         for node in model.graph.node:
             # They hold stack traces, with the paths of the machine that exported.
@@ -47,11 +37,6 @@ class OnnxFile(Target):
         for key, value in metadata.items():
             model.metadata_props.add(key=f"pyshard.{key}", value=value)
         path.write_bytes(model.SerializeToString())
-
-    def load(self, path: Path) -> tuple[Runner, Counter[str]]:
-        session = runtimes.onnx_session(self._runtime, path)
-        operators = Counter(node.op_type for node in self._onnx.load(path).graph.node)
-        return partial(_run, session), operators
 
     def _prepend(self, graph: Any, steps: Preprocessing) -> None:
         """Put the steps first in the graph, and name each after its operator.
@@ -119,10 +104,6 @@ class OnnxFile(Target):
         for weight in list(graph.initializer):
             if weight.name not in used and any(weight.name == node.input[0] for node in folded):
                 graph.initializer.remove(weight)
-
-
-def _run(session: Any, batch: Any) -> Any:
-    return session.run(None, {INPUT_NAME: batch})
 
 
 def _rounded(axis: int, values: NDArray[Any], scale: NDArray[Any], zero: NDArray[Any]) -> Any:

@@ -1,15 +1,11 @@
 """OpenVINO's IR: an .xml graph, and its weights in a .bin."""
 
 import io
-from collections import Counter
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pyshard.models import runtimes
-from pyshard.models.exporting.preprocessing import Preprocessing
-from pyshard.models.exporting.target import Runner, Target
+from pyshard.models.exporting.target import Metadata, Target
 from pyshard.models.exporting.traced import INPUT_NAME, Traced
 from pyshard.models.extras import require
 
@@ -41,15 +37,8 @@ class OpenVinoIr(Target):
             routes["onnx-dynamo"] = through(traced.onnx_by_dynamo)
         return routes
 
-    def save(
-        self,
-        model: Any,
-        path: Path,
-        fp16: bool,
-        metadata: dict[str, str],
-        steps: Preprocessing | None,
-    ) -> None:
-        if steps:
+    def save(self, model: Any, traced: Traced, path: Path, fp16: bool, metadata: Metadata) -> None:
+        if steps := traced.preprocessing:
             processor = self._openvino.preprocess.PrePostProcessor(model)
             layout = "N...C" if steps.mean.shape[-1] > 1 else "NC..."
             processor.input().tensor().set_layout(self._openvino.Layout(layout))
@@ -58,12 +47,3 @@ class OpenVinoIr(Target):
         for key, value in metadata.items():
             model.set_rt_info(value, ["pyshard", key])
         self._openvino.save_model(model, path, compress_to_fp16=fp16)
-
-    def load(self, path: Path) -> tuple[Runner, Counter[str]]:
-        model, compiled = runtimes.openvino_model(self._openvino, path)
-        operators = Counter(node.get_type_name() for node in model.get_ops())
-        return partial(_run, compiled), operators
-
-
-def _run(compiled: Any, batch: Any) -> list[Any]:
-    return list(compiled(batch).to_tuple())

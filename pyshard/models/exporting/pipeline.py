@@ -25,7 +25,7 @@ from pyshard.errors import (
     storage_errors,
     warn,
 )
-from pyshard.models import inputs, modules
+from pyshard.models import inputs, modules, runtimes
 from pyshard.models.exporting import agreement, preprocessing
 from pyshard.models.exporting.onnx_file import OnnxFile
 from pyshard.models.exporting.openvino_ir import OpenVinoIr
@@ -221,7 +221,7 @@ class Export:
                 metadata["settings"] = settings | {"route": route}
                 texts = {key: json.dumps(value) for key, value in metadata.items()}
                 with storage_errors("write", self._path):
-                    self._target.save(converted, draft, self._fp16, texts, steps)
+                    self._target.save(converted, traced, draft, self._fp16, texts)
                 saved = time.perf_counter()
                 with dropping_variables():
                     found, operators = self._check(draft, traced, tolerance)
@@ -257,11 +257,12 @@ class Export:
         self, draft: Path, traced: Traced, tolerance: float
     ) -> tuple[agreement.Agreement, Counter[str]]:
         """The compiled model lives only as long as this call."""
-        run, operators = self._target.load(draft)
+        graph = runtimes.LOADERS[draft.suffix](draft)
+        operators = Counter(operator for operator, _, _ in graph.nodes)
         # A model that lost its quantizers would agree all the better.
         if traced.is_quantized and not any(operators[name] for name in _QUANTIZERS):
             raise ModelError("The converted model has lost its quantizers.")
-        return agreement.measure(run, traced.probes, tolerance), operators
+        return agreement.measure(graph.run, traced.probes, tolerance), operators
 
 
 def _reasons(fallbacks: dict[str, str]) -> str:

@@ -1,17 +1,14 @@
 """What a file format provides to the export pipeline."""
 
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from numpy.typing import NDArray
-
-from pyshard.models.exporting.preprocessing import Preprocessing
 from pyshard.models.exporting.traced import Traced
 
-Runner = Callable[[NDArray[Any]], list[NDArray[Any]]]
+# JSON, by its key.
+Metadata = dict[str, str]
 
 
 class Target(ABC):
@@ -26,20 +23,5 @@ class Target(ABC):
         """The ways to convert the model, by name, the best first."""
 
     @abstractmethod
-    def save(
-        self,
-        model: Any,
-        path: Path,
-        fp16: bool,
-        metadata: dict[str, str],
-        steps: Preprocessing | None,
-    ) -> None:
-        """Write the converted model, with `steps` before it."""
-
-    @abstractmethod
-    def load(self, path: Path) -> tuple[Runner, Counter[str]]:
-        """A function that runs the file on the CPU, and the counts of its operators.
-
-        The function must not be a closure. A traceback would hold that, and so the compiled
-        model, even after its variables were dropped.
-        """
+    def save(self, model: Any, traced: Traced, path: Path, fp16: bool, metadata: Metadata) -> None:
+        """Write a route's result, with `traced.preprocessing` before it."""
