@@ -348,8 +348,6 @@ def calling_loader() -> LoaderProgress | None:
     return LoaderProgress(iterator) if isinstance(iterator, _BaseDataLoaderIter) else None
 
 
-
-
 # Lightning, Fabric and Accelerate
 
 _LIGHTNING = ("lightning.pytorch", "pytorch_lightning")

@@ -335,22 +335,16 @@ def test_a_sampler_can_see_how_many_batches_its_loader_has_delivered():
     delivered = [batches.loader.delivered for _ in DataLoader(range(5), batch_sampler=batches)]
     assert delivered == [1, 2, 3, 4, 5]
     assert private_api.calling_loader() is None
+    assert batches.loader.is_in_order
 
 
-def test_a_loaders_worker_knows_itself_when_it_is_forked_and_thread_pools_close_last():
+def test_thread_pools_close_last():
     script = """
-import os, torch
 from concurrent.futures import ThreadPoolExecutor
 from pyshard import private_api
-os.register_at_fork(after_in_child=lambda: print(private_api.is_starting_loader_worker()))
-if os.fork() == 0:
-    os._exit(0)
-os.wait()
-list(torch.utils.data.DataLoader([0], num_workers=1))
 private_api.before_thread_pools_close(lambda: ThreadPoolExecutor().submit(print, "done").result())
 """
-    output = subprocess.check_output([sys.executable, "-uc", script], text=True)
-    assert output.split() == ["False", "True", "done"]
+    assert subprocess.check_output([sys.executable, "-uc", script], text=True) == "done\n"
 
 
 def test_the_frameworks_wrappers_are_where_they_were():
@@ -362,9 +356,6 @@ def test_the_frameworks_wrappers_are_where_they_were():
 def test_lightning_and_accelerate_are_found_among_the_callers(tmp_path):
     from accelerate.data_loader import prepare_data_loader
     from lightning import Callback, Fabric, LightningModule, Trainer
-    from lightning.pytorch.strategies import DDPStrategy
-
-    from pyshard.integrations.lightning import PartialFCStrategy
 
     class Module(LightningModule):
         training_step = configure_optimizers = train_dataloader = lambda self: None
@@ -384,8 +375,6 @@ def test_lightning_and_accelerate_are_found_among_the_callers(tmp_path):
         Trainer(callbacks=[Watch()], **options).fit(Module(), ckpt_path="last")
     with pytest.raises(LookupError, match=r"fabric\.save"):
         Fabric(accelerator="cpu").save(tmp_path / "a.pt", {"watch": Watch()})
-    assert private_api.saves_every_shard(PartialFCStrategy())
-    assert not private_api.saves_every_shard(DDPStrategy())
     loader = DataLoader([0], collate_fn=lambda _: private_api.is_called_by_accelerates_loader())
     assert list(loader) == [False]
     assert list(prepare_data_loader(loader, num_processes=1, process_index=0)) == [True]

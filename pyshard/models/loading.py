@@ -51,8 +51,8 @@ def fill(model: nn.Module, state: dict[str, Any], stored: Stored, strict: bool |
         )
     if strict is None and not found.is_whole:
         raise WeightsError(
-            f"{name} does not fit the model. {misfits}{stored.remedy} To load what fits, pass "
-            "strict=False to load_checkpoint."
+            f"{name} does not fit the model. {misfits}{stored.remedy} To load what fits, call "
+            "load_checkpoint with strict=False."
         )
     if strict and misfits:
         raise WeightsError(f"{name} does not fit the model. {misfits}{stored.remedy}")

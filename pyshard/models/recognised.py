@@ -39,6 +39,7 @@ def load_backbone(src: Any, *, key: str | None = None, trust: bool = False) -> n
     """Recognise the network in a run or a weights file, and return it loaded, in eval mode.
 
     It is on the CPU, in float32, and has arcface_torch's key names, whichever trainer saved it.
+    A PyshardWarning says if the source declares an unusual input, such as BGR images.
 
     Args:
         src: A file, a checkpoint's folder, an fsspec URL, or an opened Checkpoint.
@@ -53,6 +54,8 @@ def load_backbone(src: Any, *, key: str | None = None, trust: bool = False) -> n
                     f"{stored.name} is quantized, and only its float weights are loaded. For the "
                     "quantizers, use restore_quantized."
                 )
+            for note in stored.input.notes:
+                warn(note)
             model = build(found)
             fill(model, float_part(stored.state), stored, strict=True)
             return model

@@ -220,7 +220,7 @@ def _prepare(module: Any, config: ModuleConfig) -> None:
         streams = capture_streams(device)  # This starts a new run, which keeps its own seeds.
         location = locate(config.load_path, "load_path")
         with closing(location.store):
-            load_training_state(location, {"head": module})
+            load_training_state(location, {"head": module}, strict=False)
         restore_streams(streams, device)
     elif config.load_path is not None:
         try:

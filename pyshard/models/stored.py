@@ -165,7 +165,7 @@ def _for_model(
     """The part that fits whole, as stored or translated. Or else the place that was searched."""
     linears = translation.paddle_linears(source)
     turned = tree.updated(source, linears) if linears else source
-    place = select.scope(turned, name, key)
+    place = select.scope(turned, name, key, wanted)
     part = select.whole(wanted, place, name)
     may_differ = part is None or framework == "paddle"
     if may_differ and (translated := _translated(wanted, key, source, name)):

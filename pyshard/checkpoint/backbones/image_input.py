@@ -16,6 +16,7 @@ RECORD = "pyshard.image_input"
 # Given the name of a file beside the weights, its bytes, or None.
 Beside = Callable[[str], LazyArray | None]
 
+_USUAL = {"order": "rgb", "mean": 127.5, "scale": 127.5}
 # CVLface's, from the most particular.
 _CONFIGS = ("model.yaml", "config.yaml", "config.json")
 _COLOURS = re.compile(rb"""\bcolor_space["']?\s*:\s*["']?(RGB|BGR)\b""", re.IGNORECASE)
@@ -33,8 +34,15 @@ class DeclaredInput:
 
     @property
     def notes(self) -> list[str]:
-        """Sentences for `inspect`."""
-        return ["The backbone takes BGR images, not RGB."] if self.order == "bgr" else []
+        """A sentence, unless it takes RGB images that are scaled as most trainers scale them."""
+        unusual = {"order": "bgr"} if self.order == "bgr" else {}
+        for record in self.records.values():
+            fields = record if isinstance(record, dict) else {}
+            unusual |= {
+                k: fields[k] for k, usual in _USUAL.items() if fields.get(k, usual) != usual
+            }
+        described = ", ".join(f"{name}={value!r}" for name, value in unusual.items())
+        return [f"The backbone's input is not the usual one: {described}."] if unusual else []
 
 
 def _configured_order(beside: Beside) -> str | None:
@@ -46,7 +54,9 @@ def _configured_order(beside: Beside) -> str | None:
     return None
 
 
-def declared(source: Any, weights: Mapping[str, Any], beside: Beside) -> DeclaredInput:
+def declared(
+    source: Any, weights: Mapping[str, Any], beside: Beside = lambda _: None
+) -> DeclaredInput:
     """`source` is an inert tree or a run's Contents, and `weights` its backbone as stored."""
     if isinstance(source, Contents):
         source, beside = source.state, source.companions.get

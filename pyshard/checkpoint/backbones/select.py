@@ -80,8 +80,10 @@ def usual_place(source: Any) -> Part:
     return parts.unwrapped(root)
 
 
-def scope(source: Any, name: str, key: str | None) -> Part:
-    """Where to search `source`, which errors call `name`."""
+def scope(
+    source: Any, name: str, key: str | None, wanted: Mapping[str, Shape] | None = None
+) -> Part:
+    """Where to search `source`, which errors call `name`. They list parts like `wanted`."""
     if key is not None and not isinstance(key, str):
         raise ArgumentTypeError(f"key must be a dotted name such as 'state_dict.ema', got {key!r}.")
     place = usual_place(source)
@@ -94,7 +96,8 @@ def scope(source: Any, name: str, key: str | None) -> Part:
     # People leave out the envelope, and say "ema" for "state_dict.ema".
     part = parts.at_key(root_of(source), key) or parts.at_key(place, key)
     if part is None:
-        raise WeightsError(f"{name} has no part {key!r}.{state_dicts_in(source)}")
+        hint = other_parts(wanted or {}, source, place) or state_dicts_in(source)
+        raise WeightsError(f"{name} has no part {key!r}.{hint}")
     return parts.unwrapped(part)
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from pyshard.checkpoint.backbones import families, select
+from pyshard.checkpoint.backbones import families, image_input, select
 from pyshard.checkpoint.contents import BUFFER, DEFAULT_HEAD, Contents, Reading
 from pyshard.checkpoint.formats.common import keys, numbered, shards
 from pyshard.checkpoint.formats.common.folder import Folder
@@ -67,10 +67,12 @@ def _with_backbone(contents: Contents, file: LooseFile) -> tuple[Contents, set[i
         located = select.network(file.tree, file.file.name)
     except WeightsError:
         located = None
-    if located is None or located.found.family in families.PADDLE_FAMILIES:
+    is_dict = isinstance(file.tree, dict)
+    if located is None or not is_dict or located.found.family in families.PADDLE_FAMILIES:
         return contents, set()
     model = select.network_alone(located).state
     state = {role: file.tree[role] for role in ("epoch", "global_step") if role in file.tree}
+    state |= {k: v for k, v in file.tree.items() if isinstance(v, dict) and image_input.RECORD in v}
     contents = replace(contents, framework="torch", state=state | {"model": model})
     return contents, set(map(id, model.values()))
 

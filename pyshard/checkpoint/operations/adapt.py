@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pyshard.checkpoint.backbones import image_input
 from pyshard.checkpoint.contents import Contents, Convention, Head, Reading, describe, is_extra
 from pyshard.checkpoint.formats.common.format import WritableFormat
 from pyshard.checkpoint.inert.tree import updated
@@ -171,6 +172,11 @@ class Adaptation:
         if target.is_neutral or is_own:
             return replace(source.with_ranks_alike(), heads=chosen)
         transfer.require_backbone_role(source)
+        input = image_input.declared(source, {})
+        # DCP keeps our own record, but no trainer's configuration.
+        if input.order or target.roles is not None or source.framework != "torch":
+            lost = f"The {target.name} format does not record that, so it will get the usual one."
+            require_allowed([f"{note} {lost}" for note in input.notes], self.strict)
         if source.framework == target.framework == "torch":
             transfer.warn_of_other_class(source, target)
             return self._in_roles(replace(source, heads=chosen, leftovers=None))

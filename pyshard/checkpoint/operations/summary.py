@@ -35,7 +35,7 @@ def summarise(source: Opened) -> dict[str, Any]:
         summary |= heads[source.head_name]
     summary["heads"] = heads
     summary["backbone_tensors"] = len(source.backbone)
-    network, notes = _network(contents, source.location, contents.companions.get)
+    network, notes = _network(contents, source.location)
     summary["network"] = network
     summary["state"] = [str(key) for key in contents.state]
     summary |= contents.counters()
@@ -50,7 +50,7 @@ def summarise_weights(path: PathLike, question: str) -> dict[str, Any] | None:
     location = locate(path, "The source")
     with probing():
         tree = containers.load(SourceFile(location))
-        network, notes = _network(tree, location, lambda _: None)
+        network, notes = _network(tree, location)
         if network is None:
             notes = [
                 f"It may be a backbone alone, of a network that pyshard does not know. {question}"
@@ -60,9 +60,7 @@ def summarise_weights(path: PathLike, question: str) -> dict[str, Any] | None:
     return None
 
 
-def _network(
-    source: Any, location: Location, beside: image_input.Beside
-) -> tuple[dict[str, Any] | None, list[str]]:
+def _network(source: Any, location: Location) -> tuple[dict[str, Any] | None, list[str]]:
     """None unless exactly one is recognised. With notes on it."""
     try:
         located = select.network(source, str(location))
@@ -76,7 +74,7 @@ def _network(
         "embedding_size": network.embedding_size,
         "stored_as": located.found.family.title,
     }
-    return described, image_input.declared(source, located.part.state, beside).notes
+    return described, image_input.declared(source, located.part.state).notes
 
 
 def _summarise_head(head: Head) -> dict[str, Any]:
