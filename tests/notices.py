@@ -27,7 +27,6 @@ LAST_SCALE = "The last BatchNorm"
 OTHER_CONVENTION = "The source stores its momentum"
 KEPT_WIDE = "in float16 most of it would become zero"
 
-ASYMMETRIC = "has asymmetric quantizers"
 PLAIN_OPERATORS = "plain operators do pyshard's work"
 ANY = ""
 

@@ -1,10 +1,12 @@
+from functools import partial
+
 import pytest
 import torch
 
 import pyshard
-from pyshard import Checkpointer, PyshardError, PyshardWarning, optim
+from pyshard import Checkpointer, PyshardError, optim
 from tests.integrations import recipe
-from tests.ranks import run_ranks, warns_once
+from tests.ranks import run_ranks
 
 
 def accelerator(**options):
@@ -104,13 +106,11 @@ def test_accelerate_may_not_divide_the_samples_again(options):
     run_ranks(2, prepare_the_loader, options)
 
 
-def test_accelerates_loader_warns_in_one_process():
+def test_accelerates_loader_is_refused_in_one_process_too():
     from accelerate.data_loader import prepare_data_loader
 
-    with pytest.warns(PyshardWarning, match="would resume at the wrong place"):
-        assert (
-            len(list(prepare_data_loader(recipe.loader(), num_processes=1, process_index=0))) == 4
-        )
+    with pytest.raises(PyshardError, match="could not resume"):
+        list(prepare_data_loader(recipe.loader(), num_processes=1, process_index=0))
 
 
 def set_up_the_loader():
@@ -142,17 +142,6 @@ def test_torchs_clipping_sees_all_shards_when_the_loss_has_another_term():
     assert run_ranks(2, clip_a_dense_gradient) == [pytest.approx(clip_a_dense_gradient())] * 2
 
 
-def take_the_norm_apart():
-    head = recipe.head()
-    head(torch.ones(1, 8), torch.tensor([0])).backward()
-    with warns_once("get_total_norm sees only this rank's classes"):
-        torch.nn.utils.get_total_norm([head.weight.grad])
-
-
-def test_torchs_norm_alone_warns():
-    run_ranks(2, take_the_norm_apart)
-
-
 def save_as_the_framework_does(path, launch):
     framework, backbone, head = launch(), recipe.backbone(), recipe.head()
     wrap = framework.prepare if launch is accelerator else framework.setup
@@ -161,13 +150,17 @@ def save_as_the_framework_does(path, launch):
     framework.backward(head(backbone(images), labels))
     optimizer.step()
     if launch is accelerator:
-        with warns_once("save_state writes only rank 0's classes"):
-            framework.save_state(path)
+        saves = [partial(framework.save_state, path)]
+        of_state_dict = partial(framework.save, head.state_dict(), path / "head.pt")
     else:
-        with warns_once("save writes only rank 0's classes"):
-            framework.save(path / "head.pt", {"head": head})
+        saves = [partial(framework.save, path / "head.pt", {"a": x}) for x in (head, optimizer)]
+        of_state_dict = partial(framework.save, path / "head.pt", {"head": head.state_dict()})
+    for save in [*saves, of_state_dict] if head.rank == 0 else saves:
+        with pytest.raises(PyshardError, match="writes only rank 0's classes"):
+            save()
 
 
 @pytest.mark.parametrize("launch", [accelerator, fabric])
-def test_their_own_saving_warns(tmp_path, launch):
+def test_their_own_saving_is_refused(tmp_path, launch):
     run_ranks(2, save_as_the_framework_does, tmp_path, launch)
+    assert not any(each.stat().st_size for each in tmp_path.glob("[aho]*"))

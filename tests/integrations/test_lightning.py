@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 from argparse import Namespace
@@ -8,11 +9,12 @@ import lightning
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 from torch.testing import assert_close
 
 import pyshard
-from pyshard import PyshardError, PyshardWarning, optim
+from pyshard import PyshardError, optim
 from pyshard.integrations.lightning import PartialFCStrategy
 from tests.checkpoint.cases import DATA
 from tests.integrations import recipe
@@ -162,15 +164,68 @@ def test_a_head_may_be_built_anywhere_before_the_process_group_but_not_used(monk
         head(torch.ones(1, 8), torch.tensor([0]))
 
 
-def fit_without_the_strategy():
-    job = trainer(1, strategy="ddp")
-    with pytest.raises(PyshardWarning, match=r"keep only rank 0's classes.*PartialFCStrategy"):
+def fit_without_the_strategy(folder):
+    job = trainer(1, strategy="ddp", callbacks=[ModelCheckpoint(folder)])
+    with pytest.raises(PyshardError, match=r"keep only rank 0's classes.*PartialFCStrategy"):
         job.fit(Faces("setup"))
     assert job.global_step == 0
 
+    # With no checkpoints, it trains rightly.
+    job, model = trainer(1, strategy="ddp"), Faces("setup")
+    model.setup("fit")
+    job.fit(pyshard.exclude_from_ddp(model))
+    with pytest.raises(PyshardError, match="keep only rank 0's classes"):
+        job.save_checkpoint(folder / "last.ckpt")
 
-def test_without_the_strategy_a_sharded_head_warns_before_training():
-    run_ranks(2, fit_without_the_strategy)
+    job = trainer(1, callbacks=[ModelCheckpoint(folder), WeightAveraging()])
+    with pytest.raises(PyshardError, match="WeightAveraging keeps its own copy"):
+        job.fit(Faces())
+    assert job.global_step == 0
+
+
+def test_what_would_save_only_rank_0s_classes_is_refused(tmp_path):
+    run_ranks(2, fit_without_the_strategy, tmp_path)
+    assert not os.listdir(tmp_path)
+
+
+class Averaged(Faces):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["state_dict"] = {k: v * 1.5 for k, v in checkpoint["state_dict"].items()}
+
+
+def save_an_average(path):
+    (job := trainer(1)).fit(Averaged())
+    with pytest.raises(PyshardError, match="keeps its own copy of the head"):
+        job.save_checkpoint(path)
+
+
+def test_an_averaged_backbone_is_not_saved_with_the_live_head(tmp_path):
+    run_ranks(1, save_an_average, tmp_path / "last.ckpt")
+
+
+class Requeued(Faces):
+    def training_step(self, batch):
+        if (self.global_step, self.global_rank) == (3, 1):
+            signal.raise_signal(signal.SIGUSR1)
+        return super().training_step(batch)
+
+
+def fit_under_slurm(folder):
+    recipe.as_under_torchrun()
+    rank = os.environ["RANK"]
+    os.environ |= {"SLURM_PROCID": rank, "SLURM_LOCALID": rank, "SLURM_NODEID": "0"}
+    os.environ |= {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2", "SLURM_JOB_ID": "7"}
+    os.environ["PATH"] = f"{folder}:{os.environ['PATH']}"
+    trainer(6, plugins=[SLURMEnvironment()], default_root_dir=folder).fit(Requeued())
+
+
+def test_slurms_requeue_signal_saves_between_two_steps(tmp_path):
+    (scontrol := tmp_path / "scontrol").write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/calls\n')
+    scontrol.chmod(0o755)
+    run_ranks(2, fit_under_slurm, tmp_path)
+    assert (tmp_path / "calls").read_text() == "requeue 7\n"
+    run_ranks(1, resume, tmp_path / "hpc_ckpt_1.ckpt", tmp_path / "final")
+    recipe.assert_matches(tmp_path / "final", recipe.unbroken())
 
 
 def fit_a_whole_head_without_the_strategy():

@@ -264,7 +264,7 @@ def save_dcp(state, path):
         lambda net: net.state_dict(),
         lambda net: {"model": net.state_dict()},
         lambda net: {"model": holding(backbone=net, head=nn.Linear(16, 5, False)).state_dict()},
-        lambda net: {"model": net.state_dict() | {"head.weight": torch.ones(5, 16)}},
+        lambda net: {"model": net.state_dict(), "head": {"weight": torch.ones(5, 16)}},
         lambda net: {"app": {"net": holding(a=net, b=nn.Linear(3, 3)).state_dict(), "step": 3}},
     ],
 )

@@ -129,3 +129,11 @@ def test_the_checkpoint_may_be_in_a_bucket_but_not_the_result(command, bucket):
     assert command(f"run.yaml {bucket.url}/weights.pth net.xml")[0] == 0
     exported = run(Path("net.xml"), nets.recorded("mmcv_style", "input"))
     torch.testing.assert_close(exported, nets.recorded("mmcv_style"))
+
+
+def test_a_head_beside_the_backbone_is_named_and_passed_over(command):
+    state = (model := nets.Tiny()).state_dict() | {"projection.weight": torch.ones(10, 16)}
+    torch.save(state, "model.pt")
+    status, _, errors = command("run.yaml model.pt net.xml")
+    assert (status, "projection.weight" in errors) == (0, True)
+    torch.testing.assert_close(run(Path("net.xml"), IMAGES), nets.outputs(model))

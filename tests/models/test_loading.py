@@ -59,12 +59,13 @@ def test_map_location_places_the_returned_tensors(where, device):
     assert {tensor.device.type for tensor in state.values()} == {device}
 
 
-def test_otx_without_base_weights_gives_the_tuned_ones_and_says_so(saved):
+def test_otx_without_base_weights_gives_the_tuned_ones_only_if_asked(saved):
     source = Tiny()
     meta = argparse.Namespace(state_to_build=None, compression_ctrl=None, data_to_build=None)
     path = saved({"state_dict": source.state_dict(), "meta": {"nncf_meta": meta}})
-    with pytest.warns(PyshardWarning, match="no state_to_build"):
-        compression, state = load_checkpoint(model := Tiny(), path)
+    with pytest.raises(RuntimeError, match=r'no state_to_build.*weights="tuned"'):
+        load_checkpoint(Tiny(), path)
+    compression, state = load_checkpoint(model := Tiny(), path, weights="tuned")
     assert (compression, list(state)) == (None, list(source.state_dict()))
     assert_same_state(model, source)
 
@@ -142,11 +143,12 @@ def test_what_does_not_fit_is_reported_with_its_shapes(saved):
         r"Of another shape: fc.weight is \(4, 256\) in the file and \(16, 256\) in the model"
     )
     before = (model := Tiny()).conv1.weight.clone()
-    with pytest.raises(RuntimeError, match=report):
-        load_checkpoint(model, path, strict=True)
+    for strict in (None, True):
+        with pytest.raises(RuntimeError, match=report):
+            load_checkpoint(model, path, strict=strict)
     assert torch.equal(model.conv1.weight, before)
     with pytest.warns(PyshardWarning, match=report):
-        load_checkpoint(model, path)
+        load_checkpoint(model, path, strict=False)
     assert torch.equal(model.conv1.weight, source.conv1.weight)
 
 
@@ -271,3 +273,11 @@ def test_a_url_loads_and_errors_name_it_without_its_secret(tmp_path, served):
 def test_bad_arguments_are_refused(arguments, message):
     with pytest.raises(PyshardError, match=message):
         load_checkpoint(**{"model": Tiny(), "filename": nets.path("mmcv_style")} | arguments)
+
+
+def test_quantizers_that_cannot_be_placed_are_left_out_only_if_that_is_allowed(saved):
+    path = saved((source := Tiny()).state_dict() | {"conv1.pre_ops.0.op.scale": torch.ones(8)})
+    with pytest.raises(RuntimeError, match=r"has quantizers.*strict=False"):
+        load_checkpoint(Tiny(), path)
+    load_checkpoint(model := Tiny(), path, strict=False)
+    assert_same_state(model, source)

@@ -1,11 +1,14 @@
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import pyshard
-from pyshard import PyshardError, PyshardWarning
+from pyshard import PyshardError
+from pyshard.checkpoint.streaming.lazy import InMemory
 from pyshard.models import (
     ModuleConfig,
     count_parameters,
@@ -15,6 +18,7 @@ from pyshard.models import (
     is_in_nncf_tracing,
     is_nncf_enabled,
     load_checkpoint,
+    nncf2,
     nncf_trace,
     no_nncf_trace,
     quantize,
@@ -24,7 +28,6 @@ from pyshard.models import (
 from pyshard.models.extras import require
 from tests.models import nets
 from tests.models.nets import Branchy, Tiny, assert_reproduces, assert_same_state, outputs
-from tests.notices import ASYMMETRIC, allow
 
 IMAGES = nets.recorded("nncf3_qat", "input")
 BRANCHY = "nncf27_branchy"
@@ -35,7 +38,6 @@ def hook_names(model):
     return [name for entry in config["compression_state"] for name in entry["hook_names_in_model"]]
 
 
-@allow(ASYMMETRIC)
 @pytest.mark.parametrize("name", [*nets.QUANTIZED, BRANCHY])
 def test_a_restored_model_gives_the_recorded_outputs(name, tmp_path):
     make = Branchy if name == BRANCHY else Tiny
@@ -47,9 +49,43 @@ def test_a_restored_model_gives_the_recorded_outputs(name, tmp_path):
     assert_reproduces(restore_quantized(make(), tmp_path / "again.pt", IMAGES), name)
 
 
-def test_legacy_asymmetric_quantizers_come_with_a_warning():
-    with pytest.warns(PyshardWarning, match="asymmetric"):
-        restore_quantized(Tiny(), nets.path("otx1_nncf27"), IMAGES)
+# The first two are ranges that NNCF 2.7.0 and NNCF 3 widen differently.
+@pytest.mark.parametrize(
+    ("stored", "used_by_nncf_2"),
+    [((-2.0, 3.0), [-2.035714, 3.035714]), ((-2.0, 2.5), [-2.05, 2.55]), ((0.5, 2.0), [0.0, 2.5])],
+)
+def test_a_legacy_asymmetric_quantizer_keeps_its_zero_point(stored, used_by_nncf_2):
+    spec = {"num_bits": 8, "half_range": False, "narrow_range": False}
+    arrays = [InMemory(np.float32([value])) for value in stored]
+    upgraded = nncf2._range_with_exact_zero(*arrays, spec)
+    tune = require("nncf.torch.quantization.quantize_functions", "This test").TuneRange.apply
+    used = tune(*(torch.tensor(each.load()) for each in upgraded.values()), 256)
+    assert [each.item() for each in used] == pytest.approx(used_by_nncf_2, abs=1e-5)
+
+
+class Checkpointed(Tiny):
+    is_reentrant = None
+
+    def forward(self, x):
+        x = self.act1(self.bn1(self.conv1(x)))
+        if self.is_reentrant is None:
+            x = self.conv2(x)
+        else:
+            x = checkpoint(self.conv2, x, use_reentrant=self.is_reentrant)
+        return self.features(self.fc(self.act2(self.bn2(x)).flatten(1)))
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_activation_checkpointing_is_refused_inside_a_quantized_model_but_not_around_it(
+    is_reentrant,
+):
+    model, images = quantize(Checkpointed(), [IMAGES]), IMAGES.clone().requires_grad_()
+    (expected,) = torch.autograd.grad(model(images).square().sum(), model.conv2.weight)
+    checkpoint(model, images, use_reentrant=is_reentrant).square().sum().backward()
+    torch.testing.assert_close(model.conv2.weight.grad, expected)
+    model.is_reentrant = is_reentrant
+    with pytest.raises(PyshardError, match="without its quantizers"):
+        model(images).sum().backward()
 
 
 class RenamedArgument(Tiny):

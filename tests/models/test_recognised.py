@@ -10,10 +10,26 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from pyshard import PyshardWarning, convert, open_checkpoint
+from pyshard import (
+    AdaFace,
+    PartialFC,
+    PyshardError,
+    PyshardWarning,
+    convert,
+    load_training_state,
+    open_checkpoint,
+    save_training_state,
+)
 from pyshard.checkpoint.backbones import families, networks
 from pyshard.errors import ConfigError, WeightsError
-from pyshard.models import ModuleRegistry, create_module, load_backbone, load_checkpoint, quantize
+from pyshard.models import (
+    ImageInput,
+    ModuleRegistry,
+    create_module,
+    load_backbone,
+    load_checkpoint,
+    quantize,
+)
 from tests.checkpoint import full_runs
 from tests.checkpoint.full_runs import randomised, small_iresnet, small_mbf, write_arcface_torch
 from tests.notices import ANY, allow
@@ -139,10 +155,68 @@ def test_an_ir_net_stays_the_same_function_in_training(tmp_path):
     assert model.conv1.weight.grad.any()
 
 
-def test_adaface_is_said_to_expect_bgr(tmp_path):
-    state = prefixed("model.", ir_state()) | {"head.kernel": torch.ones(8, 11)}
-    with pytest.warns(PyshardWarning, match="expects BGR.*AdaFace"):
-        load_backbone(saved(tmp_path, {"state_dict": state}))
+@allow(
+    "other tensors are left out",
+    "lacks what",
+    "kept as it is",
+    "does not record its",
+    "buffers are left",
+)
+def test_an_adaface_file_carries_its_network_counters_and_statistics(tmp_path):
+    head = {"head.kernel": torch.randn(8, 11), "head.batch_mean": torch.tensor([23.5])}
+    head["head.batch_std"] = torch.tensor([2.5])
+    weights = ir_state()
+    path = saved(tmp_path, {"epoch": 3, "state_dict": prefixed("model.", weights) | head})
+    source = open_checkpoint(path, key="state_dict.head.kernel", class_axis=1)
+    convert(source, tmp_path / "new", format="arcface-torch")
+    assert_close(dict(torch.load(tmp_path / "new" / "model.pt")), weights)
+
+    convert(source, tmp_path / "ours", format="pyshard")
+    for each in (source, tmp_path / "ours"):
+        state = {"backbone": load_backbone(path), "head": PartialFC(8, 11, margin=AdaFace())}
+        state["backbone"].conv1.weight.data.zero_()
+        assert load_training_state(each, state) == {"epoch": 3}
+        assert_close(state["backbone"].conv1.weight.data, weights["input_layer.0.weight"])
+        assert (state["head"].margin.batch_mean, state["head"].margin.batch_std) == (23.5, 2.5)
+
+
+def test_an_ir_run_resumes_with_its_momentum_in_the_backbone_that_load_backbone_builds(tmp_path):
+    weights = ir_state()
+    names = [name for name in weights if "running" not in name]
+    state = {n: {"momentum_buffer": 2 * weights[name]} for n, name in enumerate(names)}
+    state[len(names)] = {"momentum_buffer": torch.ones(11, 8)}
+    settings = {"lr": 0.1, "momentum": 0.9, "dampening": 0}
+    groups = [settings | {"params": each} for each in (list(range(len(names))), [len(names)])]
+    saved(tmp_path, {"state": state, "param_groups": groups}, "optimizer.pt")
+    saved(tmp_path, prefixed("net.", weights), "model.pt")
+    saved(tmp_path, {"partial_fc.weight": torch.ones(11, 8)}, "classifier_rank0.pt")
+
+    def resume(backbone):
+        head = PartialFC(8, 11)
+        optimizer = torch.optim.SGD([head.weight, *backbone.parameters()], lr=1, momentum=0.5)
+        load_training_state(tmp_path, {"backbone": backbone, "head": head, "optimizer": optimizer})
+        return optimizer
+
+    optimizer = resume(backbone := load_backbone(tmp_path))
+    for each in filter(lambda each: each.requires_grad, backbone.parameters()):
+        assert_close(optimizer.state[each]["momentum_buffer"], 2 * each.data)
+    with pytest.raises(PyshardError, match="trains as another network"):
+        resume(small_iresnet())
+
+
+@allow("no place for", "lacks what", "does not record its")
+def test_an_unusual_input_is_not_lost_on_the_way_to_a_trainer(tmp_path):
+    state = {"backbone": small_iresnet(), "head": PartialFC(8, 11)}
+    save_training_state(tmp_path / "old", state)
+    load_training_state(
+        tmp_path / "old", state := state | {"input": ImageInput([3, 16, 32], "bgr")}
+    )
+    save_training_state(tmp_path / "run", state)
+    with pytest.raises(PyshardError, match=r"order='bgr'.*--no-strict"):
+        convert(tmp_path / "run", tmp_path / "new", format="arcface-torch")
+    convert(tmp_path / "run", tmp_path / "dcp", format="dcp")
+    with pytest.warns(PyshardWarning, match="order='bgr'"):
+        load_backbone(tmp_path / "dcp")
 
 
 @pytest.mark.parametrize("line", ["color_space: {}", "  color_space: '{}'  # a comment\r"])
@@ -154,9 +228,9 @@ def test_cvlface_is_said_to_expect_bgr_if_its_settings_say_so(tmp_path, run, lin
     load_backbone(tmp_path)
     (tmp_path / "model.yaml").write_text(line.format("BGR"))
     for source in (tmp_path, tmp_path / "model.pt", open_checkpoint(tmp_path)):
-        with pytest.warns(PyshardWarning, match=r"expects BGR.*model.yaml"):
+        with pytest.warns(PyshardWarning, match="order='bgr'"):
             load_backbone(source)
-    assert "expects BGR" in run(f"inspect {tmp_path}")[1]
+    assert "order='bgr'" in run(f"inspect {tmp_path}")[1]
 
 
 def test_load_checkpoint_translates_a_paddle_run_or_its_weights_file(full_run):
@@ -174,11 +248,12 @@ def test_load_checkpoint_translates_a_paddle_run_or_its_weights_file(full_run):
         )
 
 
-def test_load_checkpoint_says_that_an_ir_net_is_for_eval_mode(tmp_path):
+def test_load_checkpoint_freezes_what_an_ir_net_lacks(tmp_path):
     path, model = saved(tmp_path, ir_state()), small_iresnet()
-    with pytest.warns(PyshardWarning, match="in eval mode only"):
-        load_checkpoint(model, path, strict=True)
+    load_checkpoint(model, path, strict=True)
     assert_close(model.state_dict(), load_backbone(path).state_dict())
+    x = torch.randn(2, 64, 4, 4) * 3 + 1
+    assert_close(model.train().layer1[0].downsample(x), x[:, :, ::2, ::2])
 
 
 @pytest.fixture
@@ -200,13 +275,16 @@ def test_a_paddle_state_dict_is_recognised_by_its_variables(tmp_path, plsc_param
     assert_close(load_backbone(tmp_path / "net.pdparams").state_dict(), model.state_dict())
 
 
-def test_a_paddle_network_that_is_not_recognised_is_not_loaded_quietly(tmp_path):
-    state = {"weight": np.eye(4, dtype=np.float32), "extra": np.ones(2, np.float32)}
-    state["StructuredToParameterName@@"] = {"weight": "linear_0.w_0"}
-    (tmp_path / "net.pdparams").write_bytes(pickle.dumps(state, protocol=4))
-    with pytest.warns(PyshardWarning) as caught:
-        load_checkpoint(nn.Linear(4, 4), tmp_path / "net.pdparams")
-    assert "linear layers are transposed" in str(caught[0].message)
+@pytest.mark.parametrize("outputs", [4, 3])
+def test_a_paddle_linear_is_transposed_if_the_file_says_that_it_is_one(tmp_path, outputs):
+    weight, path = np.arange(4.0 * outputs, dtype="f").reshape(4, outputs), tmp_path / "a.pdparams"
+    table = {"StructuredToParameterName@@": {"weight": "linear_0.w_0"}}
+    path.write_bytes(pickle.dumps({"weight": weight} | table, protocol=4))
+    load_checkpoint(model := nn.Linear(4, outputs, bias=False), path)
+    np.testing.assert_array_equal(model.weight.data, weight.T)
+    path.write_bytes(pickle.dumps({"weight": weight}, protocol=4))
+    with pytest.raises(WeightsError, match=r"which way these lie|Of another shape"):
+        load_checkpoint(model, path)
 
 
 def test_a_quantized_network_gives_its_float_weights_and_says_so(tmp_path):
@@ -222,7 +300,7 @@ def test_a_quantized_network_gives_its_float_weights_and_says_so(tmp_path):
 def test_export_needs_no_configuration_for_a_recognised_network(run, tmp_path):
     model = randomised(small_iresnet((1, 1, 1, 1), positions=4)).eval()
     convert(write_arcface_torch(tmp_path / "run", model), "plsc", format="plsc")
-    assert run("export plsc face.onnx")[0] == 0
+    assert run("export plsc face.onnx --input-size 3,32,32")[0] == 0
     session = onnxruntime.InferenceSession("face.onnx")
     images = torch.randn(3, 3, 32, 32)
     (embeddings,) = session.run(None, {session.get_inputs()[0].name: images.numpy()})

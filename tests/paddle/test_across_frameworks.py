@@ -50,9 +50,8 @@ def test_torch_names_what_it_does_not_take_from_paddle(tmp_path):
     pyshard.paddle.save_training_state(tmp_path, saved | {"step": 3})
     before = state["model"].net.weight.clone()
     with pytest.warns(PyshardWarning) as record:
-        assert pyshard.load_training_state(tmp_path, state) == {"step": 3}
+        assert pyshard.load_training_state(tmp_path, state, strict=False) == {"step": 3}
     assert "head alone is loaded, and not 'model', 'optimizer', 'scheduler'" in said(record)
-    assert "but for the optimizer's state of the centres" in said(record)
     assert "lr was 0.0095" in said(record)
     assert torch.equal(state["model"].net.weight, before)
     assert_close(state["model"].head.weight.detach().numpy(), runs.weights(saved)["centres"], 0)
@@ -65,15 +64,15 @@ def test_paddle_names_what_it_does_not_take_from_torch(tmp_path):
     pyshard.save_training_state(tmp_path, saved | values)
     before = runs.weights(state)["backbone"]
     with pytest.warns(PyshardWarning) as record:
-        loaded = pyshard.paddle.load_training_state(tmp_path, state)
+        loaded = pyshard.paddle.load_training_state(tmp_path, state, strict=False)
     assert "head alone is loaded, and not 'model', 'optimizer', 'scheduler'" in said(record)
     assert (loaded["size"], loaded["best"].tolist()) == ((2,), [1, 1])
     np.testing.assert_equal(runs.weights(state)["backbone"], before)
 
 
-def test_a_backbone_that_is_asked_for_by_key_is_warned_of(tmp_path):
+def test_a_backbone_that_is_asked_for_by_key_is_refused_if_its_layout_is_unknown(tmp_path):
     pyshard.save_training_state(tmp_path, {"model": torch_state()["model"]})
-    with pytest.warns(PyshardWarning, match="transpose of the right one"):
+    with pytest.raises(pyshard.PyshardError, match="which way these lie"):
         pyshard.paddle.load_training_state(tmp_path, {"model": runs.Model()}, key="model")
 
 

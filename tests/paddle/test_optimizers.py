@@ -297,11 +297,11 @@ def test_what_the_head_would_not_get_is_refused_or_named(build, message):
 
 
 @pytest.mark.parametrize("kind", [Momentum, paddle.optimizer.Momentum])
-def test_a_step_after_backward_on_the_detached_losses_warns(kind):
+def test_a_step_after_backward_on_the_detached_losses_raises(kind):
     head = PartialFC(WIDTH, CLASSES)
     optimizer = kind(0.1, parameters=head.parameters())
     head(*batch(), details=True).losses.mean().backward()
-    with pytest.warns(PyshardWarning, match="only `loss` has one"):
+    with pytest.raises(PyshardError, match="only `loss` has one"):
         optimizer.step()
     before = head.weight.numpy()
     head(*batch(), details=True).loss.backward()

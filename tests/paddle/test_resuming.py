@@ -63,8 +63,7 @@ def test_loading_the_start_of_a_run_forgets_later_steps(tmp_path):
     state = runs.whole("AdamW")
     save(tmp_path, state)
     expected = runs.train(state, range(3))
-    with pytest.warns(PyshardWarning, match="starts from zero"):
-        load(tmp_path, state)
+    load(tmp_path, state)
     assert_close(runs.train(state, range(3)), expected, 1e-7)
 
 
@@ -122,8 +121,7 @@ def test_master_weights_come_back(tmp_path):
     (saved, expected), (state, master) = build(), build()
     expected.fill_(1.001)
     save(tmp_path, saved)
-    with pytest.warns(PyshardWarning, match="starts from zero"):
-        load(tmp_path, state)
+    load(tmp_path, state)
     assert_close(master, expected, 0)
 
 
@@ -132,7 +130,10 @@ def test_master_weights_come_back(tmp_path):
     [
         (lambda w: Momentum(0.001, 0.5, w, weight_decay=0.05), "momentum was 0.9 and is now 0.5"),
         (lambda w: AdamW(parameters=w), "of another kind"),
-        (lambda w: Momentum(paddle.optimizer.lr.StepDecay(1.0, 1), 0.9, w), "had no StepDecay"),
+        (
+            lambda w: Momentum(paddle.optimizer.lr.StepDecay(1.0, 1), 0.9, w),
+            "had no such scheduler",
+        ),
     ],
 )
 def test_another_optimizer_is_warned_of(tmp_path, change, message):
@@ -140,7 +141,7 @@ def test_another_optimizer_is_warned_of(tmp_path, change, message):
     runs.train(state, range(1))
     save(tmp_path, state)
     with pytest.warns(PyshardWarning) as record:
-        load(tmp_path, state | {"optimizer": change(state["head"].parameters())})
+        load(tmp_path, state | {"optimizer": change(state["head"].parameters())}, strict=False)
     assert any(message in str(each.message) for each in record)
 
 
@@ -168,7 +169,7 @@ def test_the_heads_of_paddles_trainers_are_read(cases, name):
     expected = cases[name].expected
     head = PartialFC(*expected["weight"].shape[::-1])
     optimizer = (AdamW if "exp_avg" in expected else Momentum)(parameters=head.parameters())
-    load(cases[name].path, {"head": head, "optimizer": optimizer}, momentum_scale=1)
+    load(cases[name].path, {"head": head, "optimizer": optimizer}, momentum_scale=1, strict=False)
     assert_close(head.weight, expected.get("master_weight", expected["weight"]), 0)
     for stored, own in (("momentum", "momentum_buffer"), ("exp_avg_sq", "exp_avg_sq")):
         if stored in expected:
