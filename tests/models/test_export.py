@@ -17,7 +17,6 @@ from pyshard.models.exporting.traced import Traced
 from pyshard.models.extras import require
 from tests.models import nets
 from tests.models.nets import Tiny, assert_same_state, outputs
-from tests.notices import ASYMMETRIC, allow
 
 IMAGES = nets.recorded("nncf3_qat", "input")
 FORMATS = pytest.mark.parametrize("name", ["net.xml", "net.onnx"])
@@ -91,7 +90,6 @@ def test_fp16_and_int8_weights_are_smaller(tmp_path, name):
     assert torch.cosine_similarity(run(tmp_path / name, IMAGES), outputs(model)).min() > 0.999
 
 
-@allow(ASYMMETRIC)
 @FORMATS
 @pytest.mark.parametrize("source", ["otx1_nncf27", "nncf27_branchy"])
 def test_a_restored_legacy_model_exports_in_int8(tmp_path, name, source):
