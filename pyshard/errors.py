@@ -6,7 +6,7 @@ import math
 import operator
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -139,10 +139,6 @@ def listed(items: Iterable[object], limit: int = 8) -> str:
     names = [str(item) for item in items]
     more = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + more
-
-
-def is_or_are(items: Sized) -> str:
-    return "is" if len(items) == 1 else "are"
 
 
 def integer(value: Any, name: str, minimum: int | None = None) -> int:

@@ -242,9 +242,8 @@ class CheckpointCalls(NamedTuple):
 def checkpoint_calls() -> CheckpointCalls:
     """The calls of `torch.utils.checkpoint.checkpoint` that the caller is inside."""
     running = []
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+    for module, frame in callers():
+        if module == "torch.utils.checkpoint":
             function, variables = frame.f_code.co_name, frame.f_locals
             # With `use_reentrant`.
             if function == "forward" and "ctx" in variables:
@@ -256,7 +255,6 @@ def checkpoint_calls() -> CheckpointCalls:
                 running.append(variables["gen"].gi_frame.f_locals["new_frame"])
             elif function == "unpack_hook":
                 return CheckpointCalls(running, variables.get("frame"))
-        frame = frame.f_back
     return CheckpointCalls(running, None)
 
 
@@ -341,10 +339,8 @@ def calling_loader() -> LoaderProgress | None:
     """The DataLoader iterator that is asking a sampler for a batch, if one is."""
     from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name != "_next_index":
-        frame = frame.f_back
-    iterator = None if frame is None else frame.f_locals.get("self")
+    frames = (frame for _, frame in callers() if frame.f_code.co_name == "_next_index")
+    iterator = next((frame.f_locals.get("self") for frame in frames), None)
     return LoaderProgress(iterator) if isinstance(iterator, _BaseDataLoaderIter) else None
 
 

@@ -5,25 +5,29 @@ import warnings
 import pytest
 import torch.distributed as dist
 
-from pyshard import PartialFC, PyshardWarning, load_training_state, open_checkpoint
+from pyshard import PartialFC, PyshardWarning, load_training_state, save_training_state
 from pyshard.errors import warn
 from tests.ranks import run_ranks
 
 
 def given(path):
+    def load():
+        load_training_state(path, {"head": PartialFC(8, 103, sample_rate=0.5)})
+
+    save_training_state(path, {"head": PartialFC(8, 103)})
     with warnings.catch_warnings(record=True) as record:
         warnings.simplefilter("always")
-        load_training_state(path, {"head": PartialFC(8, 103)})
-        open_checkpoint(path)
+        load()
+        load()
         if dist.get_rank() > 0:
             warn("Not on rank 0.")
         warn(f"Only on rank {dist.get_rank()}.")
-    with pytest.raises(PyshardWarning, match="sampled rows"):  # An error again, on every rank.
-        open_checkpoint(path)
-    return [str(each.message)[:20] for each in record]
+    with pytest.raises(PyshardWarning, match="On all"):  # An error again, on every rank.
+        warn("On all ranks.")
+    return [str(each.message)[:15] for each in record]
 
 
-def test_each_warning_is_given_by_one_rank(cases):
-    first, second, third = run_ranks(3, given, cases["torch_v1_sgd_sampled"].path)
-    assert first == ["The head's optimizer", "The head's optimizer", "Only on rank 0."]
+def test_each_warning_is_given_by_one_rank(tmp_path):
+    first, second, third = run_ranks(3, given, tmp_path)
+    assert first == ["The head 'head'", "The head 'head'", "Only on rank 0."]
     assert sorted(second + third) == ["Not on rank 0.", "Only on rank 1.", "Only on rank 2."]

@@ -380,6 +380,20 @@ def test_lightning_and_accelerate_are_found_among_the_callers(tmp_path):
     assert list(prepare_data_loader(loader, num_processes=1, process_index=0)) == [True]
 
 
+def test_a_trainers_save_is_found_among_the_callers(tmp_path):
+    from lightning import LightningModule, Trainer
+
+    class Module(LightningModule):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["seen"] = private_api.is_trainer_saving()
+
+    trainer = Trainer(accelerator="cpu", logger=False, default_root_dir=tmp_path)
+    trainer.strategy.connect(Module())
+    trainer.save_checkpoint(tmp_path / "a.ckpt")
+    assert torch.load(tmp_path / "a.ckpt")["seen"]
+    assert not private_api.is_trainer_saving()
+
+
 def test_paddle_notices_a_tensor_that_was_marked_as_written():
     tensor = paddle.ones([2])
     private_api.mark_paddle_tensor_written(tensor)

@@ -51,7 +51,8 @@ class Margin:
         is_built_in = type(self).__module__.startswith("pyshard.")
         settings = (*self._settings, "scale", "filter_threshold", "straight_through")
         is_setting = name in (*settings, "training") or name.startswith("_")
-        if is_built_in and isinstance(value, int | float) and not is_setting:
+        is_number = isinstance(value, int | float) or getattr(value, "ndim", None) == 0
+        if is_built_in and is_number and not is_setting:
             raise ArgumentError(
                 f"{type(self).__name__} has no setting {name!r}, so that would change nothing. It "
                 f"has: {listed(settings)}."

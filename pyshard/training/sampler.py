@@ -28,6 +28,8 @@ class ElasticBatchSampler(Sampler[list[int]]):
 
     Args:
         drop_last: Leave out each epoch's last, smaller batch, which could leave ranks with none.
+        prefetches_across_epochs: Whether your prefetcher still gives the batches that it holds
+            when the next epoch begins. It is needed only if `advance` has not counted them by then.
     """
 
     def __init__(
@@ -38,11 +40,13 @@ class ElasticBatchSampler(Sampler[list[int]]):
         seed: int = 0,
         drop_last: bool = True,
         group: Any = None,
+        prefetches_across_epochs: bool | None = None,
     ) -> None:
         self.num_samples = integer(num_samples, "num_samples", 1)
         self.global_batch_size = integer(global_batch_size, "global_batch_size", 1)
         self.seed = integer(seed, "seed")
         self.drop_last = drop_last
+        self._carries_over = prefetches_across_epochs
         self._ranks = Ranks.of(group)
         if len(self) == 0:
             raise ArgumentError(
@@ -86,6 +90,21 @@ class ElasticBatchSampler(Sampler[list[int]]):
     def _trained(self) -> _Position:
         return self._advanced if self._is_told else self._handed_over
 
+    def _goes_on_to_next_epoch(self) -> bool:
+        """Whether the last pass was handed over whole, and none of it has been dropped since."""
+        handed_over = self._handed_over
+        if self._offsets(handed_over.offset):
+            return False
+        if not self._is_told or self._advanced >= handed_over:
+            return True
+        if self._carries_over is None:
+            raise ArgumentError(
+                "A new epoch begins, but advance has not counted all of the last one's batches. If "
+                "your prefetcher still gives those, build the sampler with "
+                "prefetches_across_epochs=True. If it has dropped them, pass False."
+            )
+        return self._carries_over
+
     @property
     def epoch(self) -> int:
         """The epoch of the next batch to train on."""
@@ -94,7 +113,7 @@ class ElasticBatchSampler(Sampler[list[int]]):
     def set_epoch(self, epoch: int) -> None:
         """Optional: epochs follow each other anyway. Just after a resume, it keeps the position."""
         start, handed_over = _Position(integer(epoch, "epoch", 0), 0), self._handed_over
-        if epoch > handed_over.epoch and self._next_batch(handed_over) == start:
+        if epoch == handed_over.epoch + 1 and self._goes_on_to_next_epoch():
             self._start_pass_at(start)
         elif not (self._is_resuming and epoch == handed_over.epoch):
             self._move_to(start)
@@ -120,6 +139,7 @@ class ElasticBatchSampler(Sampler[list[int]]):
             offset = state["_start"] + count * state["global_batch_size"]
             position = _Position(state["_epoch"], offset)
             state = state | {"_start": position, "_advanced": position, "_yielded": 0}
+            state["_carries_over"] = None
         vars(self).update(state)
 
     def __iter__(self) -> Iterator[list[int]]:
@@ -131,11 +151,10 @@ class ElasticBatchSampler(Sampler[list[int]]):
                 "of accelerator.prepare, and move each batch yourself."
             )
         handed_over = self._handed_over  # A reused loader is about to reset its count.
-        was_left_early = handed_over != self._start and self._offsets(handed_over.offset)
-        if was_left_early:  # What a prefetcher had taken has not been trained on.
-            self._move_to(self._trained)
-        else:
+        if handed_over == self._start or self._goes_on_to_next_epoch():
             self._start_pass_at(handed_over)
+        else:  # What a prefetcher had taken has not been trained on.
+            self._move_to(self._trained)
         return self._batches()
 
     def _batches(self) -> Iterator[list[int]]:

@@ -52,7 +52,9 @@ def test_a_heads_buffers_are_resharded(tmp_path, classes, through):
         write_fork(tmp_path / "old", classes, change=add_buffers), per_class=BUFFERS
     )
     convert(old, tmp_path / "between", format=through, world_size=3, dtype="float16")
-    between = open_checkpoint(tmp_path / "between")
+    # arcface_torch's files have no place to record the declaration.
+    declared = BUFFERS if through == "arcface-torch" else ()
+    between = open_checkpoint(tmp_path / "between", per_class=declared)
     assert_equal(between.read("buffer.times_seen"), torch.arange(classes).numpy() + 2**40)
     if through == "dcp":
         return

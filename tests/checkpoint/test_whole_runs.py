@@ -7,6 +7,7 @@ import subprocess
 import sys
 import types
 import warnings
+from functools import partial
 
 import numpy as np
 import paddle
@@ -408,7 +409,10 @@ def test_an_optimizer_in_another_order_is_not_guessed_at(tmp_path):
 
 def test_adamw_starts_from_zero_in_a_trainer_that_has_only_momentum(tmp_path):
     source = write_arcface_torch(tmp_path / "run", small_mbf(scale=1), adamw)
-    assert "AdamW state is left out" in messages(source, tmp_path / "new", format="arcface-paddle")
+    to_paddle = partial(messages, source, tmp_path / "new", format="arcface-paddle")
+    with pytest.raises(PyshardError, match=r"AdamW state is left out.*strict=False"):
+        to_paddle()
+    assert "AdamW state is left out" in to_paddle(strict=False)
     for name in ("create_parameter_0.w_0", "dist@fc@rank@00001.w"):
         velocity = paddle.load(str(tmp_path / "new" / f"{name}_velocity_0.pdopt"))
         assert not velocity.numpy().any()

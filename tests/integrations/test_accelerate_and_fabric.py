@@ -163,4 +163,6 @@ def save_as_the_framework_does(path, launch):
 @pytest.mark.parametrize("launch", [accelerator, fabric])
 def test_their_own_saving_is_refused(tmp_path, launch):
     run_ranks(2, save_as_the_framework_does, tmp_path, launch)
-    assert not any(each.stat().st_size for each in tmp_path.glob("[aho]*"))
+    for file in tmp_path.glob("[aho]*"):  # torch.save has begun its file before it sees the head.
+        with pytest.raises((EOFError, RuntimeError)):
+            torch.load(file)

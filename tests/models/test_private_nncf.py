@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from pyshard import private_api
 from pyshard.models import quantize
@@ -33,3 +34,14 @@ def test_nncf_reports_each_call_with_its_name_and_modules():
     assert [call.name for call in calls] == ["layer/linear/0", "/relu/0"]
     assert calls[0].modules == [model, model["layer"]]
     assert_close(calls[1].function(torch.tensor(-1.0)), torch.tensor(0.0))
+
+
+def test_a_pass_that_backward_repeats_outside_nncf_is_told_from_the_first():
+    seen = []
+
+    def layer(x):
+        seen.append(private_api.is_recomputing_outside_nncf())
+        return x.sin()
+
+    checkpoint(layer, torch.ones(1, requires_grad=True), use_reentrant=False).backward()
+    assert seen == [False, True]

@@ -24,9 +24,10 @@ def test_a_margin_can_be_warmed_up_by_assignment(kind):
 @pytest.mark.parametrize(
     ("kind", "name"), [(CombinedMargin, "margin"), (ArcFace, "m"), (AdaFace, "m2")]
 )
-def test_a_setting_that_a_margin_lacks_is_refused(kind, name):
+@pytest.mark.parametrize("value", [0.3, torch.tensor(0.3)])
+def test_a_setting_that_a_margin_lacks_is_refused(kind, name, value):
     with pytest.raises(PyshardError, match=f"no setting '{name}'"):
-        setattr(kind(), name, 0.3)
+        setattr(kind(), name, value)
 
 
 def test_negative_weights_are_refused():

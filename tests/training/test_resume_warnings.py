@@ -19,6 +19,7 @@ from pyshard import (
 )
 from tests.checkpoint.cases import said
 from tests.notices import allow
+from tests.ranks import run_ranks
 
 
 @pytest.mark.parametrize(
@@ -128,12 +129,81 @@ def test_nothing_starts_afresh_until_that_is_allowed(tmp_path, saved, reason):
     assert torch.equal(state["head"].weight, saved["head"].weight)
 
 
-def test_a_bare_parameter_is_restored_in_place_and_a_nested_one_is_refused(tmp_path, saved):
+def test_a_bare_parameter_is_restored_in_place(tmp_path, saved):
     load_training_state(tmp_path, state := trained())
     assert torch.equal(state["scale"], saved["scale"])
     assert not torch.equal(state["scale"], torch.ones(8))
-    with pytest.raises(PyshardError, match=r"state\['more'\] holds a parameter"):
-        load_training_state(tmp_path, state | {"more": [state["scale"]]})
+
+
+def test_so_is_one_in_a_list_but_a_module_there_is_refused(tmp_path):
+    def state(value):
+        return {"head": PartialFC(4, 9), "more": [{"a": nn.Parameter(torch.tensor(value))}]}
+
+    save_training_state(tmp_path, state(2.0))
+    load_training_state(tmp_path, live := state(0.0))
+    assert live["more"][0]["a"] == 2
+    with pytest.raises(PyshardError, match=r"more\.0 in a list"):
+        load_training_state(tmp_path, live | {"more": [nn.Linear(1, 1)]})
+
+
+def two_layers(order, name="optimizer"):
+    torch.manual_seed(0)
+    head, backbone = PartialFC(8, 30), nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    parameters = [each for index in order for each in backbone[index].parameters()]
+    optimizer = optim.SGD([*parameters, head.weight], lr=0.1, momentum=0.9)
+    return {"backbone": backbone, "head": head, name: optimizer}
+
+
+def save_after_a_step(path, state):
+    state["head"](state["backbone"](torch.randn(2, 8)), torch.arange(2)).backward()
+    state["optimizer"].step()
+    save_training_state(path, state)
+
+
+@pytest.mark.parametrize("name", ["optimizer", "renamed"])
+def test_momentum_follows_its_parameter_into_an_optimizer_of_another_order(tmp_path, name):
+    save_after_a_step(tmp_path, old := two_layers([0, 1]))
+    load_training_state(tmp_path, new := two_layers([1, 0], name))
+    pairs = zip(old["backbone"].parameters(), new["backbone"].parameters(), strict=True)
+    for before, after in pairs:
+        expected = old["optimizer"].state[before]["momentum_buffer"]
+        assert torch.equal(new[name].state[after]["momentum_buffer"], expected)
+
+
+def test_a_new_optimizer_does_not_take_anothers_state(tmp_path):
+    save_after_a_step(tmp_path, two_layers([0]))
+    state = two_layers([0])
+    state["second"] = torch.optim.SGD(state["backbone"][1].parameters(), momentum=0.9)
+    with pytest.raises(PyshardError, match="fits 'second'"):
+        load_training_state(tmp_path, state)
+
+
+def test_the_backbones_momentum_is_not_dropped_for_an_optimizer_of_the_head_alone(tmp_path):
+    save_after_a_step(tmp_path, two_layers([0, 1]))
+    with pytest.raises(PyshardError, match="trains only heads"):
+        load_training_state(tmp_path, two_layers([]))
+
+
+def test_a_scheduler_of_another_kind_and_a_scaler_that_was_off_are_refused(tmp_path):
+    state, kinds = trained(), torch.optim.lr_scheduler
+    state["scheduler"] = kinds.StepLR(state["optimizer"], 5)
+    state["scaler"] = torch.amp.GradScaler("cpu", enabled=False)
+    save_training_state(tmp_path, state)
+    state["scheduler"] = kinds.CosineAnnealingLR(state["optimizer"], 5)
+    state["scaler"] = torch.amp.GradScaler("cpu")
+    with pytest.raises(PyshardError, match="fits 'scheduler', 'scaler'"):
+        load_training_state(tmp_path, state)
+
+
+def save_an_average_of_the_centres(path):
+    head = PartialFC(4, 10)
+    save_training_state(path, {"head": head, "shared": torch.ones_like(head.weight)})
+    with pytest.raises(PyshardError, match=r"average\.weight in state.*register_class_buffer"):
+        save_training_state(path, {"head": head, "average": {"weight": head.weight.detach()}})
+
+
+def test_a_copy_of_each_ranks_centres_outside_the_head_is_refused(tmp_path):
+    run_ranks(2, save_an_average_of_the_centres, tmp_path)
 
 
 def test_what_has_no_state_needs_none(tmp_path, saved):

@@ -70,6 +70,29 @@ def test_a_rollback_is_refused_until_the_later_steps_may_go(tmp_path):
         assert (loaded_step(checkpointer), checkpointer.steps) == (110, [100, 110])
 
 
+def test_a_requeued_job_does_not_rewind_over_its_own_work(tmp_path):
+    def job(step):
+        with Checkpointer(tmp_path) as checkpointer:
+            checkpointer.load(state_at(0), 100, rewind=True)
+            checkpointer.save(step, state_at(step))
+
+    save_steps(tmp_path, 100, 200)
+    job(150)
+    with pytest.raises(PyshardError, match=r"later steps.*150.*load the last one"):
+        job(110)
+    assert save_steps(tmp_path, 160) == [100, 150, 160]
+
+
+def test_a_load_that_fails_leaves_the_run_as_it_was(tmp_path):
+    save_steps(tmp_path, 1)
+    with Checkpointer(tmp_path) as checkpointer:
+        checkpointer.load(state_at(0))
+        with pytest.raises(PyshardError, match="7"):
+            checkpointer.load(state_at(0), 7)
+        checkpointer.save(2, state_at(2))
+    assert record(tmp_path, 2)["parent"] == 1
+
+
 def test_a_step_before_the_last_is_refused(tmp_path):
     save_steps(tmp_path, 100)
     with pytest.raises(PyshardError, match="Step 1 comes before step 100"):

@@ -84,8 +84,8 @@ def test_a_seed_keeps_its_order_whatever_type_holds_it(count):
     assert batch == random.permutation(count).tolist()
 
 
-def behind_a_prefetcher(steps, state=None, sets_epoch=False):
-    sampler = ElasticBatchSampler(20, 4)
+def behind_a_prefetcher(steps, state=None, sets_epoch=False, is_declared=True):
+    sampler = ElasticBatchSampler(20, 4, prefetches_across_epochs=is_declared or None)
     if state:
         sampler.load_state_dict(state)
     loader = DataLoader(range(20), batch_sampler=sampler)
@@ -112,6 +112,20 @@ def test_advance_keeps_the_place_behind_a_prefetcher_that_crosses_epochs(sets_ep
     for stop in range(1, 17):
         first, state = behind_a_prefetcher(stop, sets_epoch=sets_epoch)
         assert first + behind_a_prefetcher(17 - stop, state, sets_epoch)[0] == expected[:17]
+
+
+@pytest.mark.parametrize("sets_epoch", [False, True])
+def test_batches_that_a_prefetcher_may_still_hold_are_asked_about(sets_epoch):
+    with pytest.raises(ValueError, match="prefetches_across_epochs=True"):
+        behind_a_prefetcher(8, sets_epoch=sets_epoch, is_declared=False)
+
+
+def test_batches_that_a_prefetcher_has_dropped_come_again():
+    sampler = ElasticBatchSampler(20, 4, prefetches_across_epochs=False)
+    batches = list(sampler)
+    for _ in range(3):
+        sampler.advance()
+    assert list(sampler) == batches[3:]
 
 
 @pytest.mark.skipif("in_order" not in inspect.signature(DataLoader).parameters, reason="torch 2.6")

@@ -31,10 +31,7 @@ from pyshard.checkpoint.formats.common.keys import KeyPath
 from pyshard.checkpoint.formats.common.shards import Shard
 from pyshard.checkpoint.inert.tree import StateDict
 from pyshard.checkpoint.leftovers import PerRank, RankState, Record
-from pyshard.checkpoint.optimizer_state import (
-    OptimizerState,
-    torch_name,
-)
+from pyshard.checkpoint.optimizer_state import OptimizerState, torch_name
 from pyshard.checkpoint.streaming.lazy import LazyArray
 from pyshard.checkpoint.streaming.sink import OutputFile, Sink
 from pyshard.checkpoint.streaming.source import SourceFile

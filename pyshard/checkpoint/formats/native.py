@@ -6,7 +6,7 @@ import re
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -188,12 +188,21 @@ def require_readable(location: Location, entry: FileEntry) -> None:
         ) from error
 
 
-def run_of(location: Location) -> tuple[str, int | None] | None:
-    """A Checkpointer's step's run, and the step that it went on from. None if it does not say."""
+class RunRecord(NamedTuple):
+    """What a Checkpointer's step says of its run."""
+
+    id: str
+    # The step that it went on from, and the one that the run was last rewound to.
+    parent: int | None
+    rewound_to: int | None
+
+
+def run_of(location: Location) -> RunRecord | None:
+    """None if the manifest has no such record, or cannot be read."""
     with probing():
         match _read_manifest(SourceFile(location / MANIFEST)):
-            case {"run": {"id": str(run), "parent": int() | None as parent}} as manifest:
-                return (run, parent) if seal.is_intact(manifest) else None
+            case {"run": {"id": str()} as run} as manifest if seal.is_intact(manifest):
+                return RunRecord(*map(run.get, RunRecord._fields))
     return None
 
 

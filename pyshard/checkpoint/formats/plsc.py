@@ -32,7 +32,7 @@ from pyshard.checkpoint.optimizer_state import Entry, Group, OptimizerState
 from pyshard.checkpoint.run import Run, Tensors
 from pyshard.checkpoint.streaming.lazy import Columns, LazyArray, Writable
 from pyshard.checkpoint.streaming.sink import Sink
-from pyshard.errors import ambiguous, listed, warn
+from pyshard.errors import ambiguous, listed, require_allowed, warn
 from pyshard.partition import Partition, require_no_empty_rank
 
 # With no backbone to show the layout, what we write says it here. PLSC ignores the entry.
@@ -227,7 +227,7 @@ class Plsc(WritableFormat):
         names = Names(record.prefix)
         optimizer = _backbone_optimizer(record)
         if contents.world_size == 1:
-            files = self._files_of_one_rank(contents, record, optimizer)
+            files = self._files_of_one_rank(contents, record, optimizer, options.strict)
         else:
             files = self._files_of_ranks(contents, record)
         shared = {
@@ -264,7 +264,7 @@ class Plsc(WritableFormat):
         return params_files | optimizer_files
 
     def _files_of_one_rank(
-        self, contents: Contents, record: _Record, optimizer: OptimizerState
+        self, contents: Contents, record: _Record, optimizer: OptimizerState, strict: bool
     ) -> dict[str, Any]:
         """The shared files with the head in them, in the backbone's first group."""
         head, variable = contents.head, renumbered(record.variable, 0)
@@ -273,7 +273,7 @@ class Plsc(WritableFormat):
         params = record.params | own | {NAME_TABLE: table}
 
         if fused.buffers(optimizer):
-            optimizer = self._fused(head, record, optimizer)
+            optimizer = self._fused(head, record, optimizer, strict)
         else:
             if not optimizer.groups:
                 settings = {k: v for k, v in record.group.items() if k != "is_distributed"}
@@ -284,7 +284,9 @@ class Plsc(WritableFormat):
         names = Names(record.prefix)
         return {names.params: params, names.optimizer: optimizer.tree}
 
-    def _fused(self, head: Head, record: _Record, optimizer: OptimizerState) -> OptimizerState:
+    def _fused(
+        self, head: Head, record: _Record, optimizer: OptimizerState, strict: bool
+    ) -> OptimizerState:
         """With the head's state where PLSC keeps it on one GPU."""
         names = head.optimizer_state
         state = {PLSC_NAMES.get(name, name): head.tensors[name] for name in names}
@@ -295,16 +297,18 @@ class Plsc(WritableFormat):
         if not record.places:
             whole = fused.put_head(optimizer, backbone, head.tensors["weight"], state)
         if whole is None:
-            warn(
+            loss = (
                 "On one GPU, PLSC fuses the head's optimizer state with the backbone's, in a way "
                 "that these files do not show. Both are left out, and start again from zero."
             )
+            require_allowed([loss], strict)
             return optimizer.without_entries(fused.buffers(optimizer))
         if names and not state:
-            warn(
+            loss = (
                 "On one GPU, PLSC fuses the head's optimizer state with the backbone's. In the "
                 f"{self.name} format, the head's {listed(names)} starts again from zero."
             )
+            require_allowed([loss], strict)
         return whole
 
     def _laid_out(self, array: LazyArray) -> Writable:

@@ -20,7 +20,6 @@ from pyshard.errors import (
     ArgumentError,
     ArgumentTypeError,
     ambiguous,
-    is_or_are,
     listed,
     require_allowed,
     warn,
@@ -247,8 +246,7 @@ class Adaptation:
         loses_precision = "master_weight" in lost and tensors["weight"].dtype.itemsize == 2
         if loses_precision or any(name != "master_weight" for name in lost):
             user = "The template's trainer" if expected else f"The {self.target.name} format"
-            names = listed(lost, len(lost))
-            message = f"{user} has no place for {names}, which {is_or_are(lost)} left out."
+            message = f"{user} has no place for {listed(lost, len(lost))}, so that is left out."
             if loses_precision:
                 message += " With dtype float32 (--dtype) the centres are taken from master_weight."
             warn(message)

@@ -87,6 +87,7 @@ def convert(
             source=base.reading.format,
             provenance=base.reading.provenance,
             gpus_per_node=gpus_per_node,
+            strict=strict,
         )
         publish(contents, target, staging, options=options, progress=progress)
 

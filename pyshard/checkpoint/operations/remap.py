@@ -325,7 +325,7 @@ def remap(
         contents = adaptation.of(replace(reading, contents=remapped), chosen)
 
         spool = partial(_spool, tensors.values(), classes, source.head.partition, ranks)
-        options = WriteOptions(source=reading.format, provenance=reading.provenance)
+        options = WriteOptions(source=reading.format, provenance=reading.provenance, strict=strict)
         publish(contents, target, staging, options=options, progress=progress, prepare=spool)
 
     on_one_save([src], attempt)

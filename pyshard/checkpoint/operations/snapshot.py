@@ -58,6 +58,8 @@ class ResumeRecord(Record):
     head_indices: dict[str, dict[str, int]]
     # Each head's sample rate and margin, as plain values. 0.1.0 did not record them.
     head_settings: dict[str, dict[str, Any]]
+    # For each optimizer's key, its parameters' names in the state. Nor did it record these.
+    names: dict[str, list[str]]
 
     def to_tree(self) -> Any:
         return {
@@ -65,6 +67,7 @@ class ResumeRecord(Record):
             "seeds": self.seeds,
             "optimizers": self.head_indices,
             "settings": self.head_settings,
+            "parameters": self.names,
         }
 
     @classmethod
@@ -76,6 +79,7 @@ class ResumeRecord(Record):
             plain_keys=[checked(key, str) for key in tree["values"]],
             seeds={name: checked(seed, int) for name, seed in tree["seeds"].items()},
             head_indices=indices,
+            names={k: [checked(x, str) for x in v] for k, v in tree.get("parameters", {}).items()},
             head_settings={k: checked(v, dict) for k, v in tree.get("settings", {}).items()},
         )
 

@@ -51,7 +51,7 @@ def require_one_run(root: Location, steps: Iterable[int]) -> None:
     runs = defaultdict(list)
     for step in steps:
         if record := native.run_of(folder_of(root, step)):
-            runs[record[0]].append(step)
+            runs[record.id].append(step)
     if len(runs) > 1:
         raise CheckpointError(
             f"{root} holds the steps of {len(runs)} runs: "
@@ -84,20 +84,27 @@ class Writer:
                 "not loaded. Call load to go on with that run, or give this one another folder."
             )
         require_one_run(root, self._known)
-        records = {step: native.run_of(folder_of(root, step)) for step in self._known}
+        records = {step: native.run_of(folder_of(root, step)) for step in sorted(self._known)}
         recorded = {step: record for step, record in records.items() if record}
-        self._run = next((run for run, _ in recorded.values()), None) or native.new_token()
+        self._run = next((each.id for each in recorded.values()), None) or native.new_token()
+        self._rewound_to = next((x.rewound_to for x in reversed(recorded.values())), None)
+        self._damaged |= {step for step in self._known if not _has_manifest(root, step)}
         # A step that records nothing is the run's if another step, or this job, went on from it.
-        own = {parent, *damaged, *recorded, *(before for _, before in recorded.values())}
+        own = {parent, *self._damaged, *recorded, *(each.parent for each in recorded.values())}
         self._own = {step for step in self._known if step in own and not _is_link(root, step)}
 
         later = {step for step in self._known if step > (parent or 0)} - self._damaged
-        if later and not (rewind and later <= self._own):
-            option = ", or load with rewind=True to have them removed" if not rewind else ""
+        # A job that is requeued would ask to rewind again, and lose all that it has done since.
+        may_rewind = later <= self._own and self._rewound_to != parent
+        if later and not (rewind and may_rewind):
+            option = "load with rewind=True to have them removed"
             raise ExistsError(
                 f"This job goes on from step {parent}, but {root} has later steps, which a restart "
-                f"would load: {listed(sorted(later))}. Move them away{option}."
+                f"would load: {listed(sorted(later))}. Move them away, or "
+                f"{option if may_rewind else 'load the last one'}."
             )
+        if later:
+            self._rewound_to = parent
         for step in sorted(later):
             self._remove(step)
 
@@ -124,7 +131,8 @@ class Writer:
         self._own.add(step)
         # A step that is saved again keeps its own parent.
         record = native.run_of(folder_of(root, step)) if step == self._parent else None
-        return {"id": self._run, "parent": record[1] if record else self._parent}
+        parent = record.parent if record else self._parent
+        return native.RunRecord(self._run, parent, self._rewound_to)._asdict()
 
     def finish(self, saved: int, keep: int) -> None:
         """Once `saved` is whole, remove the run's older steps, and what killed jobs have left."""

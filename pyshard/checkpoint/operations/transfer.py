@@ -150,36 +150,36 @@ def _prefixed(run: Run, prefix: str) -> Run:
     return replace(run, weights=weights, moments=moments)
 
 
-def _for_paddle(run: Run, family: Family, target: WritableFormat) -> Run:
+def _for_paddle(run: Run, family: Family, target: WritableFormat, strict: bool) -> Run:
     """Without what the target's optimizer and network have no place for."""
-    if family.resets_last_scale:
-        scale = run.weights[_LAST_SCALE].load()
-        if not np.allclose(scale, 1, atol=0.01):
-            warn(
-                "The last BatchNorm has a trained scale, which PLSC resets to 1 as soon as it "
-                "trains. The plsc-2.3 and arcface-torch formats keep it."
-            )
+    if family.resets_last_scale and not np.allclose(run.weights[_LAST_SCALE].load(), 1, atol=0.01):
+        warn(
+            "The last BatchNorm has a trained scale, which PLSC resets to 1 as soon as it trains. "
+            "The plsc-2.3 and arcface-torch formats keep it."
+        )
     if run.settings.get("nesterov") or run.settings.get("dampening"):
         warn(f"The {target.name} format has no Nesterov momentum or dampening, so those are lost.")
     if run.is_adam and "exp_avg" not in (target.tensors or ()):
-        warn(
+        loss = (
             f"The {target.name} format is for SGD with momentum. The backbone's AdamW state is "
             "left out, and its momentum starts from zero."
         )
+        require_allowed([loss], strict)
         return replace(run, moments={}, settings={"lr": run.rate} if run.rate else {})
     return run
 
 
-def _with_state_of_its_kind(head: Head, run: Run, target: WritableFormat) -> Head:
+def _with_state_of_its_kind(head: Head, run: Run, target: WritableFormat, strict: bool) -> Head:
     """Paddle's trainers have one optimizer for both. What they cannot store is reported later."""
     unusable = [name for name in head.optimizer_state if name not in run.moment_names]
     unusable = [name for name in unusable if name in (target.tensors or ())]
     if not unusable:
         return head
-    warn(
+    loss = (
         f"The head and the backbone have different optimizers, and {target.name} takes one. The "
         f"head's {listed(unusable)} is left out."
     )
+    require_allowed([loss], strict)
     tensors = {name: array for name, array in head.tensors.items() if name not in unusable}
     return replace(head, tensors=tensors, settings={})
 
@@ -197,7 +197,8 @@ def translated(
     family = _family_for(found, target)
     run = torch_form(source, backbone)
     transfer_notes.warn_of_leavings(source, found, backbone.weights, target)
-    if target.framework == "paddle" or target.roles is None or "optimizer" in target.roles:
+    has_optimizer = target.roles is None or "optimizer" in target.roles
+    if target.framework == "paddle" or has_optimizer:
         require_allowed(run.lost, strict)
         if not run.moments and not run.lost:
             warn("The source has no optimizer state for the backbone, so that starts from zero.")
@@ -207,14 +208,13 @@ def translated(
         if target.roles is None or "scheduler" in target.roles:
             transfer_notes.report_schedule(run, target, strict)
         run = _prefixed(for_torch(run, found), _TRAINERS[target.name].prefix)
-        has_optimizer = target.roles is None or "optimizer" in target.roles
         run = translation.in_float32(run)
         return torch_run.as_contents(run, heads, with_defaults=has_optimizer)
 
-    run = _for_paddle(run, family, target)
+    run = _for_paddle(run, family, target, strict)
     transfer_notes.report_schedule(run, target, strict)
     run = translation.in_float32(translation.from_torch(run, found.network, family))
-    heads = {name: _with_state_of_its_kind(head, run, target) for name, head in heads.items()}
+    heads = {k: _with_state_of_its_kind(head, run, target, strict) for k, head in heads.items()}
     return Contents(heads=heads, framework=target.framework, run=run)
 
 

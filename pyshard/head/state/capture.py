@@ -36,6 +36,7 @@ def capture(inventory: Inventory) -> Snapshot:
     """A collective call. Tensors on the host are not copied."""
     ranks = inventory.ranks
     ranks.each(inventory.check_for_saving)
+    inventory.require_no_stray_shards()
     gathered = inventory.gather_sharded()
 
     def snapshot() -> Snapshot:
@@ -98,6 +99,7 @@ def _shared(
         plain_keys=list(inventory.values),
         seeds={name: own_shard(head).seed for name, head in inventory.heads.items()},
         head_indices=head_indices,
+        names={k: inventory.parameter_names(each) for k, each in inventory.optimizers.items()},
         head_settings={name: heads.settings_of(head) for name, head in inventory.heads.items()},
     )
     return Contents(

@@ -1,12 +1,13 @@
 """What is in the dict that is passed to save or load."""
 
 import os
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, ClassVar
 
-from pyshard.checkpoint.formats.common.keys import nodes
+from pyshard.checkpoint.formats.common.keys import KeyPath, dotted, nodes
 from pyshard.checkpoint.operations.snapshot import RNG
 from pyshard.errors import ArgumentError, ArgumentTypeError, listed
 from pyshard.head.layer import HeadLayer, own_shard
@@ -48,8 +49,9 @@ class Inventory(ABC):
                 self.objects[key] = value
             else:
                 self.values[key] = value
-        self.parameters: dict[str, Any] = {
-            k: v for k, v in self.values.items() if isinstance(v, self._parameter_type)
+        # Those among the values, by the keys and positions that lead to them.
+        self.parameters: dict[KeyPath, Any] = {
+            k: v for k, v in nodes(self.values) if isinstance(v, self._parameter_type)
         }
         self.modules = self._objects_of(self._module_type)
         self.optimizers = self._objects_of(self._optimizer_type)
@@ -112,6 +114,10 @@ class Inventory(ABC):
                 "pyshard.save_training_state and load_training_state take torch's, and "
                 "pyshard.paddle.save_training_state and load_training_state take Paddle's."
             )
+        if nested := [dotted(k) for k, v in nodes(self.values) if hasattr(v, "state_dict")]:
+            raise ArgumentError(
+                f"state holds {listed(nested)} in a list or a dict. Make each an entry."
+            )
         for name, head in self.heads.items():
             if (head.rank, head.partition.world_size) != (self.ranks.rank, self.ranks.size):
                 raise ArgumentError(f"The head {name!r} is split over another process group.")
@@ -134,15 +140,34 @@ class Inventory(ABC):
         """A framework adds what its devices have found and not yet told."""
         self.check()
 
-    def check_for_loading(self) -> None:
-        self.check()
-        for key, value in self.values.items():
-            nested = [node for path, node in nodes(value) if path]
-            if any(isinstance(x, self._parameter_type) or hasattr(x, "state_dict") for x in nested):
+    def require_no_stray_shards(self) -> None:
+        """A collective call. Outside the heads, all ranks get rank 0's tensors."""
+        if self.ranks.size == 1:
+            return
+        first, *others = self.ranks.together(self._checksums_like_centres)
+        for name, checksum in first.items():
+            if all(other.get(name, checksum) != checksum for other in others):
                 raise ArgumentError(
-                    f"state[{key!r}] holds a parameter or an object, and only state's own entries "
-                    "are loaded in place. Make each an entry, or put them into a module."
+                    f"{name} in state has the shape of each rank's centres and differs between the "
+                    "ranks, but only rank 0's would be saved. Make it with "
+                    "head.register_class_buffer."
                 )
+
+    def _checksums_like_centres(self) -> dict[str, int]:
+        shapes = {tuple(head.weight.shape) for head in self.heads.values()}
+        states = {key: self.state_of(key) for key in self.objects if key not in self.optimizers}
+        checksums = {}
+        for path, node in nodes(self.values | states):
+            if self.trees.is_whole_tensor(node) and tuple(node.shape) in shapes:
+                checksums[dotted(path)] = zlib.crc32(self.trees.lazy(node).load().tobytes())
+        return checksums
+
+    def parameter_names(self, optimizer: Any) -> list[str]:
+        """In the order of the indices in its state. "" for one that is not in this state."""
+        names = {id(each): dotted(path) for path, each in self.parameters.items()}
+        for key, module in (self.heads | self.modules).items():
+            names |= {id(each): f"{key}.{name}" for name, each in module.named_parameters()}
+        return [names.get(id(each), "") for each in self.parameters_of(optimizer)]
 
     def state_of(self, key: str) -> Any:
         """An object's live state dict. That of a module is without its heads."""

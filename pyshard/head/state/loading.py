@@ -24,6 +24,7 @@ def load(
 ) -> dict[str, Any] | None:
     """A collective call. Returns the plain values, or None if it may be missing and is."""
     ranks = inventory.ranks
+    inventory.require_no_stray_shards()
 
     def prepare(hold: Hold) -> Restoration[AnyInventory] | None:
         if (source := _open(path, inventory, missing_ok, options)) is None:
@@ -44,7 +45,7 @@ def load(
 
 
 def _open(path: Source, inventory: Inventory, missing_ok: bool, options: Options) -> Opened | None:
-    inventory.check_for_loading()
+    inventory.check()
     if options.key is not None and not inventory.roles["model"]:
         raise ArgumentError(
             "key chooses the backbone's weights, but state has no backbone. Of several modules, "

@@ -6,28 +6,22 @@ from typing import Any
 
 from pyshard.checkpoint.contents import Head
 from pyshard.checkpoint.optimizer_state import OptimizerState, our_name, plain_settings
-from pyshard.errors import is_or_are, listed
+from pyshard.errors import listed
 from pyshard.head.passes import Array
 from pyshard.head.state.heads import warn_of_changes
-
-
-def other_kind(optimizer: Any) -> str:
-    return (
-        f"The checkpoint's optimizer is of another kind, so this {type(optimizer).__name__} "
-        "starts afresh."
-    )
 
 
 def pair_up(
     parameters: Sequence[Array],
     stored: OptimizerState,
+    order: Sequence[Any],
     heads: Mapping[int, int | None],
     stored_heads: Collection[int | None],
 ) -> tuple[dict[int, Any], list[str]]:
     """The stored index for each live one that has one, and a sentence if any has none.
 
-    `heads` has the stored index for the `id` of each live head's weight. `stored_heads` are the
-    indices of all stored heads, whether or not they are loaded.
+    `order` has the stored indices, in the order to pair them. `heads` has the stored index for the
+    `id` of each live head's weight, and `stored_heads` those of all heads, loaded or not.
     """
     pairs = {}
     ours = []
@@ -36,7 +30,7 @@ def pair_up(
             ours.append(index)
         elif heads[id(parameter)] is not None:
             pairs[index] = heads[id(parameter)]
-    theirs = stored.without(stored_heads).parameters
+    theirs = [index for index in order if index not in stored_heads]
     others = dict(zip(ours, theirs, strict=False))
     shapes_fit = all(_fits(stored.entries.get(old, {}), parameters[i]) for i, old in others.items())
     if len(ours) == len(theirs) and shapes_fit:
@@ -63,10 +57,7 @@ def row_losses(optimizer: Any, torch_names: Sequence[str], head: Head) -> list[s
     """Sentences on the per-class state that such an optimizer would drop or start afresh."""
     wanted, losses = [our_name(name) for name in torch_names], []
     if unused := [name for name in head.optimizer_state if name not in wanted]:
-        losses.append(
-            f"This {type(optimizer).__name__} has no use for the head's {listed(unused)}, which "
-            f"{is_or_are(unused)} left out."
-        )
+        losses.append(f"This {type(optimizer).__name__} would drop the head's {listed(unused)}.")
     if missing := [name for name in wanted if name not in head.optimizer_state]:
         losses.append(
             f"The checkpoint has no {listed(missing)} for the head, so that starts from zero."

@@ -8,6 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from pyshard.checkpoint.backbones import image_input, translation
 from pyshard.checkpoint.backbones.matching import Match
 from pyshard.checkpoint.contents import Head
+from pyshard.checkpoint.formats.common.keys import KeyPath, arrays, dotted
 from pyshard.checkpoint.formats.native import PYSHARD
 from pyshard.checkpoint.inert import tree
 from pyshard.checkpoint.opened import Opened
@@ -52,6 +53,8 @@ class Restoration(ABC, Generic[AnyInventory]):
 
     # Why another framework's backbone could not be translated, as sentences.
     _obstacle = ""
+    # The optimizers that take a head's state from any trainer. Others need one of their own kind.
+    _portable: Any
 
     def __init__(
         self, source: Opened, inventory: AnyInventory, options: Options, losses: Sequence[str] = ()
@@ -82,6 +85,7 @@ class Restoration(ABC, Generic[AnyInventory]):
                 self._matches[key] = found
         # For each optimizer that takes a stored one's state, the stored index of each live one.
         self._pairs: dict[str, dict[int, Any]] = {}
+        self._parameters = self._match_parameters()
         self._plan_objects()
         self._plan_rows()
         self._plan_absent()
@@ -118,10 +122,6 @@ class Restoration(ABC, Generic[AnyInventory]):
         """All but the heads' per-class tensors."""
 
     @abstractmethod
-    def _is_portable(self, optimizer: Any) -> bool:
-        """Whether it takes a head's state from any trainer. Others need one of their own kind."""
-
-    @abstractmethod
     def _load_rows(self, optimizer: Any, pair: HeadPair, rows: range, reader: Reader) -> None:
         """A head's per-class state in the optimizer."""
 
@@ -136,7 +136,7 @@ class Restoration(ABC, Generic[AnyInventory]):
         """Whether an object has all of its state once the heads have theirs."""
         inventory, live = self._inventory, self._inventory.objects[key]
         if key in inventory.optimizers:
-            return self._is_portable(live) and inventory.trains_only_heads(live)
+            return isinstance(live, self._portable) and inventory.trains_only_heads(live)
         state = inventory.state_of(key)
         # A model's input is a fact to record, and training does not change it.
         return isinstance(state, Mapping) and state.keys() <= {image_input.RECORD}
@@ -146,23 +146,48 @@ class Restoration(ABC, Generic[AnyInventory]):
         inventory = self._inventory
         for key, stored_key in list(self._keys.items()):
             live, stored = inventory.objects[key], self._contents.state[stored_key]
-            is_own_key = self._resume is not None and stored_key == key and self._has_own_form()
             if key in inventory.optimizers:
                 self._plan_optimizer(key, OptimizerState(stored))
-            elif not (
-                key in self._matches or is_own_key or _is_same_kind(live.state_dict(), stored)
-            ):
+            elif key not in self._matches and not self._takes(key, live.state_dict(), stored):
                 del self._keys[key]
+
+    def _takes(self, key: str, own: Any, stored: Any) -> bool:
+        """For an object that is neither a module nor an optimizer, whose state dict is `own`."""
+        if self._resume is None or self._keys[key] != key:
+            return _is_same_kind(own, stored)
+        if key in self._inventory.schedulers:  # Another version of it may have more entries.
+            return _is_same_kind(own, stored) or _is_same_kind(stored, own)
+        return bool(stored != {} or own == {})  # As a GradScaler's is, that was disabled.
 
     def _plan_optimizer(self, key: str, stored: OptimizerState) -> None:
         live, indices = self._inventory.optimizers[key], self._head_indices(key)
         if not self._is_same_kind(live, stored):
-            self._losses.append(optimizers.other_kind(live))
+            kind = type(live).__name__
+            self._losses.append(
+                f"The stored {key!r} is of another kind, so this {kind} starts afresh."
+            )
             return
+        inventory = self._inventory
         places = {id(pair.live.weight): indices.get(pair.stored_name) for pair in self._heads}
-        parameters = self._inventory.parameters_of(live)
-        self._pairs[key], losses = optimizers.pair_up(parameters, stored, places, indices.values())
+        order = self._stored_order(key, stored)
+        parameters = inventory.parameters_of(live)
+        self._pairs[key], losses = optimizers.pair_up(
+            parameters, stored, order, places, indices.values()
+        )
         self._losses += losses
+        is_alone = len(inventory.optimizers) == 1 and inventory.trains_only_heads(live)
+        if is_alone and self._resume and self._matches and stored.without(indices.values()).entries:
+            self._losses.append(
+                f"state[{key!r}] trains only heads, so the rest of its stored state is left out."
+            )
+
+    def _stored_order(self, key: str, stored: OptimizerState) -> list[Any]:
+        """The stored optimizer's parameters, in the live one's order if their names show that."""
+        names = self._inventory.parameter_names(self._inventory.optimizers[key])
+        saved = self._resume.names.get(self._keys[key], []) if self._resume else []
+        by_name = dict(zip(saved, stored.parameters, strict=False))
+        is_known = all(names) and sorted(names) == sorted(by_name)
+        return [by_name[name] for name in names] if is_known else stored.parameters
 
     def _head_indices(self, key: str) -> Mapping[str, int | None]:
         """Of the stored heads, in the stored optimizer that this live one takes."""
@@ -177,7 +202,7 @@ class Restoration(ABC, Generic[AnyInventory]):
             optimizer = self._inventory.optimizers[key]
             index = self._head_indices(key).get(stored_name) if key in self._pairs else None
             # What we saved from such an optimizer has all that it had, which may be nothing yet.
-            if (self._resume and index is not None) or not self._is_portable(optimizer):
+            if (self._resume and index is not None) or not isinstance(optimizer, self._portable):
                 continue
             settings = self._settings_for(optimizer, live.weight)
             if index is not None:  # The stored settings are about to replace its own.
@@ -189,7 +214,7 @@ class Restoration(ABC, Generic[AnyInventory]):
         inventory, state = self._inventory, self._contents.state
         loaded = self._keys.keys() | self._matches.keys()
         absent = [k for k in inventory.objects if k not in loaded and not self._needs_only_heads(k)]
-        absent += [key for key in inventory.parameters if not self._has_parameter(key)]
+        absent += [dotted(k) for k in inventory.parameters.keys() - self._parameters.keys()]
         if not absent:
             return
         location, framework = self._source.location, self._contents.framework
@@ -204,9 +229,11 @@ class Restoration(ABC, Generic[AnyInventory]):
             loss += f" Nothing in state takes its {listed(unused)}."
         self._losses.append(f"{loss} {self._obstacle}".rstrip())
 
-    def _has_parameter(self, key: str) -> bool:
-        stored, live = self._contents.state.get(key), self._inventory.parameters[key]
-        return isinstance(stored, LazyArray) and stored.shape == tuple(live.shape)
+    def _match_parameters(self) -> dict[KeyPath, LazyArray]:
+        """The stored value of each bare parameter that has one."""
+        live = self._inventory.parameters
+        stored = arrays(self._contents.state) if live else {}
+        return {k: v for k, v in stored.items() if k in live and v.shape == tuple(live[k].shape)}
 
     def _warn_of_dropped_values(self) -> None:
         """Of another trainer's plain values, only the counters are returned."""
@@ -269,8 +296,13 @@ class Restoration(ABC, Generic[AnyInventory]):
         is_frameworks = key in inventory.modules | inventory.optimizers | inventory.schedulers
         if self._resume and key in contents.state and (self._has_own_form() or not is_frameworks):
             return key
-        role_by_key = {own: role for role, own in inventory.roles.items()}
-        role = "optimizer" if key in inventory.optimizers else role_by_key.get(key)
+        role = next((role for role, own in inventory.roles.items() if own == key), None)
+        if key in inventory.optimizers and inventory.trains_only_heads(inventory.objects[key]):
+            role = "optimizer"
+            names = {x.stored_name for x in self._heads if inventory.optimizer_of(x.live) == key}
+            for saved, indices in self._resume.head_indices.items() if self._resume else ():
+                if names & indices.keys() and self._has_own_form():
+                    return saved
         stored = key if role is None else contents.key_of(role)
         # What was saved under another live object's key is that object's.
         is_taken = self._resume and role != "optimizer" and stored in inventory.objects
@@ -302,17 +334,17 @@ class Restoration(ABC, Generic[AnyInventory]):
             raise
 
     def _apply(self) -> dict[str, Any]:
-        # An optimizer may copy from its parameters, so they come first.
+        # A sampler may still refuse its state, and an optimizer may copy from its parameters.
+        for key in self._keys:
+            if key not in self._matches and key not in self._inventory.optimizers:
+                self._load_state_dict(self._inventory.objects[key], self._state_for(key))
         for key, found in self._matches.items():
             self._load_module(key, found)
         with Reader() as reader:
-            for key in filter(self._has_parameter, self._inventory.parameters):
-                self._trees.read_into(
-                    self._contents.state[key], self._inventory.parameters[key], reader
-                )
-            for key in self._keys:
-                if key not in self._matches:
-                    self._load_object(key)
+            for path, stored in self._parameters.items():
+                self._trees.read_into(stored, self._inventory.parameters[path], reader)
+            for key in self._pairs:
+                self._load_optimizer(key, OptimizerState(self._state_for(key)))
             for pair in self._heads:
                 self._load_head(pair, reader)
         if self._resume is None:
@@ -321,14 +353,9 @@ class Restoration(ABC, Generic[AnyInventory]):
         state = self._contents.state
         return {key: self._trees.materialise(state[key]) for key in self._resume.plain_keys}
 
-    def _load_object(self, key: str) -> None:
-        live, stored_key = self._inventory.objects[key], self._keys[key]
-        name = f"{stored_key} in {self._source.location}"
-        state = self._trees.materialise(self._contents.state[stored_key], name)
-        if key not in self._inventory.optimizers:
-            self._load_state_dict(live, state)
-        elif key in self._pairs:
-            self._load_optimizer(key, OptimizerState(state))
+    def _state_for(self, key: str) -> Any:
+        name = f"{self._keys[key]} in {self._source.location}"
+        return self._trees.materialise(self._contents.state[self._keys[key]], name)
 
     def _load_head(self, pair: HeadPair, reader: Reader) -> None:
         inventory, trees = self._inventory, self._trees
@@ -344,7 +371,7 @@ class Restoration(ABC, Generic[AnyInventory]):
         if (key := inventory.optimizer_of(live)) is None:
             return
         optimizer = inventory.optimizers[key]
-        if key not in self._pairs and not self._is_portable(optimizer):
+        if key not in self._pairs and not isinstance(optimizer, self._portable):
             return
         self._load_rows(optimizer, pair, rows, reader)
         if self._resume and not self._has_own_form():

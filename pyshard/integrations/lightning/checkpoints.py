@@ -168,7 +168,8 @@ class SavedFolder:
             heads = {source.head_name: next(iter(heads.values()))}
         places = {id(head.weight): indices.get(name) for name, head in heads.items()}
         stored = OptimizerState(state)
-        pairs, losses = pair_up(parameters_of(optimizer), stored, places, indices.values())
+        parameters = parameters_of(optimizer)
+        pairs, losses = pair_up(parameters, stored, stored.parameters, places, indices.values())
         if losses or not optimizer_state.is_same_kind(optimizer, stored):
             raise CheckpointError(
                 f"The {key} in {source.location} is of another kind than this "

@@ -51,11 +51,7 @@ class PaddleInventory(Inventory):
         return [member.parameter for member in optimizer_state.members(optimizer)]
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        names: dict[int, str] = {}
-        for key, layer in (self.heads | self.modules).items():
-            for name, parameter in layer.named_parameters():
-                names.setdefault(id(parameter), f"{key}.{name}")
-        return optimizer_state.in_torch_form(optimizer, names)
+        return optimizer_state.in_torch_form(optimizer, self.parameter_names(optimizer))
 
     def optimizer_entry(self, optimizer: Optimizer, parameter: Tensor) -> Mapping[str, Any]:
         return optimizer_state.entry_of(optimizer, optimizer_state.member_of(optimizer, parameter))

@@ -31,6 +31,8 @@ def _load_into(layer: nn.Layer, values: Mapping[str, Any]) -> None:
 
 
 class _PaddleRestoration(Restoration[PaddleInventory]):
+    _portable = optimizer_state.PORTABLE
+
     def _has_own_form(self) -> bool:
         return self._resume is not None and self._contents.framework == "paddle"
 
@@ -86,9 +88,6 @@ class _PaddleRestoration(Restoration[PaddleInventory]):
 
     def _load_optimizer(self, key: str, stored: OptimizerState) -> None:
         optimizer_state.load_shared(self._inventory.optimizers[key], key, stored, self._pairs[key])
-
-    def _is_portable(self, optimizer: Any) -> bool:
-        return isinstance(optimizer, optimizer_state.PORTABLE)
 
     def _load_rows(self, optimizer: Any, pair: HeadPair, rows: range, reader: Reader) -> None:
         optimizer_state.load_rows(optimizer, pair.live.weight, pair.stored, rows, reader)

@@ -1,7 +1,7 @@
 """The state of Paddle's optimizers in torch's form, which is the form that checkpoints hold."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -84,13 +84,13 @@ def entry_of(optimizer: Optimizer, member: Member) -> dict[str, Any]:
     return entry
 
 
-def in_torch_form(optimizer: Optimizer, names: Mapping[int, str]) -> dict[str, Any]:
-    """Neighbours with the same settings form a group. `names` are by a parameter's `id`."""
+def in_torch_form(optimizer: Optimizer, names: Sequence[str]) -> dict[str, Any]:
+    """Neighbours with the same settings form a group. `names` are the parameters', in order."""
     everyone = list(enumerate(members(optimizer)))
     entries = {index: entry for index, member in everyone if (entry := entry_of(optimizer, member))}
     groups = []
     for settings, run in groupby(everyone, lambda pair: _settings(optimizer, pair[1])):
-        own = {i: names.get(id(member.parameter), member.parameter.name) for i, member in run}
+        own = {i: names[i] or member.parameter.name for i, member in run}
         groups.append(settings | {"params": list(own), "param_names": list(own.values())})
     scheduler = private_api.paddle_scheduler(optimizer)
     rate = {_SCHEDULER: scheduler.state_dict()} if scheduler else {_RATE: optimizer.get_lr()}

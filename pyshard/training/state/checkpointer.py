@@ -220,21 +220,24 @@ class Checkpointer:
 
         Args:
             rewind: Remove the run's later steps once training goes on. While they are there, a job
-                that has loaded an earlier step cannot save.
+                that has loaded an earlier step cannot save. It is refused for the step that the run
+                was last rewound to, so that a requeued job does not undo its own work.
         """
         self._require_open()
         self._meet("load")
         self.wait()
         number = None if step is None else self._agreed(step)
         load = partial(load_training_state, state=state, group=self._ranks.group, strict=strict)
-        self._parent, self._damaged, self._rewinds, self._is_writing = None, set(), rewind, False
         while True:
             committed = self._ranks.on_first(lambda: steps.committed(self._root))
             try:
-                return self._load(load, number, committed)
+                values, self._parent, self._damaged = self._load(load, number, committed)
             except (BadFileError, ChangedError, NotFoundError):
                 if not self._has_moved_on(committed):
                     raise
+            else:
+                self._rewinds, self._is_writing = rewind, False
+                return values
 
     def _has_moved_on(self, committed: list[int]) -> bool:
         """Whether the run's writer has saved again, and so may have removed what was being read."""
@@ -242,7 +245,8 @@ class Checkpointer:
 
     def _load(
         self, load: Callable[..., _Values], step: int | None, committed: list[int]
-    ) -> _Values:
+    ) -> tuple[_Values, int | None, set[int]]:
+        """The plain values, the step that they are from, and the later steps that are damaged."""
         root = self._root
         present = self._ranks.on_first(lambda: steps.present(root))
         if step not in (None, *present):
@@ -251,24 +255,18 @@ class Checkpointer:
         if not present:
             if committed:
                 raise ChangedError(f"The steps in {root} were removed while they were being read.")
-            return load(root, missing_ok=True)
+            return load(root, missing_ok=True), None, set()
         if step is None:
             self._ranks.on_first(lambda: steps.require_one_run(root, present))
         *newer, oldest = reversed(present) if step is None else [step]
-        for number in newer:
+        for index, number in enumerate(newer):
             try:
-                return self._load_step(load, number)
+                return load(steps.folder_of(root, number)), number, set(newer[:index])
             except BadFileError as error:
                 if self._has_moved_on(committed):
                     raise
-                self._damaged.add(number)
                 warn(f"Step {number} is damaged, so an earlier one is loaded over it. {error}")
-        return self._load_step(load, oldest)
-
-    def _load_step(self, load: Callable[..., _Values], step: int) -> _Values:
-        values = load(steps.folder_of(self._root, step))
-        self._parent = step
-        return values
+        return load(steps.folder_of(root, oldest)), oldest, set(newer)
 
     def should_stop(self) -> bool:
         """Whether SIGTERM has reached any rank. Call it once a step: all get the same answer."""

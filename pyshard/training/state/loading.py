@@ -20,6 +20,8 @@ from pyshard.training.state.inventory import TorchInventory
 
 
 class _TorchRestoration(Restoration[TorchInventory]):
+    _portable = optimizer_state.PORTABLE
+
     def __init__(self, source: Opened, inventory: TorchInventory, options: Options) -> None:
         losses: list[str] = []
         if inventory.roles["model"] and translating.is_needed(source.contents, options.key):
@@ -55,9 +57,6 @@ class _TorchRestoration(Restoration[TorchInventory]):
 
     def _load_optimizer(self, key: str, stored: OptimizerState) -> None:
         optimizer_state.load_shared(self._inventory.optimizers[key], stored, self._pairs[key])
-
-    def _is_portable(self, optimizer: Any) -> bool:
-        return isinstance(optimizer, optimizer_state.PORTABLE)
 
     def _load_rows(self, optimizer: Any, pair: HeadPair, rows: range, reader: Reader) -> None:
         optimizer_state.load_rows(optimizer, pair.live.weight, pair.stored, rows, reader)

@@ -8,12 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from pyshard.checkpoint.contents import Head
-from pyshard.checkpoint.optimizer_state import (
-    Group,
-    OptimizerState,
-    is_optimizer,
-    torch_name,
-)
+from pyshard.checkpoint.optimizer_state import Group, OptimizerState, is_optimizer, torch_name
 from pyshard.checkpoint.streaming.lazy import Slice
 from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.checkpoint.streaming.tensors import read_into
@@ -28,7 +23,6 @@ from pyshard.training.state.inventory import parameters_of
 _LOCAL_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 # torch's optimizers do not record their class, but these settings tell them apart.
 _TELLING_SETTINGS = {"dampening", "betas", "amsgrad", "alpha", "lr_decay", "rho", "etas", "d"}
-# These take a head's state from any trainer. Others need one of their own kind.
 PORTABLE = torch.optim.SGD | torch.optim.Adam | torch.optim.AdamW
 
 

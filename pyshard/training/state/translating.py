@@ -83,7 +83,7 @@ def _within_our_save(saved: Contents, run: Contents, inventory: TorchInventory) 
     indices = {
         name: head.parameter for name, head in run.heads.items() if head.parameter is not None
     }
-    record = replace(record, head_indices=dict.fromkeys(inventory.optimizers, indices))
+    record = replace(record, head_indices=dict.fromkeys(inventory.optimizers, indices), names={})
     leftovers = replace(saved.leftovers, record=record)
     return replace(run, state=state, roles=saved.roles, leftovers=leftovers)
 

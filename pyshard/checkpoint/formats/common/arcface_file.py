@@ -6,9 +6,7 @@ from typing import Any
 
 from pyshard.checkpoint import containers
 from pyshard.checkpoint.containers import torch_file
-from pyshard.checkpoint.contents import (
-    Head,
-)
+from pyshard.checkpoint.contents import Head
 from pyshard.checkpoint.formats.common import head_places, keys, shards
 from pyshard.checkpoint.formats.common.folder import Folder
 from pyshard.checkpoint.formats.common.format import ReadOptions

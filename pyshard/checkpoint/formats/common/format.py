@@ -47,6 +47,7 @@ class WriteOptions:
     source: str
     provenance: Sequence[Any] = ()
     gpus_per_node: int | None = None
+    strict: bool = True
     # For a Checkpointer's step: which run it is of, and which step it went on from.
     run: Mapping[str, Any] | None = None
 

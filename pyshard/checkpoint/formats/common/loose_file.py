@@ -4,12 +4,10 @@ import re
 from typing import Any
 
 from pyshard.checkpoint import containers
-from pyshard.checkpoint.containers.paddle_file import unwrap
 from pyshard.checkpoint.contents import STANDARD_TENSORS, STATISTICS, is_extra
 from pyshard.checkpoint.formats.common import keys
 from pyshard.checkpoint.optimizer_state import our_name
-from pyshard.checkpoint.streaming.lazy import LazyArray
-from pyshard.checkpoint.streaming.source import MAX_NODES, LimitError, SourceFile
+from pyshard.checkpoint.streaming.source import SourceFile
 from pyshard.errors import ambiguous, listed
 
 # What may lie beside the centres, by the end of its name.
@@ -19,33 +17,11 @@ _BESIDE |= {"weight_exp_avg": "exp_avg", "weight_exp_avg_sq": "exp_avg_sq"}
 _IN_OPTIMIZER = re.compile(r"((?:.*\.)?state\.\d+)\.(\w+)")
 
 
-def _arrays(file: SourceFile, tree: Any) -> dict[str, LazyArray]:
-    """By dotted path."""
-    arrays = {}
-    count = 0
-
-    def visit(node: Any, path: str) -> None:
-        nonlocal count
-        count += 1
-        if count > MAX_NODES:
-            raise LimitError(f"it is beyond the limit of {MAX_NODES} entries")
-        if (array := unwrap(node)) is not None:
-            arrays[path] = array
-        elif isinstance(node, dict | list):
-            children = node.items() if isinstance(node, dict) else enumerate(node)
-            for key, child in children:
-                visit(child, f"{path}.{key}" if path else str(key))
-
-    with file.parsing("a file of tensors"):
-        visit(tree, "")
-    return arrays
-
-
 class LooseFile:
     def __init__(self, file: SourceFile) -> None:
         self.file = file
         self.tree = containers.load(file)
-        self.arrays = _arrays(file, self.tree)
+        self.arrays = {keys.dotted(path): array for path, array in keys.arrays(self.tree).items()}
 
     def _obvious_key(self) -> str | None:
         """That of the centres, if they need no option."""

@@ -5,12 +5,7 @@ from typing import Any
 
 from pyshard.checkpoint.containers.paddle_file import NAME_TABLE, dynamic, unwrap
 from pyshard.checkpoint.formats.common import fused, plsc_files, plsc_schedules
-from pyshard.checkpoint.optimizer_state import (
-    Entry,
-    Group,
-    OptimizerState,
-    step_count,
-)
+from pyshard.checkpoint.optimizer_state import Entry, Group, OptimizerState, step_count
 from pyshard.checkpoint.run import ADAM_MOMENTS, AFRESH, ONE_GROUP, Run, Tensors
 
 _MASTER = plsc_files.PLSC_NAMES["master_weight"]
