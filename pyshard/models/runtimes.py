@@ -1,7 +1,8 @@
 """Opens an ONNX or OpenVINO file on the CPU, to check or score it. Neither needs torch."""
 
+import os
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -56,9 +57,16 @@ def _run_openvino(compiled: Any, batch: NDArray[Any]) -> Any:
     return list(compiled(batch).to_tuple())
 
 
-def _load_openvino(path: Path) -> Graph:
+@cache
+def _core_of(process: int) -> Any:
+    """Each Core sets a signal stack. If two ended out of order, the next signal would crash."""
     core = require("openvino", "Running an OpenVINO model").Core()
     core.set_property({"ENABLE_MMAP": False})  # An export's next route may replace the file.
+    return core
+
+
+def _load_openvino(path: Path) -> Graph:
+    core = _core_of(os.getpid())  # An inherited one has lost its threads.
     model = core.read_model(path)
     # Left to itself it computes in bfloat16 where it can, which hides errors and varies by machine.
     compiled = core.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})

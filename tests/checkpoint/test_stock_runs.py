@@ -141,8 +141,10 @@ def test_plsc_23_keeps_the_scheduler_file_that_it_resumes_from(run, tmp_path):
 
 def test_plsc_23_is_told_that_its_momentum_cannot_be_fused(run, tmp_path):
     folder, expected = run("plsc23_3")
-    with pytest.warns(PyshardWarning, match="the head's momentum starts again from zero"):
+    with pytest.raises(PyshardError, match=r"starts again from zero.*strict=False"):
         convert(folder, tmp_path / "new", world_size=1)
+    with pytest.warns(PyshardWarning, match="the head's momentum starts again from zero"):
+        convert(folder, tmp_path / "new", world_size=1, strict=False)
     assert_equal(tensors(tmp_path / "new"), expected | {"momentum": np.zeros((CLASSES, 8))})
 
 

@@ -3,6 +3,8 @@ import gc
 import json
 import logging
 import os
+import subprocess
+import sys
 import weakref
 
 import numpy as np
@@ -293,3 +295,17 @@ def test_bad_arguments_are_refused_before_any_conversion(tmp_path, monkeypatch, 
     with pytest.raises(PyshardError, match=message):
         export(**arguments | {"model": arguments["model"]()})
     assert sorted(os.listdir()) == present
+
+
+def test_a_signal_is_still_handled_after_several_models_have_been_open(tmp_path):
+    export(Tiny(), tmp_path / "net.xml", IMAGES)
+    code = """
+import pathlib, signal
+from pyshard.models.runtimes import LOADERS
+first, second = (LOADERS[".xml"](pathlib.Path("net.xml")) for _ in range(2))
+del first, second
+signal.signal(signal.SIGTERM, lambda *_: print("handled"))
+signal.raise_signal(signal.SIGTERM)
+"""
+    result = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True)
+    assert (result.returncode, result.stdout) == (0, b"handled\n")

@@ -191,14 +191,14 @@ def layer_for(arrays, is_by_path):
 
 
 @pytest.mark.parametrize("name", ["plsc_paddle2_momentum", "paddle3_dynamic"])
-def test_their_backbones_are_loaded_if_they_fit_and_named_if_not(cases, name):
+def test_their_backbones_are_loaded_if_they_fit_and_refused_if_not(cases, name):
     source = cases[name].open()
     stored, head = source.model_state, PartialFC(source.embedding_size, source.num_classes)
     layer = layer_for(stored, is_by_path=name.startswith("plsc"))
     load(source, {"head": head, "model": layer})
     for parameter, expected in zip(layer.parameters(), stored.values(), strict=True):
         assert_close(parameter, expected, 0)
-    with pytest.warns(PyshardWarning, match="no state that fits 'model'"):
+    with pytest.raises(pyshard.PyshardError, match="no state that fits 'model'"):
         load(source, {"head": head, "model": nn.Linear(2, 2)})
 
 
