@@ -14,7 +14,14 @@ from torch import nn
 from typing_extensions import Self
 
 from pyshard.checkpoint.backbones.select import SeveralFitError
-from pyshard.errors import ArgumentTypeError, ConfigError, UnknownNameError, listed, warn
+from pyshard.errors import (
+    ArgumentTypeError,
+    CheckpointError,
+    ConfigError,
+    UnknownNameError,
+    listed,
+    warn,
+)
 from pyshard.models import iresnet, mbf
 from pyshard.models.loading import load_checkpoint
 from pyshard.models.mobilefacenet import MobileFaceNet
@@ -219,8 +226,12 @@ def _prepare(module: Any, config: ModuleConfig) -> None:
         device = device_of(module)
         streams = capture_streams(device)  # This starts a new run, which keeps its own seeds.
         location = locate(config.load_path, "load_path")
-        with closing(location.store):
-            load_training_state(location, {"head": module}, strict=False)
+        try:
+            with closing(location.store):
+                load_training_state(location, {"head": module})
+        except CheckpointError as error:
+            error.args = (f"{error} A load_path takes no options, but load_training_state does.",)
+            raise
         restore_streams(streams, device)
     elif config.load_path is not None:
         try:

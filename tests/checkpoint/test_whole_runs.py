@@ -155,7 +155,7 @@ def test_plsc_gets_back_the_fused_state_that_it_wrote(full_run, tmp_path):
 @allow(ANY)
 def test_plsc_23_gets_its_own_names_with_each_block_twice(full_run, tmp_path):
     run = full_run("plsc23_r18")
-    convert(run.path, tmp_path / "later", format="plsc")
+    convert(run.path, tmp_path / "later", format="plsc", strict=False)
     assert "layer1.0.prelu._weight" in open_checkpoint(tmp_path / "later").model_state
     convert(tmp_path / "later", tmp_path / "back", format="plsc-2.3")
     old, new = (unpickled(each / "latest.pdparams") for each in (run.path, tmp_path / "back"))
@@ -426,7 +426,9 @@ def test_what_else_changes_about_training_is_said(tmp_path):
         return torch.optim.SGD(groups, lr=0.1, momentum=0.9, nesterov=True)
 
     source = write_arcface_torch(tmp_path / "run", model, nesterov, scaler={"scale": 2.0})
-    said = messages(source, tmp_path / "new", format="plsc")
+    with pytest.raises(PyshardError, match=r"PLSC resets to 1.*strict=False"):
+        messages(source, tmp_path / "new", format="plsc")
+    said = messages(source, tmp_path / "new", format="plsc", strict=False)
     for words in ("PLSC resets to 1", "no Nesterov momentum", "left out: scaler"):
         assert words in said
 

@@ -206,3 +206,11 @@ def test_mobilefacenet_has_its_published_size_and_takes_any_image():
         for input_size in (None, size):
             small = create_module(ModuleConfig("mobilefacenet", params), input_size=input_size)
             assert small(torch.randn(2, 3, *size)).shape == (2, 32)
+
+
+def test_a_heads_load_path_must_fill_it(tmp_path):
+    pyshard.save_training_state(tmp_path, {"head": pyshard.PartialFC(8, 5)})
+    config = ModuleConfig("partial_fc", load_path=tmp_path)
+    refusal = pytest.raises(pyshard.PyshardError, match=r"batch_mean.*load_training_state does")
+    with pytest.warns(pyshard.PyshardWarning, match="margin was"), refusal:
+        create_module(config, 8, 5, margin=pyshard.AdaFace())

@@ -221,3 +221,15 @@ def test_another_trainers_run_must_fill_the_state_too(cases):
     state = {"head": head, "optimizer": optim.SGD([head.weight], momentum=0.9)}
     with pytest.raises(PyshardError, match="no momentum for the head"):
         load_training_state(case.path, state)
+
+
+def test_a_resumed_run_does_not_drop_a_class_buffer_until_that_is_allowed(tmp_path):
+    state = trained()
+    state["head"].register_class_buffer("seen", torch.arange(30))
+    save_training_state(tmp_path, state)
+    with pytest.raises(PyshardError, match=r"left out: seen.*strict=False"):
+        load_training_state(tmp_path, trained())
+    with pytest.warns(PyshardWarning, match="left out: seen"):
+        load_training_state(tmp_path, trained(), strict=False)
+    with pytest.warns(PyshardWarning, match="left out: seen"):
+        load_training_state(tmp_path, {"head": PartialFC(8, 30)})

@@ -153,10 +153,11 @@ def _prefixed(run: Run, prefix: str) -> Run:
 def _for_paddle(run: Run, family: Family, target: WritableFormat, strict: bool) -> Run:
     """Without what the target's optimizer and network have no place for."""
     if family.resets_last_scale and not np.allclose(run.weights[_LAST_SCALE].load(), 1, atol=0.01):
-        warn(
+        loss = (
             "The last BatchNorm has a trained scale, which PLSC resets to 1 as soon as it trains. "
             "The plsc-2.3 and arcface-torch formats keep it."
         )
+        require_allowed([loss], strict)
     if run.settings.get("nesterov") or run.settings.get("dampening"):
         warn(f"The {target.name} format has no Nesterov momentum or dampening, so those are lost.")
     if run.is_adam and "exp_avg" not in (target.tensors or ()):

@@ -288,7 +288,12 @@ class Restoration(ABC, Generic[AnyInventory]):
                 "would start afresh."
             )
         if unused:
-            warn(f"The head has no place for these, which are left out: {listed(unused)}.")
+            loss = f"The head has no place for these, which are left out: {listed(unused)}."
+            # A run that goes on would save without them, and prune the steps that have them.
+            if self._resume and self._inventory.optimizer_of(live) is not None:
+                self._losses.append(loss)
+            else:
+                warn(loss)
         return HeadPair(live, head, name, values)
 
     def _stored_key(self, key: str) -> str | None:
