@@ -46,8 +46,8 @@ class Opened:
     def __init__(self, reading: Reading, options: ReadOptions) -> None:
         self.options = options
         self.location = reading.location
-        self.contents = contents = self._as_declared(reading, options)
-        self.reading = replace(reading, contents=contents)
+        self.contents = self._as_declared(reading, options)
+        self.reading = replace(reading, contents=self.contents)
         # The chosen head, or else all.
         self.heads = self._choose_heads(options.head)
         if options.num_classes is not None:

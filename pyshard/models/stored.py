@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pyshard.checkpoint import containers
-from pyshard.checkpoint.backbones import families, image_input, matching, parts, select, translation
+from pyshard.checkpoint.backbones import families, matching, parts, select, translation
 from pyshard.checkpoint.backbones.image_input import Beside, DeclaredInput
 from pyshard.checkpoint.backbones.matching import Shape
 from pyshard.checkpoint.backbones.names import is_nncf_key
@@ -284,7 +284,7 @@ def _reading(source: Any, choose: _Select, key: str | None, trust: bool) -> Iter
             framework=framework,
             found=selection.found,
             remedy=selection.remedy,
-            input=image_input.declared(content, selection.as_stored, beside),
+            input=DeclaredInput(content, selection.as_stored, beside),
         )
         yield _with_compression(stored, part, is_usual)
 

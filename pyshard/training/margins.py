@@ -75,9 +75,8 @@ class AdaFace(Margin):
         if self.training and len(norms) > 1:
             for running, seen in ((self.batch_mean, norms.mean()), (self.batch_std, norms.std())):
                 running += torch.where(is_finite, self.momentum * (seen - running), 0)
-        quality = (self.h * (norms - self.batch_mean) / (self.batch_std + _ADAFACE_EPSILON)).clamp(
-            -1, 1
-        )
+        spread = self.batch_std + _ADAFACE_EPSILON
+        quality = (self.h * (norms - self.batch_mean) / spread).clamp(-1, 1)
         angles: Tensor = margins.angles_of(cosines, OPERATORS) - self.margin * quality
         angles = angles.clamp(_ADAFACE_EPSILON, math.pi - _ADAFACE_EPSILON)
         return angles.cos() - self.margin * (1 + quality)

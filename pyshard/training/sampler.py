@@ -81,9 +81,7 @@ class ElasticBatchSampler(Sampler[list[int]]):
 
     @property
     def _handed_over(self) -> _Position:
-        count = (
-            self._yielded if self._loader is None else min(self._yielded, self._loader.delivered)
-        )
+        count = min(self._yielded, self._loader.delivered) if self._loader else self._yielded
         return self._start._replace(offset=self._start.offset + count * self.global_batch_size)
 
     @property

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from pyshard.checkpoint.backbones import families
@@ -23,14 +23,36 @@ _COLOURS = re.compile(rb"""\bcolor_space["']?\s*:\s*["']?(RGB|BGR)\b""", re.IGNO
 _MAX_CONFIG_BYTES = 1 << 20
 
 
-@dataclass(frozen=True, kw_only=True)
 class DeclaredInput:
-    # What each ImageInput in the checkpoint keeps under RECORD, by the key of its entry.
-    records: Mapping[str, Any]
-    # "rgb" or "bgr", if a trainer's configuration beside the weights says.
-    order: str | None
-    # Whether the network's family is trained on RGB by some trainers, and on BGR by others.
-    is_trained_both_ways: bool
+    """`source` is an inert tree or a run's Contents, and `weights` its backbone as stored.
+
+    No file is read and no network is recognised until that is asked for.
+    """
+
+    def __init__(
+        self, source: Any, weights: Mapping[str, Any], beside: Beside = lambda _: None
+    ) -> None:
+        if isinstance(source, Contents):
+            source, beside = source.state, source.companions.get
+        entries = source.items() if isinstance(source, dict) else ()
+        # What each ImageInput in the checkpoint keeps under RECORD, by the key of its entry.
+        self.records = {k: v[RECORD] for k, v in entries if isinstance(v, dict) and RECORD in v}
+        self._weights, self._beside = weights, beside
+
+    @cached_property
+    def order(self) -> str | None:
+        """The colour order, "rgb" or "bgr", if a trainer's configuration says."""
+        for name in _CONFIGS:
+            data = self._beside(name)
+            is_readable = data is not None and data.nbytes <= _MAX_CONFIG_BYTES
+            if data and is_readable and (match := _COLOURS.search(data.load().tobytes())):
+                return match[1].decode().lower()
+        return None
+
+    @property
+    def is_trained_both_ways(self) -> bool:
+        """Whether some trainers feed the network's family RGB images, and others BGR."""
+        return any(found.family is families.IR for found in recognise(self._weights))
 
     @property
     def notes(self) -> list[str]:
@@ -43,26 +65,3 @@ class DeclaredInput:
             }
         described = ", ".join(f"{name}={value!r}" for name, value in unusual.items())
         return [f"The backbone's input is not the usual one: {described}."] if unusual else []
-
-
-def _configured_order(beside: Beside) -> str | None:
-    for name in _CONFIGS:
-        data = beside(name)
-        is_readable = data is not None and data.nbytes <= _MAX_CONFIG_BYTES
-        if data and is_readable and (match := _COLOURS.search(data.load().tobytes())):
-            return match[1].decode().lower()
-    return None
-
-
-def declared(
-    source: Any, weights: Mapping[str, Any], beside: Beside = lambda _: None
-) -> DeclaredInput:
-    """`source` is an inert tree or a run's Contents, and `weights` its backbone as stored."""
-    if isinstance(source, Contents):
-        source, beside = source.state, source.companions.get
-    entries = source.items() if isinstance(source, dict) else ()
-    return DeclaredInput(
-        records={k: v[RECORD] for k, v in entries if isinstance(v, dict) and RECORD in v},
-        order=_configured_order(beside),
-        is_trained_both_ways=any(found.family is families.IR for found in recognise(weights)),
-    )

@@ -5,6 +5,7 @@ of the model's names and shapes, or the only network that is recognised. Otherwi
 """
 
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
@@ -211,6 +212,13 @@ def network(source: Any, name: str, key: str | None = None) -> Located | None:
     raise UnknownNetworkError(
         f"The network in {name} is not one that pyshard recognises: those are {KNOWN}.{hint}"
     )
+
+
+def known_network(source: Any) -> Located | None:
+    """As `network`, but None where that would ask or refuse."""
+    with suppress(WeightsError):
+        return network(source, "")
+    return None
 
 
 def network_alone(located: Located) -> Part:

@@ -14,7 +14,7 @@ from pyshard.checkpoint.formats.common.numbered import NUMBER
 from pyshard.checkpoint.formats.common.shards import Shard
 from pyshard.checkpoint.optimizer_state import step_count
 from pyshard.checkpoint.streaming.source import MAX_SHARDS, SourceFile
-from pyshard.errors import CheckpointError, WeightsError, ambiguous, listed
+from pyshard.errors import CheckpointError, ambiguous, listed
 
 EXTENSIONS = (".npy", ".npz", ".pt", ".pth", ".ckpt", ".pdparams", ".safetensors")
 
@@ -63,10 +63,7 @@ def _is_merged(files: Sequence[LooseFile], key: str) -> bool:
 
 def _with_backbone(contents: Contents, file: LooseFile) -> tuple[Contents, set[int]]:
     """With the file's network and counters, if that is recognised. Also its tensors' `id`s."""
-    try:
-        located = select.network(file.tree, file.file.name)
-    except WeightsError:
-        located = None
+    located = select.known_network(file.tree)
     is_dict = isinstance(file.tree, dict)
     if located is None or not is_dict or located.found.family in families.PADDLE_FAMILIES:
         return contents, set()

@@ -171,7 +171,7 @@ class Adaptation:
         if target.is_neutral or is_own:
             return replace(source.with_ranks_alike(), heads=chosen)
         transfer.require_backbone_role(source)
-        input = image_input.declared(source, {})
+        input = image_input.DeclaredInput(source, {})
         # DCP keeps our own record, but no trainer's configuration.
         if input.order or target.roles is not None or source.framework != "torch":
             lost = f"The {target.name} format does not record that, so it will get the usual one."

@@ -46,17 +46,19 @@ def _has_files(folder: Location) -> bool:
     return False
 
 
-def require_one_run(root: Location, steps: Iterable[int]) -> None:
-    """Steps that record no run, as older releases' do, may be of any."""
-    runs = defaultdict(list)
+def require_one_run(root: Location, steps: Iterable[int]) -> dict[int, native.RunRecord]:
+    """Returns the steps' records. A step with none, as an older release's, may be of any run."""
+    records, runs = {}, defaultdict(list)
     for step in steps:
         if record := native.run_of(folder_of(root, step)):
+            records[step] = record
             runs[record.id].append(step)
     if len(runs) > 1:
         raise CheckpointError(
             f"{root} holds the steps of {len(runs)} runs: "
             f"{'; '.join(map(listed, runs.values()))}. Give each run a folder of its own."
         )
+    return records
 
 
 def _is_link(root: Location, step: int) -> bool:
@@ -83,9 +85,7 @@ class Writer:
                 f"{root} holds the steps {listed(sorted(self._known))} of a run that this job has "
                 "not loaded. Call load to go on with that run, or give this one another folder."
             )
-        require_one_run(root, self._known)
-        records = {step: native.run_of(folder_of(root, step)) for step in sorted(self._known)}
-        recorded = {step: record for step, record in records.items() if record}
+        recorded = require_one_run(root, sorted(self._known))
         self._run = next((each.id for each in recorded.values()), None) or native.new_token()
         self._rewound_to = next((x.rewound_to for x in reversed(recorded.values())), None)
         self._damaged |= {step for step in self._known if not _has_manifest(root, step)}
@@ -146,10 +146,9 @@ class Writer:
             if step in self._own:
                 is_unwanted = step < first_kept
             else:
-                is_unwanted = not _has_manifest(root, step) and not _is_link(root, step)
-                is_unwanted = is_unwanted and (
-                    step < saved or not _has_files(folder_of(root, step))
-                )
+                is_leftover = not _has_manifest(root, step) and not _is_link(root, step)
+                folder = folder_of(root, step)
+                is_unwanted = is_leftover and (step < saved or not _has_files(folder))
             if is_unwanted:
                 with suppress(ExistsError):  # It holds something else too, or another job is in it.
                     self._remove(step)

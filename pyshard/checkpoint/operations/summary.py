@@ -7,9 +7,8 @@ from pyshard.checkpoint.backbones import image_input, parts, select
 from pyshard.checkpoint.contents import Head, describe
 from pyshard.checkpoint.opened import Opened
 from pyshard.checkpoint.streaming.source import SourceFile
-from pyshard.errors import WeightsError, probing
+from pyshard.errors import probing
 from pyshard.storage.paths import PathLike, locate
-from pyshard.storage.store import Location
 
 
 def provenance(source: Opened) -> list[str]:
@@ -35,7 +34,7 @@ def summarise(source: Opened) -> dict[str, Any]:
         summary |= heads[source.head_name]
     summary["heads"] = heads
     summary["backbone_tensors"] = len(source.backbone)
-    network, notes = _network(contents, source.location)
+    network, notes = _network(contents)
     summary["network"] = network
     summary["state"] = [str(key) for key in contents.state]
     summary |= contents.counters()
@@ -50,7 +49,7 @@ def summarise_weights(path: PathLike, question: str) -> dict[str, Any] | None:
     location = locate(path, "The source")
     with probing():
         tree = containers.load(SourceFile(location))
-        network, notes = _network(tree, location)
+        network, notes = _network(tree)
         if network is None:
             notes = [
                 f"It may be a backbone alone, of a network that pyshard does not know. {question}"
@@ -60,12 +59,9 @@ def summarise_weights(path: PathLike, question: str) -> dict[str, Any] | None:
     return None
 
 
-def _network(source: Any, location: Location) -> tuple[dict[str, Any] | None, list[str]]:
+def _network(source: Any) -> tuple[dict[str, Any] | None, list[str]]:
     """None unless exactly one is recognised. With notes on it."""
-    try:
-        located = select.network(source, str(location))
-    except WeightsError:
-        located = None
+    located = select.known_network(source)
     if located is None:
         return None, []
     network = located.found.network
@@ -74,7 +70,7 @@ def _network(source: Any, location: Location) -> tuple[dict[str, Any] | None, li
         "embedding_size": network.embedding_size,
         "stored_as": located.found.family.title,
     }
-    return described, image_input.declared(source, located.part.state).notes
+    return described, image_input.DeclaredInput(source, located.part.state).notes
 
 
 def _summarise_head(head: Head) -> dict[str, Any]:

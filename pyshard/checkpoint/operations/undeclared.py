@@ -4,7 +4,6 @@ A length cannot show that a tensor is per class, so it decides only whether to a
 """
 
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 from pyshard.checkpoint.backbones import select
@@ -16,7 +15,7 @@ from pyshard.checkpoint.inert.tree import Global, Instance
 from pyshard.checkpoint.opened import Opened
 from pyshard.checkpoint.operations.snapshot import RNG
 from pyshard.checkpoint.streaming.lazy import LazyArray
-from pyshard.errors import AmbiguousError, WeightsError, listed
+from pyshard.errors import AmbiguousError, listed
 
 Shape = tuple[int, ...]
 _MAX_NAMED = 32
@@ -43,9 +42,8 @@ def _tensors(tree: Any, seen: set[int], *root: Any) -> Iterator[tuple[str, Shape
 
 def _recognised(contents: Contents) -> set[int]:
     """The `id` of each tensor of a network that we know, which has none that is per class."""
-    with suppress(WeightsError):
-        if located := select.network(contents, ""):
-            return {id(located.part.state[key]) for key in located.found.keys.values()}
+    if located := select.known_network(contents):
+        return {id(located.part.state[key]) for key in located.found.keys.values()}
     return set()
 
 

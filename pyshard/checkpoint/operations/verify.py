@@ -199,11 +199,8 @@ def _verify(
     hold(source.reading.files)
     checkpoints = [source]
     if other is not None:
-        checkpoints.append(
-            opened_expecting(
-                other, next(iter(source.heads.values())).num_classes, source.options.per_class
-            )
-        )
+        count = next(iter(source.heads.values())).num_classes
+        checkpoints.append(opened_expecting(other, count, source.options.per_class))
         hold(checkpoints[-1].reading.files)
     pairs = _pair_heads(checkpoints)
     total = 0

@@ -16,6 +16,7 @@ from pyshard.head.shard import shard_of
 from pyshard.head.state import heads
 from pyshard.head.state.trees import Trees
 from pyshard.head.team import Team
+from pyshard.private_api import is_sharded_by_torch
 
 
 class Inventory(ABC):
@@ -158,7 +159,8 @@ class Inventory(ABC):
         states = {key: self.state_of(key) for key in self.objects if key not in self.optimizers}
         checksums = {}
         for path, node in nodes(self.values | states):
-            if self.trees.is_whole_tensor(node) and tuple(node.shape) in shapes:
+            is_whole = self.trees.is_tensor(node) and not is_sharded_by_torch(node)
+            if is_whole and tuple(node.shape) in shapes:
                 checksums[dotted(path)] = zlib.crc32(self.trees.lazy(node).load().tobytes())
         return checksums
 

@@ -55,10 +55,6 @@ class Trees(ABC):
     @abstractmethod
     def is_tensor(self, value: Any) -> bool: ...
 
-    def is_whole_tensor(self, value: Any) -> bool:
-        """Whether it is a tensor that the framework has not split over ranks."""
-        return self.is_tensor(value) and not private_api.is_sharded_by_torch(value)
-
     @abstractmethod
     def lazy(self, tensor: Array) -> LazyArray: ...
 

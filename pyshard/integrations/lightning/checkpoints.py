@@ -82,13 +82,13 @@ def _without(state: dict[str, Any], prefixes: tuple[str, ...]) -> dict[str, Any]
 
 
 def _require_only_live_heads(model: Mapping[str, Any], rest: Any, heads: Heads) -> None:
-    for name, head in heads.items():
-        weight = model.get(f"{name}.weight", head.weight)
-        is_live = weight.data_ptr() == head.weight.data_ptr() or weight.to(head.weight).equal(
-            head.weight
-        )
-        if not is_live or _holds_a_shard(rest):
-            raise own_copy_of_head("A callback or a hook")
+    def is_live(name: str) -> bool:
+        live = heads[name].weight
+        weight = model.get(f"{name}.weight", live)
+        return bool(weight.data_ptr() == live.data_ptr() or weight.to(live).equal(live))
+
+    if heads and (_holds_a_shard(rest) or not all(map(is_live, heads))):
+        raise own_copy_of_head("A callback or a hook")
 
 
 def own_copy_of_head(keeper: str) -> ArgumentError:
