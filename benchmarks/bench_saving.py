@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import pyshard
 from benchmarks.bench_ranks import extra_memory
-from pyshard.checkpoint.formats.native import MANIFEST
+from pyshard.checkpoint.formats.pyshard_format import MANIFEST
 from pyshard.checkpoint.operations import steps
 from pyshard.storage.paths import locate
 from tests.ranks import run_ranks

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from pyshard import Partition
-from pyshard.checkpoint.containers import torch_file
-from pyshard.checkpoint.inert.tree import StateDict
-from pyshard.checkpoint.streaming.lazy import InMemory
-from pyshard.checkpoint.streaming.reader import Reader
-from pyshard.checkpoint.streaming.sink import Meter, Sink
+from pyshard.checkpoint.io.arrays import InMemory
+from pyshard.checkpoint.io.containers import torch_file
+from pyshard.checkpoint.io.reader import Reader
+from pyshard.checkpoint.io.sink import ProgressMeter, Sink
+from pyshard.checkpoint.io.tree import StateDict
 from pyshard.storage.local.files import LocalDraft
 from pyshard.storage.paths import locate
 
@@ -44,7 +44,7 @@ def write_checkpoint(folder: Path, *, classes: int, width: int) -> None:
     backbone_momentum = [tensor(*parameter.shape) for parameter in backbone.values()]
     folder.mkdir()
     with Reader() as reader:
-        sink = Sink(LocalDraft(folder, locate(folder, "folder")), reader, Meter())
+        sink = Sink(LocalDraft(folder, locate(folder, "folder")), reader, ProgressMeter())
         for rank, count in enumerate(Partition.balanced(classes, RANKS).sizes):
             head = StateDict(weight=tensor(count, width))
             # What torch records for every module. Without it, the head is of the first generation.

@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike, NDArray
 
-from pyshard.partition import Run
+from pyshard.partition import Segment
 
 class View:
     """An array of any framework, with the given axis moved to the front."""
@@ -51,7 +51,7 @@ class Queue:
         """With `openmp`, passes run on the framework's own threads, which are that many."""
 
 def move(
-    sources: Sequence[View], targets: Sequence[View], runs: Sequence[Run], queue: Queue
+    sources: Sequence[View], targets: Sequence[View], runs: Sequence[Segment], queue: Queue
 ) -> None:
     """Copy each run, converting to the targets' dtype."""
 

@@ -4,8 +4,8 @@ from . import integrations as integrations
 from . import models as models
 from . import optim as optim
 from . import paddle as paddle
-from .checkpoint.opened import Checkpoint as Checkpoint
-from .checkpoint.opened import open_checkpoint as open_checkpoint
+from .checkpoint.opening import Checkpoint as Checkpoint
+from .checkpoint.opening import open_checkpoint as open_checkpoint
 from .checkpoint.operations.convert import convert as convert
 from .checkpoint.operations.merge import merge as merge
 from .checkpoint.operations.remap import remap as remap

@@ -117,7 +117,7 @@ def require_no_empty_rank(partition: Partition, user: str) -> Partition:
     return partition
 
 
-class Run(NamedTuple):
+class Segment(NamedTuple):
     """Classes [start, stop) of shard `source` go to shard `target`, from position `offset` on."""
 
     source: int
@@ -127,18 +127,18 @@ class Run(NamedTuple):
     offset: int
 
 
-def locate(source: Partition, start: int, stop: int, target: int = 0) -> Iterator[Run]:
+def locate(source: Partition, start: int, stop: int, target: int = 0) -> Iterator[Segment]:
     """The runs that bring global classes [start, stop) together in one target shard."""
     position = start
     while position < stop:
         rank = source.owner(position)
         classes = source.range(rank)
         end = min(classes.stop, stop)
-        yield Run(rank, position - classes.start, end - classes.start, target, position - start)
+        yield Segment(rank, position - classes.start, end - classes.start, target, position - start)
         position = end
 
 
-def plan(source: Partition, target: Partition) -> list[Run]:
+def plan(source: Partition, target: Partition) -> list[Segment]:
     """The runs, in class order, that turn one partition into the other. None is empty."""
     if source.num_classes != target.num_classes:
         raise ArgumentError(
@@ -158,7 +158,7 @@ def plan(source: Partition, target: Partition) -> list[Run]:
             count = size - start
             if count > wanted - offset:
                 count = wanted - offset
-            runs.append(Run(rank, start, start + count, target_rank, offset))
+            runs.append(Segment(rank, start, start + count, target_rank, offset))
             start += count
             offset += count
     return runs

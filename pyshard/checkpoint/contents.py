@@ -1,19 +1,19 @@
-"""A checkpoint, apart from any format: what readers produce and writers consume."""
+"""What only one trainer's files have, and only its own format can write back."""
 
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from pyshard.checkpoint.inert import tree
-from pyshard.checkpoint.leftovers import Leftovers, Record
+from typing_extensions import Self
+
+from pyshard.checkpoint.io import tree
+from pyshard.checkpoint.io.arrays import LazyArray, Slice
+from pyshard.checkpoint.io.source import Payload, SourceFile
 from pyshard.checkpoint.run import Run
-from pyshard.checkpoint.streaming.lazy import LazyArray, Slice
-from pyshard.checkpoint.streaming.source import Payload, SourceFile
 from pyshard.errors import CheckpointError
 from pyshard.partition import Partition
 from pyshard.storage.store import Location
-
-AnyRecord = TypeVar("AnyRecord", bound=Record)
 
 DEFAULT_HEAD = "head"
 PARAMETERS = ("weight", "master_weight", "bias")
@@ -33,19 +33,85 @@ FACTORS = {
 }
 Convention = frozenset[str]
 
+# The key in `Contents.state` of a list with each rank's random streams.
+RNG = "_rng"
+
+
+class FormatRecord(ABC):
+    """What a format's writer needs to give the files their old form.
+
+    Our own format stores the tree, so its keys are part of that format and may never change.
+    """
+
+    @abstractmethod
+    def to_tree(self) -> Any: ...
+
+    @classmethod
+    @abstractmethod
+    def from_tree(cls, tree: Any) -> Self: ...
+
+
+@dataclass(frozen=True)
+class UndecodedRecord(FormatRecord):
+    """Any format's record during a stay in our own format, which does not look inside it."""
+
+    tree: Any
+
+    def to_tree(self) -> Any:
+        return self.tree
+
+    @classmethod
+    def from_tree(cls, tree: Any) -> Self:
+        return cls(tree)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankState:
+    """One rank's own copy of what every rank stores."""
+
+    # In place of `Contents.state`.
+    state: dict[str, Any] | None = None
+    # In place of each head's buffers, by the head's name.
+    buffers: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PerRankState:
+    # Given a new rank, reads an old one's. Keeping them all would take too much memory.
+    read: Callable[[int], RankState]
+    # What differs between the ranks, in words. Empty if nothing is known to.
+    differences: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class FormatExtras:
+    # The trainer that they belong to. Empty if none can take them back.
+    origin: str
+    record: FormatRecord | None = None
+    # Files that do not depend on the ranks or the classes, as bytes.
+    sidecars: dict[str, LazyArray] = field(default_factory=dict)
+    # Checksummed ranges inside the sidecars.
+    sidecar_payloads: Sequence[Payload] = ()
+    # Unlike the rest, these two do not outlast a stay in our own format.
+    sidecar_trees: dict[str, Any] = field(default_factory=dict)
+    per_rank: PerRankState | None = None
+
+
+AnyRecord = TypeVar("AnyRecord", bound=FormatRecord)
+
 
 def is_extra(tensor: str) -> bool:
     """Whether it is neither a parameter nor the centres' optimizer state."""
     return tensor.startswith((BUFFER, EXTRA))
 
 
-def describe(convention: Convention) -> str:
+def describe_convention(convention: Convention) -> str:
     factors = " and ".join(FACTORS[factor] for factor in sorted(convention))
     return f"multiplied by {factors}" if factors else "as torch keeps it"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Head:
+class StoredHead:
     partition: Partition
     # Whole and classes first, whatever their layout in the files.
     tensors: dict[str, LazyArray]
@@ -80,7 +146,7 @@ class Head:
 
 @dataclass(frozen=True, kw_only=True)
 class Contents:
-    heads: dict[str, Head]
+    heads: dict[str, StoredHead]
     # Whose conventions `state` follows: "torch", "paddle", "mxnet", or "" if there is none.
     framework: str = ""
     # Everything else, as inert trees. The roles "model", "optimizer", "scheduler", "epoch" and
@@ -88,12 +154,12 @@ class Contents:
     state: dict[str, Any] = field(default_factory=dict)
     # Where a role has another key in `state`.
     roles: dict[str, str] = field(default_factory=dict)
-    leftovers: Leftovers | None = None
+    format_extras: FormatExtras | None = None
     # On the way to a Paddle format, in place of both: another trainer's run, in its names.
     run: Run | None = None
 
     @property
-    def head(self) -> Head:
+    def head(self) -> StoredHead:
         (head,) = self.heads.values()
         return head
 
@@ -114,21 +180,21 @@ class Contents:
 
     @property
     def origin(self) -> str:
-        return self.leftovers.origin if self.leftovers else ""
+        return self.format_extras.origin if self.format_extras else ""
 
     @property
-    def companions(self) -> dict[str, LazyArray]:
-        return self.leftovers.companions if self.leftovers else {}
+    def sidecars(self) -> dict[str, LazyArray]:
+        return self.format_extras.sidecars if self.format_extras else {}
 
     @property
     def rank_differences(self) -> str:
-        if self.leftovers is None or self.leftovers.per_rank is None:
+        if self.format_extras is None or self.format_extras.per_rank is None:
             return ""
-        return self.leftovers.per_rank.differences
+        return self.format_extras.per_rank.differences
 
     def record(self, kind: type[AnyRecord]) -> AnyRecord | None:
-        """The record of the leftovers, whose origin must be the format that defines `kind`."""
-        record = self.leftovers.record if self.leftovers else None
+        """The record of the format_extras, whose origin must be the format that defines `kind`."""
+        record = self.format_extras.record if self.format_extras else None
         if record is None or isinstance(record, kind):
             return record
         try:
@@ -140,9 +206,9 @@ class Contents:
 
     def for_rank(self, rank: int) -> "Contents":
         """With that rank's own state and buffers, where the ranks have their own."""
-        if self.leftovers is None or self.leftovers.per_rank is None:
+        if self.format_extras is None or self.format_extras.per_rank is None:
             return self
-        own = self.leftovers.per_rank.read(rank)
+        own = self.format_extras.per_rank.read(rank)
         heads = {}
         for name, head in self.heads.items():
             heads[name] = replace(head, buffers=own.buffers.get(name, head.buffers))
@@ -150,22 +216,22 @@ class Contents:
 
     def with_ranks_alike(self) -> "Contents":
         """Every rank gets `state` and the heads' `buffers`, which are rank 0's."""
-        if self.leftovers is None:
+        if self.format_extras is None:
             return self
-        return replace(self, leftovers=replace(self.leftovers, per_rank=None))
+        return replace(self, format_extras=replace(self.format_extras, per_rank=None))
 
     def payloads(self) -> Iterator[Payload]:
         """The ranges of source files that hold any of it."""
         heads = [(head.tensors, head.buffers) for head in self.heads.values()]
-        record = self.leftovers.record if self.leftovers else None
+        record = self.format_extras.record if self.format_extras else None
         record_tree = record.to_tree() if record else None
-        yield from tree.payloads([heads, self.state, record_tree, self.companions])
-        if self.leftovers:
-            yield from self.leftovers.companion_payloads
+        yield from tree.payloads([heads, self.state, record_tree, self.sidecars])
+        if self.format_extras:
+            yield from self.format_extras.sidecar_payloads
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reading:
+class ReadResult:
     """Contents, with a report of the files that they came from."""
 
     contents: Contents

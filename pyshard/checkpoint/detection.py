@@ -7,14 +7,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from pyshard.checkpoint import formats
-from pyshard.checkpoint.containers.dcp_folder import METADATA
-from pyshard.checkpoint.contents import Reading
-from pyshard.checkpoint.formats.common.folder import Folder
+from pyshard.checkpoint.contents import ReadResult
+from pyshard.checkpoint.formats.common.folder import NUMBER, Folder
 from pyshard.checkpoint.formats.common.format import Format, ReadOptions
-from pyshard.checkpoint.formats.common.numbered import NUMBER
-from pyshard.checkpoint.formats.native import MANIFEST
 from pyshard.checkpoint.formats.plain import EXTENSIONS, PLAIN
-from pyshard.checkpoint.streaming.source import SourceFile
+from pyshard.checkpoint.formats.pyshard_format import MANIFEST
+from pyshard.checkpoint.io.containers.dcp_folder import METADATA
+from pyshard.checkpoint.io.source import SourceFile
 from pyshard.errors import ArgumentError, CheckpointError, PyshardError, ambiguous, listed, warn
 from pyshard.storage.paths import PathLike, locate
 from pyshard.storage.store import Location
@@ -25,7 +24,7 @@ _MAX_HINTS = 100
 STEP = re.compile(r"step-([0-9]{9}|[1-9][0-9]{9,})")
 
 
-class Found(NamedTuple):
+class Candidate(NamedTuple):
     format: Format
     prefix: str
     names: list[str]
@@ -38,15 +37,17 @@ def _formats(only: Format | None) -> list[Format]:
     return [only] if only else [each for each in formats.everything().values() if each.automatic]
 
 
-def _by_name(folder: Folder, only: Format | None = None) -> list[Found]:
+def _by_name(folder: Folder, only: Format | None = None) -> list[Candidate]:
     found = []
     for format in _formats(only):
         for prefix, names in format.detect(folder).items():
-            found.append(Found(format, prefix, names))
+            found.append(Candidate(format, prefix, names))
     return found
 
 
-def _by_content(folder: Folder, only: Format | None = None, name: str | None = None) -> list[Found]:
+def _by_content(
+    folder: Folder, only: Format | None = None, name: str | None = None
+) -> list[Candidate]:
     """Those that `name` is part of. A lone file with no number is looked into only on request."""
     if name is not None:
         names = [name]
@@ -58,16 +59,18 @@ def _by_content(folder: Folder, only: Format | None = None, name: str | None = N
     for format in _formats(only):
         for prefix, members in format.recognise(folder, names).items():
             if name is None or name in members:
-                found.append(Found(format, prefix, members))
+                found.append(Candidate(format, prefix, members))
     return found
 
 
-def survey(folder: Folder, only: Format | None = None) -> list[Found]:
+def list_checkpoints(folder: Folder, only: Format | None = None) -> list[Candidate]:
     """The checkpoints in a folder, whole or not, with the files that replacing one would delete."""
     if found := _by_name(folder, only):
         return found
     recognised = _by_content(folder, only)
-    return [each for each in recognised if each.format.vouches_for(folder, each.prefix, each.names)]
+    return [
+        each for each in recognised if each.format.may_overwrite(folder, each.prefix, each.names)
+    ]
 
 
 def is_absent(location: Location) -> bool:
@@ -83,7 +86,7 @@ def is_absent(location: Location) -> bool:
     return folder.is_mid_commit or not any(name.endswith(EXTENSIONS) for name in folder.names)
 
 
-def read(source: Location | PathLike | Sequence[PathLike], options: ReadOptions) -> Reading:
+def read(source: Location | PathLike | Sequence[PathLike], options: ReadOptions) -> ReadResult:
     if isinstance(source, list | tuple):
         return _read_list(source, options)
     location = locate(source, "The source")
@@ -95,7 +98,7 @@ def read(source: Location | PathLike | Sequence[PathLike], options: ReadOptions)
     return _read_from_member(location, only, options)
 
 
-def _read_list(paths: Sequence[PathLike], options: ReadOptions) -> Reading:
+def _read_list(paths: Sequence[PathLike], options: ReadOptions) -> ReadResult:
     if not paths or options.format not in (None, PLAIN.name):
         raise ArgumentError("A list must name one or more files, and their format is plain.")
     _warn_of_prefix(options, "the files are listed")
@@ -107,7 +110,7 @@ def _may_be_a_fork(options: ReadOptions) -> bool:
     return options.key is None or options.format is not None
 
 
-def _read_folder(location: Location, only: Format | None, options: ReadOptions) -> Reading:
+def _read_folder(location: Location, only: Format | None, options: ReadOptions) -> ReadResult:
     folder = Folder(location)
     found = _by_name(folder, only)
     is_chosen = options.prefix is None or any(each.prefix == options.prefix for each in found)
@@ -126,11 +129,11 @@ def _read_folder(location: Location, only: Format | None, options: ReadOptions) 
     return chosen.format.read(folder, chosen.prefix, options)
 
 
-def _overlaps(candidate: Found, found: Sequence[Found]) -> bool:
+def _overlaps(candidate: Candidate, found: Sequence[Candidate]) -> bool:
     return any(not set(candidate.names).isdisjoint(each.names) for each in found)
 
 
-def _read_from_member(location: Location, only: Format | None, options: ReadOptions) -> Reading:
+def _read_from_member(location: Location, only: Format | None, options: ReadOptions) -> ReadResult:
     """The checkpoint that one file is part of."""
     folder = Folder(location.parent)
     name = location.name
@@ -139,7 +142,9 @@ def _read_from_member(location: Location, only: Format | None, options: ReadOpti
     if not found and _may_be_a_fork(options):
         found = _by_content(folder, only, name)
     if only is PLAIN or (not found and only is None):
-        found = [Found(PLAIN, *each) for each in PLAIN.families_of(folder, name, options).items()]
+        found = [
+            Candidate(PLAIN, *each) for each in PLAIN.families_of(folder, name, options).items()
+        ]
         if not found:
             _warn_of_prefix(options, f"the file {name} is named")
             return PLAIN.read_files([SourceFile(location)], options)
@@ -152,7 +157,7 @@ def _warn_of_prefix(options: ReadOptions, reason: str) -> None:
         warn(f"prefix (--prefix) is ignored, since {reason}.")
 
 
-def _choose(found: list[Found], location: Location, options: ReadOptions) -> Found:
+def _choose(found: list[Candidate], location: Location, options: ReadOptions) -> Candidate:
     if not found:
         kind = f"{options.format} checkpoint" if options.format else "checkpoint that pyshard knows"
         raise CheckpointError(f"{location} holds no {kind}.{_hint(location)}")
@@ -166,7 +171,7 @@ def _choose(found: list[Found], location: Location, options: ReadOptions) -> Fou
     return found[0]
 
 
-def _with_prefix(found: list[Found], prefix: str, location: Location) -> list[Found]:
+def _with_prefix(found: list[Candidate], prefix: str, location: Location) -> list[Candidate]:
     if exact := [each for each in found if each.prefix == prefix]:
         return exact
     # The prefix of plain shards, or of a fork's, is a whole pattern, such as "fc_*.npy".
@@ -179,7 +184,7 @@ def _with_prefix(found: list[Found], prefix: str, location: Location) -> list[Fo
 def _hint(location: Location) -> str:
     with suppress(PyshardError):
         children = [location / name for name in location.folders()[:_MAX_HINTS]]
-        if below := [child for child in children if survey(Folder(child))]:
+        if below := [child for child in children if list_checkpoints(Folder(child))]:
             return f" These folders in it do: {listed(below)}."
         if files := [name for name in location.files() if name.endswith(EXTENSIONS)]:
             return f" Name a file in it to read that, or name an empty folder: {listed(files)}."

@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pyshard.checkpoint.inert.tree import updated
-from pyshard.checkpoint.streaming.lazy import LazyArray
+from pyshard.checkpoint.io.arrays import LazyArray
+from pyshard.checkpoint.io.tree import updated
 
 # How an optimizer refers to a parameter: by index in torch, and by name in DCP and PLSC.
 Parameter = Any

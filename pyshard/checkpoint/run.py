@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from pyshard.checkpoint.streaming.lazy import LazyArray
+from pyshard.checkpoint.io.arrays import LazyArray
 
 Tensors = dict[str, LazyArray]
 ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -77,6 +77,15 @@ class Run:
     def rate(self) -> float | None:
         rate = self.settings.get("lr")
         return rate if isinstance(rate, int | float) else None
+
+    def describe_rate(self) -> str:
+        return "its rate" if self.rate is None else f"the rate {self.rate:g}"
+
+    def with_prefix(self, prefix: str) -> "Run":
+        """Return the run with `prefix` before the name of each weight."""
+        weights = {prefix + name: array for name, array in self.weights.items()}
+        moments = {prefix + name: each for name, each in self.moments.items()}
+        return replace(self, weights=weights, moments=moments)
 
     def for_head(self, settings: dict[str, Any]) -> "Run":
         """With a head's settings. If its rate is another, its schedule is in proportion."""

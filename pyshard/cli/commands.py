@@ -28,7 +28,7 @@ from pyshard.cli.remap import remap
 from pyshard.errors import AmbiguousError
 
 if TYPE_CHECKING:
-    from pyshard.checkpoint.opened import Unopened
+    from pyshard.checkpoint.opening import CheckpointSource
 
 app = typer.Typer(
     help="Reshard, convert and check class-sharded (Partial FC) checkpoints. Export and score "
@@ -60,7 +60,7 @@ def _root(
 @app.command()
 @reads_checkpoint
 def inspect(
-    source: "Unopened",
+    source: "CheckpointSource",
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show what a checkpoint holds. Reads headers only."""
@@ -79,7 +79,9 @@ def inspect(
         display.checkpoint(summary)
 
 
-def _convert(source: "Unopened", dst: str, quiet: bool, events: str | None, **options: Any) -> None:
+def _convert(
+    source: "CheckpointSource", dst: str, quiet: bool, events: str | None, **options: Any
+) -> None:
     with display.events(events), display.writing(dst, quiet) as progress:
         pyshard.convert(source, dst, progress=progress, **options)
     if not quiet:
@@ -91,7 +93,7 @@ def _convert(source: "Unopened", dst: str, quiet: bool, events: str | None, **op
 @app.command()
 @reads_checkpoint
 def reshard(
-    source: "Unopened",
+    source: "CheckpointSource",
     dst: Destination,
     world_size: Annotated[int, Option(min=1, metavar="N", help="Ranks to write for.")],
     momentum_scale: MomentumScale = None,
@@ -118,7 +120,7 @@ def reshard(
 @app.command()
 @reads_checkpoint
 def convert(
-    source: "Unopened",
+    source: "CheckpointSource",
     dst: Destination,
     to: Annotated[str | None, Option(metavar="FORMAT", help=_TARGETS)] = None,
     world_size: WorldSize = None,
@@ -142,7 +144,7 @@ def convert(
 ) -> None:
     """Write a checkpoint in another trainer's format."""
     from pyshard.checkpoint.formats.common.format import ReadOptions
-    from pyshard.checkpoint.opened import Unopened
+    from pyshard.checkpoint.opening import CheckpointSource
 
     if not (to or template):
         raise typer.BadParameter("pass --to, or --template.")
@@ -155,7 +157,7 @@ def convert(
         format=to,
         world_size=world_size,
         dtype=dtype,
-        template=None if template is None else Unopened(template, options),
+        template=None if template is None else CheckpointSource(template, options),
         momentum_scale=momentum_scale,
         gpus_per_node=gpus_per_node,
         strict=strict,
@@ -166,7 +168,7 @@ def convert(
 @app.command()
 @reads_checkpoint
 def merge(
-    source: "Unopened",
+    source: "CheckpointSource",
     out: Annotated[str, Argument(metavar="OUT", help="A .npz, .safetensors or .pt file.")],
     dtype: Dtype = None,
     overwrite: Overwrite = False,
@@ -180,7 +182,7 @@ def merge(
 @app.command()
 @reads_checkpoint
 def verify(
-    source: "Unopened",
+    source: "CheckpointSource",
     other: Annotated[
         str | None,
         Argument(metavar="[OTHER]", help="A checkpoint to compare with."),

@@ -94,11 +94,11 @@ def reads_checkpoint(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def wrapper(src: str, **arguments: Any) -> None:
         from pyshard.checkpoint.formats.common.format import ReadOptions
-        from pyshard.checkpoint.opened import Unopened
+        from pyshard.checkpoint.opening import CheckpointSource
 
         given = {name: arguments.pop(name) for name in _READER}
         options = ReadOptions(**{name: value for name, value in given.items() if value is not None})
-        command(Unopened(src, options), **arguments)
+        command(CheckpointSource(src, options), **arguments)
 
     parameter = functools.partial(inspect.Parameter, kind=inspect.Parameter.POSITIONAL_OR_KEYWORD)
     _, *own = inspect.signature(command).parameters.values()

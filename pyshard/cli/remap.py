@@ -20,14 +20,14 @@ from pyshard.cli.options import (
 from pyshard.errors import ArgumentError
 
 if TYPE_CHECKING:
-    from pyshard.checkpoint.opened import Opened, Unopened
+    from pyshard.checkpoint.opening import CheckpointReader, CheckpointSource
     from pyshard.storage.output import Staging
     from pyshard.storage.store import Location
 
 
 @reads_checkpoint
 def remap(
-    source: "Unopened",
+    source: "CheckpointSource",
     dst: Destination,
     old_names: Annotated[
         str | None, input_file("The identities of the old classes, one a line, in order.")
@@ -147,9 +147,9 @@ def remap(
 
 
 def _read_centres(path: "Location") -> Any:
-    from pyshard.checkpoint import containers
-    from pyshard.checkpoint.streaming.lazy import LazyArray
-    from pyshard.checkpoint.streaming.source import SourceFile
+    from pyshard.checkpoint.io import containers
+    from pyshard.checkpoint.io.arrays import LazyArray
+    from pyshard.checkpoint.io.source import SourceFile
 
     file = SourceFile(path)
     array = containers.load(file)
@@ -159,14 +159,14 @@ def _read_centres(path: "Location") -> Any:
 
 
 def _stage_label_map(
-    path: Path, output: "Location", source: "Opened", overwrite: bool
+    path: Path, output: "Location", source: "CheckpointReader", overwrite: bool
 ) -> "Staging":
     """Check that the label map can be written, before the checkpoint is."""
-    from pyshard.checkpoint.operations.publish import require_apart
+    from pyshard.checkpoint.operations.output import require_apart
     from pyshard.storage.paths import locate
 
     destination = locate(path, "label_map")
-    require_apart(destination, [source.reading], is_folder=False)
+    require_apart(destination, [source.result], is_folder=False)
     if destination.resolved().is_within(output.resolved()) and path.suffix not in (".txt", ".csv"):
         raise ArgumentError(f"{path} could replace part of the new checkpoint. Name a .txt file.")
     if not next(parent for parent in path.resolve().parents if parent.exists()).is_dir():

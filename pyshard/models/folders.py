@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from pyshard.checkpoint import containers, detection
-from pyshard.checkpoint.containers import dcp_folder
+from pyshard.checkpoint import detection
 from pyshard.checkpoint.formats.common.folder import Folder
 from pyshard.checkpoint.formats.dcp import DCP
 from pyshard.checkpoint.formats.plain import PLAIN
-from pyshard.checkpoint.opened import Opened, opened
+from pyshard.checkpoint.io import containers
+from pyshard.checkpoint.io.containers import dcp_folder
+from pyshard.checkpoint.opening import CheckpointReader, open_reader
 from pyshard.errors import CheckpointError
 from pyshard.storage.store import Location
 
@@ -20,20 +21,20 @@ def is_dcp_member(location: Location) -> bool:
     return location.name == dcp_folder.METADATA or location.suffix == ".distcp"
 
 
-def in_run(run: Opened) -> Source:
-    if run.reading.format == DCP.name:
+def in_run(run: CheckpointReader) -> Source:
+    if run.format == DCP.name:
         return _in_dcp(Folder(run.location))
-    if run.reading.format == PLAIN.name:
-        return containers.load(run.reading.files[0]), run.contents.framework
+    if run.format == PLAIN.name:
+        return containers.load(run.files[0]), run.contents.framework
     return run.contents, run.contents.framework
 
 
 def in_folder(location: Location) -> Source:
     try:
-        return in_run(opened(location))
+        return in_run(open_reader(location))
     except CheckpointError:
         folder = Folder(location)
-        found = detection.survey(folder)
+        found = detection.list_checkpoints(folder)
         if len(found) != 1:
             raise
         format, prefix, _ = found[0]
@@ -48,4 +49,6 @@ def _in_dcp(folder: Folder) -> Source:
     """With the keys as the user saved them, and with all that might be taken for a head."""
     items = dcp_folder.load(folder.file)
     with folder.file(dcp_folder.METADATA).parsing("a DCP index"):
-        return dcp_folder.nested({item.path: item.whole() for item in items.values()}), "torch"
+        return dcp_folder.unflatten_state(
+            {item.path: item.whole() for item in items.values()}
+        ), "torch"

@@ -7,12 +7,11 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from pyshard.checkpoint.backbones.matching import Match, Shape
-from pyshard.checkpoint.backbones.names import is_nncf_key
-from pyshard.checkpoint.inert import tree
-from pyshard.checkpoint.operations.one_save import Hold, on_one_save
-from pyshard.checkpoint.streaming.lazy import LazyArray
-from pyshard.checkpoint.streaming.reader import Reader
+from pyshard.checkpoint.backbones.matching import Match, Shape, is_nncf_key
+from pyshard.checkpoint.consistency import KeepOpen, read_consistently
+from pyshard.checkpoint.io import tree
+from pyshard.checkpoint.io.arrays import LazyArray
+from pyshard.checkpoint.io.reader import Reader
 from pyshard.errors import ArgumentError, WeightsError, listed, warn
 from pyshard.models.modules import freeze, heads_in, is_quantized, summary, unwrapped
 from pyshard.models.stored import Stored, reading
@@ -184,11 +183,11 @@ def load_checkpoint(
         )
     place = _placement(map_location)
 
-    def attempt(_: Hold) -> tuple[Any, dict[str, Any] | None]:
+    def attempt(_: KeepOpen) -> tuple[Any, dict[str, Any] | None]:
         with reading(filename, model, key=key, trust=trust) as stored:
             fill(model, _chosen(model, stored, weights, strict), stored, strict)
             if not stored.is_compressed:
                 return None, None
             return plain_compression(stored.compression), _placed_state(stored, place)
 
-    return on_one_save([filename], attempt)
+    return read_consistently([filename], attempt)

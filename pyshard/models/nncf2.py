@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from pyshard.checkpoint.backbones.names import is_nncf_key, plain_names
-from pyshard.checkpoint.streaming.lazy import InMemory, LazyArray
+from pyshard.checkpoint.backbones.matching import is_nncf_key, plain_names
+from pyshard.checkpoint.io.arrays import InMemory, LazyArray
 from pyshard.errors import WeightsError, listed
 from pyshard.models.loading import float_part
 from pyshard.private_api import NNCF_HOOKS, record_nncf_calls

@@ -6,10 +6,10 @@ import torch
 from torch import nn
 
 from pyshard.checkpoint.backbones import networks
-from pyshard.checkpoint.backbones.names import is_nncf_key
-from pyshard.checkpoint.backbones.recognition import Found
+from pyshard.checkpoint.backbones.matching import is_nncf_key
+from pyshard.checkpoint.backbones.recognition import Recognition
 from pyshard.checkpoint.backbones.select import UnknownNetworkError
-from pyshard.checkpoint.operations.one_save import Hold, on_one_save
+from pyshard.checkpoint.consistency import KeepOpen, read_consistently
 from pyshard.errors import warn
 from pyshard.models.iresnet import IResNet
 from pyshard.models.loading import fill, float_part
@@ -17,7 +17,7 @@ from pyshard.models.mbf import Mbf
 from pyshard.models.stored import reading_network
 
 
-def build(found: Found) -> nn.Module:
+def build(found: Recognition) -> nn.Module:
     """The network, with no values yet: it is ready to be filled."""
     network = found.network
     model: nn.Module
@@ -47,7 +47,7 @@ def load_backbone(src: Any, *, key: str | None = None, trust: bool = False) -> n
         trust: Also read TorchScript and pickled modules, which can run any code.
     """
 
-    def attempt(_: Hold) -> nn.Module:
+    def attempt(_: KeepOpen) -> nn.Module:
         with reading_network(src, key=key, trust=trust) as (stored, found):
             if any(map(is_nncf_key, stored.state)):
                 warn(
@@ -61,7 +61,7 @@ def load_backbone(src: Any, *, key: str | None = None, trust: bool = False) -> n
             return model
 
     try:
-        return on_one_save([src], attempt)
+        return read_consistently([src], attempt)
     except UnknownNetworkError as error:
         error.args = (f"{error} Build the model yourself, and fill it with load_checkpoint.",)
         raise

@@ -5,9 +5,9 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from pyshard.checkpoint.containers import numpy_file, safetensors_file
-from pyshard.checkpoint.streaming.sink import Meter, Save, filling
-from pyshard.checkpoint.streaming.tensors import lazy
+from pyshard.checkpoint.io.containers import numpy_file, safetensors_file
+from pyshard.checkpoint.io.sink import ProgressMeter, Save, staged_output
+from pyshard.checkpoint.io.torch_tensors import lazy_array
 from pyshard.errors import ArgumentError, StorageError, storage_errors
 from pyshard.models.modules import is_quantized, summary
 from pyshard.storage.local.staging import FileStaging
@@ -38,8 +38,8 @@ def _write(module: nn.Module, path: Path) -> None:
                 f"{path} can hold only tensors, but {type(module).__name__} has quantizers or "
                 "other state as well. Give it a save_path that ends in .pt."
             )
-        arrays = {key: lazy(tensor) for key, tensor in state.items()}
-        with filling(staging, Meter()) as sink:
+        arrays = {key: lazy_array(tensor) for key, tensor in state.items()}
+        with staged_output(staging, ProgressMeter()) as sink:
             sink.save(staging.name, arrays, _FLAT[path.suffix])
         return
     with staging as draft, storage_errors("write", path):

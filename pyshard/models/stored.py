@@ -9,25 +9,22 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pyshard.checkpoint import containers
 from pyshard.checkpoint.backbones import families, matching, parts, select, translation
 from pyshard.checkpoint.backbones.image_input import Beside, DeclaredInput
-from pyshard.checkpoint.backbones.matching import Shape
-from pyshard.checkpoint.backbones.names import is_nncf_key
+from pyshard.checkpoint.backbones.matching import Shape, is_nncf_key
 from pyshard.checkpoint.backbones.parts import ENVELOPES, Part
-from pyshard.checkpoint.backbones.recognition import Found
-from pyshard.checkpoint.backbones.select import Located, UnknownNetworkError
-from pyshard.checkpoint.containers import torch_file
-from pyshard.checkpoint.containers.paddle_file import NAME_TABLE
+from pyshard.checkpoint.backbones.recognition import Recognition
+from pyshard.checkpoint.backbones.select import StoredNetwork, UnknownNetworkError
+from pyshard.checkpoint.consistency import hold_open
 from pyshard.checkpoint.contents import Contents
-from pyshard.checkpoint.inert import tree
-from pyshard.checkpoint.opened import Checkpoint, opened
-from pyshard.checkpoint.operations.one_save import hold_open
+from pyshard.checkpoint.io import containers, tree
+from pyshard.checkpoint.io.arrays import LazyArray, bytes_of
+from pyshard.checkpoint.io.containers import torch_file
+from pyshard.checkpoint.io.containers.paddle_file import NAME_TABLE
+from pyshard.checkpoint.io.source import SourceFile
+from pyshard.checkpoint.io.torch_tensors import lazy_array
+from pyshard.checkpoint.opening import Checkpoint, open_reader
 from pyshard.checkpoint.run import Run
-from pyshard.checkpoint.streaming.lazy import LazyArray
-from pyshard.checkpoint.streaming.source import SourceFile
-from pyshard.checkpoint.streaming.stored import bytes_of
-from pyshard.checkpoint.streaming.tensors import lazy
 from pyshard.errors import CheckpointError, WeightsError, listed, probing
 from pyshard.models import folders
 from pyshard.models.modules import summary
@@ -48,7 +45,7 @@ class _Selection(NamedTuple):
     # The state dict that it came from, before any translation.
     as_stored: dict[str, Any]
     # The network, if it was recognised. The part then has arcface_torch's names.
-    found: Found | None = None
+    found: Recognition | None = None
     # A sentence for the error, if the part does not fit.
     remedy: str = ""
 
@@ -70,7 +67,7 @@ class Stored:
     compression: Any = None
     framework: str = "torch"
     # The network, if it was recognised.
-    found: Found | None = None
+    found: Recognition | None = None
     # A sentence for the error, if the weights do not fit.
     remedy: str = ""
     input: DeclaredInput
@@ -128,17 +125,17 @@ def _with_compression(stored: Stored, part: Part, is_usual: bool) -> Stored:
     return replace(stored, compression=config)
 
 
-def _as_torch(located: Located) -> _Selection:
+def _as_torch(located: StoredNetwork) -> _Selection:
     """The network alone, under arcface_torch's names."""
     part, found = located
-    if found.family in families.OWN_NAMES:
+    if found.family in families.ARCFACE_TORCH_FAMILIES:
         return _Selection(select.network_alone(located), part.state, found)
     weights = translation.to_torch(Run(weights=part.state), found).weights
     return _Selection(replace(part, state=tree.StateDict(weights)), part.state, found)
 
 
 def _network(key: str | None, source: Any, name: str, framework: str) -> _Selection | None:
-    located = select.network(source, name, key)
+    located = select.find_network(source, name, key)
     return None if located is None else _as_torch(located)
 
 
@@ -147,13 +144,13 @@ def _translated(
 ) -> _Selection | None:
     """None unless the stored network is recognised, and the model has arcface_torch's names."""
     try:
-        located = select.network(source, name, key)
+        located = select.find_network(source, name, key)
     except UnknownNetworkError:
         return None
-    if located is None or located.found.family in families.OWN_NAMES:
+    if located is None or located.found.family in families.ARCFACE_TORCH_FAMILIES:
         return None
     selection = _as_torch(located)
-    state = (select.whole(wanted, Part(selection.part.state), name) or selection.part).state
+    state = (select.find_weights(wanted, Part(selection.part.state), name) or selection.part).state
     if not matching.match(wanted, state).has_weights:
         return None
     return selection._replace(part=replace(selection.part, state=state))
@@ -165,15 +162,15 @@ def _for_model(
     """The part that fits whole, as stored or translated. Or else the place that was searched."""
     linears = translation.paddle_linears(source)
     turned = tree.updated(source, linears) if linears else source
-    place = select.scope(turned, name, key, wanted)
-    part = select.whole(wanted, place, name)
+    place = select.search_root(turned, name, key, wanted)
+    part = select.find_weights(wanted, place, name)
     may_differ = part is None or framework == "paddle"
     if may_differ and (translated := _translated(wanted, key, source, name)):
         return translated
-    remedy = "" if part else select.other_parts(wanted, turned, place)
+    remedy = "" if part else select.similar_parts_hint(wanted, turned, place)
     part = part or place
     if not parts.is_state_dict(part.state):
-        if places := remedy or select.state_dicts_in(source):
+        if places := remedy or select.state_dicts_hint(source):
             raise WeightsError(f"Nothing in {name} fits the model. Is it another model's?{places}")
         return None
     if framework == "paddle":
@@ -188,7 +185,7 @@ def _as_lazy(node: Any) -> Any:
         node = node.state_dict()
     if isinstance(node, dict):
         return {key: _as_lazy(value) for key, value in node.items()}
-    return lazy(node) if isinstance(node, torch.Tensor) else node
+    return lazy_array(node) if isinstance(node, torch.Tensor) else node
 
 
 def _run_code(file: SourceFile, is_script: bool) -> Any:
@@ -202,8 +199,8 @@ def _run_code(file: SourceFile, is_script: bool) -> Any:
 
 
 def _has_objects_with_tensors(content: Any) -> bool:
-    objects = [node for node in tree.walk(content) if isinstance(node, tree.Instance)]
-    return any(isinstance(node, LazyArray) for node in tree.walk(objects))
+    objects = [node for node in tree.all_nodes(content) if isinstance(node, tree.Instance)]
+    return any(isinstance(node, LazyArray) for node in tree.all_nodes(objects))
 
 
 def _no_state_dict(content: Any, name: str) -> WeightsError:
@@ -211,7 +208,7 @@ def _no_state_dict(content: Any, name: str) -> WeightsError:
     if isinstance(content, Contents):
         message += " This checkpoint has no backbone. Name the backbone's own file."
     elif isinstance(content, dict) and content:
-        message += f" Its keys are: {listed(key for key, _ in parts.entries(content))}."
+        message += f" Its keys are: {listed(key for key, _ in parts.named_entries(content))}."
     elif isinstance(content, LazyArray):
         message += " It holds one tensor, which has no name."
     elif isinstance(content, list) and any(isinstance(each, LazyArray) for each in content):
@@ -224,7 +221,7 @@ def _is_pickled_model(content: Any, name: str, key: str | None) -> bool:
     if not _has_objects_with_tensors(content):
         return False
     try:
-        node = select.scope(content, name, key).state
+        node = select.search_root(content, name, key).state
     except WeightsError:  # The key may lead into an object.
         return True
     if isinstance(node, dict) and any(isinstance(node.get(k), tree.Instance) for k in ENVELOPES):
@@ -258,8 +255,8 @@ def _files_beside(folder: Location) -> Beside:
 def _reading(source: Any, choose: _Select, key: str | None, trust: bool) -> Iterator[Stored]:
     with ExitStack() as stack:
         if isinstance(source, Checkpoint):
-            name, beside = str(source.path), _files_beside(opened(source).location)
-            content, framework = folders.in_run(opened(source))
+            name, beside = str(source.path), _files_beside(open_reader(source).location)
+            content, framework = folders.in_run(open_reader(source))
         else:
             location = locate(source, "filename")
             stack.enter_context(closing(location.store))
@@ -277,7 +274,7 @@ def _reading(source: Any, choose: _Select, key: str | None, trust: bool) -> Iter
         part = selection.part
         # So that a trainer's next save does not take the files away.
         hold_open(list({payload.file for payload in tree.payloads(part.state)}), stack)
-        is_usual = part.path == select.usual_place(content).path
+        is_usual = part.path == select.default_part(content).path
         stored = Stored(
             name=name if is_usual or not part.key else f"{part.key!r} in {name}",
             state=part.state,
@@ -297,7 +294,9 @@ def reading(
 
 
 @contextmanager
-def reading_network(source: Any, *, key: str | None, trust: bool) -> Iterator[tuple[Stored, Found]]:
+def reading_network(
+    source: Any, *, key: str | None, trust: bool
+) -> Iterator[tuple[Stored, Recognition]]:
     """As `reading`, for the one network in `source` that we recognise."""
     with _reading(source, partial(_network, key), key, trust) as stored:
         assert stored.found is not None

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from pyshard.errors import ArgumentError, ArgumentTypeError, OutOfRangeError, integer
-from pyshard.partition import Partition, Run, plan
+from pyshard.partition import Partition, Segment, plan
 from pyshard.resharding import operands
 from pyshard.resharding.frameworks import CPU, JAX, TORCH
 from pyshard.resharding.frameworks.jax_arrays import Recipe
@@ -41,7 +41,7 @@ def sliced_concat(pieces: Iterable[tuple[Any, int, int]], *, axis: int = 0, out:
             raise OutOfRangeError(
                 f"The range [{start}, {stop}) of piece {i} does not fit its length of {length}."
             )
-        runs.append(Run(i, start, stop, 0, total))
+        runs.append(Segment(i, start, stop, 0, total))
         total += stop - start
 
     wanted = Wanted(sizes=[total], axis=sources.axis, dtype=sources.dtype)
@@ -125,7 +125,7 @@ def reshard_operands(
 
 
 @lru_cache(maxsize=4)
-def _plan(sizes: tuple[int, ...], target: Partition) -> Sequence[Run]:
+def _plan(sizes: tuple[int, ...], target: Partition) -> Sequence[Segment]:
     """The centres and each part of their optimizer state take the same one."""
     return tuple(plan(Partition(sizes), target))
 
@@ -166,7 +166,7 @@ def _placements(sources: Operands, device: Any, count: int) -> list[Any]:
         raise ArgumentError(f"Cannot place results on {device!r}: {error}") from error
 
 
-def _require_no_crossing(sources: Operands, targets: Operands, runs: Sequence[Run]) -> None:
+def _require_no_crossing(sources: Operands, targets: Operands, runs: Sequence[Segment]) -> None:
     for run in runs:
         origin, destination = sources.devices[run.source], targets.devices[run.target]
         if origin != destination:
@@ -176,7 +176,9 @@ def _require_no_crossing(sources: Operands, targets: Operands, runs: Sequence[Ru
             )
 
 
-def _create(sources: Operands, wanted: Wanted, runs: Sequence[Run], likes: list[Any]) -> list[Any]:
+def _create(
+    sources: Operands, wanted: Wanted, runs: Sequence[Segment], likes: list[Any]
+) -> list[Any]:
     """New results, placed by `likes` as in `operands.fresh_outputs`."""
     if sources.framework is JAX and sources.devices[0] != CPU:
         recipe = Recipe(
@@ -192,7 +194,7 @@ def _create(sources: Operands, wanted: Wanted, runs: Sequence[Run], likes: list[
     return sources.framework.finish(targets.arrays, sources.arrays[0])
 
 
-def _fill(sources: Operands, targets: Operands, runs: Sequence[Run]) -> list[Any]:
+def _fill(sources: Operands, targets: Operands, runs: Sequence[Segment]) -> list[Any]:
     move(sources, targets, runs)
     for array in targets.arrays:
         sources.framework.mark_written(array)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from pyshard import _C
 from pyshard.devices import has_kernels
-from pyshard.partition import Run
+from pyshard.partition import Segment
 from pyshard.resharding import twin
 from pyshard.resharding.frameworks import TORCH, UNREACHABLE, Device
 from pyshard.resharding.operands import Operands
@@ -18,12 +18,12 @@ _STAGING_BYTES = 32 << 20
 _CALLING_THREAD = _C.Queue(threads=1)
 
 
-def move(sources: Operands, targets: Operands, runs: Sequence[Run]) -> None:
+def move(sources: Operands, targets: Operands, runs: Sequence[Segment]) -> None:
     if runs and len({*sources.devices, *targets.devices}) == 1:
         _move_within(sources, targets, runs)
         return
     # A kernel stays on its device.
-    local: defaultdict[Device, list[Run]] = defaultdict(list)
+    local: defaultdict[Device, list[Segment]] = defaultdict(list)
     for run in runs:
         device = targets.devices[run.target]
         if sources.devices[run.source] == device:
@@ -40,7 +40,7 @@ def _is_native(targets: Operands, position: int) -> bool:
     return has_kernels(device.kind, device.ordinal) and view.device != UNREACHABLE
 
 
-def _move_within(sources: Operands, targets: Operands, runs: Sequence[Run]) -> None:
+def _move_within(sources: Operands, targets: Operands, runs: Sequence[Segment]) -> None:
     first = runs[0].target
     if _is_native(targets, first):
         queue = sources.framework.queue(targets.views[first].device)
@@ -51,14 +51,14 @@ def _move_within(sources: Operands, targets: Operands, runs: Sequence[Run]) -> N
             twin.move(sources, targets, part)
 
 
-def _move_across(sources: Operands, targets: Operands, run: Run) -> None:
+def _move_across(sources: Operands, targets: Operands, run: Segment) -> None:
     """Only torch's tensors cross devices."""
     move_part = _stage_and_move if _is_native(targets, run.target) else twin.move
     for part in _bounded_parts(sources, run):
         move_part(sources, targets, part)
 
 
-def _stage_and_move(sources: Operands, targets: Operands, run: Run) -> None:
+def _stage_and_move(sources: Operands, targets: Operands, run: Segment) -> None:
     """torch carries the run to the target's device, and the engine puts it in place."""
     count, target = run.stop - run.start, targets.views[run.target]
     piece = sources.arrays[run.source].detach().narrow(sources.axis, run.start, count)
@@ -66,12 +66,12 @@ def _stage_and_move(sources: Operands, targets: Operands, run: Run) -> None:
     _C.move(
         [TORCH.view(staged, sources.axis, sources.labels[run.source])],
         [target],
-        [Run(source=0, start=0, stop=count, target=0, offset=run.offset)],
+        [Segment(source=0, start=0, stop=count, target=0, offset=run.offset)],
         TORCH.queue(target.device),
     )
 
 
-def _bounded_parts(sources: Operands, run: Run) -> Iterator[Run]:
+def _bounded_parts(sources: Operands, run: Segment) -> Iterator[Segment]:
     """`run`, in parts of which a temporary copy is small."""
     source = sources.views[run.source]
     class_bytes = math.prod(source.shape[1:]) * source.itemsize
@@ -97,7 +97,7 @@ def copy_on_all_threads(
 
 def _copy(source: NDArray[Any], target: NDArray[Any], queue: _C.Queue) -> None:
     views = [_C.View.of_numpy(source, 0)], [_C.View.of_numpy(target, 0)]
-    whole = Run(source=0, start=0, stop=len(source), target=0, offset=0)
+    whole = Segment(source=0, start=0, stop=len(source), target=0, offset=0)
     _C.move(*views, [whole], queue)
 
 

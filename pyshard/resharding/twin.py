@@ -5,12 +5,12 @@ It gives the same bits. Only the payload of a NaN that is converted may differ.
 
 from typing import Any
 
-from pyshard.partition import Run
+from pyshard.partition import Segment
 from pyshard.resharding.frameworks import Framework
 from pyshard.resharding.operands import Operands
 
 
-def move(sources: Operands, targets: Operands, run: Run) -> None:
+def move(sources: Operands, targets: Operands, run: Segment) -> None:
     """It may make temporary copies of the whole run, so keep runs short."""
     framework = sources.framework
     source, target = sources.arrays[run.source], targets.arrays[run.target]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pyshard.errors import ArgumentError, ArgumentTypeError
-from pyshard.partition import Partition, Run, plan
+from pyshard.partition import Partition, Segment, plan
 from pyshard.resharding.arrays import sliced_concat
 from pyshard.training.backend import empty
 from pyshard.training.collectives import Message, Ranks
@@ -68,11 +68,11 @@ def _describe(local: Any, source: Any, target: Any, ranks: Ranks) -> str:
     return f"{local.dtype} rows of shape {tuple(local.shape[1:])}, from {source} to {target}"
 
 
-def _room(run: Run, out: Tensor) -> Tensor:
+def _room(run: Segment, out: Tensor) -> Tensor:
     return out[run.offset : run.offset + run.stop - run.start]
 
 
-def _new_shard(local: Tensor, runs: list[Run], target: Partition, rank: int) -> Tensor:
+def _new_shard(local: Tensor, runs: list[Segment], target: Partition, rank: int) -> Tensor:
     """With only the classes that stay on this rank filled in."""
     out = empty((_size(target, rank), *local.shape[1:]), local.dtype, local.device)
     for run in runs:
@@ -81,7 +81,7 @@ def _new_shard(local: Tensor, runs: list[Run], target: Partition, rank: int) -> 
     return out
 
 
-def _move_between_ranks(local: Tensor, out: Tensor, runs: list[Run], ranks: Ranks) -> None:
+def _move_between_ranks(local: Tensor, out: Tensor, runs: list[Segment], ranks: Ranks) -> None:
     row_bytes = math.prod(local.shape[1:]) * local.itemsize
     if not runs or not row_bytes:
         return

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 import pyshard
-from pyshard.checkpoint.inert.tree import Instance
-from pyshard.checkpoint.opened import opened
+from pyshard.checkpoint.io.arrays import LazyArray
+from pyshard.checkpoint.io.tree import Instance
+from pyshard.checkpoint.opening import open_reader
 from pyshard.checkpoint.optimizer_state import OptimizerState
-from pyshard.checkpoint.streaming.lazy import LazyArray
 
 DATA = Path(__file__).parent.parent / "data"
 with tarfile.open(DATA / "checkpoints.tar.xz") as archive:
@@ -98,7 +98,7 @@ def comparable(tree, ancestors=()):
 
 def all_but_the_classes(checkpoint):
     """The backbone, its optimizer state, the scheduler, the counters and the heads' settings."""
-    contents = opened(checkpoint).contents
+    contents = open_reader(checkpoint).contents
     state, heads = dict(contents.state), {}
     for name, head in contents.heads.items():
         step = head.step if head.optimizer_state else None

@@ -7,17 +7,15 @@ from functools import partial
 import numpy as np
 
 from pyshard import convert, merge, remap, verify
-from pyshard.checkpoint import containers
-from pyshard.checkpoint.containers import paddle_file, safetensors_file, torch_file
-from pyshard.checkpoint.formats import native
-from pyshard.checkpoint.formats.common import seal
-from pyshard.checkpoint.inert import json_tree
-from pyshard.checkpoint.inert.tree import Global, Instance, StateDict, rewrite
-from pyshard.checkpoint.opened import opened
+from pyshard.checkpoint.formats import pyshard_format
+from pyshard.checkpoint.io import containers, json_tree
+from pyshard.checkpoint.io.arrays import InMemory, LazyArray
+from pyshard.checkpoint.io.containers import paddle_file, safetensors_file, torch_file
+from pyshard.checkpoint.io.sink import ProgressMeter, staged_output
+from pyshard.checkpoint.io.source import SourceFile
+from pyshard.checkpoint.io.tree import Global, Instance, StateDict, rewrite
+from pyshard.checkpoint.opening import open_reader
 from pyshard.checkpoint.operations.summary import provenance, summarise
-from pyshard.checkpoint.streaming.lazy import InMemory, LazyArray
-from pyshard.checkpoint.streaming.sink import Meter, filling
-from pyshard.checkpoint.streaming.source import SourceFile
 from pyshard.cli import display
 from pyshard.storage.paths import locate
 
@@ -96,7 +94,7 @@ def _load(path):
 
 def _save(path, value, save):
     staging = locate(path, "path").stage_file(overwrite=True)
-    with filling(staging, Meter()) as sink:
+    with staged_output(staging, ProgressMeter()) as sink:
         return sink.save(staging.name, value, save)
 
 
@@ -120,8 +118,8 @@ def edit_our_state(source, folder, change):
     document, arrays = json_tree.encode(parts)
     arrays["$tree"] = InMemory(np.frombuffer(json.dumps(document).encode(), np.uint8))
     assert all(isinstance(array, LazyArray) for array in arrays.values())
-    manifest["state"] |= _save(folder / name, arrays, native._save)
-    (folder / "manifest.json").write_text(json.dumps(seal.sealed(manifest)))
+    manifest["state"] |= _save(folder / name, arrays, pyshard_format._save)
+    (folder / "manifest.json").write_text(json.dumps(pyshard_format._with_checksum(manifest)))
 
 
 def edit_our_manifest(source, folder, change):
@@ -129,14 +127,14 @@ def edit_our_manifest(source, folder, change):
     manifest = json.loads((source / "manifest.json").read_text())
     change(manifest)
     as_json = json.loads(json.dumps(manifest, default=lambda other: [], skipkeys=True))
-    (folder / "manifest.json").write_text(json.dumps(seal.sealed(as_json)))
+    (folder / "manifest.json").write_text(json.dumps(pyshard_format._with_checksum(as_json)))
 
 
 def inspect(checkpoint, out):
-    summary = summarise(opened(checkpoint))
+    summary = summarise(open_reader(checkpoint))
     json.dumps(summary)
     display.checkpoint(summary)
-    display.show(*provenance(opened(checkpoint)), verify(checkpoint))
+    display.show(*provenance(open_reader(checkpoint)), verify(checkpoint))
 
 
 def append(checkpoint, out):

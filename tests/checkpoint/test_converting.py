@@ -10,11 +10,11 @@ from numpy.testing import assert_equal
 
 from benchmarks.runs import write_arcface_torch
 from pyshard import Partition, PyshardError, PyshardWarning, convert, merge, open_checkpoint, verify
-from pyshard.checkpoint import containers
-from pyshard.checkpoint.containers import dcp_folder
 from pyshard.checkpoint.formats.common.folder import Folder
-from pyshard.checkpoint.opened import opened
-from pyshard.checkpoint.streaming.source import SourceFile
+from pyshard.checkpoint.io import containers
+from pyshard.checkpoint.io.containers import dcp_folder
+from pyshard.checkpoint.io.source import SourceFile
+from pyshard.checkpoint.opening import open_reader
 from pyshard.storage.paths import locate
 from tests.checkpoint.cases import (
     DATA,
@@ -80,7 +80,7 @@ def test_resharding_keeps_everything(cases, tmp_path, name, world_size):
     assert verify(case.open(tmp_path / "back"), source).ok
     assert all_but_the_classes(case.open(tmp_path / "back")) == all_but_the_classes(source)
     assert snapshot(tmp_path / "back").keys() == before.keys()
-    for shared in opened(source).contents.companions:  # Paddle's optimizers are among these.
+    for shared in open_reader(source).contents.sidecars:  # Paddle's optimizers are among these.
         assert whole_tree(tmp_path / "back" / shared) == whole_tree(case.path / shared), shared
     assert snapshot(case.path) == before
 

@@ -135,7 +135,7 @@ def test_it_is_refused_within_one_gibibyte(tmp_path, name):
 
 
 def test_a_tensor_of_too_many_chunks_is_told_the_limit(cases, monkeypatch):
-    monkeypatch.setattr("pyshard.checkpoint.containers.dcp_folder.MAX_SHARDS", 1)
+    monkeypatch.setattr("pyshard.checkpoint.io.containers.dcp_folder.MAX_SHARDS", 1)
     with pytest.raises(PyshardError, match=r"more than pyshard reads: .* limit of 1 chunks"):
         open_checkpoint(cases["dcp_bf16_empty_shard"].path)
 
@@ -143,7 +143,7 @@ def test_a_tensor_of_too_many_chunks_is_told_the_limit(cases, monkeypatch):
 def test_arrays_of_protocol_2_and_long_strings_within_the_limit_are_read(tmp_path, monkeypatch):
     weight = np.random.default_rng(0).random((300, 8), np.float32)
     # The array alone would be beyond it.
-    monkeypatch.setattr("pyshard.checkpoint.containers.paddle_file.MAX_HEADER_BYTES", 5000)
+    monkeypatch.setattr("pyshard.checkpoint.io.containers.paddle_file.MAX_HEADER_BYTES", 5000)
     (tmp_path / "w.pdparams").write_bytes(pickle.dumps({"é" * 2000: weight}, 2))
     checkpoint = open_checkpoint(tmp_path / "w.pdparams", key="é" * 2000, class_axis=0)
     assert_equal(checkpoint.read("weight"), weight)
@@ -151,7 +151,7 @@ def test_arrays_of_protocol_2_and_long_strings_within_the_limit_are_read(tmp_pat
 
 @pytest.mark.parametrize("value", ["x" * 50_000, torch.zeros([1] * 40)], ids=["long", "deep"])
 def test_what_could_not_be_read_back_is_not_saved(tmp_path, monkeypatch, value):
-    monkeypatch.setattr("pyshard.checkpoint.streaming.source.MAX_HEADER_BYTES", 50_000)
+    monkeypatch.setattr("pyshard.checkpoint.io.source.MAX_HEADER_BYTES", 50_000)
     head = pyshard.PartialFC(2, 3)
     pyshard.save_training_state(tmp_path, {"head": head, "log": "short"})
     with pytest.raises(PyshardError, match=r"could not be loaded again.*limit"):

@@ -2,8 +2,8 @@ import copy
 
 import numpy as np
 
+from pyshard.checkpoint.io.arrays import zeros
 from pyshard.checkpoint.optimizer_state import OptimizerState
-from pyshard.checkpoint.streaming.lazy import zeros
 
 ROWS = zeros((5, 2), np.float32)
 

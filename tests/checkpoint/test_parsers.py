@@ -16,10 +16,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pyshard import PyshardError, convert, open_checkpoint, verify
-from pyshard.checkpoint.inert import json_tree
-from pyshard.checkpoint.inert.pickler import Pickler
-from pyshard.checkpoint.inert.unpickler import Unpickler
-from pyshard.checkpoint.opened import opened
+from pyshard.checkpoint.io import json_tree
+from pyshard.checkpoint.io.pickles import Pickler, Unpickler
+from pyshard.checkpoint.opening import open_reader
 from pyshard.checkpoint.operations.summary import summarise
 from tests.notices import ANY, allow
 
@@ -92,7 +91,7 @@ def test_edited_files_are_converted_or_refused(target, edits, inside, format):
     with tempfile.TemporaryDirectory() as folder:
         with suppress(PyshardError):
             checkpoint = open_checkpoint(file, **options)
-            json.dumps(summarise(opened(checkpoint)))
+            json.dumps(summarise(open_reader(checkpoint)))
             verify(checkpoint)
             convert(checkpoint, Path(folder, "new"), format=format, world_size=1 + len(edits))
         assert [path.name for path in Path(folder).iterdir()] in ([], ["new"])

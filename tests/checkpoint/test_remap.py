@@ -8,10 +8,10 @@ from safetensors.numpy import load_file
 
 from benchmarks.runs import write_arcface_torch
 from pyshard import Partition, PyshardError, convert, open_checkpoint, remap
-from pyshard.checkpoint.formats.native import PYSHARD
-from pyshard.checkpoint.streaming.lazy import InMemory, Joined
-from pyshard.checkpoint.streaming.sink import Sink
-from pyshard.checkpoint.streaming.source import SourceFile
+from pyshard.checkpoint.formats.pyshard_format import PYSHARD
+from pyshard.checkpoint.io.arrays import InMemory, Joined
+from pyshard.checkpoint.io.sink import Sink
+from pyshard.checkpoint.io.source import SourceFile
 from tests.checkpoint.cases import tensors
 from tests.notices import HEAD_ALONE, ONLY_READ, SCHEDULE, allow
 

@@ -12,7 +12,7 @@ import numpy as np
 from pyshard import Partition
 from pyshard.checkpoint.contents import Contents
 from pyshard.checkpoint.operations.snapshot import OwnShard, Snapshot, commit, write
-from pyshard.checkpoint.streaming.lazy import InMemory
+from pyshard.checkpoint.io.arrays import InMemory
 from pyshard.storage.paths import locate
 
 class Alone:

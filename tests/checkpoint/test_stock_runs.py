@@ -10,9 +10,9 @@ import torch
 from numpy.testing import assert_equal
 
 from pyshard import PyshardError, PyshardWarning, convert, open_checkpoint, remap
-from pyshard.checkpoint.containers.paddle_file import NAME_TABLE
 from pyshard.checkpoint.formats import cvlface, plsc, tface
-from pyshard.checkpoint.formats.common import fused
+from pyshard.checkpoint.formats.plsc import fused
+from pyshard.checkpoint.io.containers.paddle_file import NAME_TABLE
 from pyshard.errors import AmbiguousError
 from tests.checkpoint.cases import DATA, tensors
 from tests.notices import RANKS_DIFFER, SCHEDULE, STATE_OF_RANK_0, allow

@@ -16,7 +16,7 @@ import torch
 from torch.testing import assert_close
 
 from pyshard import PyshardError, convert, open_checkpoint, remap
-from pyshard.checkpoint.formats.common import fused
+from pyshard.checkpoint.formats.plsc import fused
 from pyshard.errors import CheckpointError
 from pyshard.models import create_module, load_backbone
 from tests.checkpoint import full_runs

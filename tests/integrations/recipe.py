@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 from pyshard import ElasticBatchSampler, PartialFC, load_training_state, optim
-from pyshard.checkpoint.opened import opened
+from pyshard.checkpoint.opening import open_reader
 
 CLASSES = 101
 STEPS = 10
@@ -86,7 +86,7 @@ def unbroken(steps=STEPS, accumulate=1, kind=optim.SGD):
 def assert_matches(path, expected, tolerance=1e-5):
     """The run that was saved there loads into a plain model, and is the expected one."""
     model = Whole()
-    is_whole = "model" in opened(path).contents.state
+    is_whole = "model" in open_reader(path).contents.state
     load_training_state(path, {"model": model} if is_whole else dict(model.named_children()))
     for module, other in zip(model.children(), expected, strict=True):
         assert_close(module.state_dict(), other.state_dict(), rtol=tolerance, atol=tolerance)

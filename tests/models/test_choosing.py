@@ -15,7 +15,7 @@ import pyshard
 from pyshard import PyshardWarning
 from pyshard.checkpoint.backbones import matching, select
 from pyshard.checkpoint.backbones.parts import Part
-from pyshard.checkpoint.streaming.lazy import zeros
+from pyshard.checkpoint.io.arrays import zeros
 from pyshard.errors import AmbiguousError, WeightsError
 from pyshard.models import create_module, load_checkpoint, quantize, restore_quantized
 from tests.models import nets
@@ -322,5 +322,5 @@ def test_only_a_few_of_very_many_parts_are_matched(monkeypatch):
     monkeypatch.setattr(matching, "match", lambda *args: calls.append(1) or match(*args))
     vector, matrix = zeros((3,), "f4"), zeros((3, 4), "f4")
     state = {f"{index}.bias": vector for index in range(20_000)} | {"19000.weight": matrix}
-    part = select.whole({"weight": (3, 4), "bias": (3,)}, Part({"net": state}), "big")
+    part = select.find_weights({"weight": (3, 4), "bias": (3,)}, Part({"net": state}), "big")
     assert (part.key, len(calls) < 50) == ("net.19000", True)

@@ -15,8 +15,8 @@ import torch
 from torch import nn
 
 from pyshard import PyshardError
-from pyshard.checkpoint import containers
-from pyshard.checkpoint.streaming.source import SourceFile
+from pyshard.checkpoint.io import containers
+from pyshard.checkpoint.io.source import SourceFile
 from pyshard.models import export, load_checkpoint
 from pyshard.resharding.dtypes import numpy_dtype
 from pyshard.storage.paths import locate

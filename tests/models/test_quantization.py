@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import pyshard
 from pyshard import PyshardError
-from pyshard.checkpoint.streaming.lazy import InMemory
+from pyshard.checkpoint.io.arrays import InMemory
 from pyshard.models import (
     ModuleConfig,
     count_parameters,

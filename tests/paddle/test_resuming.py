@@ -8,7 +8,7 @@ from paddle.distributed import fleet
 
 import pyshard
 from pyshard import PyshardError, PyshardWarning
-from pyshard.checkpoint.opened import opened
+from pyshard.checkpoint.opening import open_reader
 from pyshard.paddle import AdamW, Margin, Momentum, PartialFC
 from pyshard.paddle import load_training_state as load
 from pyshard.paddle import save_training_state as save
@@ -207,7 +207,7 @@ def test_a_saved_run_is_a_checkpoint_like_any_other(tmp_path):
     state = runs.whole("Momentum")
     runs.train(state, range(2))
     save(tmp_path / "run", state)
-    optimizer = opened(tmp_path / "run").contents.role("optimizer")
+    optimizer = open_reader(tmp_path / "run").contents.role("optimizer")
     names = ["model.net.weight", "model.net.bias", "model.head.weight"]
     assert [group["param_names"] for group in optimizer["param_groups"]] == [names]
     for format in ("pyshard", "plsc", "arcface-torch"):

@@ -15,7 +15,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from pyshard import _C, Partition, reshard, sliced_concat
-from pyshard.checkpoint.streaming.tensors import as_numpy
+from pyshard.checkpoint.io.torch_tensors import as_numpy
 from pyshard.resharding.dtypes import dtype_name
 from pyshard.resharding.frameworks import TORCH
 from tests.resharding.support import assert_same_bits, hard_to_round, plain_operators

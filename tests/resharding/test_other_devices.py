@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from pyshard import _C, PyshardError
-from pyshard.checkpoint.streaming.lazy import InMemory
-from pyshard.checkpoint.streaming.reader import Reader
-from pyshard.checkpoint.streaming.tensors import OnDevice, lazy, read_into
-from pyshard.partition import Run
+from pyshard.checkpoint.io.arrays import InMemory
+from pyshard.checkpoint.io.reader import Reader
+from pyshard.checkpoint.io.torch_tensors import OnDevice, lazy_array, read_into
+from pyshard.partition import Segment
 from pyshard.resharding.frameworks import TORCH, UNREACHABLE
 from tests import standin
 from tests.ranks import run_ranks
@@ -20,13 +20,13 @@ def reshard_on_another_device():
     check_a_device_without_kernels("other", "no kernels for other devices")
     view = TORCH.view(torch.ones(4, 3).to("other"), 0, "x")
     with pytest.raises(ValueError, match="neither the host's nor CUDA's"):
-        _C.move([view], [view], [Run(0, 0, 4, 0, 0)], _C.Queue(UNREACHABLE))
+        _C.move([view], [view], [Segment(0, 0, 4, 0, 0)], _C.Queue(UNREACHABLE))
 
 
 def stream_on_another_device():
     standin.add_other_device()
     for values in (torch.randn(2500, 515), torch.randn(0, 3), torch.tensor(2.5)):
-        array = lazy(torch.nn.Parameter(values.to("other")))
+        array = lazy_array(torch.nn.Parameter(values.to("other")))
         assert isinstance(array, OnDevice)
         np.testing.assert_array_equal(array.load(), values.numpy())
         out = torch.empty(values.shape, dtype=torch.bfloat16, device="other")
@@ -47,6 +47,6 @@ def test_another_kind_of_device_works(check):
 def test_meta_tensors_are_not_streamed():
     meta = torch.empty(3, device="meta")
     with pytest.raises(PyshardError, match="meta device"):
-        lazy(meta)
+        lazy_array(meta)
     with Reader() as reader, pytest.raises(PyshardError, match="out is on the meta device"):
         read_into(InMemory(np.ones(3, np.float32)), meta, reader)

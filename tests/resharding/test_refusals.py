@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pyshard import _C, Partition, PyshardError, reshard, sliced_concat
-from pyshard.partition import Run
+from pyshard.partition import Segment
 
 A = np.ones((4, 3), np.float32)
 T = torch.ones(4, 3)
@@ -109,10 +109,10 @@ def test_the_extension_checks_bounds_itself(run):
     source, start, stop, target, offset = run
     views = [_C.View.of_numpy(A, 0)], [_C.View.of_numpy(np.zeros_like(A), 0)]
     if source == target == 0 and 0 <= start <= stop <= 4 and 0 <= offset <= 4 - (stop - start):
-        _C.move(*views, [Run(*run)], _C.Queue())
+        _C.move(*views, [Segment(*run)], _C.Queue())
     else:
         with pytest.raises((ValueError, IndexError)):
-            _C.move(*views, [Run(*run)], _C.Queue())
+            _C.move(*views, [Segment(*run)], _C.Queue())
 
 
 def test_the_extension_checks_indices_itself():

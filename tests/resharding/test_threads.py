@@ -103,7 +103,7 @@ def test_kept_threads_follow_their_callers_affinity():
         os.sched_setaffinity(0, [min(cpus)])
         x = np.arange(1 << 22)
         views = [[pyshard._C.View.of_numpy(array, 0)] for array in (x, x.copy())]
-        runs = [pyshard.partition.Run(0, 0, len(x), 0, 0)]
+        runs = [pyshard.partition.Segment(0, 0, len(x), 0, 0)]
         def move():
             pyshard._C.move(*views, runs, pyshard._C.Queue(threads=2))
         while not helpers():

@@ -21,7 +21,7 @@ from pyshard import (
     optim,
     save_training_state,
 )
-from pyshard.checkpoint.formats import native
+from pyshard.checkpoint.formats import pyshard_format
 from pyshard.checkpoint.operations import steps
 from pyshard.training.state import host_copy
 from tests.checkpoint.cases import all_but_the_classes, flip, tensors
@@ -49,14 +49,14 @@ def save_steps(path, *numbers, keep=3):
 
 @contextmanager
 def before_writing(action):
-    write_files = native.write_files
+    write_files = pyshard_format.write_files
 
     def later(*args):
         action()
         return write_files(*args)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(native, "write_files", later)
+        patch.setattr(pyshard_format, "write_files", later)
         yield
 
 
@@ -170,7 +170,7 @@ def test_kept_steps_are_looked_at_again_only_before_one_is_removed(tmp_path, mon
             checkpointer.save(step, state_at(step))
         checkpointer.wait()
         assert looked_at == []
-        (tmp_path / "step-000000002" / native.MANIFEST).unlink()
+        (tmp_path / "step-000000002" / pyshard_format.MANIFEST).unlink()
         checkpointer.save(4, state_at(4))
         assert checkpointer.steps == [0, 1, 3, 4]
 
@@ -354,7 +354,10 @@ def die_at(moment, path):
 
     with Checkpointer(path, keep=1) as checkpointer:
         checkpointer.load(state_at(0))
-        moments = {"writing": (native, "write_manifest"), "pruning": (steps.Writer, "finish")}
+        moments = {
+            "writing": (pyshard_format, "write_manifest"),
+            "pruning": (steps.Writer, "finish"),
+        }
         setattr(*moments[moment], die)
         checkpointer.save(2, state_at(2))
 

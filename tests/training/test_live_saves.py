@@ -11,9 +11,8 @@ from torch import nn
 import pyshard
 from benchmarks.runs import write_arcface_torch
 from pyshard import PartialFC, PyshardError, load_training_state, save_training_state
-from pyshard.checkpoint import detection
-from pyshard.checkpoint.formats import native
-from pyshard.checkpoint.operations import one_save
+from pyshard.checkpoint import consistency, detection
+from pyshard.checkpoint.formats import pyshard_format
 from tests.checkpoint.cases import flip, tensors
 from tests.ranks import CONTEXT, run_ranks
 
@@ -46,7 +45,7 @@ def expected_step(request, monkeypatch):
     """Of a read of step 1 that a save of step 2 interrupts."""
     if request.param == "held open":
         return 1
-    monkeypatch.setattr(one_save, "_MAX_HELD_FILES", 0)
+    monkeypatch.setattr(consistency, "_MAX_HELD_FILES", 0)
     return 2
 
 
@@ -158,7 +157,7 @@ def test_ranks_may_load_copies_of_one_save_but_not_different_saves(tmp_path, for
 
 def save_with_a_fault(path, fault):
     save_training_state(path, state_at(1))
-    listdir, write_files = os.listdir, native.write_files
+    listdir, write_files = os.listdir, pyshard_format.write_files
 
     def harm(files, sink):
         entries = write_files(files, sink)
@@ -169,7 +168,7 @@ def save_with_a_fault(path, fault):
     if fault == "stale listing":
         os.listdir = lambda folder: [name for name in listdir(folder) if "head0-00001" not in name]
     elif dist.get_rank() == 1:
-        native.write_files = harm
+        pyshard_format.write_files = harm
     try:
         save_training_state(path, state_at(2))
     except PyshardError as error:

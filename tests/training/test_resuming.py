@@ -26,7 +26,7 @@ from pyshard import (
     optim,
     save_training_state,
 )
-from pyshard.checkpoint.formats import native
+from pyshard.checkpoint.formats import pyshard_format
 from tests.checkpoint.arcface_trainer import backbone, resume_and_step
 from tests.checkpoint.cases import DATA, NAMES, flip, said, tensors
 from tests.notices import BUFFERS, NO_PLACE, SCHEDULE, allow
@@ -130,8 +130,8 @@ def die_while_saving(path, victim, moment):
         os.kill(os.getpid(), signal.SIGKILL)
 
     if dist.get_rank() == victim:
-        original = getattr(native, moment)
-        setattr(native, moment, kill)
+        original = getattr(pyshard_format, moment)
+        setattr(pyshard_format, moment, kill)
     save_training_state(path, {"head": PartialFC(8, 101, seed=1), "step": 2})
 
 

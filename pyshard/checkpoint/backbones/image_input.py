@@ -8,7 +8,7 @@ from typing import Any
 from pyshard.checkpoint.backbones import families
 from pyshard.checkpoint.backbones.recognition import recognise
 from pyshard.checkpoint.contents import Contents
-from pyshard.checkpoint.streaming.lazy import LazyArray
+from pyshard.checkpoint.io.arrays import LazyArray
 
 # The only key of `ImageInput.state_dict()`.
 RECORD = "pyshard.image_input"
@@ -33,7 +33,7 @@ class DeclaredInput:
         self, source: Any, weights: Mapping[str, Any], beside: Beside = lambda _: None
     ) -> None:
         if isinstance(source, Contents):
-            source, beside = source.state, source.companions.get
+            source, beside = source.state, source.sidecars.get
         entries = source.items() if isinstance(source, dict) else ()
         # What each ImageInput in the checkpoint keeps under RECORD, by the key of its entry.
         self.records = {k: v[RECORD] for k, v in entries if isinstance(v, dict) and RECORD in v}

@@ -1,18 +1,59 @@
-"""Which stored value goes to which of a model's entries, and exactly what does not fit."""
+"""What wrappers and NNCF do to the keys of a state dict."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from pyshard.checkpoint.backbones.names import is_nncf_key, plain_names, without_wrappers
-from pyshard.checkpoint.inert.tree import module_metadata
-from pyshard.checkpoint.streaming.lazy import LazyArray
+from pyshard.checkpoint.io.arrays import LazyArray
+from pyshard.checkpoint.io.tree import module_metadata
+from pyshard.private_api import COMPILED_CHILD, NNCF_HOOKS
+
+# Of DDP, and of NNCF before 2.5.
+_OUTER_WRAPPERS = ("module.", "nncf_module.")
+# What a wrapper, on a model or on any submodule, calls the module inside it.
+WRAPPERS = ("module", "nncf_module", COMPILED_CHILD)
+_MXNET_KINDS = ("arg:", "aux:")
 
 # None for what is not a tensor, or takes any shape.
 Shape = tuple[int, ...] | None
 
 
-class Misfit(NamedTuple):
+def is_nncf_key(key: str) -> bool:
+    """Whether NNCF, of any version, added this entry to a state dict."""
+    return (
+        NNCF_HOOKS in key
+        or ".pre_ops." in key
+        or key.startswith(("_nncf.", "external_quantizers."))
+        or key.endswith(".nncf_padding_value")
+    )
+
+
+def plain_names(keys: Iterable[str]) -> dict[str, str]:
+    """Each key without what DDP, torch.compile, NNCF 2.4 and MXNet put into it."""
+    names = {}
+    for key in keys:
+        name = key.replace(f"{COMPILED_CHILD}.", "")
+        names[key] = name.partition(":")[2] if name.startswith(_MXNET_KINDS) else name
+    while wrapper := _common_wrapper(names.values()):
+        names = {key: name.removeprefix(wrapper) for key, name in names.items()}
+    return names
+
+
+def without_wrappers(name: str) -> str:
+    """At any depth. A module may really be called "module", so two names can become one."""
+    *modules, leaf = name.split(".")
+    return ".".join([*(module for module in modules if module not in WRAPPERS), leaf])
+
+
+def _common_wrapper(names: Iterable[str]) -> str | None:
+    own = [name for name in names if not is_nncf_key(name)]
+    for wrapper in _OUTER_WRAPPERS:
+        if own and all(name.startswith(wrapper) for name in own):
+            return wrapper
+    return None
+
+
+class Mismatch(NamedTuple):
     name: str
     stored: Shape
     wanted: Shape
@@ -24,11 +65,11 @@ class Match:
     values: dict[str, Any] = field(default_factory=dict)
     # What torch stored beside them, by module.
     metadata: dict[str, dict[str, Any]]
-    missing: list[Misfit] = field(default_factory=list)
-    unexpected: list[Misfit] = field(default_factory=list)
-    misshapen: list[Misfit] = field(default_factory=list)
+    missing: list[Mismatch] = field(default_factory=list)
+    unexpected: list[Mismatch] = field(default_factory=list)
+    misshapen: list[Mismatch] = field(default_factory=list)
     # Those of the unexpected that are another module's, as a head's are, or a counter.
-    beside: list[Misfit] = field(default_factory=list)
+    beside: list[Mismatch] = field(default_factory=list)
 
     @property
     def is_whole(self) -> bool:
@@ -88,14 +129,14 @@ def match(wanted: Mapping[str, Shape], state: Mapping[str, Any]) -> Match:
     result = Match(metadata=module_metadata(state))
     for name, value in stored.items():
         if name not in own_keys:
-            result.unexpected.append(Misfit(name, _shape(value), None))
+            result.unexpected.append(Mismatch(name, _shape(value), None))
         elif fits(_shape(value), wanted[own_keys[name]]):
             result.values[own_keys[name]] = value
         else:
-            result.misshapen.append(Misfit(name, _shape(value), wanted[own_keys[name]]))
+            result.misshapen.append(Mismatch(name, _shape(value), wanted[own_keys[name]]))
     for name, key in own_keys.items():
         if name not in stored and not is_batch_counter(name):
-            result.missing.append(Misfit(name, None, wanted[key]))
+            result.missing.append(Mismatch(name, None, wanted[key]))
     modules = {name.partition(".")[0] for name in own_keys}
     for each in result.unexpected:
         module, dot, _ = each.name.partition(".")

@@ -29,6 +29,8 @@ MBF_LARGE_BLOCKS: Blocks = (2, 8, 12, 4)
 # Both networks shrink an image by this much, to this many channels.
 STRIDE = 16
 LAST_WIDTH = 512
+# The scale of iresnet's last BatchNorm, which most trainers keep at 1.
+LAST_SCALE = "features.weight"
 
 
 class Layer(NamedTuple):
@@ -51,7 +53,7 @@ class Layer(NamedTuple):
         return ("weight", "bias") if self.has_bias else ("weight",)
 
 
-class Tensor(NamedTuple):
+class TensorSpec(NamedTuple):
     layer: Layer
     leaf: str
 
@@ -96,8 +98,8 @@ class Network(ABC):
         """In the order of the state dict."""
 
     @cached_property
-    def tensors(self) -> list[Tensor]:
-        return [Tensor(layer, leaf) for layer in self.layers() for leaf in layer.leaves]
+    def tensors(self) -> list[TensorSpec]:
+        return [TensorSpec(layer, leaf) for layer in self.layers() for leaf in layer.leaves]
 
 
 def _spaced(blocks: Blocks) -> str:

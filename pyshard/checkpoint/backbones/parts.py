@@ -4,10 +4,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pyshard.checkpoint.backbones.names import WRAPPERS, is_nncf_key, plain_names, without_wrappers
-from pyshard.checkpoint.inert.tree import StateDict, module_metadata
-from pyshard.checkpoint.streaming.lazy import LazyArray
-from pyshard.checkpoint.streaming.source import MAX_NESTING
+from pyshard.checkpoint.backbones.matching import (
+    WRAPPERS,
+    is_nncf_key,
+    plain_names,
+    without_wrappers,
+)
+from pyshard.checkpoint.io.arrays import LazyArray
+from pyshard.checkpoint.io.source import MAX_NESTING
+from pyshard.checkpoint.io.tree import KeyPath, StateDict, module_metadata, walk
 
 # A longer key is no module's, and would only cost time.
 _MAX_KEY_LENGTH = 1024
@@ -43,7 +48,7 @@ class Part:
         if not prefix:
             return self
         names = {}
-        for name, _ in entries(self.state):
+        for name, _ in named_entries(self.state):
             if name.startswith(prefix) and name in self.state:
                 names[name] = name.removeprefix(prefix)
         metadata = {}
@@ -100,7 +105,7 @@ def unwrapped(part: Part) -> Part:
     return part
 
 
-def entries(node: Any) -> Iterator[tuple[str, Any]]:
+def named_entries(node: Any) -> Iterator[tuple[str, Any]]:
     """What a dict, list or tuple holds, as far as a dotted key can name it."""
     if isinstance(node, list | tuple):
         for index, value in enumerate(node):
@@ -112,20 +117,17 @@ def entries(node: Any) -> Iterator[tuple[str, Any]]:
                 yield str(key), value
 
 
+def _branches(node: Any) -> Iterator[tuple[str, Any]]:
+    return (pair for pair in named_entries(node) if isinstance(pair[1], dict | list | tuple))
+
+
 def state_dicts(root: Part) -> Iterator[Part]:
-    """Each one once, the outer first, however often it is shared, and if it contains itself."""
-    seen: set[int] = set()
-
-    def visit(part: Part) -> Iterator[Part]:
-        seen.add(id(part.state))
-        if is_state_dict(part.state):
-            yield part
-        if len(part.path) < MAX_NESTING:
-            for name, value in entries(part.state):
-                if isinstance(value, dict | list | tuple) and value and id(value) not in seen:
-                    yield from visit(part.child(name, value))
-
-    return visit(root)
+    """Yield each state dict under `root` once, the outer ones first."""
+    parts: dict[KeyPath, Part] = {}
+    for path, node, is_repeat in walk(root.state, _branches):
+        parts[path] = parts[path[:-1]].child(path[-1], node) if path else root
+        if not is_repeat and is_state_dict(node):
+            yield parts[path]
 
 
 def at_key(root: Part, key: str) -> Part | None:
@@ -133,7 +135,9 @@ def at_key(root: Part, key: str) -> Part | None:
     part, rest = root, f"{key}."
     while rest and len(part.path) <= MAX_NESTING:
         # A dict's own key may have dots in it, as "ema_0.999" does.
-        steps = {name: value for name, value in entries(part.state) if rest.startswith(f"{name}.")}
+        steps = {
+            name: value for name, value in named_entries(part.state) if rest.startswith(f"{name}.")
+        }
         if not steps:
             prefix = _stored_prefix(part.state, rest.removesuffix("."))
             return None if prefix is None else part.under(prefix)
@@ -144,7 +148,7 @@ def at_key(root: Part, key: str) -> Part | None:
 
 def _stored_prefix(state: Any, key: str) -> str | None:
     """The prefix as the names have it, which may be with wrappers that `key` leaves out."""
-    names = [name for name, _ in entries(state)] if isinstance(state, dict) else []
+    names = [name for name, _ in named_entries(state)] if isinstance(state, dict) else []
     if any(name.startswith(f"{key}.") for name in names):
         return f"{key}."
     plain = without_wrappers(f"{key}.")

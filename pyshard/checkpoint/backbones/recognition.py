@@ -6,13 +6,11 @@ from functools import cache
 from itertools import islice
 from typing import Any
 
-from pyshard.checkpoint.backbones.families import PADDLE_FAMILIES, TORCH_FAMILIES
-from pyshard.checkpoint.backbones.family import Family
-from pyshard.checkpoint.backbones.matching import is_batch_counter
-from pyshard.checkpoint.backbones.names import is_nncf_key, plain_names
+from pyshard.checkpoint.backbones.families import PADDLE_FAMILIES, TORCH_FAMILIES, Family
+from pyshard.checkpoint.backbones.matching import is_batch_counter, is_nncf_key, plain_names
 from pyshard.checkpoint.backbones.networks import Network, Shape
-from pyshard.checkpoint.containers.paddle_file import NAME_TABLE
-from pyshard.checkpoint.streaming.lazy import LazyArray
+from pyshard.checkpoint.io.arrays import LazyArray
+from pyshard.checkpoint.io.containers.paddle_file import NAME_TABLE
 from pyshard.errors import listed
 
 # Each takes a pass over the state dict.
@@ -23,7 +21,7 @@ _MAX_TENSORS = 20_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class Found:
+class Recognition:
     network: Network
     family: Family
     # What the names begin with, wrappers apart. It ends in a dot, or is empty.
@@ -100,7 +98,7 @@ def _is_part_of_network(name: str, family: Family) -> bool:
     return not (family.is_copy(name) or name.startswith("head."))
 
 
-def _candidates(arrays: Mapping[str, LazyArray], keys: Mapping[str, str]) -> Iterator[Found]:
+def _candidates(arrays: Mapping[str, LazyArray], keys: Mapping[str, str]) -> Iterator[Recognition]:
     """`keys` has the stored key for each name."""
     all_shapes = {name: arrays[key].shape for name, key in keys.items()}
     for family in (*TORCH_FAMILIES, *PADDLE_FAMILIES):
@@ -113,7 +111,7 @@ def _candidates(arrays: Mapping[str, LazyArray], keys: Mapping[str, str]) -> Ite
                 continue
             network = _network(family, stem, shapes)
             names = _names(family, network, shapes)
-            yield Found(
+            yield Recognition(
                 network=network,
                 family=family,
                 prefix=prefix,
@@ -130,7 +128,7 @@ def _by_variable(state: Mapping[Any, Any], arrays: Mapping[str, LazyArray]) -> d
     return {table[key]: key for key in arrays if type(table.get(key)) is str}
 
 
-def recognise(state: Mapping[Any, Any]) -> list[Found]:
+def recognise(state: Mapping[Any, Any]) -> list[Recognition]:
     """The networks in it. If there are none, the one that it most resembles, if any."""
     arrays = {}
     for key, value in state.items():

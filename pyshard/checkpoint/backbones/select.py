@@ -11,13 +11,18 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from pyshard.checkpoint.backbones import matching, parts
-from pyshard.checkpoint.backbones.matching import Shape, is_batch_counter
-from pyshard.checkpoint.backbones.names import WRAPPERS, is_nncf_key, plain_names, without_wrappers
+from pyshard.checkpoint.backbones.matching import (
+    WRAPPERS,
+    Shape,
+    is_batch_counter,
+    is_nncf_key,
+    plain_names,
+    without_wrappers,
+)
 from pyshard.checkpoint.backbones.parts import Part
-from pyshard.checkpoint.backbones.recognition import Found, recognise
+from pyshard.checkpoint.backbones.recognition import Recognition, recognise
 from pyshard.checkpoint.contents import Contents
-from pyshard.checkpoint.streaming.lazy import LazyArray
-from pyshard.checkpoint.streaming.stored import StoredArray
+from pyshard.checkpoint.io.arrays import LazyArray, StoredArray
 from pyshard.errors import AmbiguousError, ArgumentTypeError, WeightsError, listed
 
 KNOWN = "iresnet, MobileFaceNet and the IR nets, as the trainers that it reads save them"
@@ -37,11 +42,11 @@ class UnknownNetworkError(WeightsError):
     """No network is recognised. The message has no remedy, since that is the caller's to give."""
 
 
-class Located(NamedTuple):
+class StoredNetwork(NamedTuple):
     """A network that is recognised, and the state dict that holds it, perhaps among others."""
 
     part: Part
-    found: Found
+    found: Recognition
 
     @property
     def key(self) -> str:
@@ -72,7 +77,7 @@ def root_of(source: Any) -> Part:
     return Part(source.state if isinstance(source, Contents) else source)
 
 
-def usual_place(source: Any) -> Part:
+def default_part(source: Any) -> Part:
     """A run's recorded backbone, or what lies under the keys that trainers use, or else all."""
     root = root_of(source)
     if isinstance(source, Contents):
@@ -81,13 +86,13 @@ def usual_place(source: Any) -> Part:
     return parts.unwrapped(root)
 
 
-def scope(
+def search_root(
     source: Any, name: str, key: str | None, wanted: Mapping[str, Shape] | None = None
 ) -> Part:
     """Where to search `source`, which errors call `name`. They list parts like `wanted`."""
     if key is not None and not isinstance(key, str):
         raise ArgumentTypeError(f"key must be a dotted name such as 'state_dict.ema', got {key!r}.")
-    place = usual_place(source)
+    place = default_part(source)
     # A prefix is as likely to be given with its dot as without.
     if not (key := (key or "").removesuffix(".")):
         return place
@@ -97,12 +102,12 @@ def scope(
     # People leave out the envelope, and say "ema" for "state_dict.ema".
     part = parts.at_key(root_of(source), key) or parts.at_key(place, key)
     if part is None:
-        hint = other_parts(wanted or {}, source, place) or state_dicts_in(source)
+        hint = similar_parts_hint(wanted or {}, source, place) or state_dicts_hint(source)
         raise WeightsError(f"{name} has no part {key!r}.{hint}")
     return parts.unwrapped(part)
 
 
-def state_dicts_in(source: Any) -> str:
+def state_dicts_hint(source: Any) -> str:
     """A sentence to append to an error, if there are any."""
     found = (part.key for part in parts.state_dicts(root_of(source)))
     # Private keys, such as that of a run's random streams, would not help.
@@ -143,7 +148,9 @@ def _candidates(wanted: Mapping[str, Shape], place: Part, *, is_whole: bool) -> 
         own = {name.removeprefix(model_prefix): shape for name, shape in shapes.items()}
         longest = max(own, key=len)
         for holder in parts.state_dicts(place):
-            arrays = {k: v for k, v in parts.entries(holder.state) if isinstance(v, LazyArray)}
+            arrays = {
+                k: v for k, v in parts.named_entries(holder.state) if isinstance(v, LazyArray)
+            }
             stored = {without_wrappers(key): array.shape for key, array in arrays.items()}
             for key in arrays:
                 if (prefix := _prefix_before(longest, key)) is None:
@@ -156,7 +163,7 @@ def _candidates(wanted: Mapping[str, Shape], place: Part, *, is_whole: bool) -> 
                     yield part.as_child(model_prefix)
 
 
-def whole(wanted: Mapping[str, Shape], place: Part, name: str) -> Part | None:
+def find_weights(wanted: Mapping[str, Shape], place: Part, name: str) -> Part | None:
     """The only part in `place` that has all of the model's tensors, and no more layers.
 
     Raises:
@@ -178,29 +185,29 @@ def whole(wanted: Mapping[str, Shape], place: Part, name: str) -> Part | None:
     return next(iter(fitting.values()), None)
 
 
-def other_parts(wanted: Mapping[str, Shape], source: Any, taken: Part) -> str:
+def similar_parts_hint(wanted: Mapping[str, Shape], source: Any, taken: Part) -> str:
     """A sentence to append to an error, if other parts resemble the model."""
     found = islice(_candidates(wanted, root_of(source), is_whole=False), _MAX_LISTED)
     keys = dict.fromkeys(part.key for part in found if part.key != taken.key)
     return f" To load another part, pass it as key (--key): {_quoted(keys)}." if keys else ""
 
 
-def network(source: Any, name: str, key: str | None = None) -> Located | None:
+def find_network(source: Any, name: str, key: str | None = None) -> StoredNetwork | None:
     """The only network that is recognised where `scope` says. None if there is no state dict.
 
     Raises:
         SeveralFitError: If nothing but `key` could decide.
         UnknownNetworkError: If none is recognised.
     """
-    place = scope(source, name, key)
+    place = search_root(source, name, key)
     holders = list(parts.state_dicts(place))
-    located: list[Located] = []
+    located: list[StoredNetwork] = []
     for part in holders:
-        located += [Located(part, found) for found in recognise(part.state)]
+        located += [StoredNetwork(part, found) for found in recognise(part.state)]
         # What lies deeper, such as an average, must not stand in for a model that nearly fits.
         if located and part is place:
             break
-    distinct: dict[Hashable, Located] = {}
+    distinct: dict[Hashable, StoredNetwork] = {}
     for each in located:
         if not each.found.misfits:
             distinct.setdefault(_identity(map(each.part.state.get, each.found.keys.values())), each)
@@ -214,14 +221,14 @@ def network(source: Any, name: str, key: str | None = None) -> Located | None:
     )
 
 
-def known_network(source: Any) -> Located | None:
+def try_find_network(source: Any) -> StoredNetwork | None:
     """As `network`, but None where that would ask or refuse."""
     with suppress(WeightsError):
-        return network(source, "")
+        return find_network(source, "")
     return None
 
 
-def network_alone(located: Located) -> Part:
+def network_alone(located: StoredNetwork) -> Part:
     """The network under its own names, with what NNCF has added to it, and without any head."""
     part, found = located
     if found.prefix:

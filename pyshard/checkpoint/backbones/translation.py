@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from pyshard.checkpoint.backbones.family import Family
-from pyshard.checkpoint.backbones.networks import Network, Tensor
-from pyshard.checkpoint.backbones.recognition import Found
-from pyshard.checkpoint.containers.paddle_file import NAME_TABLE
+from pyshard.checkpoint.backbones.families import Family
+from pyshard.checkpoint.backbones.networks import LAST_SCALE, IResNet, Network, TensorSpec
+from pyshard.checkpoint.backbones.recognition import Recognition
+from pyshard.checkpoint.io import arrays
+from pyshard.checkpoint.io.arrays import Converted, InMemory, LazyArray, zeros
+from pyshard.checkpoint.io.containers.paddle_file import NAME_TABLE
 from pyshard.checkpoint.optimizer_state import is_matrix
 from pyshard.checkpoint.run import Run, Tensors
-from pyshard.checkpoint.streaming import views
-from pyshard.checkpoint.streaming.lazy import Converted, InMemory, LazyArray, zeros
 from pyshard.errors import WeightsError, listed
 
 _FLOAT32 = np.dtype(np.float32)
@@ -24,25 +24,25 @@ _COUNTER = "num_batches_tracked"
 _PADDLE_LINEAR = re.compile(r"linear_\d+\.w_0")
 
 
-def _is_matrix(tensor: Tensor) -> bool:
+def _is_matrix(tensor: TensorSpec) -> bool:
     return tensor.layer.kind == "linear" and tensor.leaf == "weight"
 
 
-def _as_torch(array: LazyArray, tensor: Tensor, family: Family) -> LazyArray:
+def _as_torch(array: LazyArray, tensor: TensorSpec, family: Family) -> LazyArray:
     if _is_matrix(tensor) and family.linear == "columns":
-        return views.transposed(array)
+        return arrays.transposed(array)
     if tensor.layer.kind == "slope" and family.slopes == "shared":
-        return views.Repeated(array, tensor.shape)
-    return views.reshaped(array, tensor.shape)
+        return arrays.Repeated(array, tensor.shape)
+    return arrays.reshaped(array, tensor.shape)
 
 
-def _as_stored(array: LazyArray, tensor: Tensor, family: Family) -> LazyArray:
+def _as_stored(array: LazyArray, tensor: TensorSpec, family: Family) -> LazyArray:
     if _is_matrix(tensor) and family.linear == "columns":
-        return views.transposed(array)
-    return views.reshaped(array, family.shape(tensor))
+        return arrays.transposed(array)
+    return arrays.reshaped(array, family.shape(tensor))
 
 
-def _neutral(tensor: Tensor) -> LazyArray:
+def _neutral(tensor: TensorSpec) -> LazyArray:
     """The values with which a layer passes its input on unchanged."""
     if tensor.layer.kind == "conv":
         return InMemory(np.eye(tensor.shape[0], dtype=_FLOAT32).reshape(tensor.shape))
@@ -54,7 +54,7 @@ def _changed(moments: Tensors, change: Callable[..., LazyArray], *args: Any) -> 
     return {name: change(array, *args) for name, array in moments.items()}
 
 
-def to_torch(run: Run, found: Found) -> Run:
+def to_torch(run: Run, found: Recognition) -> Run:
     """With every entry of arcface_torch's state dict, in its order."""
     weights, moments = {}, {}
     for tensor in found.network.tensors:
@@ -106,6 +106,13 @@ def _with_copies(weights: Tensors, originals: Mapping[str, str]) -> Tensors:
     return ordered
 
 
+def without_frozen_moments(run: Run, network: Network) -> Run:
+    """Drop the optimizer state of iresnet's last scale, which arcface_torch does not train."""
+    if not isinstance(network, IResNet):
+        return run
+    return replace(run, moments={k: v for k, v in run.moments.items() if k != LAST_SCALE})
+
+
 def in_float32(run: Run) -> Run:
     """Mixed precision is the trainer's business, and each takes float32."""
 
@@ -122,7 +129,7 @@ def paddle_linears(tree: Any) -> dict[str, LazyArray]:
     linears = {}
     for key, variable in table.items() if isinstance(table, dict) else ():
         if is_matrix(tree.get(key)) and _PADDLE_LINEAR.fullmatch(str(variable)):
-            linears[key] = views.transposed(tree[key])
+            linears[key] = arrays.transposed(tree[key])
     return linears
 
 

@@ -15,7 +15,7 @@ from pyshard.errors import ArgumentError
 def everything() -> dict[str, Format]:
     formats = {}
     for module in pkgutil.iter_modules(__path__):
-        if not module.ispkg:
+        if module.name != "common":
             for format in import_module(f"{__name__}.{module.name}").FORMATS:
                 formats[format.name] = format
     return formats
@@ -38,8 +38,8 @@ def writable(name: str) -> WritableFormat:
     return format
 
 
-def run_of(contents: Contents, weights: Tensors) -> Run:
+def read_run(contents: Contents, weights: Tensors) -> Run:
     """As the trainer that they come from means it, in whichever format they were found."""
     if contents.origin in everything():
-        return everything()[contents.origin].run(contents, weights)
-    return torch_run.read(contents, weights)
+        return everything()[contents.origin].read_run(contents, weights)
+    return torch_run.read_run(contents, weights)

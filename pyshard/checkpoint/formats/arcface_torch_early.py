@@ -5,22 +5,23 @@ from typing import Any
 
 from typing_extensions import Self
 
-from pyshard.checkpoint.containers import torch_file
-from pyshard.checkpoint.contents import BUFFER, DEFAULT_HEAD, Contents, Reading
-from pyshard.checkpoint.formats.common import device_tags, head_places, shards, torch_state
+from pyshard.checkpoint.backbones.families import ARCFACE_TORCH_FAMILIES
+from pyshard.checkpoint.contents import BUFFER, DEFAULT_HEAD, Contents, FormatRecord, ReadResult
+from pyshard.checkpoint.formats.common import device_tags, shards, torch_run
 from pyshard.checkpoint.formats.common.device_tags import DeviceTags, Tagged
-from pyshard.checkpoint.formats.common.folder import Folder, Series
+from pyshard.checkpoint.formats.common.folder import Folder, RankPattern
 from pyshard.checkpoint.formats.common.format import ReadOptions, WritableFormat, WriteOptions
-from pyshard.checkpoint.formats.common.shards import Shard
-from pyshard.checkpoint.inert.tree import StateDict, checked
-from pyshard.checkpoint.leftovers import Record
-from pyshard.checkpoint.streaming.lazy import zeros
-from pyshard.checkpoint.streaming.sink import Sink
+from pyshard.checkpoint.formats.common.head_entries import read_head_files
+from pyshard.checkpoint.formats.common.shards import StoredShard
+from pyshard.checkpoint.io.arrays import zeros
+from pyshard.checkpoint.io.containers import torch_file
+from pyshard.checkpoint.io.sink import Sink
+from pyshard.checkpoint.io.tree import StateDict, checked
 from pyshard.partition import Partition
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Record2021(Record):
+class _Record2021(FormatRecord):
     prefix: str = "rank_"
     tags: DeviceTags = field(default_factory=DeviceTags)
 
@@ -32,10 +33,10 @@ class _Record2021(Record):
         return cls(prefix=checked(tree["prefix"], str), tags=DeviceTags.from_tree(tree))
 
 
-def _series(prefix: str) -> dict[str, Series]:
+def _series(prefix: str) -> dict[str, RankPattern]:
     return {
-        "weight": Series(prefix, "_softmax_weight.pt"),
-        "momentum": Series(prefix, "_softmax_weight_mom.pt"),
+        "weight": RankPattern(prefix, "_softmax_weight.pt"),
+        "momentum": RankPattern(prefix, "_softmax_weight_mom.pt"),
     }
 
 
@@ -44,6 +45,7 @@ class ArcfaceTorch2021(WritableFormat):
     framework = "torch"
     tensors = ("weight", "momentum")
     roles = ("model",)
+    families = ARCFACE_TORCH_FAMILIES
     _MODEL = "backbone.pth"
 
     def detect(self, folder: Folder) -> dict[str, list[str]]:
@@ -56,20 +58,22 @@ class ArcfaceTorch2021(WritableFormat):
     def backbone_files(self, prefix: str) -> list[str]:
         return [self._MODEL]
 
-    def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Reading:
+    def read(self, folder: Folder, prefix: str, options: ReadOptions) -> ReadResult:
         series = _series(prefix)
         if not folder.members(series["momentum"]):
             del series["momentum"]
         world_size = folder.world_size(*series.values())
         found = {}
         for tensor, each in series.items():
-            found[tensor] = [Shard(f, folder.load(f.name)) for f in folder.rank_files(each)]
+            found[tensor] = [StoredShard(f, folder.load(f.name)) for f in folder.rank_files(each)]
         head = shards.join(found)
-        shards.require_rule(head, found["weight"], Partition.balanced, options.num_classes)
-        return self.reading(
+        shards.require_partition_rule(
+            head, found["weight"], Partition.balanced, options.num_classes
+        )
+        return self.read_result(
             folder,
             {DEFAULT_HEAD: head},
-            state={"model": folder.companion(self._MODEL)},
+            state={"model": folder.sidecar(self._MODEL)},
             record=_Record2021(prefix=prefix, tags=DeviceTags.of(found["weight"])),
             next_file=series["weight"].name(world_size),
         )
@@ -86,14 +90,15 @@ class ArcfaceTorch2021(WritableFormat):
             for tensor, array in shard.items():
                 files[series[tensor].name(rank)] = Tagged(array, device)
         sink.save_all(files, device_tags.save)
-        torch_state.write_foreign_backbone(contents, sink, self._MODEL)
+        torch_run.write_foreign_backbone(contents, sink, self._MODEL)
 
 
 class ArcfaceTorch2022(WritableFormat):
     name = "arcface-torch-2022"
     framework = "torch"
     roles = ("model",)
-    _FILES = Series("softmax_fc_gpu_", ".pt")
+    families = ARCFACE_TORCH_FAMILIES
+    _FILES = RankPattern("softmax_fc_gpu_", ".pt")
     _MODEL = "model.pt"
 
     def _models(self, folder: Folder) -> list[str]:
@@ -108,11 +113,11 @@ class ArcfaceTorch2022(WritableFormat):
     def backbone_files(self, prefix: str) -> list[str]:
         return [self._MODEL]
 
-    def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Reading:
+    def read(self, folder: Folder, prefix: str, options: ReadOptions) -> ReadResult:
         files = folder.rank_files(self._FILES)
-        head = head_places.read_layers(files, "an arcface_torch head", options)
-        models = [folder.companion(name) for name in self._models(folder)]
-        return self.reading(
+        head = read_head_files(files, "an arcface_torch head", options)
+        models = [folder.sidecar(name) for name in self._models(folder)]
+        return self.read_result(
             folder,
             {DEFAULT_HEAD: head},
             state={"model": models[-1] if models else None},
@@ -127,7 +132,7 @@ class ArcfaceTorch2022(WritableFormat):
             layer = {name.removeprefix(BUFFER): array for name, array in shard.items()}
             files[self._FILES.name(rank)] = StateDict(layer | contents.head.buffers)
         sink.save_all(files, torch_file.save)
-        torch_state.write_foreign_backbone(contents, sink, self._MODEL)
+        torch_run.write_foreign_backbone(contents, sink, self._MODEL)
 
 
 FORMATS = [ArcfaceTorch2021(), ArcfaceTorch2022()]

@@ -8,31 +8,40 @@ import numpy as np
 import yaml
 from typing_extensions import Self
 
-from pyshard.checkpoint import containers
-from pyshard.checkpoint.containers import torch_file
-from pyshard.checkpoint.contents import DEFAULT_HEAD, Contents, Head, Reading
-from pyshard.checkpoint.formats.common import layer, shards, torch_state
-from pyshard.checkpoint.formats.common.folder import Folder, Series
+from pyshard.checkpoint.backbones.families import IR, TORCH_IRESNET
+from pyshard.checkpoint.contents import (
+    DEFAULT_HEAD,
+    Contents,
+    FormatRecord,
+    PerRankState,
+    RankState,
+    ReadResult,
+    StoredHead,
+)
+from pyshard.checkpoint.formats.common import head_entries, shards, torch_run
+from pyshard.checkpoint.formats.common.folder import Folder, RankPattern
 from pyshard.checkpoint.formats.common.format import ReadOptions, WritableFormat, WriteOptions
-from pyshard.checkpoint.formats.common.shards import Shard
-from pyshard.checkpoint.inert.tree import checked
-from pyshard.checkpoint.leftovers import PerRank, RankState, Record
+from pyshard.checkpoint.formats.common.shards import StoredShard
+from pyshard.checkpoint.formats.common.tensor_names import centres_key
+from pyshard.checkpoint.io import containers
+from pyshard.checkpoint.io.arrays import InMemory, Joined, LazyArray
+from pyshard.checkpoint.io.containers import torch_file
+from pyshard.checkpoint.io.sink import Sink
+from pyshard.checkpoint.io.source import LimitError
+from pyshard.checkpoint.io.tree import StateDict, checked, unflatten
 from pyshard.checkpoint.optimizer_state import OptimizerState, our_name, torch_name
-from pyshard.checkpoint.streaming.lazy import InMemory, Joined, LazyArray
-from pyshard.checkpoint.streaming.sink import Sink
-from pyshard.checkpoint.streaming.source import LimitError
 from pyshard.errors import CheckpointError, listed, warn
 from pyshard.partition import Partition
 from pyshard.storage.text import decode
 
-_SHARDS = Series("classifier_rank", ".pt")
-_SETTINGS = Series("classifier_rank", ".yaml")
+_SHARDS = RankPattern("classifier_rank", ".pt")
+_SETTINGS = RankPattern("classifier_rank", ".yaml")
 _MODEL = "model.pt"
 _SCHEDULER = "lr_scheduler.pt"
 _PIPELINE = "pipeline.pt"
 _CONFIG = "config.yaml"
 _OPTIMIZER = "optimizer.pt"
-_COMPANIONS = (_MODEL, _SCHEDULER, _PIPELINE, "model.yaml", _CONFIG)
+_SIDECARS = (_MODEL, _SCHEDULER, _PIPELINE, "model.yaml", _CONFIG)
 _KEY = "partial_fc.weight"
 # That of the `fc` classifier, which is whole on every rank and saved by rank 0.
 _UNSHARDED_KEY = "classifier.weight"
@@ -48,19 +57,19 @@ class _ClassCount(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Record(Record):
+class _CvlfaceRecord(FormatRecord):
     count: _ClassCount | None
     # Rank 0's classifier_rank0.yaml, which every rank gets.
     settings: bytes | None
     key: str = _KEY
-    places: layer.Places = field(default_factory=dict)
+    places: head_entries.EntryLayouts = field(default_factory=dict)
 
     def to_tree(self) -> Any:
         return {
             "count": None if self.count is None else tuple(self.count),
             "settings": [] if self.settings is None else [self.settings],
             "key": self.key,
-            "places": layer.places_to_tree(self.places),
+            "places": head_entries.layouts_to_tree(self.places),
         }
 
     @classmethod
@@ -70,26 +79,26 @@ class _Record(Record):
             count=None if count is None else _ClassCount(*(checked(n, int) for n in count)),
             settings=checked(tree["settings"][0], bytes) if tree["settings"] else None,
             key=checked(tree.get("key", _KEY), str),
-            places=layer.places_from_tree(tree.get("places", {})),
+            places=head_entries.layouts_from_tree(tree.get("places", {})),
         )
 
 
-class _Ranks(NamedTuple):
+class _RankFiles(NamedTuple):
     key: str
-    weights: list[Shard]
-    others: list[layer.Entries]
+    weights: list[StoredShard]
+    others: list[head_entries.Entries]
 
 
-def _read_ranks(folder: Folder, key: str | None) -> _Ranks:
+def _read_ranks(folder: Folder, key: str | None) -> _RankFiles:
     weights, others = [], []
     for file in folder.rank_files(_SHARDS):
         tree = containers.load(file)
         with file.parsing("a CVLface classifier"):
-            key = layer.centres_key(file, checked(tree, dict), _KEY, key)
-            weights.append(Shard(file, tree.pop(key)))
-            others.append(layer.flattened(tree))
+            key = centres_key(file, checked(tree, dict), _KEY, key)
+            weights.append(StoredShard(file, tree.pop(key)))
+            others.append(head_entries.flatten_entries(tree))
     assert key is not None
-    return _Ranks(key, weights, others)
+    return _RankFiles(key, weights, others)
 
 
 def _find_class_count(text: str) -> _ClassCount | None:
@@ -117,7 +126,7 @@ def _with_class_count(config: LazyArray, num_classes: int) -> bytes:
     return f"{text[: count.start]}{num_classes}{text[count.stop :]}".encode()
 
 
-def _read_record(folder: Folder) -> _Record:
+def _read_record(folder: Folder) -> _CvlfaceRecord:
     count = settings = None
     if _CONFIG in folder:
         file = folder.file(_CONFIG)
@@ -128,30 +137,30 @@ def _read_record(folder: Folder) -> _Record:
     if _SETTINGS.name(0) in folder:
         file = folder.file(_SETTINGS.name(0))
         settings = file.read(0, file.size)
-    return _Record(count=count, settings=settings)
+    return _CvlfaceRecord(count=count, settings=settings)
 
 
 class _Optimizer(NamedTuple):
     tree: Any
     # With its place and settings in the optimizer.
-    head: Head
+    head: StoredHead
     left_out: list[str]
 
 
-def _read_optimizer(folder: Folder, head: Head, ranks: _Ranks, model: Any) -> _Optimizer:
+def _read_optimizer(folder: Folder, head: StoredHead, ranks: _RankFiles, model: Any) -> _Optimizer:
     if _OPTIMIZER not in folder:
         return _Optimizer(None, head, [])
     optimizer = OptimizerState(folder.load(_OPTIMIZER))
     shape = ranks.weights[0].array.shape
     with folder.file(_OPTIMIZER).parsing("a torch optimizer"):
-        parameter = optimizer.find_head(shape, torch_state.shapes_of(model))
+        parameter = optimizer.find_head(shape, torch_run.shapes_of(model))
         if parameter is None:
             return _Optimizer(optimizer.tree, head, [])
         optimizer, state = optimizer.take_head(checked(parameter, int))
         per_class = []
         for other in state.group["params"]:
             entry = optimizer.entries.get(other)
-            if other != parameter and layer.has_length(entry, [shape[0], head.num_classes]):
+            if other != parameter and head_entries.has_length(entry, [shape[0], head.num_classes]):
                 per_class.append(other)
         optimizer = optimizer.without_entries([parameter, *per_class])
         tensors = {our_name(checked(name, str)): array for name, array in state.per_class.items()}
@@ -161,7 +170,7 @@ def _read_optimizer(folder: Folder, head: Head, ranks: _Ranks, model: Any) -> _O
     is_whole = len(ranks.weights) == 1 and all(each.shape == shape for each in tensors.values())
     if tensors and is_whole:
         file = folder.file(_OPTIMIZER)
-        found = {name: [Shard(file, array)] for name, array in tensors.items()}
+        found = {name: [StoredShard(file, array)] for name, array in tensors.items()}
         joined = shards.join(found | {"weight": ranks.weights})
         head = replace(head, tensors=joined.tensors | head.tensors, step=state.step)
     elif tensors or state.others:
@@ -192,10 +201,10 @@ def _optimizer_tree(contents: Contents) -> Any:
     entry: dict[str, LazyArray] = {torch_name(name): head.tensors[name] for name in names}
     if "exp_avg" in names:
         entry["step"] = InMemory(np.array(head.step or 0, np.float32))
-    return torch_state.stored_optimizer(contents).with_entry(head.parameter, entry).tree
+    return torch_run.stored_optimizer(contents).with_entry(head.parameter, entry).tree
 
 
-def _for_ranks(record: _Record, world_size: int) -> _Record:
+def _for_ranks(record: _CvlfaceRecord, world_size: int) -> _CvlfaceRecord:
     """Shards of the `fc` classifier take the keys of the one that can load them."""
     if world_size == 1 or record.key != _UNSHARDED_KEY:
         return record
@@ -217,6 +226,9 @@ class Cvlface(WritableFormat):
     name = "cvlface"
     framework = "torch"
     roles = ("model",)
+    families = (TORCH_IRESNET, IR)
+    backbone_prefix = "net."
+    options = ("key",)
 
     def partition(self, num_classes: int, world_size: int) -> Partition:
         return Partition.ceil(num_classes, world_size)
@@ -224,16 +236,16 @@ class Cvlface(WritableFormat):
     def detect(self, folder: Folder) -> dict[str, list[str]]:
         if not folder.members(_SHARDS):
             return {}
-        return {"": folder.members(_SHARDS, _SETTINGS) + folder.present(*_COMPANIONS, _OPTIMIZER)}
+        return {"": folder.members(_SHARDS, _SETTINGS) + folder.present(*_SIDECARS, _OPTIMIZER)}
 
     def backbone_files(self, prefix: str) -> list[str]:
         return [_MODEL]
 
-    def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Reading:
+    def read(self, folder: Folder, prefix: str, options: ReadOptions) -> ReadResult:
         ranks = _read_ranks(folder, options.key)
         record = _read_record(folder)
         num_classes = options.num_classes or (record.count.value if record.count else None)
-        found = layer.sort_out(
+        found = head_entries.split_entries(
             shards.join({"weight": ranks.weights}),
             ranks.others,
             options,
@@ -244,7 +256,7 @@ class Cvlface(WritableFormat):
         record = replace(record, key=ranks.key, places=found.places)
         buffers = found.buffers_by_rank
 
-        trees = {name: folder.companion(name) for name in _COMPANIONS}
+        trees = {name: folder.sidecar(name) for name in _SIDECARS}
         pipeline = trees[_PIPELINE] if isinstance(trees[_PIPELINE], dict) else {}
         optimizer = _read_optimizer(folder, head, ranks, trees[_MODEL])
         state = {
@@ -254,11 +266,11 @@ class Cvlface(WritableFormat):
             "global_step": pipeline.get("step"),
             "optimizer": optimizer.tree,
         }
-        per_rank = PerRank(
+        per_rank = PerRankState(
             read=lambda rank: RankState(buffers={DEFAULT_HEAD: buffers[rank % len(buffers)]}),
             differences="AdaFace's statistics" if head.buffers and len(buffers) > 1 else "",
         )
-        return self.reading(
+        return self.read_result(
             folder,
             {DEFAULT_HEAD: optimizer.head},
             state=state,
@@ -269,23 +281,23 @@ class Cvlface(WritableFormat):
         )
 
     def write(self, contents: Contents, sink: Sink, options: WriteOptions) -> None:
-        record = contents.record(_Record) or _Record(count=None, settings=None)
+        record = contents.record(_CvlfaceRecord) or _CvlfaceRecord(count=None, settings=None)
         optimizer = _optimizer_tree(contents)
         self._write_layers(contents, _for_ranks(record, contents.world_size), sink)
         if record.settings is not None:
             for rank in range(contents.world_size):
                 sink.write(_SETTINGS.name(rank), record.settings)
-        torch_state.write_foreign_backbone(contents, sink, _MODEL)
+        torch_run.write_foreign_backbone(contents, sink, _MODEL)
         if optimizer:
             sink.save(_OPTIMIZER, optimizer, torch_file.save)
 
         num_classes = contents.head.num_classes
-        if _CONFIG not in contents.companions:
+        if _CONFIG not in contents.sidecars:
             sink.write(_CONFIG, f"dataset:\n  num_classes: {num_classes}\n".encode())
         elif record.count and record.count.value != num_classes:
-            sink.write(_CONFIG, _with_class_count(contents.companions[_CONFIG], num_classes))
+            sink.write(_CONFIG, _with_class_count(contents.sidecars[_CONFIG], num_classes))
 
-    def _write_layers(self, contents: Contents, record: _Record, sink: Sink) -> None:
+    def _write_layers(self, contents: Contents, record: _CvlfaceRecord, sink: Sink) -> None:
         rows = contents.head.partition.sizes[0]
         random = np.random.default_rng(0)
         files = {}
@@ -296,8 +308,10 @@ class Cvlface(WritableFormat):
             padding = random.normal(0, 0.01, (rows - weight.rows, head.embedding_size))
             path = (record.key,)
             padded = Joined([weight, InMemory(padding.astype(weight.dtype))])
-            others = layer.entries_of(head, rank, record.places, beside=path, padding=len(padding))
-            files[_SHARDS.name(rank)] = layer.nested({path: padded, **others})
+            others = head_entries.join_entries(
+                head, rank, record.places, beside=path, padding=len(padding)
+            )
+            files[_SHARDS.name(rank)] = unflatten({path: padded, **others}, StateDict)
         sink.save_all(files, torch_file.save)
 
 

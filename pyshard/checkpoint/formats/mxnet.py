@@ -2,16 +2,16 @@
 
 from dataclasses import replace
 
-from pyshard.checkpoint import containers
-from pyshard.checkpoint.contents import DEFAULT_HEAD, Reading
+from pyshard.checkpoint.contents import DEFAULT_HEAD, ReadResult
 from pyshard.checkpoint.formats.common import shards
-from pyshard.checkpoint.formats.common.folder import Folder, Series
+from pyshard.checkpoint.formats.common.folder import Folder, RankPattern
 from pyshard.checkpoint.formats.common.format import Format, ReadOptions
-from pyshard.checkpoint.formats.common.shards import Shard
-from pyshard.checkpoint.streaming.source import SourceFile
+from pyshard.checkpoint.formats.common.shards import StoredShard
+from pyshard.checkpoint.io import containers
+from pyshard.checkpoint.io.source import SourceFile
 
-_WEIGHTS = Series("", "_centers.param")
-_MOMENTUM = Series("", "_centers_mom.param")
+_WEIGHTS = RankPattern("", "_centers.param")
+_MOMENTUM = RankPattern("", "_centers_mom.param")
 
 
 def _backbone_files(folder: Folder) -> list[str]:
@@ -20,10 +20,10 @@ def _backbone_files(folder: Folder) -> list[str]:
     return folder.present("model-symbol.json") + epochs[-1:]
 
 
-def _read_shard(file: SourceFile) -> Shard:
+def _read_shard(file: SourceFile) -> StoredShard:
     with file.parsing("one MXNet array"):
         (array,) = containers.load(file)
-    return Shard(file, array)
+    return StoredShard(file, array)
 
 
 class Mxnet(Format):
@@ -34,7 +34,7 @@ class Mxnet(Format):
         names = folder.members(_WEIGHTS, _MOMENTUM)
         return {"": names + _backbone_files(folder)} if names else {}
 
-    def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Reading:
+    def read(self, folder: Folder, prefix: str, options: ReadOptions) -> ReadResult:
         series = {"weight": _WEIGHTS}
         if folder.members(_MOMENTUM):
             series["momentum"] = _MOMENTUM
@@ -44,9 +44,9 @@ class Mxnet(Format):
             found[tensor] = [_read_shard(folder.file(each.name(rank))) for rank in ranks]
         head = replace(shards.join(found), convention=frozenset(["negative_lr"]))
         head = shards.without_padding(head, found["weight"], options.num_classes)
-        models = [folder.companion(name) for name in _backbone_files(folder)]
+        models = [folder.sidecar(name) for name in _backbone_files(folder)]
         state = {"model": models[-1] if models else None}
-        return self.reading(folder, {DEFAULT_HEAD: head}, state=state)
+        return self.read_result(folder, {DEFAULT_HEAD: head}, state=state)
 
 
 FORMATS = [Mxnet()]

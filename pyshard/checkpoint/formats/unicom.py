@@ -2,14 +2,14 @@
 
 import re
 
-from pyshard.checkpoint.contents import DEFAULT_HEAD, Reading
-from pyshard.checkpoint.formats.common import head_places
-from pyshard.checkpoint.formats.common.folder import Folder, Series
+from pyshard.checkpoint.contents import DEFAULT_HEAD, ReadResult
+from pyshard.checkpoint.formats.common.folder import Folder, RankPattern
 from pyshard.checkpoint.formats.common.format import Format, ReadOptions
+from pyshard.checkpoint.formats.common.head_entries import read_head_files
 
 
-def _series(prefix: str) -> Series:
-    return Series(f"{prefix}_", ".pt", digits=2)
+def _series(prefix: str) -> RankPattern:
+    return RankPattern(f"{prefix}_", ".pt", digits=2)
 
 
 def _backbone_files(folder: Folder, prefix: str) -> list[str]:
@@ -34,11 +34,11 @@ class Unicom(Format):
             found[prefix] = folder.members(_series(prefix)) + _backbone_files(folder, prefix)
         return found
 
-    def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Reading:
+    def read(self, folder: Folder, prefix: str, options: ReadOptions) -> ReadResult:
         files = folder.rank_files(_series(prefix))
-        head = head_places.read_layers(files, "a unicom head", options)
+        head = read_head_files(files, "a unicom head", options)
         models = [folder.load(name) for name in _backbone_files(folder, prefix)]
-        return self.reading(
+        return self.read_result(
             folder,
             {DEFAULT_HEAD: head},
             state={"model": models[0] if models else None, "epoch": int(prefix.rpartition("_")[2])},

@@ -8,14 +8,21 @@ from typing import Any
 import numpy as np
 
 from pyshard.checkpoint.backbones import image_input
-from pyshard.checkpoint.contents import Contents, Convention, Head, Reading, describe, is_extra
+from pyshard.checkpoint.contents import (
+    Contents,
+    Convention,
+    ReadResult,
+    StoredHead,
+    describe_convention,
+    is_extra,
+)
 from pyshard.checkpoint.formats.common.format import WritableFormat
-from pyshard.checkpoint.inert.tree import updated
-from pyshard.checkpoint.opened import Opened
-from pyshard.checkpoint.operations import transfer
-from pyshard.checkpoint.operations.transfer_notes import OURS
-from pyshard.checkpoint.operations.undeclared import require_declared
-from pyshard.checkpoint.streaming.lazy import Converted, LazyArray, zeros
+from pyshard.checkpoint.io.arrays import Converted, LazyArray, zeros
+from pyshard.checkpoint.io.tree import updated
+from pyshard.checkpoint.opening import CheckpointReader
+from pyshard.checkpoint.operations import translate
+from pyshard.checkpoint.operations.per_class import require_declared
+from pyshard.checkpoint.operations.translate import ENTRY_LABELS
 from pyshard.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -57,8 +64,8 @@ def cast(tensors: Tensors, dtype: np.dtype[Any] | None) -> Tensors:
 
 
 def rescaled(
-    head: Head, wanted: Convention, scale: float | None, user: str
-) -> tuple[Head, list[str]]:
+    head: StoredHead, wanted: Convention, scale: float | None, user: str
+) -> tuple[StoredHead, list[str]]:
     """The head with optimizer state that means the same to `user`, or else with none, and why."""
     state = head.optimizer_state
     if scale is not None:
@@ -70,9 +77,9 @@ def rescaled(
     if head.convention == wanted or not state:
         return replace(head, convention=wanted), []
     loss = (
-        f"The source stores its {listed(state)} {describe(head.convention)}, and {user} expects "
-        f"it {describe(wanted)}. Without the factor between the two as momentum_scale "
-        "(--momentum-scale), it starts again from zero."
+        f"The source stores its {listed(state)} {describe_convention(head.convention)}, and {user} "
+        f"expects it {describe_convention(wanted)}. Without the factor between the two as "
+        "momentum_scale (--momentum-scale), it starts again from zero."
     )
     tensors = {name: array for name, array in head.tensors.items() if name not in state}
     return replace(head, tensors=tensors, convention=wanted, step=None), [loss]
@@ -93,7 +100,7 @@ class Adaptation:
         if not isinstance(scale, int | float | np.number) or not math.isfinite(scale):
             raise ArgumentError(f"momentum_scale must be a finite number, got {scale!r}.")
 
-    def of(self, source: Reading, chosen: dict[str, Head]) -> Contents:
+    def of(self, source: ReadResult, chosen: dict[str, StoredHead]) -> Contents:
         """A checkpoint keeps all its heads in its own format. Elsewhere `chosen` are kept."""
         if source.format == self.target.name:
             base = source.contents
@@ -105,7 +112,7 @@ class Adaptation:
             adapted[name] = self._head(head, base, expected=head if is_own_trainer else None)
         return self._finished(base, adapted)
 
-    def into(self, template: Opened, source: Opened) -> Contents:
+    def into(self, template: CheckpointReader, source: CheckpointReader) -> Contents:
         """The template, with the source's head in place of its own."""
         if len(template.heads) > 1:
             raise ArgumentError(
@@ -113,9 +120,9 @@ class Adaptation:
                 "(--template-head) to choose."
             )
         head, replaced = source.head, template.head
-        if template.reading.format not in (self.target.name, self.target.read_as):
+        if template.format not in (self.target.name, self.target.read_as):
             raise ArgumentError(
-                f"The template is in the {template.reading.format} format, not {self.target.name}."
+                f"The template is in the {template.format} format, not {self.target.name}."
             )
         if replaced.embedding_size != head.embedding_size:
             raise ArgumentError(
@@ -131,7 +138,7 @@ class Adaptation:
         is_resized = head.num_classes != replaced.num_classes
         require_declared(
             template,
-            format=template.reading.format,
+            format=template.format,
             world_size=self.world_size,
             has_new_classes=is_resized,
         )
@@ -150,7 +157,7 @@ class Adaptation:
             base = base.with_ranks_alike()
         return self._finished(base, adapted)
 
-    def _narrowed(self, source: Reading, chosen: dict[str, Head]) -> Contents:
+    def _narrowed(self, source: ReadResult, chosen: dict[str, StoredHead]) -> Contents:
         """If only some heads are kept, the trainer can no longer take its leftovers back."""
         if len(chosen) > 1 and not self.target.several_heads:
             problem = f"{source.location} holds the heads {listed(chosen)}"
@@ -158,37 +165,39 @@ class Adaptation:
         contents = source.contents
         if others := [name for name in contents.heads if name not in chosen]:
             warn(f"The other heads are left out: {listed(others)}.")
-            if contents.leftovers is not None:
-                contents = replace(contents, leftovers=replace(contents.leftovers, origin=""))
+            if contents.format_extras is not None:
+                contents = replace(
+                    contents, format_extras=replace(contents.format_extras, origin="")
+                )
         return contents
 
-    def _carried(self, source: Contents, chosen: dict[str, Head]) -> Contents:
+    def _carried(self, source: Contents, chosen: dict[str, StoredHead]) -> Contents:
         """Another format's contents, with these heads, as far as the target can take them."""
         target = self.target
         if source.rank_differences:
             warn(f"Ranks differ in {source.rank_differences}. Only rank 0's are carried over.")
-        is_own = source.origin == target.origin and not transfer.needs_translation(source, target)
+        is_own = source.origin == target.origin and not translate.needs_translation(source, target)
         if target.is_neutral or is_own:
             return replace(source.with_ranks_alike(), heads=chosen)
-        transfer.require_backbone_role(source)
+        translate.require_backbone_role(source)
         input = image_input.DeclaredInput(source, {})
         # DCP keeps our own record, but no trainer's configuration.
         if input.order or target.roles is not None or source.framework != "torch":
             lost = f"The {target.name} format does not record that, so it will get the usual one."
             require_allowed([f"{note} {lost}" for note in input.notes], self.strict)
         if source.framework == target.framework == "torch":
-            transfer.warn_of_other_class(source, target)
-            return self._in_roles(replace(source, heads=chosen, leftovers=None))
+            translate.warn_of_other_class(source, target)
+            return self._in_roles(replace(source, heads=chosen, format_extras=None))
         try:
-            contents = transfer.translated(source, chosen, target, self.strict)
-        except transfer.NotCarriedError as reason:
+            contents = translate.translate(source, chosen, target, self.strict)
+        except translate.UntranslatableError as reason:
             warn(
                 "The output holds the head alone. It lacks a backbone, the backbone's optimizer "
                 "state, the scheduler and the counters, so its trainer cannot resume from it as it "
                 f"is. {reason} Pass a checkpoint in the {target.name} format as template "
                 "(--template) to supply them."
             )
-            return replace(source, heads=chosen, state={}, roles={}, leftovers=None)
+            return replace(source, heads=chosen, state={}, roles={}, format_extras=None)
         return contents if contents.run else self._in_roles(contents)
 
     def _in_roles(self, source: Contents) -> Contents:
@@ -202,13 +211,13 @@ class Adaptation:
         if lost := [key for key in source.state if key not in kept]:
             warn(
                 f"The {target.name} format has no place for these, which are left out: "
-                f"{listed(OURS.get(key, key) for key in lost)}."
+                f"{listed(ENTRY_LABELS.get(key, key) for key in lost)}."
             )
         if lacking := [_PARTS.get(role, role) for role in target.roles if role not in state]:
             warn(f"The output lacks what the source does not hold: {listed(lacking)}.")
         return replace(source, state=state, roles={})
 
-    def _head(self, head: Head, base: Contents, expected: Head | None) -> Head:
+    def _head(self, head: StoredHead, base: Contents, expected: StoredHead | None) -> StoredHead:
         """`expected` has the tensors that the trainer of `base` expects, where that is known."""
         target = self.target
         # Beside a translated backbone, which is float32, Paddle's trainers take no other dtype.
@@ -227,12 +236,12 @@ class Adaptation:
         if expected is not None:
             head = _completed(head, expected, stored=tensors.keys())
         elif head.buffers and target.tensors is not None:
-            names = [OURS.get(name, name) for name in head.buffers]
+            names = [ENTRY_LABELS.get(name, name) for name in head.buffers]
             warn(f"The head's buffers are left out: {listed(names)}.")
             head = replace(head, buffers={})
         return replace(head, partition=target.partition(head.num_classes, self.world_size))
 
-    def _storable(self, tensors: Tensors, expected: Head | None) -> Tensors:
+    def _storable(self, tensors: Tensors, expected: StoredHead | None) -> Tensors:
         """Those that the target has a place for."""
         places = self.target.tensors
         if expected is not None and expected.optimizer_state:
@@ -252,7 +261,7 @@ class Adaptation:
             warn(message)
         return {name: array for name, array in tensors.items() if name in places}
 
-    def _loadable(self, tensors: Tensors, expected: Head | None) -> Tensors:
+    def _loadable(self, tensors: Tensors, expected: StoredHead | None) -> Tensors:
         """In dtypes that the target's trainer can load."""
         target = self.target
         if self.dtype is not None:
@@ -277,7 +286,7 @@ class Adaptation:
                 )
         return result
 
-    def _warn_of_world_size(self, head: Head) -> None:
+    def _warn_of_world_size(self, head: StoredHead) -> None:
         old = head.partition.world_size
         is_divided = "inverse_world_size" in head.convention
         if is_divided and head.optimizer_state and old != self.world_size:
@@ -287,7 +296,7 @@ class Adaptation:
                 f"{old / self.world_size:g} (--momentum-scale) would adjust it at once."
             )
 
-    def _finished(self, base: Contents, heads: dict[str, Head]) -> Contents:
+    def _finished(self, base: Contents, heads: dict[str, StoredHead]) -> Contents:
         old, new = base.world_size, self.world_size
         if old != new and base.rank_differences:
             warn(
@@ -295,7 +304,7 @@ class Adaptation:
                 f"r mod {old}."
             )
         # The schedules of Paddle's trainers are among their leftovers.
-        has_paddle_schedule = base.framework == "paddle" and (base.leftovers or base.run)
+        has_paddle_schedule = base.framework == "paddle" and (base.format_extras or base.run)
         if old != new and (base.role("scheduler") or has_paddle_schedule):
             warn(
                 f"The learning-rate schedule counts steps at the total batch size of {old} ranks. "
@@ -305,7 +314,7 @@ class Adaptation:
         return replace(base, heads=heads)
 
 
-def _completed(head: Head, expected: Head, stored: Collection[str]) -> Head:
+def _completed(head: StoredHead, expected: StoredHead, stored: Collection[str]) -> StoredHead:
     """With all of the expected tensors. Those in `stored` were dropped, with a warning already."""
     tensors = dict(head.tensors)
     weight = tensors["weight"]

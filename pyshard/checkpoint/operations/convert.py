@@ -5,19 +5,19 @@ from typing import Any
 
 from pyshard import events
 from pyshard.checkpoint import formats
-from pyshard.checkpoint.contents import Reading
+from pyshard.checkpoint.consistency import KeepOpen, read_consistently
+from pyshard.checkpoint.contents import ReadResult
 from pyshard.checkpoint.formats.common.format import WriteOptions
-from pyshard.checkpoint.opened import Source, opened
+from pyshard.checkpoint.io.sink import Progress
+from pyshard.checkpoint.opening import Source, open_reader
 from pyshard.checkpoint.operations.adapt import Adaptation, float_dtype
-from pyshard.checkpoint.operations.one_save import Hold, on_one_save
-from pyshard.checkpoint.operations.publish import (
-    publish,
+from pyshard.checkpoint.operations.output import (
     rank_count,
     require_apart,
     stage_checkpoint,
+    write_checkpoint,
 )
-from pyshard.checkpoint.operations.undeclared import require_declared
-from pyshard.checkpoint.streaming.sink import Progress
+from pyshard.checkpoint.operations.per_class import require_declared
 from pyshard.storage.paths import PathLike, locate
 
 
@@ -55,16 +55,16 @@ def convert(
     world_size = rank_count(world_size, "world_size")
     gpus_per_node = rank_count(gpus_per_node, "gpus_per_node")
 
-    def attempt(job: events.Job, hold: Hold) -> None:
-        source = opened(src)
-        hold(source.reading.files)
+    def attempt(job: events.Job, hold: KeepOpen) -> None:
+        source = open_reader(src)
+        hold(source.files)
         # What supplies all but the head.
-        base = source if template is None else opened(template)
+        base = source if template is None else open_reader(template)
         if template is not None:
-            hold(base.reading.files)
-        _emit_source(job, source.reading)
-        target = formats.writable(format or base.reading.format)
-        require_apart(destination, [source.reading, base.reading], is_folder=True)
+            hold(base.files)
+        _emit_source(job, source.result)
+        target = formats.writable(format or base.format)
+        require_apart(destination, [source.result, base.result], is_folder=True)
         staging = stage_checkpoint(destination, target, overwrite=overwrite)
         staging.check()
         adaptation = Adaptation(
@@ -77,19 +77,19 @@ def convert(
         source.report_losses(strict)
         if template is None:
             require_declared(source, format=target.name, world_size=adaptation.world_size)
-            contents = adaptation.of(source.reading, source.heads)
+            contents = adaptation.of(source.result, source.heads)
         else:
             contents = adaptation.into(base, source)
 
-        route = f"{source.reading.format} to {target.name}"
+        route = f"{source.format} to {target.name}"
         job.emit("route", route=route, world_size=contents.world_size)
         options = WriteOptions(
-            source=base.reading.format,
-            provenance=base.reading.provenance,
+            source=base.format,
+            provenance=base.result.provenance,
             gpus_per_node=gpus_per_node,
             strict=strict,
         )
-        publish(contents, target, staging, options=options, progress=progress)
+        write_checkpoint(contents, target, staging, options=options, progress=progress)
 
     with events.job(
         "convert",
@@ -101,10 +101,10 @@ def convert(
         gpus_per_node=gpus_per_node,
         overwrite=overwrite,
     ) as job:
-        on_one_save([src, template], partial(attempt, job))
+        read_consistently([src, template], partial(attempt, job))
 
 
-def _emit_source(job: events.Job, source: Reading) -> None:
+def _emit_source(job: events.Job, source: ReadResult) -> None:
     shapes = {}
     for name, head in source.contents.heads.items():
         shapes[name] = {tensor: array.shape for tensor, array in head.tensors.items()}

@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from pyshard.checkpoint.containers import numpy_file, safetensors_file, torch_file
-from pyshard.checkpoint.contents import describe
-from pyshard.checkpoint.opened import Opened, Source, opened
+from pyshard.checkpoint.consistency import KeepOpen, read_consistently
+from pyshard.checkpoint.contents import describe_convention
+from pyshard.checkpoint.io.arrays import Converted
+from pyshard.checkpoint.io.containers import numpy_file, safetensors_file, torch_file
+from pyshard.checkpoint.io.sink import Progress, ProgressMeter, Save, staged_output
+from pyshard.checkpoint.opening import CheckpointReader, Source, open_reader
 from pyshard.checkpoint.operations.adapt import cast, float_dtype
-from pyshard.checkpoint.operations.one_save import Hold, on_one_save
-from pyshard.checkpoint.operations.publish import bytes_in, require_apart
-from pyshard.checkpoint.operations.undeclared import require_declared
-from pyshard.checkpoint.streaming.lazy import Converted
-from pyshard.checkpoint.streaming.sink import Meter, Progress, Save, filling
+from pyshard.checkpoint.operations.output import bytes_in, require_apart
+from pyshard.checkpoint.operations.per_class import require_declared
 from pyshard.errors import ArgumentError, listed, warn
 from pyshard.storage.paths import PathLike, locate
 from pyshard.storage.store import Location
@@ -39,36 +39,34 @@ def merge(
     if destination.suffix not in _CONTAINERS:
         raise ArgumentError(f"{destination} must end in one of {listed(_CONTAINERS)}.")
 
-    def attempt(hold: Hold) -> None:
-        source = opened(src)
-        hold(source.reading.files)
+    def attempt(hold: KeepOpen) -> None:
+        source = open_reader(src)
+        hold(source.files)
         _write(source, destination, dtype, overwrite, progress)
 
-    on_one_save([src], attempt)
+    read_consistently([src], attempt)
 
 
 def _write(
-    source: Opened,
+    source: CheckpointReader,
     destination: Location,
     dtype: np.dtype[Any] | None,
     overwrite: bool,
     progress: Progress | None,
 ) -> None:
     head = source.head
-    require_apart(destination, [source.reading], is_folder=False)
+    require_apart(destination, [source.result], is_folder=False)
     staging = destination.stage_file(overwrite=overwrite)
     staging.check()
     require_declared(source)
     source.report_losses(strict=False)  # No training goes on from this file.
     if head.convention and head.optimizer_state:
-        warn(
-            f"The {listed(head.optimizer_state)} is written as stored: {describe(head.convention)}."
-        )
-
+        convention = describe_convention(head.convention)
+        warn(f"The {listed(head.optimizer_state)} is written as stored: {convention}.")
     tensors = dict(cast(head.tensors, dtype))
     if dtype is None and destination.suffix == ".npz":
         for name, array in tensors.items():
             if array.dtype.name == "bfloat16":  # NumPy lacks it. Widening is exact.
                 tensors[name] = Converted(array, np.dtype(np.float32))
-    with filling(staging, Meter(progress, bytes_in(tensors))) as sink:
+    with staged_output(staging, ProgressMeter(progress, bytes_in(tensors))) as sink:
         sink.save(staging.name, tensors, _CONTAINERS[destination.suffix])

@@ -10,23 +10,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyshard.checkpoint import formats
-from pyshard.checkpoint.contents import Head
+from pyshard.checkpoint.consistency import KeepOpen, read_consistently
+from pyshard.checkpoint.contents import StoredHead
 from pyshard.checkpoint.formats.common.format import WritableFormat, WriteOptions
-from pyshard.checkpoint.formats.native import PYSHARD
-from pyshard.checkpoint.opened import Source, opened
+from pyshard.checkpoint.formats.pyshard_format import PYSHARD
+from pyshard.checkpoint.io.arrays import Converted, InMemory, LazyArray
+from pyshard.checkpoint.io.reader import Reader
+from pyshard.checkpoint.io.sink import Progress, Sink
+from pyshard.checkpoint.io.torch_tensors import lazy_array
+from pyshard.checkpoint.opening import Source, open_reader
 from pyshard.checkpoint.operations.adapt import Adaptation
-from pyshard.checkpoint.operations.one_save import Hold, on_one_save
-from pyshard.checkpoint.operations.publish import (
-    publish,
+from pyshard.checkpoint.operations.output import (
     rank_count,
     require_apart,
     stage_checkpoint,
+    write_checkpoint,
 )
-from pyshard.checkpoint.operations.undeclared import require_declared
-from pyshard.checkpoint.streaming.lazy import Converted, InMemory, LazyArray
-from pyshard.checkpoint.streaming.reader import Reader
-from pyshard.checkpoint.streaming.sink import Progress, Sink
-from pyshard.checkpoint.streaming.tensors import lazy
+from pyshard.checkpoint.operations.per_class import require_declared
 from pyshard.errors import ArgumentError, ArgumentTypeError, OutOfRangeError, integer, warn
 from pyshard.partition import Partition
 from pyshard.resharding import mover
@@ -171,7 +171,7 @@ class _Remapped(LazyArray):
 
 def _host_array(values: Any) -> NDArray[Any]:
     if type(values).__module__.startswith("torch"):
-        return lazy(values).load()
+        return lazy_array(values).load()
     return np.asarray(values)
 
 
@@ -219,7 +219,7 @@ def _given_centres(centres: Any, shape: tuple[int, int], dtype: np.dtype[Any]) -
 
 
 def _remapped_tensors(
-    head: Head, classes: _ClassMap, new_centres: Any, seed: int
+    head: StoredHead, classes: _ClassMap, new_centres: Any, seed: int
 ) -> dict[str, _Remapped]:
     weight = head.tensors["weight"]
     fresh = None
@@ -301,15 +301,15 @@ def remap(
     destination = locate(dst, "dst")
     seed = integer(seed, "seed", 0)
 
-    def attempt(hold: Hold) -> None:
-        source = opened(src)
-        reading = source.reading
-        hold(reading.files)
+    def attempt(hold: KeepOpen) -> None:
+        source = open_reader(src)
+        result = source.result
+        hold(result.files)
         classes = _ClassMap(mapping, source.head.num_classes, num_classes)
-        target = formats.writable(format or _default_format(reading.format))
+        target = formats.writable(format or _default_format(result.format))
         old_world_size = source.contents.world_size
         ranks = rank_count(world_size, "world_size") or old_world_size
-        require_apart(destination, [reading], is_folder=True)
+        require_apart(destination, [result], is_folder=True)
         staging = stage_checkpoint(destination, target, overwrite=overwrite)
         staging.check()
         require_declared(source, has_new_classes=True)
@@ -322,10 +322,12 @@ def remap(
         }
         remapped = replace(source.contents, heads=source.contents.heads | chosen)
         adaptation = Adaptation(target=target, world_size=ranks, strict=strict)
-        contents = adaptation.of(replace(reading, contents=remapped), chosen)
+        contents = adaptation.of(replace(result, contents=remapped), chosen)
 
         spool = partial(_spool, tensors.values(), classes, source.head.partition, ranks)
-        options = WriteOptions(source=reading.format, provenance=reading.provenance, strict=strict)
-        publish(contents, target, staging, options=options, progress=progress, prepare=spool)
+        options = WriteOptions(source=result.format, provenance=result.provenance, strict=strict)
+        write_checkpoint(
+            contents, target, staging, options=options, progress=progress, prepare=spool
+        )
 
-    on_one_save([src], attempt)
+    read_consistently([src], attempt)

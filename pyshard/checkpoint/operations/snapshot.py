@@ -11,26 +11,22 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from typing_extensions import Self
 
 from pyshard.checkpoint import detection
-from pyshard.checkpoint.contents import Contents, Head
-from pyshard.checkpoint.formats import native
+from pyshard.checkpoint.contents import RNG, Contents, FormatRecord, StoredHead
+from pyshard.checkpoint.formats import pyshard_format
 from pyshard.checkpoint.formats.common.folder import Folder
 from pyshard.checkpoint.formats.common.format import WriteOptions
-from pyshard.checkpoint.formats.native import PYSHARD
-from pyshard.checkpoint.inert.tree import checked
-from pyshard.checkpoint.leftovers import Record
-from pyshard.checkpoint.operations.publish import stage_checkpoint
-from pyshard.checkpoint.streaming.lazy import LazyArray, zeros
-from pyshard.checkpoint.streaming.reader import Reader
-from pyshard.checkpoint.streaming.sink import Meter, Sink
+from pyshard.checkpoint.formats.pyshard_format import PYSHARD
+from pyshard.checkpoint.io.arrays import LazyArray, zeros
+from pyshard.checkpoint.io.reader import Reader
+from pyshard.checkpoint.io.sink import ProgressMeter, Sink
+from pyshard.checkpoint.io.tree import checked
+from pyshard.checkpoint.operations.output import stage_checkpoint
 from pyshard.errors import ArgumentError, ExistsError, StorageError
 from pyshard.partition import Partition
 from pyshard.storage.output import Draft, Staging
 from pyshard.storage.store import Location
 
 Result = TypeVar("Result")
-
-# The key in `Contents.state` of a list with each rank's random streams.
-RNG = "_rng"
 
 
 class Team(Protocol):
@@ -47,7 +43,7 @@ class Team(Protocol):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ResumeRecord(Record):
+class ResumeRecord(FormatRecord):
     """What a run that we saved needs besides its state, to go on as if unbroken."""
 
     # The keys of the state that are plain values, and not some object's state dict.
@@ -90,12 +86,12 @@ class OwnShard(NamedTuple):
     partition: Partition
     tensors: dict[str, LazyArray]
 
-    def outline(self) -> Head:
+    def outline(self) -> StoredHead:
         """The whole head, with tensors of the right shapes but no values."""
         tensors = {}
         for name, array in self.tensors.items():
             tensors[name] = zeros((self.partition.num_classes, *array.shape[1:]), array.dtype)
-        return Head(partition=self.partition, tensors=tensors)
+        return StoredHead(partition=self.partition, tensors=tensors)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,7 +116,7 @@ class Snapshot:
 class _Receipt(NamedTuple):
     """What a rank tells the others once its files are durable."""
 
-    files: dict[str, native.FileEntry]
+    files: dict[str, pyshard_format.FileEntry]
     random_streams: Any
 
 
@@ -145,7 +141,7 @@ def write(snapshot: Snapshot, destination: Location, team: Team) -> Iterator[Wri
         drafts: list[Draft] = []
 
         def begin() -> tuple[str, str]:
-            token = native.new_token()
+            token = pyshard_format.new_token()
             if team.rank == 0:
                 _require_ours(destination.resolved())
                 drafts.append(stack.enter_context(staging))
@@ -196,7 +192,7 @@ def rehearse(destination: Location, team: Team) -> None:
 def _require_ours(location: Location) -> None:
     if not location.is_folder():
         return
-    for found in detection.survey(Folder(location)):
+    for found in detection.list_checkpoints(Folder(location)):
         if found.format is not PYSHARD:
             raise ExistsError(
                 f"{location} holds a checkpoint of {found}, which is not replaced. Save to another "
@@ -225,10 +221,10 @@ def _join(staging: Staging, token: str) -> Draft:
 def _write_shards(snapshot: Snapshot, draft: Draft, token: str, team: Team) -> _Receipt:
     files = {}
     for index, shard in enumerate(snapshot.shards.values()):
-        files[native.shard_name(index, team.rank, team.size, token)] = shard.tensors
+        files[pyshard_format.shard_name(index, team.rank, team.size, token)] = shard.tensors
     with Reader() as reader:
-        sink = Sink(draft, reader, Meter())
-        entries = native.write_files(files, sink)
+        sink = Sink(draft, reader, ProgressMeter())
+        entries = pyshard_format.write_files(files, sink)
         sink.finish()
     return _Receipt(dict(zip(snapshot.shards, entries, strict=True)), snapshot.random_streams)
 
@@ -240,8 +236,8 @@ def _write_manifest(shared: Contents, written: Written, run: Mapping[str, Any] |
     for name in contents.heads:
         entries[name] = [receipt.files[name] for receipt in written.receipts]
     with Reader() as reader:
-        sink = Sink(written.draft, reader, Meter())
+        sink = Sink(written.draft, reader, ProgressMeter())
         options = WriteOptions(source="training", run=run)
-        state = native.write_manifest(contents, entries, written.token, sink, options)
+        state = pyshard_format.write_manifest(contents, entries, written.token, sink, options)
         sink.finish()
-    native.require_readable(written.draft.location(state["file"]), state)
+    pyshard_format.require_readable(written.draft.location(state["file"]), state)

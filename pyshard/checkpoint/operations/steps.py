@@ -6,10 +6,10 @@ from contextlib import suppress
 from typing import Any
 
 from pyshard.checkpoint import detection
-from pyshard.checkpoint.formats import native
+from pyshard.checkpoint.formats import pyshard_format
 from pyshard.checkpoint.formats.common.folder import Folder
-from pyshard.checkpoint.formats.native import MANIFEST, PYSHARD
-from pyshard.checkpoint.operations.publish import stage_checkpoint
+from pyshard.checkpoint.formats.pyshard_format import MANIFEST, PYSHARD
+from pyshard.checkpoint.operations.output import stage_checkpoint
 from pyshard.errors import ArgumentError, CheckpointError, ExistsError, NotFoundError, listed
 from pyshard.storage.store import Location
 
@@ -42,15 +42,15 @@ def present(root: Location) -> list[int]:
 
 def _has_files(folder: Location) -> bool:
     with suppress(NotFoundError):  # The run's writer may be removing it.
-        return folder.is_folder() and bool(detection.survey(Folder(folder)))
+        return folder.is_folder() and bool(detection.list_checkpoints(Folder(folder)))
     return False
 
 
-def require_one_run(root: Location, steps: Iterable[int]) -> dict[int, native.RunRecord]:
+def require_one_run(root: Location, steps: Iterable[int]) -> dict[int, pyshard_format.RunRecord]:
     """Returns the steps' records. A step with none, as an older release's, may be of any run."""
     records, runs = {}, defaultdict(list)
     for step in steps:
-        if record := native.run_of(folder_of(root, step)):
+        if record := pyshard_format.read_run_record(folder_of(root, step)):
             records[step] = record
             runs[record.id].append(step)
     if len(runs) > 1:
@@ -86,7 +86,9 @@ class Writer:
                 "not loaded. Call load to go on with that run, or give this one another folder."
             )
         recorded = require_one_run(root, sorted(self._known))
-        self._run = next((each.id for each in recorded.values()), None) or native.new_token()
+        self._run = (
+            next((each.id for each in recorded.values()), None) or pyshard_format.new_token()
+        )
         self._rewound_to = next((x.rewound_to for x in reversed(recorded.values())), None)
         self._damaged |= {step for step in self._known if not _has_manifest(root, step)}
         # A step that records nothing is the run's if another step, or this job, went on from it.
@@ -130,9 +132,11 @@ class Writer:
         self._known.add(step)
         self._own.add(step)
         # A step that is saved again keeps its own parent.
-        record = native.run_of(folder_of(root, step)) if step == self._parent else None
+        record = (
+            pyshard_format.read_run_record(folder_of(root, step)) if step == self._parent else None
+        )
         parent = record.parent if record else self._parent
-        return native.RunRecord(self._run, parent, self._rewound_to)._asdict()
+        return pyshard_format.RunRecord(self._run, parent, self._rewound_to)._asdict()
 
     def finish(self, saved: int, keep: int) -> None:
         """Once `saved` is whole, remove the run's older steps, and what killed jobs have left."""

@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from pyshard.checkpoint import containers
 from pyshard.checkpoint.backbones import image_input, parts, select
-from pyshard.checkpoint.contents import Head, describe
-from pyshard.checkpoint.opened import Opened
-from pyshard.checkpoint.streaming.source import SourceFile
+from pyshard.checkpoint.contents import StoredHead, describe_convention
+from pyshard.checkpoint.io import containers
+from pyshard.checkpoint.io.source import SourceFile
+from pyshard.checkpoint.opening import CheckpointReader
 from pyshard.errors import probing
 from pyshard.storage.paths import PathLike, locate
 
 
-def provenance(source: Opened) -> list[str]:
+def provenance(source: CheckpointReader) -> list[str]:
     """What a source turned out to hold, so that a missing last rank does not pass unseen."""
     counts = " and ".join(f"{head.num_classes:,}" for head in source.heads.values())
     size = source.contents.world_size
@@ -22,12 +22,12 @@ def provenance(source: Opened) -> list[str]:
     return [line]
 
 
-def summarise(source: Opened) -> dict[str, Any]:
-    contents, files = source.contents, source.reading.files
+def summarise(source: CheckpointReader) -> dict[str, Any]:
+    contents, files = source.contents, source.files
     heads = {name: _summarise_head(head) for name, head in source.heads.items()}
     summary: dict[str, Any] = {
         "path": str(source.location),
-        "format": source.reading.format,
+        "format": source.format,
         "world_size": contents.world_size,
     }
     if len(heads) == 1:  # Its entries are repeated here, where scripts look first.
@@ -61,7 +61,7 @@ def summarise_weights(path: PathLike, question: str) -> dict[str, Any] | None:
 
 def _network(source: Any) -> tuple[dict[str, Any] | None, list[str]]:
     """None unless exactly one is recognised. With notes on it."""
-    located = select.known_network(source)
+    located = select.try_find_network(source)
     if located is None:
         return None, []
     network = located.found.network
@@ -73,7 +73,7 @@ def _network(source: Any) -> tuple[dict[str, Any] | None, list[str]]:
     return described, image_input.DeclaredInput(source, located.part.state).notes
 
 
-def _summarise_head(head: Head) -> dict[str, Any]:
+def _summarise_head(head: StoredHead) -> dict[str, Any]:
     tensors = {}
     for name, array in head.tensors.items():
         tensors[name] = {"shape": list(array.shape), "dtype": array.dtype.name}
@@ -87,11 +87,11 @@ def _summarise_head(head: Head) -> dict[str, Any]:
     }
 
 
-def _notes(source: Opened) -> list[str]:
+def _notes(source: CheckpointReader) -> list[str]:
     notes = source.notes
     for head in source.heads.values():
         if head.convention and head.optimizer_state:
-            notes.append(f"The optimizer state is stored {describe(head.convention)}.")
+            notes.append(f"The optimizer state is stored {describe_convention(head.convention)}.")
     if source.contents.rank_differences:
         notes.append(f"Ranks differ in {source.contents.rank_differences}.")
     return notes

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pyshard.checkpoint.containers import torch_file, zip_file
-from pyshard.checkpoint.contents import Head, Reading, describe, is_extra
-from pyshard.checkpoint.formats import native
-from pyshard.checkpoint.inert import tree
-from pyshard.checkpoint.opened import Opened, Source, opened, opened_expecting
-from pyshard.checkpoint.operations.one_save import Hold, on_one_save
-from pyshard.checkpoint.streaming.reader import Reader
-from pyshard.checkpoint.streaming.sink import Meter, Progress
-from pyshard.checkpoint.streaming.source import Payload
+from pyshard.checkpoint.consistency import KeepOpen, read_consistently
+from pyshard.checkpoint.contents import ReadResult, StoredHead, describe_convention, is_extra
+from pyshard.checkpoint.formats import pyshard_format
+from pyshard.checkpoint.io import tree
+from pyshard.checkpoint.io.containers import torch_file, zip_file
+from pyshard.checkpoint.io.reader import Reader
+from pyshard.checkpoint.io.sink import Progress, ProgressMeter
+from pyshard.checkpoint.io.source import Payload
+from pyshard.checkpoint.opening import CheckpointReader, Source, open_reader, open_with_class_count
 from pyshard.errors import AmbiguousError, ChangedError, CheckpointError, ambiguous, listed
 from pyshard.resharding.dtypes import CONVERTIBLE
 from pyshard.storage.store import Location
@@ -42,11 +42,11 @@ class Report:
         return "\n".join([*(self.problems or ["OK"]), *(f"Note: {note}" for note in self.notes)])
 
 
-class _Side(NamedTuple):
+class _Version(NamedTuple):
     """A head in one of the checkpoints."""
 
     location: Location
-    head: Head
+    head: StoredHead
 
 
 class _Findings(NamedTuple):
@@ -58,13 +58,13 @@ class _Findings(NamedTuple):
     difference: int | None
 
 
-def _stored_payloads(reading: Reading) -> Iterator[Payload]:
+def _stored_payloads(result: ReadResult) -> Iterator[Payload]:
     """Also those of archive members that no tree holds, such as other ranks' backbones."""
     seen = set()
-    for payload in reading.contents.payloads():
+    for payload in result.contents.payloads():
         seen.add((payload.file.location, payload.offset, payload.size))
         yield payload
-    for file in reading.files:
+    for file in result.files:
         if file.location.suffix in torch_file.SUFFIXES and file.start(4) == zip_file.MAGIC:
             with file.parsing("a zip file"):
                 members = zip_file.members(file.whole())
@@ -91,12 +91,12 @@ def _lowest(classes: list[int | None]) -> int | None:
 
 
 class _Verification:
-    def __init__(self, report: Report, reader: Reader, meter: Meter) -> None:
+    def __init__(self, report: Report, reader: Reader, meter: ProgressMeter) -> None:
         self._report = report
         self._reader = reader
         self._meter = meter
 
-    def compare(self, suffix: str, sides: list[_Side]) -> None:
+    def compare(self, suffix: str, sides: list[_Version]) -> None:
         """One head, or its two versions. `suffix` names it in messages."""
         shapes = [(side.head.num_classes, side.head.embedding_size) for side in sides]
         if len(set(shapes)) > 1:
@@ -106,7 +106,7 @@ class _Verification:
                 self.compare(suffix, [side])
             return
         if len({side.head.convention for side in sides if side.head.optimizer_state}) > 1:
-            first, second = (describe(side.head.convention) for side in sides)
+            first, second = (describe_convention(side.head.convention) for side in sides)
             self._report.notes.append(f"One stores its momentum {first}, the other {second}.")
         for tensor in dict.fromkeys(tensor for side in sides for tensor in side.head.tensors):
             holders = [side for side in sides if tensor in side.head.tensors]
@@ -117,7 +117,7 @@ class _Verification:
                 continue
             self._report_on(tensor + suffix, holders, self._scan(tensor, holders))
 
-    def _scan(self, tensor: str, sides: list[_Side]) -> list[_Findings]:
+    def _scan(self, tensor: str, sides: list[_Version]) -> list[_Findings]:
         """One pass over a tensor, or over its two versions."""
         arrays = [side.head.tensors[tensor] for side in sides]
         wide = np.float64 if any(array.dtype == np.float64 for array in arrays) else np.float32
@@ -142,7 +142,7 @@ class _Verification:
         self._reader.each(look, longest_chunks, collect)
         return findings
 
-    def _report_on(self, label: str, sides: list[_Side], findings: list[_Findings]) -> None:
+    def _report_on(self, label: str, sides: list[_Version], findings: list[_Findings]) -> None:
         report = self._report
         for index, side in enumerate(sides):
             first = _lowest([found.non_finite[index] for found in findings])
@@ -156,31 +156,31 @@ class _Verification:
             report.problems.append(f"The {label} differs, first in class {difference}.")
             report.first_difference = _lowest([report.first_difference, difference])
 
-    def check_files(self, reading: Reading) -> None:
+    def check_files(self, result: ReadResult) -> None:
         with_checksums = set()
-        for payload in _stored_payloads(reading):
+        for payload in _stored_payloads(result):
             self._reader.require(payload)
             if payload.crcs:
                 with_checksums.add(payload.file.location)
         self._reader.finish()
-        if native.has_unchecked_manifest(reading):
+        if pyshard_format.has_unchecked_manifest(result):
             self._report.notes.append(
-                f"The manifest in {reading.location} is from before manifests had a checksum. It "
+                f"The manifest in {result.location} is from before manifests had a checksum. It "
                 "agrees with the other files."
             )
-        tensors = [head.tensors for head in reading.contents.heads.values()]
+        tensors = [head.tensors for head in result.contents.heads.values()]
         with_heads = {payload.file.location for payload in tree.payloads(tensors)}
         if unchecked := sorted(location.name for location in with_heads - with_checksums):
             self._report.notes.append(
-                f"These files in {reading.location} have no checksums, so their bytes are "
+                f"These files in {result.location} have no checksums, so their bytes are "
                 f"unchecked: {listed(unchecked, 3)}."
             )
 
 
-def _pair_heads(checkpoints: list[Opened]) -> dict[str, list[_Side]]:
+def _pair_heads(checkpoints: list[CheckpointReader]) -> dict[str, list[_Version]]:
     """By the words that name each in messages."""
     if all(len(each.heads) == 1 for each in checkpoints):
-        return {"": [_Side(each.location, each.head) for each in checkpoints]}
+        return {"": [_Version(each.location, each.head) for each in checkpoints]}
     first, last = checkpoints[0].heads, checkpoints[-1].heads
     fewer = min(first, last, key=len)
     is_one_of_several = len(fewer) == 1 and bool(first.keys() & last.keys())
@@ -188,30 +188,30 @@ def _pair_heads(checkpoints: list[Opened]) -> dict[str, list[_Side]]:
         raise ambiguous(f"One has the heads {listed(first)}, and the other {listed(last)}.", "head")
     pairs = {}
     for name in fewer:
-        pairs[f" of {name}"] = [_Side(each.location, each.heads[name]) for each in checkpoints]
+        pairs[f" of {name}"] = [_Version(each.location, each.heads[name]) for each in checkpoints]
     return pairs
 
 
 def _verify(
-    src: Source, other: Source | None, report: Report, progress: Progress | None, hold: Hold
+    src: Source, other: Source | None, report: Report, progress: Progress | None, hold: KeepOpen
 ) -> None:
-    source = opened(src)
-    hold(source.reading.files)
+    source = open_reader(src)
+    hold(source.files)
     checkpoints = [source]
     if other is not None:
         count = next(iter(source.heads.values())).num_classes
-        checkpoints.append(opened_expecting(other, count, source.options.per_class))
-        hold(checkpoints[-1].reading.files)
+        checkpoints.append(open_with_class_count(other, count, source.options.per_class))
+        hold(checkpoints[-1].files)
     pairs = _pair_heads(checkpoints)
     total = 0
     for sides in pairs.values():
         total += sum(array.nbytes for side in sides for array in side.head.tensors.values())
     with Reader() as reader:
-        verification = _Verification(report, reader, Meter(progress, total))
+        verification = _Verification(report, reader, ProgressMeter(progress, total))
         for suffix, sides in pairs.items():
             verification.compare(suffix, sides)
         for checkpoint in checkpoints:
-            verification.check_files(checkpoint.reading)
+            verification.check_files(checkpoint.result)
             report.notes += checkpoint.notes
 
 
@@ -223,13 +223,13 @@ def verify(src: Source, other: Source | None = None, *, progress: Progress | Non
     """
     report = Report()
 
-    def attempt(hold: Hold) -> None:
+    def attempt(hold: KeepOpen) -> None:
         nonlocal report
         report = Report()
         _verify(src, other, report, progress, hold)
 
     try:
-        on_one_save([src, other], attempt)
+        read_consistently([src, other], attempt)
     except (AmbiguousError, ChangedError):
         raise
     except CheckpointError as error:

@@ -4,17 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from pyshard.checkpoint.contents import BUFFER, Contents, Head
-from pyshard.checkpoint.formats.native import PYSHARD
-from pyshard.checkpoint.leftovers import Leftovers
-from pyshard.checkpoint.operations.snapshot import (
-    RNG,
-    OwnShard,
-    ResumeRecord,
-    Snapshot,
-    commit,
-    write,
-)
+from pyshard.checkpoint.contents import BUFFER, RNG, Contents, FormatExtras, StoredHead
+from pyshard.checkpoint.formats.pyshard_format import PYSHARD
+from pyshard.checkpoint.operations.snapshot import OwnShard, ResumeRecord, Snapshot, commit, write
 from pyshard.checkpoint.optimizer_state import HeadState, OptimizerState, our_name
 from pyshard.errors import ArgumentError, listed
 from pyshard.head.layer import HeadLayer, class_buffers, own_shard
@@ -107,11 +99,11 @@ def _shared(
         framework=inventory.framework,
         state=state,
         roles=roles,
-        leftovers=Leftovers(origin=PYSHARD.origin, record=record),
+        format_extras=FormatExtras(origin=PYSHARD.origin, record=record),
     )
 
 
-def _with_buffers(head: Head, live: HeadLayer, inventory: Inventory) -> Head:
+def _with_buffers(head: StoredHead, live: HeadLayer, inventory: Inventory) -> StoredHead:
     buffers = inventory.head_entries(live)
     for name in ("weight", *class_buffers(live)):
         buffers.pop(name, None)

@@ -4,9 +4,8 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from pyshard.checkpoint.contents import BUFFER, STATISTICS, Head, is_extra
-from pyshard.checkpoint.streaming.lazy import LazyArray, Slice
-from pyshard.checkpoint.streaming.views import reshaped
+from pyshard.checkpoint.contents import BUFFER, STATISTICS, StoredHead, is_extra
+from pyshard.checkpoint.io.arrays import LazyArray, Slice, reshaped
 from pyshard.errors import ArgumentError, listed, warn
 from pyshard.head import margins
 from pyshard.head.layer import HeadLayer, class_buffers, shared_entries
@@ -65,7 +64,7 @@ class Entries(NamedTuple):
     unused: list[str]
 
 
-def match_entries(head: HeadLayer, own: Mapping[str, Any], stored: Head) -> Entries:
+def match_entries(head: HeadLayer, own: Mapping[str, Any], stored: StoredHead) -> Entries:
     """`own` is from `Inventory.head_entries`."""
     places = [name for name in own if name != "weight"]
     rows, per_class = head.partition.range(head.rank), class_buffers(head)

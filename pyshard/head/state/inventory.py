@@ -7,8 +7,9 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, ClassVar
 
-from pyshard.checkpoint.formats.common.keys import KeyPath, dotted, nodes
-from pyshard.checkpoint.operations.snapshot import RNG
+from pyshard.checkpoint.contents import RNG
+from pyshard.checkpoint.formats.common.tensor_names import walk_unwrapped
+from pyshard.checkpoint.io.tree import KeyPath, dotted
 from pyshard.errors import ArgumentError, ArgumentTypeError, listed
 from pyshard.head.layer import HeadLayer, own_shard
 from pyshard.head.passes import Array
@@ -52,7 +53,7 @@ class Inventory(ABC):
                 self.values[key] = value
         # Those among the values, by the keys and positions that lead to them.
         self.parameters: dict[KeyPath, Any] = {
-            k: v for k, v in nodes(self.values) if isinstance(v, self._parameter_type)
+            k: v for k, v in walk_unwrapped(self.values) if isinstance(v, self._parameter_type)
         }
         self.modules = self._objects_of(self._module_type)
         self.optimizers = self._objects_of(self._optimizer_type)
@@ -115,7 +116,9 @@ class Inventory(ABC):
                 "pyshard.save_training_state and load_training_state take torch's, and "
                 "pyshard.paddle.save_training_state and load_training_state take Paddle's."
             )
-        if nested := [dotted(k) for k, v in nodes(self.values) if hasattr(v, "state_dict")]:
+        if nested := [
+            dotted(k) for k, v in walk_unwrapped(self.values) if hasattr(v, "state_dict")
+        ]:
             raise ArgumentError(
                 f"state holds {listed(nested)} in a list or a dict. Make each an entry."
             )
@@ -158,7 +161,7 @@ class Inventory(ABC):
         shapes = {tuple(head.weight.shape) for head in self.heads.values()}
         states = {key: self.state_of(key) for key in self.objects if key not in self.optimizers}
         checksums = {}
-        for path, node in nodes(self.values | states):
+        for path, node in walk_unwrapped(self.values | states):
             is_whole = self.trees.is_tensor(node) and not is_sharded_by_torch(node)
             if is_whole and tuple(node.shape) in shapes:
                 checksums[dotted(path)] = zlib.crc32(self.trees.lazy(node).load().tobytes())

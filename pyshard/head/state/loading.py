@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from pyshard.checkpoint import detection
-from pyshard.checkpoint.opened import Checkpoint, Opened, Source, opened_expecting
+from pyshard.checkpoint.consistency import KeepOpen, read_consistently
+from pyshard.checkpoint.opening import Checkpoint, CheckpointReader, Source, open_with_class_count
 from pyshard.checkpoint.operations import steps
-from pyshard.checkpoint.operations.one_save import Hold, on_one_save
 from pyshard.errors import AmbiguousError, ArgumentError, ChangedError, CheckpointError
 from pyshard.head.layer import class_buffers
 from pyshard.head.state.inventory import Inventory
@@ -17,7 +17,7 @@ from pyshard.storage.paths import locate
 def load(
     path: Source,
     inventory: AnyInventory,
-    restoration: Callable[[Opened, AnyInventory, Options], Restoration[AnyInventory]],
+    restoration: Callable[[CheckpointReader, AnyInventory, Options], Restoration[AnyInventory]],
     options: Options,
     *,
     missing_ok: bool,
@@ -26,13 +26,13 @@ def load(
     ranks = inventory.ranks
     inventory.require_no_stray_shards()
 
-    def prepare(hold: Hold) -> Restoration[AnyInventory] | None:
+    def prepare(hold: KeepOpen) -> Restoration[AnyInventory] | None:
         if (source := _open(path, inventory, missing_ok, options)) is None:
             return None
-        hold(source.reading.files)
+        hold(source.files)
         return restoration(source, inventory, options)
 
-    def attempt(hold: Hold) -> dict[str, Any] | None:
+    def attempt(hold: KeepOpen) -> dict[str, Any] | None:
         nonlocal missing_ok
         plan = ranks.each(lambda: prepare(hold))
         _require_one_save(ranks.gather_objects(None if plan is None else plan.identity))
@@ -41,10 +41,12 @@ def load(
         missing_ok = False  # If this fails part of the way, the run cannot start afresh.
         return ranks.each(plan.apply)
 
-    return on_one_save([path], attempt, lambda flag: any(ranks.gather_objects(flag)))
+    return read_consistently([path], attempt, lambda flag: any(ranks.gather_objects(flag)))
 
 
-def _open(path: Source, inventory: Inventory, missing_ok: bool, options: Options) -> Opened | None:
+def _open(
+    path: Source, inventory: Inventory, missing_ok: bool, options: Options
+) -> CheckpointReader | None:
     inventory.check()
     if options.key is not None and not inventory.roles["model"]:
         raise ArgumentError(
@@ -55,7 +57,7 @@ def _open(path: Source, inventory: Inventory, missing_ok: bool, options: Options
     if missing_ok and _is_absent(path):
         return None
     try:
-        return opened_expecting(path, first.num_classes, class_buffers(first))
+        return open_with_class_count(path, first.num_classes, class_buffers(first))
     except AmbiguousError as error:
         remedy = "Give it to open_checkpoint, and load what that returns."
         if missing_ok:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from pyshard.checkpoint.contents import Head
+from pyshard.checkpoint.contents import StoredHead
 from pyshard.checkpoint.optimizer_state import OptimizerState, our_name, plain_settings
 from pyshard.errors import listed
 from pyshard.head.passes import Array
@@ -48,12 +48,12 @@ def _fits(entry: Mapping[str, Any], parameter: Array) -> bool:
     return all(shape == tuple(parameter.shape) for shape in shapes)
 
 
-def usable_names(torch_names: Sequence[str], head: Head) -> list[str]:
+def usable_names(torch_names: Sequence[str], head: StoredHead) -> list[str]:
     """Of the head's stored tensors, those that an optimizer which keeps `torch_names` can take."""
     return [name for name in head.optimizer_state if name in map(our_name, torch_names)]
 
 
-def row_losses(optimizer: Any, torch_names: Sequence[str], head: Head) -> list[str]:
+def row_losses(optimizer: Any, torch_names: Sequence[str], head: StoredHead) -> list[str]:
     """Sentences on the per-class state that such an optimizer would drop or start afresh."""
     wanted, losses = [our_name(name) for name in torch_names], []
     if unused := [name for name in head.optimizer_state if name not in wanted]:

@@ -7,17 +7,18 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from pyshard.checkpoint.backbones import image_input, translation
 from pyshard.checkpoint.backbones.matching import Match
-from pyshard.checkpoint.contents import Head
-from pyshard.checkpoint.formats.common.keys import KeyPath, arrays, dotted
-from pyshard.checkpoint.formats.native import PYSHARD
-from pyshard.checkpoint.inert import tree
-from pyshard.checkpoint.opened import Opened
+from pyshard.checkpoint.consistency import fingerprint
+from pyshard.checkpoint.contents import RNG, StoredHead
+from pyshard.checkpoint.formats.common.tensor_names import arrays_by_path
+from pyshard.checkpoint.formats.pyshard_format import PYSHARD
+from pyshard.checkpoint.io import tree
+from pyshard.checkpoint.io.arrays import LazyArray, Slice
+from pyshard.checkpoint.io.reader import Reader
+from pyshard.checkpoint.io.tree import KeyPath, dotted
+from pyshard.checkpoint.opening import CheckpointReader
 from pyshard.checkpoint.operations.adapt import rescaled
-from pyshard.checkpoint.operations.one_save import identity
-from pyshard.checkpoint.operations.snapshot import RNG, ResumeRecord
+from pyshard.checkpoint.operations.snapshot import ResumeRecord
 from pyshard.checkpoint.optimizer_state import OptimizerState
-from pyshard.checkpoint.streaming.lazy import LazyArray, Slice
-from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.errors import CheckpointError, PyshardError, listed, require_allowed, warn
 from pyshard.head import keys, streams
 from pyshard.head.layer import reseed
@@ -42,7 +43,7 @@ class Options(NamedTuple):
 
 class HeadPair(NamedTuple):
     live: Any
-    stored: Head
+    stored: StoredHead
     stored_name: str
     # The stored values for the head's other entries.
     entries: dict[str, Any]
@@ -57,15 +58,19 @@ class Restoration(ABC, Generic[AnyInventory]):
     _portable: Any
 
     def __init__(
-        self, source: Opened, inventory: AnyInventory, options: Options, losses: Sequence[str] = ()
+        self,
+        source: CheckpointReader,
+        inventory: AnyInventory,
+        options: Options,
+        losses: Sequence[str] = (),
     ) -> None:
-        self.identity = identity(source)
+        self.identity = fingerprint(source)
         self._source = source
         self._contents = source.contents
         self._inventory = inventory
         self._trees = inventory.trees
         # Sentences on the state that would be dropped, or would start afresh.
-        self._losses = [*losses, *(source.reading.lost if inventory.optimizers else ())]
+        self._losses = [*losses, *(source.result.lost if inventory.optimizers else ())]
         # Only if `save_training_state` wrote it, and so the user chose its keys.
         self._resume: ResumeRecord | None = None
         if self._contents.origin == PYSHARD.origin:
@@ -232,7 +237,7 @@ class Restoration(ABC, Generic[AnyInventory]):
     def _match_parameters(self) -> dict[KeyPath, LazyArray]:
         """The stored value of each bare parameter that has one."""
         live = self._inventory.parameters
-        stored = arrays(self._contents.state) if live else {}
+        stored = arrays_by_path(self._contents.state) if live else {}
         return {k: v for k, v in stored.items() if k in live and v.shape == tuple(live[k].shape)}
 
     def _warn_of_dropped_values(self) -> None:

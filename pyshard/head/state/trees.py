@@ -9,7 +9,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from pyshard import private_api
-from pyshard.checkpoint.inert.tree import (
+from pyshard.checkpoint.io.arrays import InMemory, LazyArray
+from pyshard.checkpoint.io.reader import Reader
+from pyshard.checkpoint.io.source import MAX_NESTING
+from pyshard.checkpoint.io.tree import (
     Global,
     Instance,
     Persistent,
@@ -18,9 +21,6 @@ from pyshard.checkpoint.inert.tree import (
     module_metadata,
     rewrite,
 )
-from pyshard.checkpoint.streaming.lazy import InMemory, LazyArray
-from pyshard.checkpoint.streaming.reader import Reader
-from pyshard.checkpoint.streaming.source import MAX_NESTING
 from pyshard.errors import ArgumentTypeError, CheckpointError
 from pyshard.head.passes import Array
 

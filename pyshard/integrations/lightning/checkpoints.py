@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from pyshard.checkpoint.opened import Checkpoint, opened
+from pyshard.checkpoint.io.reader import Reader
+from pyshard.checkpoint.opening import Checkpoint, open_reader
 from pyshard.checkpoint.operations.snapshot import ResumeRecord
 from pyshard.checkpoint.optimizer_state import OptimizerState
-from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.errors import ArgumentError, CheckpointError
 from pyshard.head.state.optimizers import pair_up
 from pyshard.storage.store import Location
@@ -113,7 +113,7 @@ class SavedFolder:
     def __init__(self, path: Location, heads: Heads) -> None:
         self._heads = heads
         self._ranks = Ranks.of()
-        self._source = self._ranks.each(lambda: opened(path))
+        self._source = self._ranks.each(lambda: open_reader(path))
         if _REST not in self._source.contents.state:
             raise CheckpointError(
                 f"{path} was not saved by Lightning, so it has no Trainer's state. To start from "

@@ -12,7 +12,7 @@ from pyshard.models.extras import require
 
 class OpenVinoIr(Target):
     name = "openvino"
-    companion_suffixes = (".bin",)
+    sidecar_suffixes = (".bin",)
 
     def __init__(self) -> None:
         self._openvino = require("openvino", "Export to OpenVINO")

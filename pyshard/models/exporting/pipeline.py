@@ -168,10 +168,10 @@ class Export:
                 stray.rename(draft.scratch().folder / f"stray-{stray.name}")
 
     def _files(self, main: Path) -> tuple[Path, ...]:
-        return main, *map(main.with_suffix, self._target.companion_suffixes)
+        return main, *map(main.with_suffix, self._target.sidecar_suffixes)
 
     def _require_room_beside(self, main: Path) -> None:
-        for suffix in self._target.companion_suffixes:
+        for suffix in self._target.sidecar_suffixes:
             self._staging(main.with_suffix(suffix)).check()
 
     def _trace(self, source: Source, steps: Preprocessing | None, job: events.Job) -> Traced:

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 from torch import nn
 
-from pyshard.checkpoint.backbones.names import is_nncf_key
+from pyshard.checkpoint.backbones.matching import is_nncf_key
 from pyshard.checkpoint.backbones.networks import Network
 from pyshard.checkpoint.backbones.select import UnknownNetworkError
 from pyshard.errors import ArgumentError, ConfigError

@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from pyshard.checkpoint.containers import numpy_file
-from pyshard.checkpoint.streaming.lazy import LazyArray
-from pyshard.checkpoint.streaming.source import SourceFile
+from pyshard.checkpoint.io.arrays import LazyArray
+from pyshard.checkpoint.io.containers import numpy_file
+from pyshard.checkpoint.io.source import SourceFile
 from pyshard.data import RecordDataset
 from pyshard.models.inputs import ImageInput
 from pyshard.storage.paths import PathLike, locate

@@ -16,7 +16,7 @@ class Target(ABC):
 
     name: str
     # Of the files beside the main one.
-    companion_suffixes: tuple[str, ...] = ()
+    sidecar_suffixes: tuple[str, ...] = ()
 
     @abstractmethod
     def routes(self, traced: Traced) -> dict[str, Callable[[], Any]]:

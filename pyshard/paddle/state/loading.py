@@ -7,9 +7,9 @@ import paddle
 from paddle import Tensor, nn
 
 from pyshard.checkpoint.backbones.matching import Match, match
-from pyshard.checkpoint.opened import Source
+from pyshard.checkpoint.io.reader import Reader
+from pyshard.checkpoint.opening import Source
 from pyshard.checkpoint.optimizer_state import OptimizerState
-from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.head.state import module_parts
 from pyshard.head.state.loading import load
 from pyshard.head.state.module_parts import Shapes

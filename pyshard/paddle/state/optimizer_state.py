@@ -9,10 +9,10 @@ import numpy as np
 from paddle import Tensor
 from paddle.optimizer import Adam, AdamW, Momentum, Optimizer
 
-from pyshard.checkpoint.contents import Head
+from pyshard.checkpoint.contents import StoredHead
+from pyshard.checkpoint.io.arrays import Slice
+from pyshard.checkpoint.io.reader import Reader
 from pyshard.checkpoint.optimizer_state import OptimizerState, is_optimizer, step_count, torch_name
-from pyshard.checkpoint.streaming.lazy import Slice
-from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.head.shard import shard_of
 from pyshard.head.state import optimizers
 from pyshard.head.updates import state_names
@@ -149,7 +149,7 @@ def _count_steps(optimizer: Optimizer, member: Member, own: dict[str, Tensor], s
 
 
 def load_rows(
-    optimizer: Optimizer, weight: Tensor, head: Head, rows: range, reader: Reader
+    optimizer: Optimizer, weight: Tensor, head: StoredHead, rows: range, reader: Reader
 ) -> None:
     """A head's per-class state, after `load_shared`."""
     member, names = member_of(optimizer, weight), head.optimizer_state

@@ -5,10 +5,10 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from pyshard.checkpoint.inert import tree
-from pyshard.checkpoint.streaming.lazy import InMemory, LazyArray
-from pyshard.checkpoint.streaming.reader import Reader
-from pyshard.checkpoint.streaming.tensors import read_into
+from pyshard.checkpoint.io import tree
+from pyshard.checkpoint.io.arrays import InMemory, LazyArray
+from pyshard.checkpoint.io.reader import Reader
+from pyshard.checkpoint.io.torch_tensors import read_into
 from pyshard.errors import CheckpointError
 from pyshard.head.state.trees import ARRAY, Trees
 from pyshard.paddle.tensors import as_numpy, beside, empty_on_host

@@ -14,7 +14,7 @@ import numpy as np
 
 from pyshard import _C
 from pyshard.errors import ArgumentTypeError
-from pyshard.partition import Run
+from pyshard.partition import Segment
 from pyshard.resharding.dtypes import dtype_name
 from pyshard.resharding.frameworks.base import CPU, Device, Framework
 from pyshard.resharding.frameworks.numpy_arrays import require_numeric
@@ -26,7 +26,7 @@ _ALIGNMENT = 64  # JAX copies anything less aligned.
 class Recipe(NamedTuple):
     """All that JAX compiles a computation for, besides its inputs' shapes."""
 
-    runs: tuple[Run, ...]
+    runs: tuple[Segment, ...]
     result_count: int
     source_axis: int
     result_axis: int

@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 
 from pyshard.checkpoint.contents import Contents
-from pyshard.checkpoint.inert import tree
+from pyshard.checkpoint.io import tree
+from pyshard.checkpoint.io.arrays import InMemory, Joined, LazyArray
+from pyshard.checkpoint.io.torch_tensors import OnDevice
 from pyshard.checkpoint.operations.snapshot import OwnShard, Snapshot
-from pyshard.checkpoint.streaming.lazy import InMemory, Joined, LazyArray
-from pyshard.checkpoint.streaming.tensors import OnDevice
 from pyshard.resharding import mover
 
 # torch rounds pinned memory up to a power of two, which for a whole head could waste gigabytes.

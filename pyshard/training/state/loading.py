@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from pyshard.checkpoint.backbones.matching import Match
-from pyshard.checkpoint.opened import Opened, Source
-from pyshard.checkpoint.operations.transfer import NotCarriedError
+from pyshard.checkpoint.io.reader import Reader
+from pyshard.checkpoint.opening import CheckpointReader, Source
+from pyshard.checkpoint.operations.translate import UntranslatableError
 from pyshard.checkpoint.optimizer_state import OptimizerState
-from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.head.state.loading import load
 from pyshard.head.state.module_parts import Shapes
 from pyshard.head.state.restoration import HeadPair, Options, Restoration
@@ -22,12 +22,14 @@ from pyshard.training.state.inventory import TorchInventory
 class _TorchRestoration(Restoration[TorchInventory]):
     _portable = optimizer_state.PORTABLE
 
-    def __init__(self, source: Opened, inventory: TorchInventory, options: Options) -> None:
+    def __init__(
+        self, source: CheckpointReader, inventory: TorchInventory, options: Options
+    ) -> None:
         losses: list[str] = []
         if inventory.roles["model"] and translating.is_needed(source.contents, options.key):
             try:
                 source, losses = translating.for_torch(source, inventory)
-            except NotCarriedError as error:
+            except UntranslatableError as error:
                 self._obstacle = str(error)
         super().__init__(source, inventory, options, losses)
 

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from pyshard import private_api
 from pyshard.checkpoint.backbones import matching
 from pyshard.checkpoint.backbones.matching import Match, Shape
-from pyshard.checkpoint.inert import tree
-from pyshard.checkpoint.streaming.lazy import LazyArray
-from pyshard.checkpoint.streaming.reader import Reader
-from pyshard.checkpoint.streaming.tensors import read_into
+from pyshard.checkpoint.io import tree
+from pyshard.checkpoint.io.arrays import LazyArray
+from pyshard.checkpoint.io.reader import Reader
+from pyshard.checkpoint.io.torch_tensors import read_into
 from pyshard.errors import ArgumentError
 from pyshard.resharding.dtypes import dtype_name
 from pyshard.training import dtensors
@@ -98,7 +98,7 @@ def _loadable(entry: dict[str, Any]) -> dict[str, Any]:
     """The plain values that a module recorded, such as its version."""
     kept = {}
     for key, value in entry.items():
-        if all(isinstance(node, _PLAIN_TYPES) for node in tree.walk(value)):
+        if all(isinstance(node, _PLAIN_TYPES) for node in tree.all_nodes(value)):
             kept[key] = value
     # `load_state_dict(assign=True)` leaves this behind, and it would replace our Parameters.
     kept.pop("assign_to_params_buffers", None)

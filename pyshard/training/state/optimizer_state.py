@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from pyshard.checkpoint.contents import Head
+from pyshard.checkpoint.contents import StoredHead
+from pyshard.checkpoint.io.arrays import Slice
+from pyshard.checkpoint.io.reader import Reader
+from pyshard.checkpoint.io.torch_tensors import read_into
 from pyshard.checkpoint.optimizer_state import Group, OptimizerState, is_optimizer, torch_name
-from pyshard.checkpoint.streaming.lazy import Slice
-from pyshard.checkpoint.streaming.reader import Reader
-from pyshard.checkpoint.streaming.tensors import read_into
 from pyshard.head.state.optimizers import usable_names
 from pyshard.head.updates import state_names
 from pyshard.training import dtensors
@@ -54,7 +54,7 @@ def load_shared(optimizer: Optimizer, stored: OptimizerState, pairs: Mapping[int
 
 
 def load_rows(
-    optimizer: Optimizer, weight: Tensor, head: Head, rows: range, reader: Reader
+    optimizer: Optimizer, weight: Tensor, head: StoredHead, rows: range, reader: Reader
 ) -> None:
     """A head's per-class state, after `load_shared`."""
     group = group_of(optimizer, weight)

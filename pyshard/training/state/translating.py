@@ -4,16 +4,16 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from pyshard.checkpoint.backbones import families, select
-from pyshard.checkpoint.backbones.names import plain_names
+from pyshard.checkpoint.backbones import families, select, translation
+from pyshard.checkpoint.backbones.matching import plain_names
 from pyshard.checkpoint.backbones.parts import Part
-from pyshard.checkpoint.backbones.recognition import Found
+from pyshard.checkpoint.backbones.recognition import Recognition
 from pyshard.checkpoint.contents import Contents
 from pyshard.checkpoint.formats.common import torch_run
 from pyshard.checkpoint.formats.common.format import ReadOptions
-from pyshard.checkpoint.formats.native import PYSHARD
-from pyshard.checkpoint.opened import Opened
-from pyshard.checkpoint.operations import transfer, transfer_notes
+from pyshard.checkpoint.formats.pyshard_format import PYSHARD
+from pyshard.checkpoint.opening import CheckpointReader
+from pyshard.checkpoint.operations import translate
 from pyshard.checkpoint.operations.snapshot import ResumeRecord
 from pyshard.checkpoint.run import Run
 from pyshard.head.shard import shard_of
@@ -24,7 +24,7 @@ from pyshard.training.state.inventory import TorchInventory, parameters_of
 def _model_prefix(run: Run, inventory: TorchInventory) -> str | None:
     """What the network's names begin with in the live backbone. None unless it fits exactly."""
     wanted = modules.shapes(inventory.state_of(inventory.roles["model"]))
-    part = select.whole(wanted, Part(run.weights), "the run")
+    part = select.find_weights(wanted, Part(run.weights), "the run")
     return None if part is None or part.prefix else part.model_prefix
 
 
@@ -70,7 +70,7 @@ def _scheduler_state(
 def _within_our_save(saved: Contents, run: Contents, inventory: TorchInventory) -> Contents:
     """What `pyshard.paddle` saved keeps its plain values, its seeds and its random streams."""
     record = saved.record(ResumeRecord)
-    assert saved.leftovers is not None
+    assert saved.format_extras is not None
     assert record is not None
     paddles = inventory.modules | inventory.optimizers | inventory.schedulers
     state = {key: value for key, value in saved.state.items() if key not in paddles}
@@ -84,8 +84,8 @@ def _within_our_save(saved: Contents, run: Contents, inventory: TorchInventory) 
         name: head.parameter for name, head in run.heads.items() if head.parameter is not None
     }
     record = replace(record, head_indices=dict.fromkeys(inventory.optimizers, indices), names={})
-    leftovers = replace(saved.leftovers, record=record)
-    return replace(run, state=state, roles=saved.roles, leftovers=leftovers)
+    format_extras = replace(saved.format_extras, record=record)
+    return replace(run, state=state, roles=saved.roles, format_extras=format_extras)
 
 
 def is_needed(source: Contents, key: str | None) -> bool:
@@ -94,15 +94,15 @@ def is_needed(source: Contents, key: str | None) -> bool:
         return True
     if source.origin == PYSHARD.origin or key is not None:
         return False
-    with suppress(transfer.NotCarriedError):
-        return transfer.backbone_of(source).found.family is families.IR
+    with suppress(translate.UntranslatableError):
+        return translate.backbone_of(source).found.family is families.IR
     return False
 
 
-def _training_losses(run: Run, found: Found, inventory: TorchInventory) -> list[str]:
+def _training_losses(run: Run, found: Recognition, inventory: TorchInventory) -> list[str]:
     losses: list[str] = []
     if inventory.optimizers:
-        transfer_notes.warn_of_training(found, families.TORCH_IRESNET)
+        translate.warn_of_training(found, families.TORCH_IRESNET)
         losses += run.lost
         if not run.moments and not run.lost:
             losses.append(
@@ -118,18 +118,21 @@ def _training_losses(run: Run, found: Found, inventory: TorchInventory) -> list[
     return losses
 
 
-def for_torch(source: Opened, inventory: TorchInventory) -> tuple[Opened, list[str]]:
+def for_torch(
+    source: CheckpointReader, inventory: TorchInventory
+) -> tuple[CheckpointReader, list[str]]:
     """For an inventory that has a backbone. With sentences on the state that it loses.
 
     Raises:
         NotCarriedError: If the stored network is unknown, or the live one is another.
     """
-    backbone = transfer.backbone_of(source.contents)
+    backbone = translate.backbone_of(source.contents)
     found = backbone.found
-    run = transfer.for_torch(transfer.torch_form(source.contents, backbone), found)
+    run = translate.read_as_torch(source.contents, backbone)
+    run = translation.without_frozen_moments(run, found.network)
     prefix = _model_prefix(run, inventory)
     if prefix is None:
-        raise transfer.NotCarriedError(
+        raise translate.UntranslatableError(
             f"Its backbone is {found.network.name} with embedding size "
             f"{found.network.embedding_size}, which load_backbone would build."
         )
@@ -148,4 +151,4 @@ def for_torch(source: Opened, inventory: TorchInventory) -> tuple[Opened, list[s
     contents = replace(contents, state=state)
     if source.contents.origin == PYSHARD.origin:
         contents = _within_our_save(source.contents, contents, inventory)
-    return Opened(replace(source.reading, contents=contents), ReadOptions()), losses
+    return CheckpointReader(replace(source.result, contents=contents), ReadOptions()), losses

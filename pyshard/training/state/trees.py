@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyshard.checkpoint.inert.tree import Global, Instance
-from pyshard.checkpoint.streaming import tensors
-from pyshard.checkpoint.streaming.lazy import LazyArray
-from pyshard.checkpoint.streaming.reader import Reader
+from pyshard.checkpoint.io import torch_tensors
+from pyshard.checkpoint.io.arrays import LazyArray
+from pyshard.checkpoint.io.reader import Reader
+from pyshard.checkpoint.io.tree import Global, Instance
 from pyshard.errors import ArgumentTypeError, CheckpointError
 from pyshard.head.state.trees import DEVICE, SIZE, Trees
 from pyshard.training.dtensors import is_dtensor
@@ -27,7 +27,7 @@ class _TorchTrees(Trees):
         return isinstance(value, Tensor)
 
     def lazy(self, tensor: Tensor) -> LazyArray:
-        return tensors.lazy(tensor)
+        return torch_tensors.lazy_array(tensor)
 
     def read_tensor(self, array: LazyArray, reader: Reader) -> Tensor:
         dtype = _torch_dtype(array.dtype.name)
@@ -40,7 +40,7 @@ class _TorchTrees(Trees):
         return tensor
 
     def read_into(self, array: LazyArray, out: Tensor, reader: Reader) -> None:
-        tensors.read_into(array, out, reader)
+        torch_tensors.read_into(array, out, reader)
 
     def _inert_own(self, value: Any, name: str) -> Any:
         if is_dtensor(value):

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from typing_extensions import Self
 
-from pyshard.checkpoint.containers import torch_file
-from pyshard.checkpoint.formats.common.shards import Shard
-from pyshard.checkpoint.inert.tree import checked
-from pyshard.checkpoint.streaming.sink import OutputFile
+from pyshard.checkpoint.formats.common.shards import StoredShard
+from pyshard.checkpoint.io.containers import torch_file
+from pyshard.checkpoint.io.sink import OutputFile
+from pyshard.checkpoint.io.tree import checked
 from pyshard.errors import ambiguous
 
 _USUAL_NODE = 8
@@ -24,7 +24,7 @@ class DeviceTags:
     is_one_node: bool = True
 
     @classmethod
-    def of(cls, shards: Sequence[Shard]) -> Self:
+    def of(cls, shards: Sequence[StoredShard]) -> Self:
         devices = {getattr(shard.array, "device", "cpu") for shard in shards} - {"cpu"}
         return cls(gpus=len(devices), is_one_node=len(devices) == len(shards))
 

@@ -1,23 +1,23 @@
 """A checkpoint's folder, and the numbered files in it."""
 
 import re
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from pyshard.checkpoint import containers
-from pyshard.checkpoint.inert import json_tree, tree
-from pyshard.checkpoint.inert.tree import checked
-from pyshard.checkpoint.streaming.lazy import LazyArray
-from pyshard.checkpoint.streaming.source import MAX_SHARDS, Payload, SourceFile
-from pyshard.checkpoint.streaming.stored import bytes_of
+from pyshard.checkpoint.io import containers, json_tree, tree
+from pyshard.checkpoint.io.arrays import LazyArray, bytes_of
+from pyshard.checkpoint.io.source import MAX_SHARDS, Payload, SourceFile
+from pyshard.checkpoint.io.tree import checked
 from pyshard.errors import BadFileError, CheckpointError, listed
 from pyshard.storage.store import Location
 
 _TEXT = (".json", ".yaml")
 
+NUMBER = re.compile(r"[0-9]+")
 
-class Series(NamedTuple):
+
+class RankPattern(NamedTuple):
     """File names that differ only in the rank."""
 
     before: str
@@ -25,9 +25,9 @@ class Series(NamedTuple):
     digits: int = 1
 
     @staticmethod
-    def from_tree(parts: Any) -> "Series":
+    def from_tree(parts: Any) -> "RankPattern":
         before, after, digits = parts
-        series = Series(checked(before, str), checked(after, str), checked(digits, int))
+        series = RankPattern(checked(before, str), checked(after, str), checked(digits, int))
         if not 0 < digits < 256 or any(mark in before + after for mark in "/\0"):
             raise ValueError("its pattern is no file's name")
         return series
@@ -49,9 +49,9 @@ class Folder:
         self.location = location
         # macOS leaves "._name" beside each file that it copies to a foreign disk.
         self.names = [name for name in location.files() if not name.startswith("._")]
-        self.companions: dict[str, LazyArray] = {}
-        self.companion_payloads: list[Payload] = []
-        self.companion_trees: dict[str, Any] = {}
+        self.sidecars: dict[str, LazyArray] = {}
+        self.sidecar_payloads: list[Payload] = []
+        self.sidecar_trees: dict[str, Any] = {}
         self._present = set(self.names)
         self._files: dict[str, SourceFile] = {}
 
@@ -74,10 +74,10 @@ class Folder:
         expression = re.compile(pattern, re.ASCII)
         return [match for name in self.names if (match := expression.fullmatch(name))]
 
-    def members(self, *series: Series) -> list[str]:
+    def members(self, *series: RankPattern) -> list[str]:
         return [name for name in self.names if any(s.rank(name) is not None for s in series)]
 
-    def world_size(self, *series: Series, recorded: int | None = None) -> int:
+    def world_size(self, *series: RankPattern, recorded: int | None = None) -> int:
         """How many ranks there are, once each series is seen to have them all."""
         found = {each: self._ranks(each) for each in series}
         size = recorded or 1 + max(max(ranks, default=0) for ranks in found.values())
@@ -87,10 +87,10 @@ class Folder:
             raise CheckpointError(f"{self.location} has {size} shards; the limit is {MAX_SHARDS}.")
         return size
 
-    def _ranks(self, series: Series) -> list[int]:
+    def _ranks(self, series: RankPattern) -> list[int]:
         return sorted(rank for name in self.names if (rank := series.rank(name)) is not None)
 
-    def _require_whole(self, series: Series, ranks: list[int], size: int) -> None:
+    def _require_whole(self, series: RankPattern, ranks: list[int], size: int) -> None:
         if ranks and ranks[-1] >= size:
             raise CheckpointError(
                 f"{self.location / series.name(ranks[-1])} is left over from another run: this "
@@ -103,7 +103,7 @@ class Folder:
                 f"Copy it from the node that ran rank {missing}."
             )
 
-    def rank_files(self, series: Series) -> list[SourceFile]:
+    def rank_files(self, series: RankPattern) -> list[SourceFile]:
         """In the order of the ranks, of which none may be missing."""
         return [self.file(series.name(rank)) for rank in range(self.world_size(series))]
 
@@ -123,17 +123,17 @@ class Folder:
         with file.parsing("JSON"):
             return json_tree.parse(file.read(0, file.size))
 
-    def companion(self, name: str) -> Any:
+    def sidecar(self, name: str) -> Any:
         """Keep a file as it is, if it is there. Returns its tree, unless it is text."""
         if name not in self:
             return None
-        self.companions[name] = bytes_of(self.file(name).whole())
+        self.sidecars[name] = bytes_of(self.file(name).whole())
         if name.endswith(_TEXT):
             return None
-        loaded = self.companion_trees[name] = self.load(name)
+        loaded = self.sidecar_trees[name] = self.load(name)
         for payload in tree.payloads(loaded):
             if payload.crcs:
-                self.companion_payloads.append(payload)
+                self.sidecar_payloads.append(payload)
         return loaded
 
 
@@ -164,3 +164,28 @@ def require_same(values: Iterable[tuple[SourceFile, Any]], what: str) -> None:
                 f"has {what} {value[:200]}, but {like.name} has {usual[:200]}. "
                 "They are from different runs or steps."
             )
+
+
+def numbers_in(name: str) -> list[int]:
+    return [int(digits) for digits in NUMBER.findall(name)]
+
+
+def numbered_groups(names: Iterable[str]) -> dict[str, list[str]]:
+    """The files for each pattern, such as "fc_*.npy", in the order of their numbers.
+
+    A name with several numbers may be in several families. One that is like no other has the
+    pattern of its last number.
+    """
+    found, last_patterns = defaultdict(list), {}
+    for name in sorted(names, key=numbers_in):
+        for number in NUMBER.finditer(name):
+            last_patterns[name] = f"{name[: number.start()]}*{name[number.end() :]}"
+            found[last_patterns[name]].append(name)
+    several = {pattern: members for pattern, members in found.items() if len(members) > 1}
+    taken = {name for members in several.values() for name in members}
+    return several | {each: [name] for name, each in last_patterns.items() if name not in taken}
+
+
+def rank_pattern(pattern: str, names: Sequence[str]) -> RankPattern:
+    before, _, after = pattern.rpartition("*")
+    return RankPattern(before, after, digits=min(map(len, names)) - len(before) - len(after))

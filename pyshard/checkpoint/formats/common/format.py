@@ -8,12 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from pyshard.checkpoint.contents import Contents, Convention, Head, Reading
+from pyshard.checkpoint.backbones import translation
+from pyshard.checkpoint.backbones.families import Family
+from pyshard.checkpoint.backbones.networks import Network
+from pyshard.checkpoint.contents import (
+    Contents,
+    Convention,
+    FormatExtras,
+    FormatRecord,
+    PerRankState,
+    ReadResult,
+    StoredHead,
+)
 from pyshard.checkpoint.formats.common import torch_run
 from pyshard.checkpoint.formats.common.folder import Folder
-from pyshard.checkpoint.leftovers import Leftovers, PerRank, Record
+from pyshard.checkpoint.io.sink import Sink
 from pyshard.checkpoint.run import Run, Tensors
-from pyshard.checkpoint.streaming.sink import Sink
+from pyshard.errors import warn
 from pyshard.partition import Partition, require_no_empty_rank
 
 
@@ -59,6 +70,8 @@ class Format(ABC):
     automatic = True
     # A file that the trainer exports beside the checkpoint, and does not resume from.
     exported_backbone: str | None = None
+    # Which of the ReadOptions "key" and "class_axis" its reader uses.
+    options: Collection[str] = ()
 
     @property
     def origin(self) -> str:
@@ -76,50 +89,50 @@ class Format(ABC):
         """As `detect`, but by what the files among `names` hold, whatever they are called."""
         return {}
 
-    def vouches_for(self, folder: Folder, prefix: str, names: Sequence[str]) -> bool:
+    def may_overwrite(self, folder: Folder, prefix: str, names: Sequence[str]) -> bool:
         """Whether each of these recognised files is so surely its own that it may be replaced."""
         return False
 
     @abstractmethod
-    def read(self, folder: Folder, prefix: str, options: ReadOptions) -> Reading:
+    def read(self, folder: Folder, prefix: str, options: ReadOptions) -> ReadResult:
         """Headers only: no tensor data."""
 
     def backbone_files(self, prefix: str) -> list[str]:
         """Where the trainer keeps its backbone, the best first. For when `read` cannot be used."""
         return []
 
-    def run(self, contents: Contents, weights: Tensors) -> Run:
+    def read_run(self, contents: Contents, weights: Tensors) -> Run:
         """What contents of this origin hold beside the head. `weights` are their backbone's."""
-        return torch_run.read(contents, weights)
+        return torch_run.read_run(contents, weights)
 
-    def reading(
+    def read_result(
         self,
         folder: Folder,
-        heads: dict[str, Head],
+        heads: dict[str, StoredHead],
         *,
         state: Mapping[str, Any] | None = None,
-        record: Record | None = None,
-        per_rank: PerRank | None = None,
+        record: FormatRecord | None = None,
+        per_rank: PerRankState | None = None,
         next_file: str | None = None,
         lost: Sequence[str] = (),
         left_out: Sequence[str] = (),
-    ) -> Reading:
-        """For the end of `read`. It adds the files and companions that went through `folder`."""
-        leftovers = Leftovers(
+    ) -> ReadResult:
+        """For the end of `read`. It adds the files and sidecars that went through `folder`."""
+        format_extras = FormatExtras(
             origin=self.origin,
             record=record,
-            companions=folder.companions,
-            companion_payloads=folder.companion_payloads,
-            companion_trees=folder.companion_trees,
+            sidecars=folder.sidecars,
+            sidecar_payloads=folder.sidecar_payloads,
+            sidecar_trees=folder.sidecar_trees,
             per_rank=per_rank,
         )
         contents = Contents(
             heads=heads,
             framework=self.framework,
             state={key: value for key, value in (state or {}).items() if value is not None},
-            leftovers=leftovers if self.origin else None,
+            format_extras=format_extras if self.origin else None,
         )
-        return Reading(
+        return ReadResult(
             contents=contents,
             format=self.name,
             location=folder.location,
@@ -145,6 +158,10 @@ class WritableFormat(Format):
     manifest: str | None = None
     # With a manifest: the pattern of the other files' names.
     unique_names: str | None = None
+    # The network classes that its trainer has. With none, it takes only the head of a foreign run.
+    families: Sequence[Family] = ()
+    # What its trainer puts before the names of the backbone's tensors.
+    backbone_prefix = ""
 
     @property
     def read_as(self) -> str:
@@ -154,13 +171,43 @@ class WritableFormat(Format):
     def partition(self, num_classes: int, world_size: int) -> Partition:
         return require_no_empty_rank(Partition.balanced(num_classes, world_size), self.name)
 
-    def convention(self, base: Contents, head: Head, dtype: np.dtype[Any]) -> Convention:
+    def convention(self, base: Contents, head: StoredHead, dtype: np.dtype[Any]) -> Convention:
         """What the trainer of `base` would fold into the momentum of centres of this dtype."""
         return frozenset()
 
-    def write_companions(self, contents: Contents, sink: Sink) -> None:
+    def has_role(self, role: str) -> bool:
+        """Whether the format has a place for this role of `Contents.state`."""
+        return self.roles is None or role in self.roles
+
+    def write_run(
+        self, run: Run, heads: dict[str, StoredHead], network: Network, family: Family, strict: bool
+    ) -> Contents:
+        """Lay out another trainer's run for `write`. This is the reverse of `read_run`.
+
+        `run` has arcface_torch's names, and `family` is the class that it is to go on in.
+        """
+        if self.has_role("scheduler"):
+            self.report_schedule(run, strict)
+        run = translation.without_frozen_moments(run, network).with_prefix(self.backbone_prefix)
+        run = translation.in_float32(run)
+        return torch_run.as_contents(run, heads, with_defaults=self.has_role("optimizer"))
+
+    def report_schedule(self, run: Run, strict: bool) -> None:
+        """Tell the user which learning-rate schedule the trainer will follow."""
+        if run.schedule is not None:
+            warn(
+                f"The learning-rate schedule carries over: {run.schedule}, now at step "
+                f"{run.position:,}. It replaces the one in the trainer's configuration."
+            )
+        else:
+            warn(
+                "The source records no polynomial learning-rate schedule, so none carries over. "
+                f"The trainer's own goes on from step {run.position:,}, at {run.describe_rate()}."
+            )
+
+    def write_sidecars(self, contents: Contents, sink: Sink) -> None:
         """Copy those that `write` has not replaced."""
-        for name, data in contents.companions.items():
+        for name, data in contents.sidecars.items():
             if name not in sink.names:
                 with sink.create(name) as file:
                     file.stream(data)

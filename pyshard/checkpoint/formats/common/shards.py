@@ -5,26 +5,25 @@ from dataclasses import replace
 from statistics import median_low
 from typing import Any, NamedTuple
 
-from pyshard.checkpoint.contents import Head, is_extra
+from pyshard.checkpoint.contents import StoredHead, is_extra
 from pyshard.checkpoint.formats.common.folder import require_same
-from pyshard.checkpoint.inert.tree import checked, module_metadata, updated
+from pyshard.checkpoint.io.arrays import Joined, LazyArray, reversed_axes
+from pyshard.checkpoint.io.source import SourceFile
+from pyshard.checkpoint.io.tree import checked, module_metadata, updated
 from pyshard.checkpoint.optimizer_state import OWN_CLASSES
-from pyshard.checkpoint.streaming.lazy import Joined, LazyArray
-from pyshard.checkpoint.streaming.source import SourceFile
-from pyshard.checkpoint.streaming.stored import transposed
 from pyshard.errors import ambiguous, listed
 from pyshard.partition import Partition
 from pyshard.resharding.dtypes import CONVERTIBLE
 
-Rule = Callable[[int, int], Partition]
+PartitionRule = Callable[[int, int], Partition]
 
 
-class Shard(NamedTuple):
+class StoredShard(NamedTuple):
     file: SourceFile
     array: Any
 
 
-def for_any_rank(layer: Any) -> dict[Any, Any]:
+def without_class_range(layer: Any) -> dict[Any, Any]:
     """A copy of a head's state dict, without its note of which classes it holds."""
     copy = updated(checked(layer, dict), {})
     copy.pop(OWN_CLASSES, None)
@@ -32,7 +31,9 @@ def for_any_rank(layer: Any) -> dict[Any, Any]:
     return copy
 
 
-def require_matrices(shards: Sequence[Shard], name: str = "weight", dimensions: int = 2) -> None:
+def require_matrices(
+    shards: Sequence[StoredShard], name: str = "weight", dimensions: int = 2
+) -> None:
     for file, array in shards:
         if not isinstance(array, LazyArray) or len(array.shape) != dimensions:
             raise file.error(f"does not hold the head's {name} as a {dimensions}-D tensor.")
@@ -42,13 +43,13 @@ def require_matrices(shards: Sequence[Shard], name: str = "weight", dimensions: 
             )
 
 
-def collect(ranks: Sequence[Mapping[str, Shard]]) -> dict[str, list[Shard]]:
+def collect(ranks: Sequence[Mapping[str, StoredShard]]) -> dict[str, list[StoredShard]]:
     """From each rank's tensors to each tensor's shards."""
     require_same(((rank["weight"].file, listed(sorted(rank))) for rank in ranks), "the tensors")
     return {name: [rank[name] for rank in ranks] for name in ranks[0]}
 
 
-def join(shards: Mapping[str, Sequence[Shard]], class_axis: int = 0) -> Head:
+def join(shards: Mapping[str, Sequence[StoredShard]], class_axis: int = 0) -> StoredHead:
     weights = _classes_first(shards["weight"], "weight", class_axis)
     require_same(((file, array.shape[1]) for file, array in weights), "embedding size")
     partition = Partition(array.rows for _, array in weights)
@@ -68,10 +69,12 @@ def join(shards: Mapping[str, Sequence[Shard]], class_axis: int = 0) -> Head:
                     "classes first. They are from different runs."
                 )
         tensors[name] = Joined([array for _, array in parts])
-    return Head(partition=partition, tensors=tensors)
+    return StoredHead(partition=partition, tensors=tensors)
 
 
-def _classes_first(shards: Sequence[Shard], name: str, class_axis: int) -> Sequence[Shard]:
+def _classes_first(
+    shards: Sequence[StoredShard], name: str, class_axis: int
+) -> Sequence[StoredShard]:
     if is_extra(name):
         for file, array in shards:
             if not isinstance(array, LazyArray) or not array.shape or 0 in array.shape[1:]:
@@ -81,10 +84,12 @@ def _classes_first(shards: Sequence[Shard], name: str, class_axis: int) -> Seque
     require_same(((file, array.dtype) for file, array in shards), f"{name} of dtype")
     if class_axis == 0:
         return shards
-    return [Shard(file, transposed(array)) for file, array in shards]
+    return [StoredShard(file, reversed_axes(array)) for file, array in shards]
 
 
-def require_rule(head: Head, shards: Sequence[Shard], rule: Rule, num_classes: int | None) -> None:
+def require_partition_rule(
+    head: StoredHead, shards: Sequence[StoredShard], rule: PartitionRule, num_classes: int | None
+) -> None:
     """Sizes that the trainer would never have produced reveal a shard from another run."""
     sizes = head.partition.sizes
     if head.partition == rule(head.num_classes, len(sizes)) or num_classes == head.num_classes:
@@ -102,7 +107,9 @@ def require_rule(head: Head, shards: Sequence[Shard], rule: Rule, num_classes: i
     )
 
 
-def without_padding(head: Head, shards: Sequence[Shard], num_classes: int | None) -> Head:
+def without_padding(
+    head: StoredHead, shards: Sequence[StoredShard], num_classes: int | None
+) -> StoredHead:
     """For formats in which every rank stores ceil(C / W) rows, the last ones unused."""
     sizes = head.partition.sizes
     first, last = shards[0].file, shards[-1].file
@@ -127,7 +134,7 @@ def without_padding(head: Head, shards: Sequence[Shard], num_classes: int | None
     return replace(head, partition=partition, tensors=tensors)
 
 
-def uneven_axis(shards: Sequence[Shard]) -> int | None:
+def uneven_axis(shards: Sequence[StoredShard]) -> int | None:
     """The only axis along which the shards differ, which must be the classes'."""
     require_matrices(shards)
     heights = {array.shape[0] for _, array in shards}

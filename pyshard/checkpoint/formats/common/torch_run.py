@@ -1,4 +1,4 @@
-"""A run, from a torch optimizer's and scheduler's state dicts, and back."""
+"""The backbone and the optimizer that a torch trainer expects, from any source's."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from pyshard.checkpoint.contents import Contents, Head
-from pyshard.checkpoint.formats.common import torch_state
-from pyshard.checkpoint.inert.tree import StateDict
+from pyshard.checkpoint.backbones.networks import LAST_SCALE
+from pyshard.checkpoint.contents import Contents, StoredHead
+from pyshard.checkpoint.io.arrays import InMemory, LazyArray
+from pyshard.checkpoint.io.containers import torch_file
+from pyshard.checkpoint.io.sink import Sink
+from pyshard.checkpoint.io.tree import StateDict
 from pyshard.checkpoint.optimizer_state import (
     Entry,
     Group,
@@ -21,13 +24,117 @@ from pyshard.checkpoint.optimizer_state import (
     torch_name,
 )
 from pyshard.checkpoint.run import ADAM_MOMENTS, AFRESH, ONE_GROUP, Polynomial, Run, Tensors
-from pyshard.checkpoint.streaming.lazy import InMemory, LazyArray
+from pyshard.errors import CheckpointError, warn
 
-# iresnet's, which an optimizer may or may not have been given.
-_FROZEN = "features.weight"
+_REMEDY = "To carry the head alone, pass a template (--template)."
+_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
+_COMMON = {"maximize": False, "foreach": None, "differentiable": False, "fused": None}
+# arcface_torch's own configurations.
+_SGD = {"lr": 0.1, "momentum": 0.9, "dampening": 0, "weight_decay": 5e-4, "nesterov": False}
+_ADAMW = {"lr": 0.001, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.1}
+_ADAMW_FLAGS = {"amsgrad": False, "capturable": False, "decoupled_weight_decay": True}
+
 _MASTER = "master_weight"
 # Adam's count of steps, and what Paddle keeps in its place.
 _COUNTS = ("step", "beta1_pow_acc", "beta2_pow_acc")
+
+
+def parameter_names(model: Any) -> list[str]:
+    """In the order of `parameters()`, for a model whose only buffers are BatchNorm's."""
+    names = model if isinstance(model, dict) else ()
+    return [name for name in names if isinstance(name, str) and not name.endswith(_BUFFERS)]
+
+
+def shapes_of(model: Any) -> set[tuple[int, ...]]:
+    values = model.values() if isinstance(model, dict) else ()
+    return {value.shape for value in values if isinstance(value, LazyArray)}
+
+
+def write_foreign_backbone(contents: Contents, sink: Sink, name: str) -> None:
+    """A trainer's own backbone file is a sidecar, and is copied as it is."""
+    if contents.format_extras is None and contents.role("model"):
+        sink.save(name, contents.role("model"), torch_file.save)
+
+
+def backbone_optimizer(contents: Contents) -> OptimizerState:
+    """Without the heads. It has no groups if the checkpoint has no optimizer."""
+    heads = [head.parameter for head in contents.heads.values()]
+    return stored_optimizer(contents).without(heads).renumbered()
+
+
+def optimizer_with_heads_last(contents: Contents) -> OptimizerState:
+    """The backbone's groups, then one for each head. The heads' per-class state is not in it."""
+    stored = stored_optimizer(contents)
+    head_groups = [_head_group(stored, head) for head in contents.heads.values()]
+    optimizer = backbone_optimizer(contents)
+    if not optimizer.groups:
+        count = len(parameter_names(contents.role("model")))
+        optimizer = optimizer.with_group(head_groups[0], range(count))
+    for head, group in zip(contents.heads.values(), head_groups, strict=True):
+        index = len(optimizer.parameters)
+        optimizer = optimizer.with_group(group, [index])
+        if head.optimizer_state:
+            optimizer = optimizer.with_entry(
+                index, entry_with_step(stored.entries.get(head.parameter, {}), head)
+            )
+    return optimizer
+
+
+def stored_backbone(contents: Contents) -> dict[Any, Any]:
+    model = contents.role("model") or {}
+    if not isinstance(model, dict):
+        raise CheckpointError(f"The source's backbone is not a state dict. {_REMEDY}")
+    return model
+
+
+def stored_optimizer(contents: Contents) -> OptimizerState:
+    tree = contents.role("optimizer")
+    if not tree:
+        return OptimizerState.of({}, [])
+    if not is_optimizer(tree):
+        raise CheckpointError(f"The source's optimizer state is not in torch's form. {_REMEDY}")
+    return OptimizerState(tree)
+
+
+def entry_with_step(stored: Entry, head: StoredHead) -> Entry:
+    """The head's entry in an optimizer, with the count of updates that its state has had."""
+    entry = dict(stored)
+    step = head.step or 0
+    if "exp_avg" in head.tensors and step_count(entry.get("step")) != step:
+        entry["step"] = InMemory(np.array(step, np.float32))
+    return entry
+
+
+def _head_group(stored: OptimizerState, head: StoredHead) -> Group:
+    """The head's group in the optimizer, or one made up from what is known."""
+    if group := stored.group_of(head.parameter):
+        return group
+    is_adam = "exp_avg" in head.tensors or "betas" in head.settings
+    if stored.groups:
+        backbone = stored.groups[0]
+        is_same_kind = ("betas" in backbone) == is_adam
+        if is_same_kind or not head.optimizer_state:
+            return _overridden(backbone, head.settings)
+    return new_group(head.settings, is_adam=is_adam)
+
+
+def new_group(settings: dict[str, Any], *, is_adam: bool) -> Group:
+    """With everything that torch's optimizers and schedulers read from one."""
+    defaults = _ADAMW if is_adam else _SGD
+    guessed = {name: defaults[name] for name in ("lr", "weight_decay") if name not in settings}
+    if guessed:
+        warn(
+            f"The source does not record its optimizer's settings, so the output has {guessed}. "
+            "Loading it replaces the trainer's own: set them again afterwards if they differ."
+        )
+    group = _overridden(defaults, settings) | _COMMON
+    if is_adam:
+        group |= _ADAMW_FLAGS
+    return group | {"initial_lr": group["lr"]}
+
+
+def _overridden(group: Group, settings: dict[str, Any]) -> Group:
+    return {name: settings.get(name, value) for name, value in group.items()}
 
 
 def _arrays(entry: Entry) -> Tensors:
@@ -42,9 +149,9 @@ def _arrays(entry: Entry) -> Tensors:
 def _entries_by_name(optimizer: OptimizerState, weights: Tensors) -> dict[str, Entry] | None:
     """torch goes by position. None unless the shapes bear out the model's order."""
     # Paddle counts BatchNorm's statistics as parameters.
-    names = torch_state.parameter_names(weights)
+    names = parameter_names(weights)
     learnt = [name for name in names if not name.endswith(("._mean", "._variance"))]
-    trained = [name for name in learnt if not name.endswith(_FROZEN)]
+    trained = [name for name in learnt if not name.endswith(LAST_SCALE)]
     entries = [optimizer.entries.get(parameter, {}) for parameter in optimizer.parameters]
     for order in (names, learnt, trained):
         if len(order) != len(entries):
@@ -111,7 +218,7 @@ def _with_schedule(run: Run, state: dict[str, Any]) -> Run:
     return replace(run, schedule=schedule, schedule_step=step)
 
 
-def read(contents: Contents, weights: Tensors) -> Run:
+def read_run(contents: Contents, weights: Tensors) -> Run:
     counters = contents.counters()
     run = Run(
         weights=weights,
@@ -121,7 +228,7 @@ def read(contents: Contents, weights: Tensors) -> Run:
     )
     tree = contents.role("optimizer")
     if is_optimizer(tree):
-        if (optimizer := torch_state.backbone_optimizer(contents)).groups:
+        if (optimizer := backbone_optimizer(contents)).groups:
             run = _with_optimizer(run, optimizer)
     elif tree:
         run = replace(run, lost=[f"The optimizer's state is not in torch's form. {AFRESH}"])
@@ -140,7 +247,7 @@ def _group(run: Run, with_defaults: bool) -> Group:
     else:
         group = {"dampening": 0, "nesterov": False} | run.settings
     if with_defaults:
-        group = torch_state.new_group(group, is_adam=run.is_adam)
+        group = new_group(group, is_adam=run.is_adam)
     if run.schedule is not None:
         group["initial_lr"] = run.schedule.peak
     return group
@@ -168,7 +275,7 @@ def _scheduler(run: Run, groups: Sequence[Group]) -> dict[str, Any]:
 
 def as_contents(
     run: Run,
-    heads: Mapping[str, Head],
+    heads: Mapping[str, StoredHead],
     *,
     parameters: Sequence[str] | None = None,
     with_defaults: bool = True,
@@ -180,7 +287,7 @@ def as_contents(
         with_defaults: Whether settings that are not known get a usual value, or are left out.
     """
     if parameters is None:
-        parameters = torch_state.parameter_names(run.weights)
+        parameters = parameter_names(run.weights)
     entries = {}
     for index, name in enumerate(parameters):
         if name in run.moments:

@@ -1,1 +1,0 @@
-"""Trees that run no code, and their forms as a pickle and as JSON."""
