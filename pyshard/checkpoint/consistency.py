@@ -1,4 +1,4 @@
-"""Reading one whole save, though a running trainer may replace it at any moment.
+"""Reads one whole save, although a running trainer may replace it at any moment.
 
 Files are held open, which keeps them readable on a local disk even once they are deleted. Where
 that is not enough, as on NFS or when a trainer writes over its files, the work starts again.
@@ -33,7 +33,7 @@ def read_consistently(
     work: Callable[[KeepOpen], Result],
     on_any_rank: Callable[[bool], bool] = bool,
 ) -> Result:
-    """The result of `work`, which opens the sources and must be fit to run again.
+    """Run `work`, which opens the sources, and run it again if they change meanwhile.
 
     For collective work, whose errors are the same on all ranks, `on_any_rank` shares a flag.
     """
@@ -74,7 +74,7 @@ def hold_open(files: Sequence[SourceFile], stack: ExitStack) -> None:
 
 
 def _file_versions(source: Source | None) -> object:
-    """The state of the files in a source's folder. None if it cannot be told."""
+    """Return the versions of the files in a source's folder, or None if they are unknown."""
     if source is None or isinstance(source, Checkpoint | list | tuple):
         return None
     try:
@@ -85,7 +85,7 @@ def _file_versions(source: Source | None) -> object:
 
 
 def fingerprint(source: CheckpointReader) -> str:
-    """The same for two copies of one save, wherever they lie, and different for two saves."""
+    """Return a digest that is the same for two copies of one save, and differs between saves."""
     digest = hashlib.blake2b()
     digest.update(repr(sorted((file.name, file.size) for file in source.files)).encode())
     tensors = [head.tensors["weight"] for head in source.contents.heads.values()]

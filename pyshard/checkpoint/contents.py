@@ -1,4 +1,4 @@
-"""What only one trainer's files have, and only its own format can write back."""
+"""The neutral model of a checkpoint, which every format's reader produces and writer consumes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -38,7 +38,7 @@ RNG = "_rng"
 
 
 class FormatRecord(ABC):
-    """What a format's writer needs to give the files their old form.
+    """What a format's writer must remember in order to give the files their old form.
 
     Our own format stores the tree, so its keys are part of that format and may never change.
     """
@@ -53,7 +53,7 @@ class FormatRecord(ABC):
 
 @dataclass(frozen=True)
 class UndecodedRecord(FormatRecord):
-    """Any format's record during a stay in our own format, which does not look inside it."""
+    """Another format's record, as the pyshard format stores it without looking inside."""
 
     tree: Any
 
@@ -67,7 +67,7 @@ class UndecodedRecord(FormatRecord):
 
 @dataclass(frozen=True, kw_only=True)
 class RankState:
-    """One rank's own copy of what every rank stores."""
+    """One rank's own copy of the state that every rank stores."""
 
     # In place of `Contents.state`.
     state: dict[str, Any] | None = None
@@ -77,6 +77,8 @@ class RankState:
 
 @dataclass(frozen=True, kw_only=True)
 class PerRankState:
+    """Access to the state that differs between the ranks' files."""
+
     # Given a new rank, reads an old one's. Keeping them all would take too much memory.
     read: Callable[[int], RankState]
     # What differs between the ranks, in words. Empty if nothing is known to.
@@ -85,6 +87,8 @@ class PerRankState:
 
 @dataclass(frozen=True, kw_only=True)
 class FormatExtras:
+    """What only one trainer's files hold, and only that trainer's format can write back."""
+
     # The trainer that they belong to. Empty if none can take them back.
     origin: str
     record: FormatRecord | None = None
@@ -101,7 +105,7 @@ AnyRecord = TypeVar("AnyRecord", bound=FormatRecord)
 
 
 def is_extra(tensor: str) -> bool:
-    """Whether it is neither a parameter nor the centres' optimizer state."""
+    """Whether a per-class tensor is neither a parameter nor the centres' optimizer state."""
     return tensor.startswith((BUFFER, EXTRA))
 
 
@@ -112,6 +116,8 @@ def describe_convention(convention: Convention) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class StoredHead:
+    """A checkpoint's head: its per-class tensors, their partition, and its optimizer's settings."""
+
     partition: Partition
     # Whole and classes first, whatever their layout in the files.
     tensors: dict[str, LazyArray]
@@ -140,12 +146,15 @@ class StoredHead:
         return [name for name in self.tensors if name not in PARAMETERS and not is_extra(name)]
 
     def shard(self, rank: int) -> dict[str, LazyArray]:
+        """Return one rank's rows of each per-class tensor."""
         rows = self.partition.range(rank)
         return {name: Slice(array, rows) for name, array in self.tensors.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Contents:
+    """Everything that a checkpoint holds, independent of its format."""
+
     heads: dict[str, StoredHead]
     # Whose conventions `state` follows: "torch", "paddle", "mxnet", or "" if there is none.
     framework: str = ""
@@ -174,7 +183,7 @@ class Contents:
         return self.state.get(self.key_of(name), default)
 
     def counters(self) -> dict[str, int]:
-        """The epoch and the global step, where they are known."""
+        """Return the epoch and the global step, where they are known."""
         values = {name: self.role(name) for name in ("epoch", "global_step")}
         return {name: n for name, n in values.items() if type(n) is int and abs(n) < 2**63}
 
@@ -193,7 +202,7 @@ class Contents:
         return self.format_extras.per_rank.differences
 
     def record(self, kind: type[AnyRecord]) -> AnyRecord | None:
-        """The record of the format_extras, whose origin must be the format that defines `kind`."""
+        """Decode the format's record. `origin` must be the format that defines `kind`."""
         record = self.format_extras.record if self.format_extras else None
         if record is None or isinstance(record, kind):
             return record
@@ -205,7 +214,7 @@ class Contents:
             ) from error
 
     def for_rank(self, rank: int) -> "Contents":
-        """With that rank's own state and buffers, where the ranks have their own."""
+        """Return the contents with one rank's own state and buffers, where ranks differ."""
         if self.format_extras is None or self.format_extras.per_rank is None:
             return self
         own = self.format_extras.per_rank.read(rank)
@@ -215,13 +224,13 @@ class Contents:
         return replace(self, heads=heads, state=self.state if own.state is None else own.state)
 
     def with_ranks_alike(self) -> "Contents":
-        """Every rank gets `state` and the heads' `buffers`, which are rank 0's."""
+        """Return the contents with rank 0's state and buffers for every rank."""
         if self.format_extras is None:
             return self
         return replace(self, format_extras=replace(self.format_extras, per_rank=None))
 
     def payloads(self) -> Iterator[Payload]:
-        """The ranges of source files that hold any of it."""
+        """Yield the byte ranges of the source files that hold the contents."""
         heads = [(head.tensors, head.buffers) for head in self.heads.values()]
         record = self.format_extras.record if self.format_extras else None
         record_tree = record.to_tree() if record else None
@@ -232,7 +241,7 @@ class Contents:
 
 @dataclass(frozen=True, kw_only=True)
 class ReadResult:
-    """Contents, with a report of the files that they came from."""
+    """What a format's reader returns: the contents, and a report on their files."""
 
     contents: Contents
     format: str

@@ -25,6 +25,8 @@ STEP = re.compile(r"step-([0-9]{9}|[1-9][0-9]{9,})")
 
 
 class Candidate(NamedTuple):
+    """A checkpoint in a folder: its format, its prefix and its files' names."""
+
     format: Format
     prefix: str
     names: list[str]
@@ -48,7 +50,10 @@ def _by_name(folder: Folder, only: Format | None = None) -> list[Candidate]:
 def _by_content(
     folder: Folder, only: Format | None = None, name: str | None = None
 ) -> list[Candidate]:
-    """Those that `name` is part of. A lone file with no number is looked into only on request."""
+    """Find checkpoints by what their files hold, or only those that include the file `name`.
+
+    A lone file with no number in its name is opened only if the user names it or a format.
+    """
     if name is not None:
         names = [name]
     elif only is not None:
@@ -64,7 +69,7 @@ def _by_content(
 
 
 def list_checkpoints(folder: Folder, only: Format | None = None) -> list[Candidate]:
-    """The checkpoints in a folder, whole or not, with the files that replacing one would delete."""
+    """List a folder's checkpoints, whole or not, with the files that replacing one deletes."""
     if found := _by_name(folder, only):
         return found
     recognised = _by_content(folder, only)
@@ -74,7 +79,7 @@ def list_checkpoints(folder: Folder, only: Format | None = None) -> list[Candida
 
 
 def is_absent(location: Location) -> bool:
-    """Whether nothing there could be a checkpoint, even a damaged one or one that needs options."""
+    """Whether nothing at this location could be a checkpoint, even a damaged one."""
     if not location.is_folder():
         if location.exists():
             return False
@@ -87,6 +92,7 @@ def is_absent(location: Location) -> bool:
 
 
 def read(source: Location | PathLike | Sequence[PathLike], options: ReadOptions) -> ReadResult:
+    """Read the headers of the checkpoint that a folder, a file, a pattern or a list means."""
     if isinstance(source, list | tuple):
         return _read_list(source, options)
     location = locate(source, "The source")
@@ -106,7 +112,7 @@ def _read_list(paths: Sequence[PathLike], options: ReadOptions) -> ReadResult:
 
 
 def _may_be_a_fork(options: ReadOptions) -> bool:
-    """A key asks for plain shards, unless a format is named as well."""
+    """Whether to look for a fork's files. A key without a format asks for plain shards."""
     return options.key is None or options.format is not None
 
 
@@ -134,7 +140,7 @@ def _overlaps(candidate: Candidate, found: Sequence[Candidate]) -> bool:
 
 
 def _read_from_member(location: Location, only: Format | None, options: ReadOptions) -> ReadResult:
-    """The checkpoint that one file is part of."""
+    """Read the checkpoint that a named file is part of."""
     folder = Folder(location.parent)
     name = location.name
     found = [each for each in _by_name(folder, only) if name in each.names]

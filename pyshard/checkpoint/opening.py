@@ -1,4 +1,4 @@
-"""Opening a checkpoint, and the public view of one."""
+"""Opens a checkpoint: `CheckpointReader` for the operations, and `Checkpoint` for users."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -35,7 +35,7 @@ from pyshard.storage.store import Location
 
 
 class CheckpointReader:
-    """A reading, and what the user chose from it. Operations take this, and users a Checkpoint."""
+    """An open checkpoint, with the head and the backbone that the user chose from it."""
 
     def __init__(self, result: ReadResult, options: ReadOptions) -> None:
         self.options = options
@@ -49,7 +49,7 @@ class CheckpointReader:
 
     @staticmethod
     def _as_declared(result: ReadResult, options: ReadOptions) -> Contents:
-        """With the backbone that the user has named, and the class count confirmed or not."""
+        """Apply the backbone's name and the class count that the user has declared."""
         contents, heads = result.contents, {}
         for name, head in contents.heads.items():
             is_open = head.is_unconfirmed or result.next_file is not None
@@ -104,7 +104,7 @@ class CheckpointReader:
 
     @property
     def notes(self) -> list[str]:
-        """What a user should know of the reading, as sentences."""
+        """The sentences that tell a user what was not read, or is not confirmed."""
         notes = [*self.result.lost, *self.result.left_out]
         if any(head.is_unconfirmed for head in self.heads.values()):
             last = self.result.next_file or "a last rank"
@@ -115,7 +115,7 @@ class CheckpointReader:
         return notes
 
     def report_losses(self, strict: bool) -> None:
-        """Before the checkpoint is written again."""
+        """Raise for state that would be lost if the checkpoint were written again."""
         require_allowed(self.result.lost, strict)
         for sentence in self.result.left_out:
             warn(sentence)
@@ -127,7 +127,7 @@ class TensorInfo(NamedTuple):
 
 
 class _ModelState(Mapping[str, NDArray[Any]]):
-    """Reads each array when it is asked for."""
+    """A mapping that reads each array when it is asked for."""
 
     def __init__(self, arrays: dict[str, LazyArray]) -> None:
         self._arrays = arrays
@@ -143,7 +143,7 @@ class _ModelState(Mapping[str, NDArray[Any]]):
 
 
 class Checkpoint:
-    """What `open_checkpoint` returns. It holds no file open and no tensor data."""
+    """An open checkpoint, from `open_checkpoint`. It holds no open file and no tensor data."""
 
     def __init__(self, opened: CheckpointReader) -> None:
         self._opened = opened
@@ -157,6 +157,7 @@ class Checkpoint:
 
     @property
     def format(self) -> str:
+        """The name of the checkpoint's format, such as "arcface-torch"."""
         return self._opened.format
 
     @property
@@ -166,10 +167,12 @@ class Checkpoint:
 
     @property
     def num_classes(self) -> int:
+        """The number of classes in the head, without any padding."""
         return self._opened.head.num_classes
 
     @property
     def embedding_size(self) -> int:
+        """The length of each class's centre."""
         return self._opened.head.embedding_size
 
     @property
@@ -189,9 +192,11 @@ class Checkpoint:
         return _ModelState(self._opened.backbone)
 
     def read(self, name: str, start: int = 0, stop: int | None = None, *, out: Any = None) -> Any:
-        """Classes [start, stop) of a per-class tensor, as stored, with their checksums checked.
+        """Read a range of classes of a per-class tensor, and check their checksums.
 
-        `out` is a NumPy array or a torch tensor, of any strides, device and float dtype.
+        `name` is a key of `tensors`, and the classes run from `start` up to `stop`. The result is a
+        NumPy array of the stored dtype. If `out` is given, the rows are read into that NumPy array
+        or torch tensor, which may have any strides, device and float dtype.
         """
         tensors, count = self._opened.head.tensors, self.num_classes
         if not isinstance(name, str) or name not in tensors:
@@ -216,7 +221,7 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class CheckpointSource:
-    """A path with the reader's options, for a call that reports on the opening too."""
+    """A path and its read options. It is opened on first use, inside the operation."""
 
     path: PathLike
     options: ReadOptions
@@ -226,7 +231,7 @@ class CheckpointSource:
         return open_reader(self.path, self.options)
 
     def forget(self) -> None:
-        """So that it is opened again."""
+        """Discard the open checkpoint, so that the next use opens the files again."""
         vars(self).pop("opened", None)
 
 
@@ -234,7 +239,7 @@ Source = Checkpoint | CheckpointSource | Location | PathLike | Sequence[PathLike
 
 
 def open_reader(source: Source, options: ReadOptions | None = None) -> CheckpointReader:
-    """Unlike `open_checkpoint`, this takes several heads."""
+    """Open any source. Unlike `open_checkpoint`, this accepts several heads."""
     if isinstance(source, Checkpoint):
         return source._opened  # noqa: SLF001 (a method for this would be public)
     if isinstance(source, CheckpointSource):
@@ -263,7 +268,7 @@ def _warn_of_unused_options(format: str, options: ReadOptions) -> None:
 def open_with_class_count(
     source: Source, num_classes: int, per_class: Sequence[str] = ()
 ) -> CheckpointReader:
-    """With what is known from elsewhere. The class count is used only if the files need one."""
+    """Open a source, and supply `num_classes` only if its files do not show the count."""
     options = ReadOptions(per_class=per_class)
     try:
         return open_reader(source, options)
@@ -293,9 +298,10 @@ def open_checkpoint(
     per_class: str | Sequence[str] = (),
     shared: str | Sequence[str] = (),
 ) -> Checkpoint:
-    """Open a folder, a file, or plain shards by a list or a pattern. Only headers are read.
+    """Open a checkpoint of any format. Only its headers are read.
 
     Args:
+        path: A folder, a file in one or a URL, or a list or a pattern of plain shards.
         format: Which format to read, if the folder holds several.
         num_classes: The true count, for a padded format. For any other, it is checked.
         head: Which head, if there are several.

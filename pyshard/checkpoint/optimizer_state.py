@@ -1,4 +1,4 @@
-"""An optimizer's state dict in torch's form, and taking a head out of it or putting one back."""
+"""An optimizer's state dict in torch's form, and the head's place in it."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ def is_matrix(value: Any) -> bool:
 
 
 def is_optimizer(tree: Any) -> bool:
-    """Whether it is in torch's form throughout."""
+    """Whether a tree is an optimizer's state dict in torch's form."""
     if not isinstance(tree, dict):
         return False
     entries, groups = tree.get("state"), tree.get("param_groups")
@@ -46,14 +46,14 @@ def is_optimizer(tree: Any) -> bool:
 
 
 def step_count(value: Any) -> int | None:
-    """`step` is an int in torch 1.11 and in PLSC, and a tensor in later torch."""
+    """Read a step count, which is an int in PLSC and torch 1.11, and a tensor in later torch."""
     if isinstance(value, LazyArray) and value.nbytes == value.dtype.itemsize:
         value = value.load().item()
     return int(value) if type(value) in (int, float) and abs(value) < 2**63 else None
 
 
 def plain_settings(group: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that mean the same in every framework."""
+    """Return those of a group's settings that mean the same in every framework."""
     settings = {}
     for name in _SETTINGS:
         if type(group.get(name)) in (bool, int, float, tuple, list):
@@ -81,7 +81,7 @@ class HeadState:
 
 @dataclass(frozen=True)
 class OptimizerState:
-    """A view of the tree. Each change gives a new one, with which it shares what is the same."""
+    """An immutable view of an optimizer's state dict. Each change returns a new view."""
 
     tree: dict[str, Any]
 
@@ -104,28 +104,28 @@ class OptimizerState:
         return [parameter for group in self.groups for parameter in group["params"]]
 
     def group_of(self, parameter: Parameter) -> Group:
-        """Empty if it is in none."""
+        """Return the parameter's group, or an empty dict if it is in none."""
         for group in self.groups:
             if parameter in group["params"]:
                 return group
         return {}
 
     def alone_in_last_group(self) -> Parameter | None:
-        """Where most trainers put the head."""
+        """Return the last group's only parameter, which is where most trainers put the head."""
         parameters = self.groups[-1]["params"]
         return parameters[0] if len(parameters) == 1 else None
 
     def _shapes(self, parameter: Parameter) -> set[Shape]:
-        """Of its state, without the step count."""
+        """Return the shapes of a parameter's state, without its step count."""
         values = self.entries.get(parameter, {}).values()
         return {value.shape for value in values if isinstance(value, LazyArray) and value.shape}
 
     def shaped(self, shape: Shape) -> list[Parameter]:
-        """The parameters that have state of this shape."""
+        """Return the parameters that have state of this shape."""
         return [parameter for parameter in self.parameters if shape in self._shapes(parameter)]
 
     def find_head(self, shape: Shape, backbone: Collection[Shape]) -> Parameter | None:
-        """The only parameter with state of the centres' shape, or else that in their stock place.
+        """Return the only parameter with state of the centres' shape, or else the stock one.
 
         `backbone` has the shapes of the other parameters.
         """
@@ -139,7 +139,7 @@ class OptimizerState:
     def take_head(
         self, parameter: Parameter, is_per_class: Callable[[Any], bool] = is_matrix
     ) -> tuple["OptimizerState", HeadState]:
-        """Without the head's per-class tensors. Its place, settings and step count stay."""
+        """Split off the head's per-class state. Its place, settings and step count stay."""
         per_class, others = {}, {}
         for name, value in self.entries.get(parameter, {}).items():
             if is_per_class(value):
@@ -150,7 +150,7 @@ class OptimizerState:
         return self.with_entry(parameter, others) if per_class else self, head
 
     def put_head(self, parameter: Parameter, per_class: Mapping[str, Any]) -> "OptimizerState":
-        """The reverse of `take_head`, with any rank's rows."""
+        """Put any rank's per-class state back. This is the reverse of `take_head`."""
         if not per_class:
             return self
         return self.with_entry(parameter, {**self.entries.get(parameter, {}), **per_class})
@@ -159,7 +159,7 @@ class OptimizerState:
         return self._with(updated(self.entries, {parameter: entry}), self.groups)
 
     def with_group(self, settings: Group, parameters: Iterable[Parameter]) -> "OptimizerState":
-        """One more, at the end."""
+        """Append a parameter group."""
         return self._with(self.entries, [*self.groups, {**settings, "params": list(parameters)}])
 
     def with_parameter_in_first_group(self, parameter: Parameter) -> "OptimizerState":
@@ -168,12 +168,12 @@ class OptimizerState:
         return self._with(self.entries, [first, *others])
 
     def without_entries(self, parameters: Collection[Parameter]) -> "OptimizerState":
-        """These parameters stay in their groups, and start afresh."""
+        """Drop these parameters' state. They stay in their groups, and start afresh."""
         entries = {key: entry for key, entry in self.entries.items() if key not in parameters}
         return self._with(entries, self.groups)
 
     def without(self, parameters: Collection[Parameter]) -> "OptimizerState":
-        """Without these parameters, or the groups that held only them."""
+        """Drop these parameters, and the groups that held only them."""
         groups = []
         for group in self.groups:
             kept = [parameter for parameter in group["params"] if parameter not in parameters]
@@ -185,7 +185,7 @@ class OptimizerState:
         return self._with(self.entries, [group for group in self.groups if group["params"]])
 
     def renamed(self, names: Mapping[Parameter, Parameter]) -> "OptimizerState":
-        """`names` has a new one for each parameter in a group. Other entries are dropped."""
+        """Rename every parameter that is in a group, and drop the entries of any others."""
         entries = {new: self.entries[old] for old, new in names.items() if old in self.entries}
         groups = []
         for group in self.groups:
@@ -193,7 +193,7 @@ class OptimizerState:
         return self._with(entries, groups)
 
     def renumbered(self) -> "OptimizerState":
-        """As torch numbers parameters: from 0, through the groups."""
+        """Number the parameters as torch does: from 0, through the groups."""
         return self.renamed({old: index for index, old in enumerate(self.parameters)})
 
     def _with(self, entries: dict[Parameter, Entry], groups: list[Group]) -> "OptimizerState":

@@ -1,4 +1,4 @@
-"""What a checkpoint holds beside the head, in a form that is no trainer's."""
+"""A training run without its head, in a form that any trainer's format can read or write."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -23,7 +23,7 @@ class Polynomial(NamedTuple):
 
     @staticmethod
     def checked(peak: Any, warmup: Any, total: Any, power: Any) -> "Polynomial | None":
-        """From values in a file."""
+        """Build a schedule from a file's values, or return None if they make no sense."""
         values = peak, warmup, total, power
         if not all(type(value) in (int, float) and 0 <= value < 2**63 for value in values):
             return None
@@ -32,7 +32,7 @@ class Polynomial(NamedTuple):
         return Polynomial(float(peak), int(warmup), int(total), float(power))
 
     def rate(self, step: int) -> float:
-        """After that many steps."""
+        """Return the learning rate after `step` steps."""
         if step < self.warmup:
             return self.peak * step / self.warmup
         left = max(0, self.total - step) / (self.total - self.warmup)
@@ -44,6 +44,8 @@ class Polynomial(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
+    """A backbone with its optimizer state, its counters and its learning-rate schedule."""
+
     # The backbone's parameters and statistics, in the model's order.
     weights: Tensors
     # By a weight's name: its "momentum", or its ADAM_MOMENTS.
@@ -88,7 +90,7 @@ class Run:
         return replace(self, weights=weights, moments=moments)
 
     def for_head(self, settings: dict[str, Any]) -> "Run":
-        """With a head's settings. If its rate is another, its schedule is in proportion."""
+        """Return the run with a head's settings, and its schedule scaled to the head's rate."""
         if ("betas" in settings) != self.is_adam:  # Those of another optimizer mean nothing here.
             return self
         own = replace(self, settings=self.settings | settings)
@@ -99,5 +101,5 @@ class Run:
 
     @property
     def position(self) -> int:
-        """Where in its schedule it is."""
+        """The step that the schedule has reached."""
         return (self.steps or 0) if self.schedule_step is None else self.schedule_step

@@ -1,1 +1,1 @@
-"""A backbone's stored weights: finding them, and matching them to a model's, with no framework."""
+"""Finds a backbone's stored weights, recognises its network, and translates between trainers."""

@@ -1,4 +1,4 @@
-"""How a trainer's class names and lays out a network's tensors. `families` declares them."""
+"""Each trainer's class for a known network, as a map from arcface_torch's names and layouts."""
 
 import re
 from collections import Counter
@@ -11,7 +11,7 @@ from pyshard.checkpoint.backbones.networks import IResNet, Layer, Mbf, Network, 
 
 @dataclass(frozen=True, kw_only=True)
 class NameMap:
-    """Templates for `str.format`. What has none keeps arcface_torch's name.
+    """Templates for a class's tensor names. A tensor with none keeps arcface_torch's name.
 
     Their fields:
         stage, next_stage: The layer's stage, counted from 1 and from 2.
@@ -30,7 +30,7 @@ class NameMap:
     shortcut_first: bool = False
 
     def of(self, network: Network) -> dict[str, str]:
-        """By arcface_torch's key, in its order."""
+        """Return each tensor's name by its key in arcface_torch, in arcface_torch's order."""
         names = {}
         counts: Counter[str] = Counter()
         parameters = 0
@@ -70,6 +70,8 @@ class NameMap:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Family:
+    """One trainer's class for a network: how it names and lays out the tensors."""
+
     # The class and its trainer, as their users know them.
     title: str
     network: type[Network]
@@ -93,7 +95,7 @@ class Family:
         return self.copies is not None and re.match(self.copies[1], name) is not None
 
     def shape(self, tensor: TensorSpec) -> Shape:
-        """As it is stored."""
+        """Return the shape in which this class stores the tensor."""
         shape, kind = tensor.shape, tensor.layer.kind
         if kind == "linear" and tensor.leaf == "weight":
             return {"rows": shape, "columns": shape[::-1], "convolution": (*shape, 1, 1)}[

@@ -24,7 +24,9 @@ _MAX_CONFIG_BYTES = 1 << 20
 
 
 class DeclaredInput:
-    """`source` is an inert tree or a run's Contents, and `weights` its backbone as stored.
+    """The input that a checkpoint declares for its backbone. Nothing is read until needed.
+
+    `source` is an inert tree or a run's Contents, and `weights` are its backbone as stored.
 
     No file is read and no network is recognised until that is asked for.
     """
@@ -56,7 +58,7 @@ class DeclaredInput:
 
     @property
     def notes(self) -> list[str]:
-        """A sentence, unless it takes RGB images that are scaled as most trainers scale them."""
+        """A sentence that describes the input, unless it is RGB with the usual scaling."""
         unusual = {"order": "bgr"} if self.order == "bgr" else {}
         for record in self.records.values():
             fields = record if isinstance(record, dict) else {}

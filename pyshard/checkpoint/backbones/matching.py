@@ -1,4 +1,4 @@
-"""What wrappers and NNCF do to the keys of a state dict."""
+"""Matches stored keys to a model's, whatever DDP, torch.compile or NNCF did to their names."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -29,7 +29,7 @@ def is_nncf_key(key: str) -> bool:
 
 
 def plain_names(keys: Iterable[str]) -> dict[str, str]:
-    """Each key without what DDP, torch.compile, NNCF 2.4 and MXNet put into it."""
+    """Map each key to its name without what DDP, torch.compile, NNCF 2.4 and MXNet add."""
     names = {}
     for key in keys:
         name = key.replace(f"{COMPILED_CHILD}.", "")
@@ -40,7 +40,7 @@ def plain_names(keys: Iterable[str]) -> dict[str, str]:
 
 
 def without_wrappers(name: str) -> str:
-    """At any depth. A module may really be called "module", so two names can become one."""
+    """Remove wrappers at any depth. A real submodule may be called "module", so names may merge."""
     *modules, leaf = name.split(".")
     return ".".join([*(module for module in modules if module not in WRAPPERS), leaf])
 
@@ -61,6 +61,8 @@ class Mismatch(NamedTuple):
 
 @dataclass(kw_only=True)
 class Match:
+    """The stored value for each of a model's entries, and exactly what does not fit."""
+
     # The stored value, still inert, for each of the model's keys that has one that fits.
     values: dict[str, Any] = field(default_factory=dict)
     # What torch stored beside them, by module.
@@ -73,7 +75,7 @@ class Match:
 
     @property
     def is_whole(self) -> bool:
-        """Whether it has all of the model's tensors, and no more layers. NNCF's do not count."""
+        """Whether all of the model's tensors are stored, and no more layers than NNCF's."""
         others = {each.name for each in self.unexpected} - {each.name for each in self.beside}
         return not self.missing and not self.misshapen and all(map(is_nncf_key, others))
 
@@ -83,7 +85,7 @@ class Match:
 
 
 def is_batch_counter(name: str) -> bool:
-    """Other frameworks, and torch before 0.4.1, have none."""
+    """Whether this is BatchNorm's counter, which other frameworks and old torch lack."""
     return name.endswith("num_batches_tracked")
 
 
@@ -97,7 +99,7 @@ def fits(stored: Shape, wanted: Shape) -> bool:
 
 
 def _by_unwrapped_name(names: Iterable[str]) -> dict[str, list[str]]:
-    """Without the wrappers of submodules."""
+    """Group names by what they are without the wrappers of submodules."""
     grouped: dict[str, list[str]] = {}
     for name in names:
         child, dot, rest = name.partition(".")
@@ -106,7 +108,7 @@ def _by_unwrapped_name(names: Iterable[str]) -> dict[str, list[str]]:
 
 
 def _with_own_names(stored: dict[str, Any], own: Mapping[str, str]) -> dict[str, Any]:
-    """Pairs the names that are left over, where only a submodule's wrapper tells them apart."""
+    """Rename the leftover stored names that differ from the model's only by a wrapper."""
     missing = _by_unwrapped_name(name for name in own if name not in stored)
     renamed = {}
     for plain, names in _by_unwrapped_name(name for name in stored if name not in own).items():
@@ -116,7 +118,7 @@ def _with_own_names(stored: dict[str, Any], own: Mapping[str, str]) -> dict[str,
 
 
 def match(wanted: Mapping[str, Shape], state: Mapping[str, Any]) -> Match:
-    """`wanted` has the model's keys. Wrappers on either side make no difference."""
+    """Match a state dict to the shapes that a model wants. Wrappers make no difference."""
     own_keys = {name: key for key, name in plain_names(wanted).items()}
     # What is not a tensor may be no model's, as Paddle's table of names is not.
     stored_keys = []

@@ -78,7 +78,7 @@ class Network(ABC):
     @classmethod
     @abstractmethod
     def guess(cls, stem: Shape, shapes: Mapping[str, Shape]) -> Self:
-        """The only one that these tensors can be, but for the size of its linear layer."""
+        """Return the only network that these tensors can be, apart from its linear layer."""
 
     @abstractmethod
     def with_linear(self, outputs: int, inputs: int) -> Self: ...
@@ -91,11 +91,11 @@ class Network(ABC):
     @property
     @abstractmethod
     def input_size(self) -> Shape | None:
-        """None if the weights do not show it."""
+        """The shape of an input image, or None if the weights do not show it."""
 
     @abstractmethod
     def layers(self) -> Iterator[Layer]:
-        """In the order of the state dict."""
+        """Yield the layers in the order of the state dict."""
 
     @cached_property
     def tensors(self) -> list[TensorSpec]:

@@ -22,6 +22,8 @@ ENVELOPES = ("state_dict", "model", "state_dict_backbone", "model_state_dict", "
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Part:
+    """A dict in a checkpoint, or the entries of one that share a prefix."""
+
     # For weights, a state dict of lazy tensors.
     state: Any
     # The keys that lead to it, and last its prefix, if it has one.
@@ -34,7 +36,7 @@ class Part:
 
     @property
     def key(self) -> str:
-        """What a user passes to choose it."""
+        """The dotted key that a user passes to choose this part."""
         return ".".join(self.path)
 
     def child(self, name: str, value: Any) -> "Part":
@@ -44,7 +46,7 @@ class Part:
         return Part(value, (*self.path, name), envelopes)
 
     def under(self, prefix: str) -> "Part":
-        """The entries whose names begin with `prefix`, without it."""
+        """Return the entries whose names begin with `prefix`, without that prefix."""
         if not prefix:
             return self
         names = {}
@@ -63,7 +65,7 @@ class Part:
         )
 
     def as_child(self, model_prefix: str) -> "Part":
-        """With the names that it has in a model that holds it as a submodule."""
+        """Return the part with the names that it has as a submodule of a model."""
         if not model_prefix:
             return self
         names = {key: model_prefix + name for key, name in plain_names(self.state).items()}
@@ -73,14 +75,14 @@ class Part:
         return replace(self, state=renamed(self.state, names, metadata), model_prefix=model_prefix)
 
     def same_part_of(self, other: dict[str, Any]) -> dict[str, Any]:
-        """Of another state dict of the same model, whose wrappers may differ."""
+        """Return the same entries of another state dict, whose wrappers may differ."""
         prefix = _stored_prefix(other, self.prefix.removesuffix(".")) if self.prefix else None
         state: dict[str, Any] = Part(other).under(prefix or "").as_child(self.model_prefix).state
         return state
 
 
 def renamed(state: Any, names: Mapping[str, str], metadata: Any = None) -> StateDict:
-    """These entries under their new names. By default the modules' metadata stays as it is."""
+    """Return these entries under their new names, by default with the old metadata."""
     result = StateDict((new, state[old]) for old, new in names.items())
     result.attributes = {"_metadata": module_metadata(state) if metadata is None else metadata}
     return result
@@ -95,7 +97,7 @@ def is_state_dict(node: Any) -> bool:
 
 
 def unwrapped(part: Part) -> Part:
-    """What lies inside all the envelopes, whether or not that is a state dict."""
+    """Descend through the keys under which trainers keep a model's state dict."""
     while isinstance(node := part.state, dict) and len(part.path) <= MAX_NESTING:
         key = next((key for key in ENVELOPES if isinstance(node.get(key), dict)), None)
         # A pickled dict can contain itself.
@@ -106,7 +108,7 @@ def unwrapped(part: Part) -> Part:
 
 
 def named_entries(node: Any) -> Iterator[tuple[str, Any]]:
-    """What a dict, list or tuple holds, as far as a dotted key can name it."""
+    """Yield the entries of a dict, list or tuple that a dotted key can name."""
     if isinstance(node, list | tuple):
         for index, value in enumerate(node):
             yield str(index), value
@@ -131,7 +133,7 @@ def state_dicts(root: Part) -> Iterator[Part]:
 
 
 def at_key(root: Part, key: str) -> Part | None:
-    """A dotted key names dicts for as long as it can, and the rest of it is a prefix."""
+    """Follow a dotted key through the dicts, and take the rest of it as a prefix."""
     part, rest = root, f"{key}."
     while rest and len(part.path) <= MAX_NESTING:
         # A dict's own key may have dots in it, as "ema_0.999" does.
@@ -147,7 +149,7 @@ def at_key(root: Part, key: str) -> Part | None:
 
 
 def _stored_prefix(state: Any, key: str) -> str | None:
-    """The prefix as the names have it, which may be with wrappers that `key` leaves out."""
+    """Return the prefix as it is stored, with any wrappers that `key` leaves out."""
     names = [name for name, _ in named_entries(state)] if isinstance(state, dict) else []
     if any(name.startswith(f"{key}.") for name in names):
         return f"{key}."
@@ -163,7 +165,7 @@ def _stored_prefix(state: Any, key: str) -> str | None:
 
 
 def shortest_prefix(state: dict[str, Any], prefix: str) -> str:
-    """Without the wrappers at its end that have nothing beside them but NNCF's quantizers."""
+    """Strip trailing wrappers from a prefix, if only NNCF's quantizers lie beside them."""
     words = prefix.split(".")[:-1]
     while words and words.pop() in WRAPPERS:
         outer = "".join(f"{word}." for word in words)

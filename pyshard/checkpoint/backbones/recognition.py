@@ -1,4 +1,4 @@
-"""Which network a state dict holds, by names and shapes alone. Every tensor has to fit."""
+"""Recognises the network in a state dict by names and shapes alone. Every tensor has to fit."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -22,6 +22,8 @@ _MAX_TENSORS = 20_000
 
 @dataclass(frozen=True, kw_only=True)
 class Recognition:
+    """A known network in a state dict, or the nearest miss, with the reasons why it misses."""
+
     network: Network
     family: Family
     # What the names begin with, wrappers apart. It ends in a dot, or is empty.
@@ -38,7 +40,7 @@ class Recognition:
 
     @property
     def lacks_shortcut(self) -> bool:
-        """Then it is the same function as the network in eval mode only."""
+        """Whether it is an IR net, which equals iresnet only in eval mode."""
         return any(".downsample." in key for key in self.lacking)
 
     def why_not(self) -> str:
@@ -51,7 +53,7 @@ def _stem_name(family: Family) -> str:
 
 
 def _stems(family: Family, shapes: Mapping[str, Shape]) -> Iterator[tuple[str, Shape]]:
-    """The prefix and shape of each tensor that may be the network's first convolution."""
+    """Yield the prefix and shape of each tensor that may be the network's first convolution."""
     stem = _stem_name(family)
     for name, shape in shapes.items():
         is_named = name == stem or name.endswith(f".{stem}")
@@ -70,7 +72,7 @@ def _network(family: Family, stem: Shape, shapes: Mapping[str, Shape]) -> Networ
 
 
 def _names(family: Family, network: Network, shapes: Mapping[str, Shape]) -> dict[str, str]:
-    """Without the optional groups that are absent."""
+    """Return the family's names for the network, without the optional groups that are absent."""
     names = family.names.of(network)
     for group in family.optional:
         keys = [key for key in names if key.startswith(group)]
@@ -99,7 +101,7 @@ def _is_part_of_network(name: str, family: Family) -> bool:
 
 
 def _candidates(arrays: Mapping[str, LazyArray], keys: Mapping[str, str]) -> Iterator[Recognition]:
-    """`keys` has the stored key for each name."""
+    """Try every family at every prefix. `keys` has the stored key for each name."""
     all_shapes = {name: arrays[key].shape for name, key in keys.items()}
     for family in (*TORCH_FAMILIES, *PADDLE_FAMILIES):
         for prefix, stem in islice(_stems(family, all_shapes), _MAX_PREFIXES):
@@ -121,7 +123,7 @@ def _candidates(arrays: Mapping[str, LazyArray], keys: Mapping[str, str]) -> Ite
 
 
 def _by_variable(state: Mapping[Any, Any], arrays: Mapping[str, LazyArray]) -> dict[str, str]:
-    """A Paddle state dict has the names of the variables too, which some families go by."""
+    """Return the keys by their Paddle variable names, which some families go by."""
     table = state.get(NAME_TABLE)
     if not isinstance(table, dict):
         return {}
@@ -129,7 +131,7 @@ def _by_variable(state: Mapping[Any, Any], arrays: Mapping[str, LazyArray]) -> d
 
 
 def recognise(state: Mapping[Any, Any]) -> list[Recognition]:
-    """The networks in it. If there are none, the one that it most resembles, if any."""
+    """Return the networks in a state dict, or else the one that it most resembles, if any."""
     arrays = {}
     for key, value in state.items():
         is_tensor = type(key) is str and isinstance(value, LazyArray)

@@ -32,18 +32,18 @@ _ARCFACE_KEY = "state_dict_backbone"
 
 
 class SeveralFitError(AmbiguousError, WeightsError):
-    """`problem` is the message without its remedy, for a caller that takes no `key`."""
+    """Several parts fit. `problem` is the message for a caller that takes no `key`."""
 
     option = "key"
     problem = ""
 
 
 class UnknownNetworkError(WeightsError):
-    """No network is recognised. The message has no remedy, since that is the caller's to give."""
+    """No network is recognised. The caller adds the remedy to the message."""
 
 
 class StoredNetwork(NamedTuple):
-    """A network that is recognised, and the state dict that holds it, perhaps among others."""
+    """A recognised network, and the state dict that holds it."""
 
     part: Part
     found: Recognition
@@ -65,7 +65,7 @@ def _several_fit(problem: str, keys: Collection[str]) -> SeveralFitError:
 
 
 def _identity(tensors: Iterable[Any]) -> Hashable:
-    """The same for a module that was stored once, and has two names."""
+    """Return a value that is equal for a module that was stored once under two names."""
     return frozenset(
         (each.payload, each.offset, each.strides) if isinstance(each, StoredArray) else id(each)
         for each in tensors
@@ -73,12 +73,12 @@ def _identity(tensors: Iterable[Any]) -> Hashable:
 
 
 def root_of(source: Any) -> Part:
-    """All of an inert tree, or of a run's Contents."""
+    """Return the whole of an inert tree, or of a run's Contents, as a Part."""
     return Part(source.state if isinstance(source, Contents) else source)
 
 
 def default_part(source: Any) -> Part:
-    """A run's recorded backbone, or what lies under the keys that trainers use, or else all."""
+    """Return a run's recorded backbone, or what lies under a trainer's usual key, or else all."""
     root = root_of(source)
     if isinstance(source, Contents):
         key = source.key_of("model")
@@ -89,7 +89,7 @@ def default_part(source: Any) -> Part:
 def search_root(
     source: Any, name: str, key: str | None, wanted: Mapping[str, Shape] | None = None
 ) -> Part:
-    """Where to search `source`, which errors call `name`. They list parts like `wanted`."""
+    """Return the part of `source` to search. Errors say `name`, and list parts like `wanted`."""
     if key is not None and not isinstance(key, str):
         raise ArgumentTypeError(f"key must be a dotted name such as 'state_dict.ema', got {key!r}.")
     place = default_part(source)
@@ -108,7 +108,7 @@ def search_root(
 
 
 def state_dicts_hint(source: Any) -> str:
-    """A sentence to append to an error, if there are any."""
+    """Return a sentence for an error that lists the source's state dicts, if it has any."""
     found = (part.key for part in parts.state_dicts(root_of(source)))
     # Private keys, such as that of a run's random streams, would not help.
     keys = list(islice((key for key in found if not key.startswith("_")), _MAX_LISTED))
@@ -116,7 +116,7 @@ def state_dicts_hint(source: Any) -> str:
 
 
 def _model_prefixes(names: Collection[str]) -> Iterator[str]:
-    """A model whose tensors are all in one submodule may have been stored as that submodule."""
+    """Yield the prefixes that all names share: a model may be stored as its one submodule."""
     yield (prefix := "")
     for word in min(names).split(".")[:-1]:
         prefix += f"{word}."
@@ -128,7 +128,7 @@ def _model_prefixes(names: Collection[str]) -> Iterator[str]:
 
 
 def _prefix_before(ending: str, key: str) -> str | None:
-    """What a stored key has before this ending, whatever wrappers lie within that."""
+    """Return what a stored key has before `ending`, ignoring wrappers within the ending."""
     words = key.split(".")
     for word in reversed(ending.split(".")):
         while words and words[-1] in WRAPPERS and words[-1] != word:
@@ -139,7 +139,7 @@ def _prefix_before(ending: str, key: str) -> str | None:
 
 
 def _candidates(wanted: Mapping[str, Shape], place: Part, *, is_whole: bool) -> Iterator[Part]:
-    """The parts that have all of the model's tensors, or else just the one of the longest name."""
+    """Yield the parts that have all of the model's tensors, or just its longest-named one."""
     shapes = {}
     for key, name in plain_names(wanted).items():
         if wanted[key] is not None and not is_nncf_key(name) and not is_batch_counter(name):
@@ -164,7 +164,7 @@ def _candidates(wanted: Mapping[str, Shape], place: Part, *, is_whole: bool) -> 
 
 
 def find_weights(wanted: Mapping[str, Shape], place: Part, name: str) -> Part | None:
-    """The only part in `place` that has all of the model's tensors, and no more layers.
+    """Return the only part of `place` that has all of the model's tensors, and no more layers.
 
     Raises:
         SeveralFitError: If nothing but a key could decide.
@@ -186,14 +186,14 @@ def find_weights(wanted: Mapping[str, Shape], place: Part, name: str) -> Part | 
 
 
 def similar_parts_hint(wanted: Mapping[str, Shape], source: Any, taken: Part) -> str:
-    """A sentence to append to an error, if other parts resemble the model."""
+    """Return a sentence for an error that lists other parts that resemble the model."""
     found = islice(_candidates(wanted, root_of(source), is_whole=False), _MAX_LISTED)
     keys = dict.fromkeys(part.key for part in found if part.key != taken.key)
     return f" To load another part, pass it as key (--key): {_quoted(keys)}." if keys else ""
 
 
 def find_network(source: Any, name: str, key: str | None = None) -> StoredNetwork | None:
-    """The only network that is recognised where `scope` says. None if there is no state dict.
+    """Return the only recognised network under `key`, or None if there is no state dict.
 
     Raises:
         SeveralFitError: If nothing but `key` could decide.
@@ -222,14 +222,14 @@ def find_network(source: Any, name: str, key: str | None = None) -> StoredNetwor
 
 
 def try_find_network(source: Any) -> StoredNetwork | None:
-    """As `network`, but None where that would ask or refuse."""
+    """Return what `find_network` does, or None where that would raise."""
     with suppress(WeightsError):
         return find_network(source, "")
     return None
 
 
 def network_alone(located: StoredNetwork) -> Part:
-    """The network under its own names, with what NNCF has added to it, and without any head."""
+    """Return the network under its own names, with NNCF's additions and without any head."""
     part, found = located
     if found.prefix:
         part = parts.at_key(part, found.prefix.removesuffix(".")) or part

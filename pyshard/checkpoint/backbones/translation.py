@@ -1,4 +1,4 @@
-"""A backbone and its optimizer state, between a family's names and layout and arcface_torch's."""
+"""Translates a backbone and its optimizer state between a family's layout and arcface_torch's."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -43,7 +43,7 @@ def _as_stored(array: LazyArray, tensor: TensorSpec, family: Family) -> LazyArra
 
 
 def _neutral(tensor: TensorSpec) -> LazyArray:
-    """The values with which a layer passes its input on unchanged."""
+    """Return the values with which a layer passes its input on unchanged."""
     if tensor.layer.kind == "conv":
         return InMemory(np.eye(tensor.shape[0], dtype=_FLOAT32).reshape(tensor.shape))
     value = {"weight": 1, "running_var": 1 - _EPSILON}.get(tensor.leaf, 0)
@@ -55,7 +55,7 @@ def _changed(moments: Tensors, change: Callable[..., LazyArray], *args: Any) -> 
 
 
 def to_torch(run: Run, found: Recognition) -> Run:
-    """With every entry of arcface_torch's state dict, in its order."""
+    """Give a run every entry of arcface_torch's state dict, in arcface_torch's order."""
     weights, moments = {}, {}
     for tensor in found.network.tensors:
         stored = found.keys.get(tensor.key)
@@ -74,7 +74,7 @@ def to_torch(run: Run, found: Recognition) -> Run:
 
 
 def from_torch(run: Run, network: Network, family: Family) -> Run:
-    """The reverse. Each parameter gets optimizer state, since Paddle's trainers insist on it."""
+    """Give a run a family's layout, and optimizer state for every parameter, as Paddle needs."""
     names = family.names.of(network)
     weights, moments = {}, {}
     for tensor in network.tensors:
@@ -95,7 +95,7 @@ def from_torch(run: Run, network: Network, family: Family) -> Run:
 
 
 def _with_copies(weights: Tensors, originals: Mapping[str, str]) -> Tensors:
-    """The copies of the blocks' tensors come straight after the last block."""
+    """Add the second names of the blocks' tensors, straight after the last block."""
     copies = {name: weights[old] for name, old in originals.items() if name != old}
     last = originals[next(reversed(copies))]
     ordered = {}
@@ -114,7 +114,7 @@ def without_frozen_moments(run: Run, network: Network) -> Run:
 
 
 def in_float32(run: Run) -> Run:
-    """Mixed precision is the trainer's business, and each takes float32."""
+    """Widen a run to float32, which every trainer loads, whatever precision it trains in."""
 
     def widened(array: LazyArray) -> LazyArray:
         return array if array.dtype in (_FLOAT32, np.int64) else Converted(array, _FLOAT32)
@@ -124,7 +124,7 @@ def in_float32(run: Run) -> Run:
 
 
 def paddle_linears(tree: Any) -> dict[str, LazyArray]:
-    """The weights that a Paddle file's table of names shows to be Linear, in torch's layout."""
+    """Return, in torch's layout, the weights that a Paddle file's names show to be Linear."""
     table = tree.get(NAME_TABLE) if isinstance(tree, dict) else None
     linears = {}
     for key, variable in table.items() if isinstance(table, dict) else ():
@@ -134,7 +134,7 @@ def paddle_linears(tree: Any) -> dict[str, LazyArray]:
 
 
 def require_no_square(weights: Mapping[str, Any], name: str) -> None:
-    """For weights that cross between Paddle and torch untranslated. Other shapes show a misfit."""
+    """Refuse square matrices between Paddle and torch: a wrong transpose would not show."""
     if square := [k for k, v in weights.items() if is_matrix(v) and v.shape[0] == v.shape[1]]:
         raise WeightsError(
             f"Paddle's Linear weights are the transposes of torch's, and {name} does not show "

@@ -1,4 +1,4 @@
-"""One module for each family of trainers. Each lists its formats in `FORMATS`."""
+"""The checkpoint formats. Each module or folder here registers its own in a list, `FORMATS`."""
 
 import pkgutil
 from functools import cache
@@ -39,7 +39,7 @@ def writable(name: str) -> WritableFormat:
 
 
 def read_run(contents: Contents, weights: Tensors) -> Run:
-    """As the trainer that they come from means it, in whichever format they were found."""
+    """Read the run as its original trainer means it, whichever format it was found in."""
     if contents.origin in everything():
         return everything()[contents.origin].read_run(contents, weights)
     return torch_run.read_run(contents, weights)

@@ -102,7 +102,7 @@ class ArcfaceTorch2022(WritableFormat):
     _MODEL = "model.pt"
 
     def _models(self, folder: Folder) -> list[str]:
-        """The last epoch's, and then the final one."""
+        """Return the backbone's files: the last epoch's, and then the final one."""
         epochs = sorted(folder.matching(r"model_epoch_(\d+)\.pt"), key=lambda match: int(match[1]))
         return [match[0] for match in epochs[-1:]] + folder.present(self._MODEL)
 

@@ -102,7 +102,7 @@ def _read_ranks(folder: Folder, key: str | None) -> _RankFiles:
 
 
 def _find_class_count(text: str) -> _ClassCount | None:
-    """No YAML object is constructed."""
+    """Find `dataset.num_classes` in YAML text, without constructing any object."""
     try:
         node = yaml.compose(text, yaml.SafeLoader)
     except yaml.YAMLError as error:
@@ -116,7 +116,7 @@ def _find_class_count(text: str) -> _ClassCount | None:
 
 
 def _with_class_count(config: LazyArray, num_classes: int) -> bytes:
-    """It is found again, since the recorded place may count a byte order mark."""
+    """Return the configuration with a new class count, and all else as it was."""
     count = None
     with suppress(ValueError, RecursionError):
         text = decode(config.load().tobytes())
@@ -187,7 +187,7 @@ def _read_optimizer(folder: Folder, head: StoredHead, ranks: _RankFiles, model: 
 
 
 def _optimizer_tree(contents: Contents) -> Any:
-    """With the head's state only on one rank, since every rank loads the same file."""
+    """Return the optimizer, with the head's state only on one rank: all load the same file."""
     head, tree = contents.head, contents.role("optimizer")
     names = head.optimizer_state
     if not names:
@@ -205,7 +205,7 @@ def _optimizer_tree(contents: Contents) -> Any:
 
 
 def _for_ranks(record: _CvlfaceRecord, world_size: int) -> _CvlfaceRecord:
-    """Shards of the `fc` classifier take the keys of the one that can load them."""
+    """Give shards of the unsharded `fc` classifier the keys of the one that can load them."""
     if world_size == 1 or record.key != _UNSHARDED_KEY:
         return record
     warn(

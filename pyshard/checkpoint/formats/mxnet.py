@@ -15,7 +15,7 @@ _MOMENTUM = RankPattern("", "_centers_mom.param")
 
 
 def _backbone_files(folder: Folder) -> list[str]:
-    """The graph, and the last epoch's parameters."""
+    """Return the names of the graph and of the last epoch's parameters."""
     epochs = [match[0] for match in folder.matching(r"model-\d{4}\.params")]
     return folder.present("model-symbol.json") + epochs[-1:]
 

@@ -1,4 +1,4 @@
-"""A run, from the files of arcface_paddle and PLSC 2.2, which have one for each variable."""
+"""arcface_paddle, PLSC 2.2 and PLSC 0.1, which write `meta.json` and a file for each variable."""
 
 import json
 import re
@@ -100,7 +100,7 @@ def _run_meta(run: Run) -> dict[str, Any]:
 
 
 def _run_files(run: Run, is_static: bool) -> dict[str, Any]:
-    """Each shared file's tree, by its name."""
+    """Return the tree of each file that holds part of the run, by the file's name."""
 
     def tree(variable: str, array: LazyArray) -> Any:
         return paddle_file.static(array) if is_static else paddle_file.dynamic(variable, array)
@@ -133,7 +133,7 @@ class _VariablesRecord(FormatRecord):
 
 
 class _Sizes(NamedTuple):
-    """As meta.json records them."""
+    """The sizes that meta.json records."""
 
     world_size: int | None = None
     embedding_size: int | None = None
@@ -273,7 +273,7 @@ class _VariablesFormat(PaddleFormat):
         )
 
     def _read_backbone(self, folder: Folder) -> dict[str, LazyArray]:
-        """The optimizer's variables become sidecars too, but are not returned."""
+        """Keep all shared variables as sidecars, and return those that are weights."""
         model = {}
         for name in self._shared(folder):
             if name != _MASTER_WEIGHTS:
@@ -365,7 +365,7 @@ class ArcfacePaddle(_VariablesFormat):
 
 
 class Plsc22(ArcfacePaddle):
-    """The same files, for a trainer whose networks differ. They are read as arcface-paddle."""
+    """PLSC 2.2, which has arcface_paddle's files and other networks. It is read as that."""
 
     automatic = False
 

@@ -1,4 +1,4 @@
-"""A file from no trainer that we know: its centres, what belongs to them, and the rest."""
+"""`.npy`, `.pt`, `.pdparams` or `.safetensors` files from no trainer that pyshard knows."""
 
 import re
 from collections import Counter
@@ -36,12 +36,14 @@ EXTENSIONS = (".npy", ".npz", ".pt", ".pth", ".ckpt", ".pdparams", ".safetensors
 
 
 def _varying_fields(names: Sequence[str]) -> list[int]:
-    """Which of their numbers differ, in names that are alike in all else."""
+    """Return the positions of the numbers that differ between otherwise equal names."""
     columns = zip(*map(numbers_in, names), strict=True)
     return [field for field, column in enumerate(columns) if len(set(column)) > 1]
 
 
 class PlainFile:
+    """One such file, in which the centres and what belongs to them are found by name."""
+
     def __init__(self, file: SourceFile) -> None:
         self.file = file
         self.tree = containers.load(file)
@@ -50,7 +52,7 @@ class PlainFile:
         }
 
     def _obvious_key(self) -> str | None:
-        """That of the centres, if they need no option."""
+        """Return the key of the centres, if no option is needed to find them."""
         if "weight" in self.arrays:
             return "weight"
         if len(self.arrays) == 1:
@@ -76,7 +78,7 @@ class PlainFile:
         )
 
     def per_class(self, key: str, class_axis: int) -> dict[str, str]:
-        """The paths of the centres and of what belongs to them, by their names in a Head."""
+        """Return the paths of the per-class tensors, by their StoredHead names."""
         centres, stem = self.arrays[key], tensor_names.stem_of(key)
         paths = {"weight": key}
         for ending, name in _BESIDE.items():
@@ -98,7 +100,7 @@ class PlainFile:
         return self.arrays[name].shape[:1] == self.arrays["weight"].shape[:1]
 
     def _optimizer_state(self, taken: dict[str, str]) -> dict[str, str]:
-        """In a torch optimizer, if nothing else in the file has the centres' shape."""
+        """Find the centres' state in a torch optimizer, if nothing else has their shape."""
         shape = self.arrays[taken["weight"]].shape
         alike = [path for path, array in self.arrays.items() if array.shape == shape]
         matches = [_IN_OPTIMIZER.fullmatch(path) for path in alike if path not in taken.values()]
@@ -107,7 +109,7 @@ class PlainFile:
         return {our_name(match[2]): match[0] for match in matches if match}
 
     def step_beside(self, path: str) -> Any:
-        """The count of updates that belongs to this tensor of Adam's, or None."""
+        """Return the step count that belongs to this tensor of Adam's, or None."""
         wanted = f"{path[: path.rfind('.') + 1]}step"
         return next(
             (n for path, n in tensor_names.walk_unwrapped(self.tree) if dotted(path) == wanted),
@@ -115,7 +117,7 @@ class PlainFile:
         )
 
     def statistics(self) -> dict[str, str]:
-        """The path of each of a margin's statistics that the file has just once, by its name."""
+        """Return the path of each margin statistic that the file has just once."""
         paths = {}
         for name in STATISTICS:
             found = [path for path in self.arrays if path.rpartition(".")[2] == name]
@@ -125,7 +127,7 @@ class PlainFile:
 
 
 def _in_order(files: Sequence[SourceFile]) -> tuple[list[SourceFile], list[int]]:
-    """Sorted and checked by number, if their paths differ in just one. Also returns those."""
+    """Sort and check files whose paths differ in one number, and return those numbers too."""
     paths = [str(file.location) for file in files]
     ((commonest, count),) = Counter(paths).most_common(1)
     if count > 1:
@@ -161,13 +163,13 @@ def _class_axis(weights: list[StoredShard], is_merged: bool) -> int:
 
 
 def _is_merged(files: Sequence[PlainFile], key: str) -> bool:
-    """Whether it is one file, with just what `merge` writes."""
+    """Whether the source is one file that holds just what `merge` writes."""
     first = files[0]
     return len(files) == 1 and key == "weight" and len(first.per_class(key, 0)) == len(first.arrays)
 
 
 def _with_backbone(contents: Contents, file: PlainFile) -> tuple[Contents, set[int]]:
-    """With the file's network and counters, if that is recognised. Also its tensors' `id`s."""
+    """Add the file's network and counters, if it is recognised. Also return its tensors' ids."""
     located = select.try_find_network(file.tree)
     is_dict = isinstance(file.tree, dict)
     if located is None or not is_dict or located.found.family in families.PADDLE_FAMILIES:
@@ -191,7 +193,7 @@ class Plain(Format):
         return numbered_groups(name for name in folder.names if name.endswith(EXTENSIONS))
 
     def read(self, folder: Folder, prefix: str, options: ReadOptions) -> ReadResult:
-        """Numbered files may as well be a run's saves, so the user must ask to join them."""
+        """Read numbered files, but join them only on request: they may be a run's epochs."""
         names = self.detect(folder)[prefix]
         if len(names) > 1 and options.prefix != prefix and options.num_classes is None:
             raise ambiguous(
@@ -212,7 +214,7 @@ class Plain(Format):
         return replace(result, next_file=f"a file after {files[-1].name}")
 
     def families_of(self, folder: Folder, name: str, options: ReadOptions) -> dict[str, list[str]]:
-        """The families that a named file may be a shard of, unless it holds all the classes."""
+        """Return the groups that a named file may be a shard of, unless it holds all classes."""
         found = {
             k: names for k, names in self.detect(folder).items() if name in names and names[1:]
         }

@@ -1,4 +1,4 @@
-"""Is the manifest of a checkpoint in our own format what its writer wrote?"""
+"""The pyshard format: safetensors shards and a JSON manifest. docs/file-format.md specifies it."""
 
 import datetime
 import json
@@ -67,7 +67,7 @@ FileEntry = dict[str, Any]
 
 
 def _manifest_checksum(manifest: Mapping[str, Any]) -> int:
-    """Of the values, so that other line ends, indents or orders of keys do no harm."""
+    """Checksum the values, so that other line ends, indents or key orders do no harm."""
     covered = {key: value for key, value in manifest.items() if key != _CHECKSUM}
     return checksum(json.dumps(covered, sort_keys=True, separators=(",", ":")).encode())
 
@@ -85,7 +85,7 @@ def _is_intact(manifest: Mapping[str, Any]) -> bool:
 
 
 def _require_agreement(manifest: Mapping[str, Any], parts: Mapping[str, Any]) -> None:
-    """With the state file's `parts`, which have always had checksums. Raises ValueError."""
+    """Check a manifest against the state file, which always has checksums. Raises ValueError."""
     if not manifest["heads"] or manifest["heads"].keys() != parts["heads"].keys():
         raise ValueError("it names other heads than the state file does")
     if _has_checksum(manifest):
@@ -110,7 +110,7 @@ def _require_agreement(manifest: Mapping[str, Any], parts: Mapping[str, Any]) ->
 
 
 def new_token() -> str:
-    """Makes a checkpoint's file names unlike those of the one that it replaces."""
+    """Return a token that keeps a save's file names apart from those that it replaces."""
     return secrets.token_hex(8)
 
 
@@ -132,7 +132,7 @@ def write_files(files: Mapping[str, Mapping[str, LazyArray]], sink: Sink) -> lis
 
 
 def _describe(head: StoredHead) -> dict[str, Any]:
-    """A head's entry in the manifest, but for its shards."""
+    """Return a head's entry in the manifest, without its shards."""
     tensors = {}
     for name, array in head.tensors.items():
         tensors[name] = {"dtype": array.dtype.name, "shape": list(array.shape)}
@@ -176,7 +176,7 @@ def write_manifest(
     sink: Sink,
     options: WriteOptions,
 ) -> FileEntry:
-    """Write all but the shards, whose entries are given by head and rank. Returns the state's."""
+    """Write the state file and the manifest, and return the state file's entry."""
     state = _write_state(contents, token, sink)
     this_write = {
         "time": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
@@ -208,13 +208,13 @@ def _read_manifest(file: SourceFile) -> Any:
 
 
 def has_unchecked_manifest(result: ReadResult) -> bool:
-    """As 0.1.0 wrote them."""
+    """Whether the manifest has no checksum, as those that 0.1.0 wrote."""
     manifests = [file for file in result.files if file.name == MANIFEST]
     return result.format == PYSHARD.name and not _has_checksum(_read_manifest(manifests[0]))
 
 
 def _read_file(file: SourceFile, entry: FileEntry) -> dict[str, LazyArray]:
-    """The file's arrays, with the manifest's checksums attached."""
+    """Return a file's arrays, with the manifest's checksums attached."""
     if file.size != entry["size"]:
         raise file.error(
             f"is truncated or from another run: it has {file.size} bytes, and {MANIFEST} says "
@@ -269,7 +269,7 @@ class RunRecord(NamedTuple):
 
 
 def read_run_record(location: Location) -> RunRecord | None:
-    """None if the manifest has no such record, or cannot be read."""
+    """Return a step's record, or None if its manifest has none or cannot be read."""
     with probing():
         match _read_manifest(SourceFile(location / MANIFEST)):
             case {"run": {"id": str()} as run} as manifest if _is_intact(manifest):
@@ -278,7 +278,7 @@ def read_run_record(location: Location) -> RunRecord | None:
 
 
 def _with_declared(head: StoredHead, options: ReadOptions) -> StoredHead:
-    """A buffer that was saved whole becomes a per-class tensor if it is declared to be one."""
+    """Turn a buffer that was saved whole into a per-class tensor, if it is declared as one."""
     declared = {}
     for name, value in head.buffers.items():
         has_rows = isinstance(value, LazyArray) and value.shape[:1] == (head.num_classes,)
@@ -289,7 +289,7 @@ def _with_declared(head: StoredHead, options: ReadOptions) -> StoredHead:
 
 
 def _require_order(entries: Sequence[FileEntry], index: int, state_file: str) -> None:
-    """Each shard's name says whose it is."""
+    """Check that the manifest lists the shards in the order that their names give."""
     token = state_file.removeprefix("state-").removesuffix(".safetensors")
     for rank, entry in enumerate(entries):
         expected = shard_name(index, rank, len(entries), token)
@@ -323,7 +323,7 @@ def _read_head(folder: Folder, entry: Mapping[str, Any], extras: Mapping[str, An
     return head
 
 
-def _read_leftovers(origin: str, parts: Mapping[str, Any]) -> FormatExtras | None:
+def _read_format_extras(origin: str, parts: Mapping[str, Any]) -> FormatExtras | None:
     record = None if parts["native"] is None else UndecodedRecord(parts["native"])
     sidecars = {}
     for name, data in parts["companions"].items():
@@ -384,7 +384,7 @@ class Pyshard(WritableFormat):
                 framework=checked(manifest["framework"], str),
                 state=dict(checked(parts["state"], dict)),
                 roles={role: checked(key, str) for role, key in manifest["roles"].items()},
-                format_extras=_read_leftovers(checked(manifest["origin"], str), parts),
+                format_extras=_read_format_extras(checked(manifest["origin"], str), parts),
             )
             return ReadResult(
                 contents=contents,
@@ -405,7 +405,7 @@ class Pyshard(WritableFormat):
         write_manifest(contents, entries, token, sink, options)
 
     def write_sidecars(self, contents: Contents, sink: Sink) -> None:
-        """They are in the state file."""
+        """Write nothing, since the state file holds the sidecars."""
 
 
 PYSHARD = Pyshard()

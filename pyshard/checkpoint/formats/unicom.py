@@ -13,7 +13,7 @@ def _series(prefix: str) -> RankPattern:
 
 
 def _backbone_files(folder: Folder, prefix: str) -> list[str]:
-    """The one of the same model and epoch, if there is just one."""
+    """Return the backbone file of the same model and epoch, if there is just one."""
     model, _, epoch = prefix.rpartition("_pfc_")
     names = [match[0] for match in folder.matching(rf"{re.escape(model)}_{epoch}_test_.*\.pth")]
     return names if len(names) == 1 else []
@@ -25,7 +25,7 @@ class Unicom(Format):
 
     @property
     def origin(self) -> str:
-        return ""  # It has no leftovers.
+        return ""  # It has no format extras.
 
     def detect(self, folder: Folder) -> dict[str, list[str]]:
         matches = folder.matching(r"(.+_pfc_\d+)_\d{2,}\.pt")

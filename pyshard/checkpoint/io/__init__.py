@@ -1,1 +1,1 @@
-"""Lazy arrays over files, and their checked, bounded, threaded reading and writing."""
+"""Reads and writes checkpoint files: lazy arrays, checked streaming, and trees that run no code."""

@@ -1,4 +1,4 @@
-"""Arrays whose values are fetched a range of rows at a time."""
+"""Lazy arrays, whose values are fetched a range of rows at a time, and views of them."""
 
 import math
 from abc import ABC, abstractmethod
@@ -23,6 +23,8 @@ MAX_DIMENSIONS = 32
 
 
 class LazyArray(ABC):
+    """An array with a known shape and dtype, whose rows are read on demand."""
+
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     # False if a range of rows is scattered over its file, as in a [D, n] shard.
@@ -42,7 +44,7 @@ class LazyArray(ABC):
             self.fill(int(index[run[0]]), out[run[0] : run[-1] + 1], reader)
 
     def payloads(self) -> Iterator[Payload]:
-        """The ranges of source files that hold this array."""
+        """Yield the byte ranges of the source files that hold this array."""
         return iter(())
 
     @property
@@ -59,11 +61,11 @@ class LazyArray(ABC):
 
     @property
     def block_rows(self) -> int:
-        """How many rows make about 4 MiB."""
+        """The number of rows that make about 4 MiB."""
         return max(1, CHUNK_BYTES // max(1, self.row_bytes))
 
     def chunks(self, *, scattered: bool = False) -> list[range]:
-        """Ranges of whole blocks. Scattered rows take longer ones, so that spans are long."""
+        """Split the rows into whole blocks, or into longer ranges if the rows are scattered."""
         if self.nbytes == 0:
             return []
         step = self.block_rows
@@ -72,7 +74,7 @@ class LazyArray(ABC):
         return [range(start, min(start + step, self.rows)) for start in range(0, self.rows, step)]
 
     def chunk(self, rows: range, reader: Reader, slot: str, dtype: Any = None) -> NDArray[Any]:
-        """These rows, in one of the reader's buffers."""
+        """Read these rows into one of the reader's buffers."""
         out = reader.scratch(slot, (len(rows), *self.shape[1:]), dtype or self.dtype)
         self.fill(rows.start, out, reader)
         return out
@@ -88,7 +90,7 @@ class LazyArray(ABC):
         return out
 
     def load(self) -> NDArray[Any]:
-        """All of a small array, checked."""
+        """Read all of a small array, and check its checksums."""
         with Reader() as reader:
             return self.read(reader)
 
@@ -110,7 +112,7 @@ def zeros(shape: tuple[int, ...], dtype: Any) -> LazyArray:
 
 
 class Joined(LazyArray):
-    """Shards as the one array that they make. Rows past `rows` are padding, and are hidden."""
+    """The concatenation of shards along the first axis. Rows past `rows` are hidden padding."""
 
     def __init__(self, parts: Sequence[LazyArray], rows: int | None = None) -> None:
         self.parts = parts
@@ -185,7 +187,7 @@ def _require_in_range(values: NDArray[Any], dtype: np.dtype[Any]) -> None:
 
 
 class Columns:
-    """In a tree to be written: `[D, n]`, from a lazy array that is `[n, D]`."""
+    """Marks an `[n, D]` array that a container should write as `[D, n]`."""
 
     def __init__(self, source: LazyArray) -> None:
         self.source = source
@@ -208,7 +210,7 @@ def _are_sizes(numbers: Sequence[Any]) -> bool:
 
 
 def _extent(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> int:
-    """The bytes from a tensor's first element to the end of its last."""
+    """Return the bytes from a tensor's first element to the end of its last."""
     if len(shape) != len(strides):
         raise ValueError("a tensor's shape and strides differ in length")
     return itemsize + sum(map(mul, shape, strides)) - sum(strides)
@@ -220,7 +222,7 @@ def _is_compact(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> 
 
 
 class StoredArray(LazyArray):
-    """`strides` and `offset` are in bytes, and are checked against the payload here."""
+    """A strided array inside a file. `strides` and `offset` are in bytes."""
 
     def __init__(
         self,
@@ -254,7 +256,7 @@ class StoredArray(LazyArray):
     def at(
         cls, payload: Payload, dtype: Any, shape: Sequence[int], *, fortran: bool = False
     ) -> LazyArray:
-        """A compact array that is the whole of `payload`."""
+        """Describe a compact array that fills the whole of `payload`."""
         array = cls(payload, dtype, shape[::-1] if fortran else shape)
         if array.nbytes != payload.size:
             raise payload.file.error(
@@ -306,7 +308,7 @@ class StoredArray(LazyArray):
 
 
 def reversed_axes(array: LazyArray) -> LazyArray:
-    """An array straight from a container, with its axes reversed."""
+    """Transpose an array that comes straight from a container, by swapping its strides."""
     if isinstance(array, InMemory):
         return InMemory(array.array.T)
     assert isinstance(array, StoredArray)
@@ -328,7 +330,7 @@ class _View(LazyArray):
         return self.source.payloads()
 
     def _source_rows(self, rows: range, reader: Reader) -> NDArray[Any]:
-        """Not in one of the reader's buffers, which a view of a view would ask for twice."""
+        """Read rows into new memory. A view of a view would ask for one buffer twice."""
         values = np.empty((len(rows), *self.source.shape[1:]), self.dtype)
         self.source.fill(rows.start, values, reader)
         return values
@@ -348,7 +350,7 @@ class _Reshaped(_View):
 
 
 class _Transposed(_View):
-    """Any range of rows takes a pass over the source, which beats a short read for each column."""
+    """A transposed matrix. One pass over the source is quicker than a read for each column."""
 
     def __init__(self, source: LazyArray) -> None:
         super().__init__(source, source.shape[::-1])
@@ -361,14 +363,14 @@ class _Transposed(_View):
 
 
 class Repeated(_View):
-    """A vector, from a source that has one value."""
+    """A vector that repeats the source's one value."""
 
     def fill(self, start: int, out: NDArray[Any], reader: Reader) -> None:
         out[...] = self._source_rows(range(1), reader).item()
 
 
 def reshaped(source: LazyArray, shape: tuple[int, ...], first: int = 0) -> LazyArray:
-    """The source's values in C order, from number `first` on."""
+    """View the source's values in another shape, in C order, from element `first` on."""
     if (shape, first) == (source.shape, 0):
         return source
     if isinstance(source, StoredArray) and source.row_major:

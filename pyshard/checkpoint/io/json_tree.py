@@ -1,4 +1,4 @@
-"""An inert tree as JSON, with its arrays set aside. docs/file-format.md specifies the tags."""
+"""Stores an inert tree as JSON, with its arrays set aside. docs/file-format.md lists the tags."""
 
 import base64
 import json
@@ -23,7 +23,7 @@ _COLLECTIONS = {"$tuple": tuple, "$set": set, "$frozenset": frozenset}
 
 
 def parse(data: bytes, limit: int = MAX_NODES) -> Any:
-    """`json.loads`, unless that would take too much memory. Raises ValueError."""
+    """Parse JSON, and raise ValueError if its values would take too much memory."""
     # Every value but the first follows one of these.
     if sum(data.count(mark) for mark in (b",", b"[", b"{")) > limit:
         raise LimitError(f"it is beyond the limit of {limit} values")
@@ -31,7 +31,7 @@ def parse(data: bytes, limit: int = MAX_NODES) -> Any:
 
 
 def encode(tree: Any) -> tuple[Any, dict[str, LazyArray]]:
-    """Shared arrays are stored once. Anything else that is shared is repeated."""
+    """Return a JSON document and its arrays by name. A shared array is stored once."""
     encoder = _Encoder()
     return encoder.encode(tree, "", 0), encoder.arrays
 
@@ -115,7 +115,7 @@ def _instance(
 
 
 def decode(document: Any, arrays: Mapping[str, LazyArray]) -> Any:
-    """A malformed document raises ValueError, TypeError or LookupError."""
+    """Rebuild a tree. A malformed document raises ValueError, TypeError or LookupError."""
 
     def visit(node: Any) -> Any:
         if isinstance(node, list):

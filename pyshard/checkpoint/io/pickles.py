@@ -1,7 +1,7 @@
-"""Reads a pickle into an inert tree.
+"""Reads a pickle into an inert tree, and writes such a tree as a pickle.
 
-Python's unpickler will not do, even with `find_class` overridden: it loads every byte string
-whole, and a few bytes can make it allocate gigabytes or overflow the C stack.
+Python's unpickler will not do, even with `find_class` overridden: it loads every byte string whole,
+and a few bytes can make it allocate gigabytes or overflow the C stack.
 """
 
 import pickle
@@ -55,7 +55,7 @@ class LongText:
 
 
 class Unpickler:
-    """Subclasses recognise what their container defines in `reduce` and `persistent`.
+    """Reads a pickle. Subclasses recognise their own arrays in `reduce` and `persistent`.
 
     The other methods are the machine that the tables of opcodes drive.
     With `file`, which `stream` must then read, long strings stay in it, as Payload or LongText.
@@ -78,7 +78,7 @@ class Unpickler:
         return Persistent(identifier)
 
     def load(self) -> Any:
-        """The next pickle in the stream. A malformed one raises ValueError or LookupError."""
+        """Read the next pickle. A malformed one raises ValueError or LookupError."""
         self.stack, self._marks, self.memo = [], [], {}
         read, memo, from_bytes = self._stream.read, self.memo, int.from_bytes
         for _ in range(MAX_NODES):
@@ -124,7 +124,7 @@ class Unpickler:
         return int.from_bytes(self.read_bytes(length), "little", signed=True)
 
     def counted(self, collection: Any) -> Any:
-        """One byte makes an empty one, which takes up to 216 in memory."""
+        """Count a new collection against the limit: one byte of pickle can take 216 in memory."""
         self._collections += 1
         if self._collections > MAX_COLLECTIONS:
             raise LimitError(f"it is beyond the limit of {MAX_COLLECTIONS} lists, dicts and sets")
@@ -208,7 +208,7 @@ class Unpickler:
 
 
 def _checked_keys(keys: Any) -> Any:
-    """Hashing a deep or much-shared tuple would overflow the stack, or never end."""
+    """Refuse deep or much-shared tuples, whose hashing would overflow the stack or never end."""
     for key in keys:
         if isinstance(key, tuple | frozenset):
             parts = [key]
@@ -280,7 +280,7 @@ _VALUES: dict[bytes, Callable[[Unpickler], object]] = {
 
 
 class Pickler:
-    """Subclasses write their container's arrays in `save_other`."""
+    """Writes only opcodes that `weights_only=True` accepts. Subclasses add `save_other`."""
 
     def __init__(self, write: Callable[[bytes], object], protocol: int) -> None:
         self.write = write

@@ -1,4 +1,4 @@
-"""One pass over source files: its threads, its buffers and its checksums."""
+"""The threads, buffers and checksums with which source files are read."""
 
 import math
 import threading
@@ -26,7 +26,7 @@ _MAX_THREADS = 6
 
 
 def as_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
-    """The memory of a contiguous array. bfloat16 has no buffer protocol of its own."""
+    """View a contiguous array as bytes. bfloat16 has no buffer protocol of its own."""
     return array.reshape(-1).view(np.uint8)
 
 
@@ -47,7 +47,7 @@ class _ThreadState(threading.local):
 
 
 class Reader:
-    """Checks every checksummed block that it touches, by the end of the `with` statement.
+    """Reads byte ranges, and checks every block that it touched when its `with` block ends.
 
     A block may be read in any order and in pieces. Their CRCs are combined at the end, and only
     the parts that nobody asked for are read then.
@@ -73,7 +73,7 @@ class Reader:
                 self.finish()
 
     def scratch(self, slot: str, shape: Sequence[int], dtype: Any) -> NDArray[Any]:
-        """This thread's buffer of that name, which is valid until it asks for it again."""
+        """Return this thread's buffer of that name. It is valid until the name is used again."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
         memory = getattr(self._local, slot, None)
         if memory is None or len(memory) < size:
@@ -113,7 +113,7 @@ class Reader:
             raise
 
     def spread(self, work: Callable[[Item], object], items: Sequence[Item]) -> None:
-        """Like `each`, for work that calls `each` itself. The last few items share the threads."""
+        """Run `work` like `each`, but let the last few items share the threads."""
         whole = len(items) - len(items) % self._threads
         self.each(work, items[:whole])
         for item in items[whole:]:
@@ -128,12 +128,12 @@ class Reader:
                 self._record(payload, offset, span)
 
     def read_scattered(self, payload: Payload, offsets: NDArray[Any], buffer: NDArray[Any]) -> None:
-        """Like `read`, for spans too many to keep track of: `finish` reads their blocks again."""
+        """Read like `read`, but leave the checksums to `finish`: the spans are too many."""
         self._read(payload, offsets, as_bytes(buffer))
         self.require(payload)
 
     def require(self, payload: Payload) -> None:
-        """Have all of the payload checked, whether or not it is read."""
+        """Have all of the payload's checksums checked, whether or not it is read."""
         for index in range(len(payload.crcs)):
             self._pieces.setdefault((payload, index), {})
 

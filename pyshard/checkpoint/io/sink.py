@@ -1,4 +1,4 @@
-"""Files that are written: streamed through bounded buffers, and never mapped."""
+"""Writes output files through bounded buffers, and commits them together."""
 
 import os
 import threading
@@ -52,7 +52,7 @@ def _is_plain_name(name: Any) -> bool:
 
 
 class Sink:
-    """What a format fills with files."""
+    """The staged output folder, which a format's writer fills with files."""
 
     def __init__(self, draft: Draft, reader: Reader, meter: ProgressMeter) -> None:
         self.reader = reader
@@ -80,7 +80,7 @@ class Sink:
             return save(value, file)
 
     def save_all(self, files: Mapping[str, Any], save: Save) -> dict[str, Any]:
-        """Calls `save` for each file's value, on a thread each: writes to one file take turns."""
+        """Call `save` for each file's value, and write the files on several threads."""
         results = dict.fromkeys(files)
 
         def write(name: str) -> None:
@@ -90,7 +90,7 @@ class Sink:
         return results
 
     def spool(self, array: LazyArray) -> LazyArray:
-        """A row-major copy in one file, not part of the output, for reading rows in any order."""
+        """Copy an array into a scratch file, from which rows can be read in any order."""
         scratch = self._draft.scratch()
         name = f"spool-{id(array)}"
         self._meter.total += array.nbytes
@@ -107,7 +107,7 @@ class Sink:
 
 @contextmanager
 def staged_output(staging: Staging, meter: ProgressMeter) -> Iterator[Sink]:
-    """Commits at the end, once every checksum of what was read has held."""
+    """Yield a Sink, and commit its files once every checksum of the source has held."""
     with staging as draft, Reader() as reader:
         sink = Sink(draft, reader, meter)
         yield sink
@@ -123,7 +123,7 @@ class _Chunk(NamedTuple):
 
 
 class OutputFile:
-    """Written front to back. The chunks of an array are produced and written by several threads."""
+    """A file that is written front to back. Several threads write an array's chunks."""
 
     def __init__(self, file: NewFile, reader: Reader, meter: ProgressMeter) -> None:
         self.position = 0
@@ -156,6 +156,7 @@ class OutputFile:
         self._append(array, digest=lambda data: [], collect=lambda chunk: None)
 
     def stream_with_crc(self, array: Writable) -> int:
+        """Append an array, and return its CRC-32."""
         # [D, n] is D lines that grow side by side. Anything else is one line.
         lines = array.shape[0] if isinstance(array, Columns) else 1
         line_crcs = [0] * lines
@@ -175,7 +176,7 @@ class OutputFile:
         return total
 
     def stream_with_block_crcs(self, array: LazyArray) -> list[int]:
-        """Returns a CRC for each `array.block_rows` rows."""
+        """Append an array, and return a CRC-32 for each `array.block_rows` rows."""
         block = array.block_rows * array.row_bytes
         crcs: list[int] = []
 
@@ -186,7 +187,7 @@ class OutputFile:
         return crcs
 
     def _append(self, array: Writable, digest: _Digest, collect: Callable[[_Chunk], None]) -> None:
-        """`digest` runs on the worker threads, and `collect` on this one, in order."""
+        """Append an array. `digest` runs on the worker threads, and `collect` here, in order."""
 
         def done(chunk: _Chunk) -> None:
             self._meter.advance(chunk.size)
@@ -217,7 +218,7 @@ class OutputFile:
         return _Chunk(len(data), crcs)
 
     def _write_columns(self, array: Columns, classes: range, digest: _Digest) -> _Chunk:
-        """No writeback is started: they share pages with their neighbours, which come later."""
+        """Write some columns. They share pages with later ones, so no writeback is started."""
         chunk = self._reader.scratch("output", (*array.shape[:-1], len(classes)), array.dtype)
         array.source.fill(classes.start, chunk.T, self._reader)
         data = as_bytes(chunk)

@@ -1,4 +1,4 @@
-"""Files that are read, and ranges of them."""
+"""The files that a checkpoint is read from, byte ranges of them, and the limits on both."""
 
 import io
 import struct
@@ -43,7 +43,7 @@ _MALFORMED = (
 
 
 class LimitError(ValueError):
-    """A file is beyond one of our limits, and may well be sound. `SourceFile.parsing` names it."""
+    """A file exceeds one of the limits. `SourceFile.parsing` adds the file's name."""
 
 
 class _Held:
@@ -55,7 +55,7 @@ class _Held:
 
 
 class SourceFile:
-    """A file as it was when first seen. There may be thousands, so it is open only if `held`."""
+    """A file, pinned to the version that was first seen. It is kept open only while `held`."""
 
     __slots__ = ("_held", "_status", "location", "size")
 
@@ -90,7 +90,7 @@ class SourceFile:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Keep it open in the block, and so readable even if it is deleted."""
+        """Keep the file open in the block, so that it stays readable if it is deleted."""
         with ExitStack() as stack:
             file = self._open_in(stack)
             self._require_unchanged(file)
@@ -115,7 +115,7 @@ class SourceFile:
 
     @contextmanager
     def open(self) -> Iterator[OpenFile]:
-        """Refuses a file that has changed, as when a running trainer saves over it."""
+        """Open the file, and raise if it has changed, as when a trainer saves over it."""
         held = self._held
         with storage_errors("read", self.location), ExitStack() as stack:
             file = self._open_in(stack) if held is None else held.file
@@ -126,20 +126,20 @@ class SourceFile:
 
     @contextmanager
     def stream(self, stops: Iterable[int] = ()) -> Iterator[BinaryIO]:
-        """`stops` are offsets at which a few bytes will be read, if those are known."""
+        """Open the file as a stream. `stops` are offsets at which a few bytes will be read."""
         with self.open() as file:
             file.prefetch(stops)
             yield io.BufferedReader(Cursor(file, self.size))
 
     def read(self, offset: int, length: int) -> bytes:
-        """Bytes that describe data. The data itself goes through a Reader."""
+        """Read a header's bytes. Tensor data goes through a Reader instead."""
         self.require_range(offset, length)
         self.require_header_size(length)
         with self.open() as file:
             return file.read(offset, length)
 
     def start(self, length: int) -> bytes:
-        """The first bytes, or all if there are fewer."""
+        """Read the first `length` bytes, or all if there are fewer."""
         return self.read(0, min(length, self.size))
 
     def require_header_size(self, length: int) -> None:
@@ -151,7 +151,7 @@ class SourceFile:
 
     @contextmanager
     def parsing(self, kind: str) -> Iterator[None]:
-        """Blames the file for whatever goes wrong in taking it apart."""
+        """Turn any error in parsing the file into one that names it and its expected `kind`."""
         try:
             yield
         except PyshardError:
@@ -168,7 +168,7 @@ class SourceFile:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Payload:
-    """A range of a file, with a CRC-32 for each `block` bytes of it if the file has them."""
+    """A byte range of a file, with a CRC-32 for each `block` bytes if the file stores them."""
 
     file: SourceFile
     offset: int

@@ -1,4 +1,4 @@
-"""Between lazy arrays and torch tensors on any device. torch is imported only by the caller."""
+"""Copies between lazy arrays and torch tensors on any device, without importing torch."""
 
 import sys
 import threading
@@ -19,7 +19,7 @@ _OTHER_DEVICES_LOCK = threading.Lock()
 
 
 def as_numpy(tensor: Any) -> NDArray[Any]:
-    """The same memory as a host tensor's, also for dtypes that `Tensor.numpy` refuses."""
+    """View a host tensor as a NumPy array, even for dtypes that `Tensor.numpy` refuses."""
     torch, name = sys.modules["torch"], dtype_name(tensor.dtype)
     if name.startswith(("bfloat", "float8_")):
         tensor = tensor.detach().view(torch.int16 if tensor.itemsize == 2 else torch.uint8)
@@ -28,7 +28,7 @@ def as_numpy(tensor: Any) -> NDArray[Any]:
 
 
 class OnDevice(LazyArray):
-    """Only a chunk at a time comes to the host."""
+    """A tensor on an accelerator, which comes to the host a chunk at a time."""
 
     def __init__(self, tensor: Any) -> None:
         self.tensor = tensor.detach()

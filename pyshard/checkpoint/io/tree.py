@@ -1,4 +1,8 @@
-"""What a checkpoint holds, as inert data: Python's plain types, lazy arrays and these nodes."""
+"""Inert trees, and the functions that walk and edit them.
+
+An inert tree is what a checkpoint holds, as data that runs no code: Python's plain types, lazy
+arrays, and the node types below, which stand for what a pickle would have imported or called.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -24,7 +28,7 @@ class Global(NamedTuple):
 
 
 def as_global(module: Any, name: Any) -> Global:
-    """From a file. Raises ValueError for a name that could not be pickled again."""
+    """Make a Global from a file's values. Raises ValueError if it could not be pickled again."""
     if type(module) is not str or type(name) is not str or not f"{module}{name}".isprintable():
         raise ValueError("a global's name is malformed")
     return Global(module, name)
@@ -68,7 +72,7 @@ _BRANCHES = {dict, StateDict, list, tuple, set, frozenset, Instance, Persistent}
 
 
 def checked(node: Any, kind: type[Node]) -> Node:
-    """A value from a file, which a parser is about to rely on."""
+    """Return a value from a file if it has the expected type, and raise TypeError if not."""
     if not isinstance(node, kind):
         raise TypeError(f"it has a {type(node).__name__} in place of a {kind.__name__}")
     return node
@@ -81,7 +85,7 @@ def checked_array(node: Any) -> LazyArray:
 
 
 def module_metadata(state: Any) -> dict[str, dict[str, Any]]:
-    """What torch stores beside a state dict, by module."""
+    """Return the metadata that torch stores beside a state dict, by module."""
     attributes = getattr(state, "attributes", None)
     found = attributes.get("_metadata") if isinstance(attributes, dict) else None
     entries = found.items() if isinstance(found, dict) else ()
@@ -163,7 +167,7 @@ def payloads(tree: Any) -> Iterator[Payload]:
 
 
 def require_shallow(tree: Any) -> None:
-    """Code that recurses over a tree relies on this."""
+    """Refuse a tree that is nested too deeply for the code that recurses over it."""
     heights: dict[int, int] = {}
 
     def height(node: Any, depth: int) -> int:
@@ -180,7 +184,7 @@ def require_shallow(tree: Any) -> None:
 
 
 def rewrite(tree: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy with `change` applied to every node, leaves first. What was shared stays shared."""
+    """Copy a tree with `change` applied to every node, leaves first. Shared nodes stay shared."""
     done: dict[int, Any] = {}
 
     def visit(node: Any) -> Any:
@@ -209,7 +213,7 @@ def rewrite(tree: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def updated(mapping: dict[Any, Any], changes: dict[Any, Any]) -> dict[Any, Any]:
-    """A shallow copy with some entries replaced, of the same kind and with the same attributes."""
+    """Copy a dict with some entries replaced, and keep its type and attributes."""
     copy = type(mapping)({**mapping, **changes})
     if isinstance(mapping, StateDict) and isinstance(copy, StateDict):
         copy.attributes = mapping.attributes
@@ -221,7 +225,7 @@ def dotted(path: KeyPath) -> str:
 
 
 def _printable(key: Any) -> str:
-    """A pickle's key can be any tree, or a number that is too long to print."""
+    """Spell a key for a dotted path. A pickle's key can be any tree, or a huge number."""
     if type(key) is tuple and not any(type(part) is tuple for part in key):
         return dotted(key)
     return str(key) if type(key) is str or (type(key) is int and abs(key) < 2**63) else "_"
@@ -234,7 +238,7 @@ def value_at(tree: Any, path: KeyPath) -> Any:
 
 
 def with_value(tree: Any, path: KeyPath, value: Any) -> Any:
-    """A copy that shares all but the branches on the path."""
+    """Copy a tree with a new value at `path`. Only the branches on the path are copied."""
     key, *rest = path
     child = with_value(tree[key], tuple(rest), value) if rest else value
     if isinstance(tree, dict):
@@ -243,7 +247,7 @@ def with_value(tree: Any, path: KeyPath, value: Any) -> Any:
 
 
 def without_value(tree: Any, path: KeyPath) -> Any:
-    """The reverse of `with_value`. In a list, None keeps the value's place."""
+    """Copy a tree without the value at `path`. In a list, None keeps the value's place."""
     tree = with_value(tree, path, None)
     parent = value_at(tree, path[:-1])
     if isinstance(parent, dict):

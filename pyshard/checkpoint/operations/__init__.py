@@ -1,1 +1,1 @@
-"""What can be done with a checkpoint, whatever its format."""
+"""The operations on a checkpoint of any format: convert, merge, remap, verify and inspect."""

@@ -66,7 +66,7 @@ def cast(tensors: Tensors, dtype: np.dtype[Any] | None) -> Tensors:
 def rescaled(
     head: StoredHead, wanted: Convention, scale: float | None, user: str
 ) -> tuple[StoredHead, list[str]]:
-    """The head with optimizer state that means the same to `user`, or else with none, and why."""
+    """Convert a head's optimizer state to a convention, or drop it and say why."""
     state = head.optimizer_state
     if scale is not None:
         tensors = dict(head.tensors)
@@ -87,6 +87,8 @@ def rescaled(
 
 @dataclass(frozen=True, kw_only=True)
 class Adaptation:
+    """The target format, world size and dtype that a checkpoint is fitted to."""
+
     target: WritableFormat
     world_size: int
     dtype: np.dtype[Any] | None = None
@@ -101,7 +103,7 @@ class Adaptation:
             raise ArgumentError(f"momentum_scale must be a finite number, got {scale!r}.")
 
     def of(self, source: ReadResult, chosen: dict[str, StoredHead]) -> Contents:
-        """A checkpoint keeps all its heads in its own format. Elsewhere `chosen` are kept."""
+        """Adapt a source. Its own format keeps all of its heads, and another keeps `chosen`."""
         if source.format == self.target.name:
             base = source.contents
         else:
@@ -113,7 +115,7 @@ class Adaptation:
         return self._finished(base, adapted)
 
     def into(self, template: CheckpointReader, source: CheckpointReader) -> Contents:
-        """The template, with the source's head in place of its own."""
+        """Return the template's contents, with the source's head in place of its own."""
         if len(template.heads) > 1:
             raise ArgumentError(
                 f"The template has the heads {listed(template.heads)}. Open it with head "
@@ -158,7 +160,7 @@ class Adaptation:
         return self._finished(base, adapted)
 
     def _narrowed(self, source: ReadResult, chosen: dict[str, StoredHead]) -> Contents:
-        """If only some heads are kept, the trainer can no longer take its leftovers back."""
+        """Check the choice of heads. Without all of them, the trainer's extras no longer apply."""
         if len(chosen) > 1 and not self.target.several_heads:
             problem = f"{source.location} holds the heads {listed(chosen)}"
             raise ambiguous(f"{problem}; {self.target.name} takes one.", "head")
@@ -172,7 +174,7 @@ class Adaptation:
         return contents
 
     def _carried(self, source: Contents, chosen: dict[str, StoredHead]) -> Contents:
-        """Another format's contents, with these heads, as far as the target can take them."""
+        """Return as much of another format's contents as the target can take."""
         target = self.target
         if source.rank_differences:
             warn(f"Ranks differ in {source.rank_differences}. Only rank 0's are carried over.")
@@ -201,7 +203,7 @@ class Adaptation:
         return contents if contents.run else self._in_roles(contents)
 
     def _in_roles(self, source: Contents) -> Contents:
-        """A torch trainer's contents, without the state that the target has no place for."""
+        """Drop those parts of a torch trainer's state that the target has no place for."""
         target = self.target
         if target.roles is None:
             return source
@@ -218,7 +220,7 @@ class Adaptation:
         return replace(source, state=state, roles={})
 
     def _head(self, head: StoredHead, base: Contents, expected: StoredHead | None) -> StoredHead:
-        """`expected` has the tensors that the trainer of `base` expects, where that is known."""
+        """Adapt one head. `expected` has the tensors that the trainer expects, if that is known."""
         target = self.target
         # Beside a translated backbone, which is float32, Paddle's trainers take no other dtype.
         dtype = _FLOAT32 if self.dtype is None and base.run else self.dtype
@@ -242,7 +244,7 @@ class Adaptation:
         return replace(head, partition=target.partition(head.num_classes, self.world_size))
 
     def _storable(self, tensors: Tensors, expected: StoredHead | None) -> Tensors:
-        """Those that the target has a place for."""
+        """Return the tensors that the target has a place for."""
         places = self.target.tensors
         if expected is not None and expected.optimizer_state:
             places = expected.tensors.keys()  # Its optimizer decides which state is of use.
@@ -262,7 +264,7 @@ class Adaptation:
         return {name: array for name, array in tensors.items() if name in places}
 
     def _loadable(self, tensors: Tensors, expected: StoredHead | None) -> Tensors:
-        """In dtypes that the target's trainer can load."""
+        """Cast the tensors to dtypes that the target's trainer can load."""
         target = self.target
         if self.dtype is not None:
             dtypes = target.dtypes or ()
@@ -303,7 +305,7 @@ class Adaptation:
                 f"Ranks differ in {base.rank_differences}. New rank r takes those of old rank "
                 f"r mod {old}."
             )
-        # The schedules of Paddle's trainers are among their leftovers.
+        # The schedules of Paddle's trainers are among their format extras.
         has_paddle_schedule = base.framework == "paddle" and (base.format_extras or base.run)
         if old != new and (base.role("scheduler") or has_paddle_schedule):
             warn(
@@ -315,7 +317,7 @@ class Adaptation:
 
 
 def _completed(head: StoredHead, expected: StoredHead, stored: Collection[str]) -> StoredHead:
-    """With all of the expected tensors. Those in `stored` were dropped, with a warning already."""
+    """Add the expected tensors that a head lacks. Those in `stored` were already reported."""
     tensors = dict(head.tensors)
     weight = tensors["weight"]
     missing = [name for name in expected.tensors if name not in tensors]

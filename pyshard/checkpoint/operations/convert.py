@@ -1,4 +1,4 @@
-"""Writing a checkpoint again, in another format or for another number of ranks."""
+"""Writes a checkpoint again, in another format or for another number of ranks."""
 
 from functools import partial
 from typing import Any
@@ -40,8 +40,10 @@ def convert(
     What the target has no place for is named in a PyshardWarning before anything is written.
 
     Args:
-        format: By default the template's, or else the source's.
-        world_size: Likewise.
+        src: A checkpoint's path or URL, a list of plain shards, or an open `Checkpoint`.
+        dst: The folder to write. It appears only once it is complete.
+        format: The format to write. By default it is the template's, or else the source's.
+        world_size: The number of ranks. By default it is the template's, or else the source's.
         dtype: Casts the per-class tensors, except `master_weight`.
         template: A checkpoint of the target trainer, which supplies all but the head.
         momentum_scale: Multiplies the head's momentum, between trainers that store it differently.

@@ -1,4 +1,4 @@
-"""A head's shards as whole tensors in one file."""
+"""Writes a head's shards as whole tensors in one file."""
 
 from typing import Any
 
@@ -33,7 +33,10 @@ def merge(
     overwrite: bool = False,
     progress: Progress | None = None,
 ) -> None:
-    """Write a head's whole tensors, classes first, to a `.npz`, `.safetensors` or `.pt` file."""
+    """Write a head's whole tensors, classes first, to a `.npz`, `.safetensors` or `.pt` file.
+
+    The suffix of `dst` chooses the file's format. The other arguments are those of `convert`.
+    """
     destination = locate(dst, "dst")
     dtype = float_dtype(dtype)
     if destination.suffix not in _CONTAINERS:

@@ -1,4 +1,4 @@
-"""What every operation that writes has in common: a safe destination, and the streaming."""
+"""Checks an operation's destination, streams the output there, and commits it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,6 +27,7 @@ def rank_count(value: int | None, name: str) -> int | None:
 
 
 def require_apart(destination: Location, sources: Sequence[ReadResult], *, is_folder: bool) -> None:
+    """Refuse a destination that overlaps a source, so that no source is ever modified."""
     target = destination.resolved()
     for source in sources:
         # Plain shards may lie in any folder, which is then not theirs alone.
@@ -51,7 +52,7 @@ def _holds_a_file_of(target: Location, source: ReadResult) -> bool:
 def stage_checkpoint(
     destination: Location, format: WritableFormat, *, overwrite: bool, is_shared: bool = False
 ) -> Staging:
-    """It replaces at most one checkpoint. With `is_shared`, the folder need not hold one."""
+    """Stage a folder that replaces at most one checkpoint, or none if `is_shared`."""
 
     def find_obsolete(folder: Location) -> list[str]:
         found = detection.list_checkpoints(Folder(folder))

@@ -1,4 +1,4 @@
-"""Refuses to go on past a tensor that may be per class, and that nothing has declared either way.
+"""Refuses tensors that may be per class, and that the user has not declared either way.
 
 A length cannot show that a tensor is per class, so it decides only whether to ask.
 """
@@ -21,7 +21,7 @@ _MAX_NAMED = 32
 
 
 def _shape(node: Any) -> Shape:
-    """Empty for all but tensors, and the NumPy arrays in torch's files."""
+    """Return the shape of a tensor or of a pickled NumPy array, or () for any other node."""
     if isinstance(node, LazyArray):
         return node.shape
     if isinstance(node, Instance) and isinstance(node.callable, Global):
@@ -32,7 +32,7 @@ def _shape(node: Any) -> Shape:
 
 
 def _tensors(tree: Any, seen: set[int], *root: Any) -> Iterator[tuple[str, Shape]]:
-    """The dotted path and the shape of each that is not yet `seen`."""
+    """Yield the dotted path and the shape of each tensor that is not yet `seen`."""
     for path, node in tensor_names.walk_unwrapped(tree):
         if (shape := _shape(node)) and id(node) not in seen:
             seen.add(id(node))
@@ -40,7 +40,7 @@ def _tensors(tree: Any, seen: set[int], *root: Any) -> Iterator[tuple[str, Shape
 
 
 def _recognised(contents: Contents) -> set[int]:
-    """The `id` of each tensor of a network that we know, which has none that is per class."""
+    """Return the ids of a known network's tensors, none of which is per class."""
     if located := select.try_find_network(contents):
         return {id(located.part.state[key]) for key in located.found.keys.values()}
     return set()
@@ -74,9 +74,9 @@ def _suspects(
             endings = (name.split(".", n)[-1] for n in range(name.count(".") + 1))
             if all(layers.get(ending) != shape for ending in endings):  # Or it is a layer's copy.
                 found[name] = shape
-    if leftovers := contents.format_extras:
-        stock |= leftovers.sidecar_trees
-        stock[contents.origin] = leftovers.record and leftovers.record.to_tree()
+    if extras := contents.format_extras:
+        stock |= extras.sidecar_trees
+        stock[contents.origin] = extras.record and extras.record.to_tree()
     for key, tree in stock.items():
         found |= {name: shape for name, shape in _tensors(tree, seen, key) if shape not in shapes}
     return {name: shape for name, shape in found.items() if lengths.intersection(shape[:2])}
@@ -89,7 +89,7 @@ def require_declared(
     world_size: int = 0,
     has_new_classes: bool = False,
 ) -> None:
-    """Before `source` is written in that format, for that many ranks."""
+    """Raise if writing the source in that format and world size could split such a tensor."""
     contents, heads = source.contents, source.heads.values()
     is_same_format = format == source.format
     if is_same_format and world_size == contents.world_size and not has_new_classes:

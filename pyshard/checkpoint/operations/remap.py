@@ -1,4 +1,4 @@
-"""Keep, drop, reorder, join and append classes."""
+"""Keeps, drops, reorders, joins and appends classes."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -64,7 +64,7 @@ def _as_targets(mapping: Any, old_count: int) -> NDArray[Any]:
 
 
 class _ClassMap:
-    """It holds nothing for an added class, so its size follows the old count alone."""
+    """A checked mapping from old classes to new. Its memory follows the old count alone."""
 
     def __init__(self, mapping: Any, old_count: int, new_count: int | None) -> None:
         targets = _as_targets(mapping, old_count)
@@ -95,7 +95,7 @@ class _ClassMap:
             raise _too_many(cause, f"{self.added:,}")
 
     def sources(self, start: int, stop: int) -> tuple[Index, Index]:
-        """The old classes of these new ones, ascending, and how many each new one has."""
+        """Return the old classes of these new ones, ascending, and how many each new one has."""
         low, high = np.searchsorted(self._sorted, [start, stop])
         counts = np.bincount(self._sorted[low:high] - start, minlength=stop - start)
         return np.sort(self._order[low:high]), counts
@@ -106,11 +106,11 @@ class _ClassMap:
         return bool(np.all(np.diff(self._order[self._sorted >= 0]) > 0))
 
     def among_added(self, classes: Index) -> Index:
-        """The positions of these added classes among all that are added."""
+        """Return the positions of these added classes among all that are added."""
         return classes - np.searchsorted(self._used, classes)
 
     def visits(self, old: Partition, piece_rows: int) -> int:
-        """How many times an old shard is opened, if the output is made in pieces of this size."""
+        """Count how often an old shard is opened, if the output is made in pieces of this size."""
         total = 0
         for rank in range(old.world_size):
             classes = old.range(rank)
@@ -129,7 +129,7 @@ def _too_many(cause: str, added: str) -> ArgumentError:
 
 
 class _Remapped(LazyArray):
-    """Joined classes get the mean of `blend` of their rows, and new ones `fresh`. Else zero."""
+    """A tensor's new rows. Joined classes get the mean of `blend`, new ones `fresh`, or zero."""
 
     def __init__(
         self,
@@ -192,7 +192,7 @@ def _random_centres(weight: LazyArray, seed: int) -> Centres:
     norm = np.nanmedian(norms)
 
     def draw(block: int) -> NDArray[np.float32]:
-        """Seeded by block, so that centres do not depend on the world size or the format."""
+        """Draw one block. Each has its own seed, so the world size and format do not matter."""
         shape = _RANDOM_BLOCK, weight.shape[1]
         return np.random.default_rng([seed, block]).standard_normal(shape, np.float32)
 
@@ -289,14 +289,17 @@ def remap(
     """Write a checkpoint with other classes. Optimizer rows and buffers follow their class.
 
     Args:
+        src: A checkpoint's path or URL, or an open `Checkpoint`.
+        dst: The folder to write. It appears only once it is complete.
         mapping: For each old class its new one, or -1 to drop it. Classes that share a new one are
             joined: the centre is the mean of their unit vectors, and those other rows are zero.
         num_classes: The new count, by default the highest new class plus one. A class that nothing
             maps to is new. One call adds at most 50 million.
         new_centres: A row for each new class, in order. By default they are drawn from `seed`, at
             the median norm of the old ones.
-        format: By default the source's, or "pyshard" if that is only read.
-        strict: As in `convert`.
+        format: The format to write: by default the source's, or "pyshard" if that is only read.
+
+    The other arguments are those of `convert`.
     """
     destination = locate(dst, "dst")
     seed = integer(seed, "seed", 0)

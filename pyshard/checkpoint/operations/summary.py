@@ -12,7 +12,7 @@ from pyshard.storage.paths import PathLike, locate
 
 
 def provenance(source: CheckpointReader) -> list[str]:
-    """What a source turned out to hold, so that a missing last rank does not pass unseen."""
+    """Describe the source's classes and ranks, so that a missing last rank is noticed."""
     counts = " and ".join(f"{head.num_classes:,}" for head in source.heads.values())
     size = source.contents.world_size
     ranks = "1 rank" if size == 1 else f"{size} ranks"
@@ -45,7 +45,7 @@ def summarise(source: CheckpointReader) -> dict[str, Any]:
 
 
 def summarise_weights(path: PathLike, question: str) -> dict[str, Any] | None:
-    """Of a file that does not show its centres, as `question` says. None if it has no weights."""
+    """Summarise a file whose centres are unknown, or return None if it has no weights."""
     location = locate(path, "The source")
     with probing():
         tree = containers.load(SourceFile(location))
@@ -60,7 +60,7 @@ def summarise_weights(path: PathLike, question: str) -> dict[str, Any] | None:
 
 
 def _network(source: Any) -> tuple[dict[str, Any] | None, list[str]]:
-    """None unless exactly one is recognised. With notes on it."""
+    """Describe the only recognised network, if there is one, and return notes on its input."""
     located = select.try_find_network(source)
     if located is None:
         return None, []

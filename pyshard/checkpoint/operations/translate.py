@@ -1,4 +1,4 @@
-"""Carries the backbone, its optimizer state and the counters to a trainer with other classes."""
+"""Moves a whole run to a trainer with other network classes, and reports what changes."""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -27,11 +27,11 @@ _ROLES = ("model", "optimizer", "scheduler", "epoch", "global_step")
 
 
 class UntranslatableError(Exception):
-    """Its message says why, as sentences."""
+    """The backbone cannot move to the target. The message says why, in sentences."""
 
 
 class StoredBackbone(NamedTuple):
-    """The network in a run's usual place."""
+    """A run's recognised backbone, and its weights as they are stored."""
 
     found: Recognition
     weights: dict[str, LazyArray]
@@ -54,7 +54,7 @@ def backbone_of(source: Contents) -> StoredBackbone:
 
 
 def require_backbone_role(source: Contents) -> None:
-    """Of a training state with several modules, none of them called "model" or "backbone"."""
+    """Ask which module is the backbone, if none of several is "model" or "backbone"."""
     modules = [key for key, value in source.state.items() if parts.is_state_dict(value)]
     if source.key_of("model") == "" and len(modules) > 1:
         problem = f"The source does not say which of these is its backbone: {listed(modules)}."
@@ -62,13 +62,13 @@ def require_backbone_role(source: Contents) -> None:
 
 
 def read_as_torch(source: Contents, backbone: StoredBackbone) -> Run:
-    """With arcface_torch's names and shapes, in the stored dtypes."""
+    """Return the run with arcface_torch's names and shapes, in the stored dtypes."""
     run = formats.read_run(source, backbone.weights)
     return translation.to_torch(run, backbone.found)
 
 
 def needs_translation(source: Contents, target: WritableFormat) -> bool:
-    """For a source whose files the target could keep: whether its trainer has other classes."""
+    """Whether the target's trainer has the source's kind of files, but other classes."""
     # The format's name stands for PLSC 2.2 too, whose files cannot be told from its own.
     if target.name == "arcface-paddle" or target.framework != "paddle":
         return False
@@ -80,7 +80,7 @@ def needs_translation(source: Contents, target: WritableFormat) -> bool:
 
 
 def _obstacle(found: Recognition, family: Family) -> str:
-    """Why `family` is not the same function in training. Empty if it is."""
+    """Say why `family` would train another function than the source, or return ""."""
     network = found.network
     if not isinstance(network, family.network) or network.name not in (
         family.builds or [network.name]
@@ -117,7 +117,7 @@ def _family_for(found: Recognition, target: WritableFormat) -> Family:
 def translate(
     source: Contents, heads: Mapping[str, StoredHead], target: WritableFormat, strict: bool
 ) -> Contents:
-    """The run as the target's trainer has it, with these heads.
+    """Return the run as the target's trainer has it, with these heads.
 
     Raises:
         NotCarriedError: If the network is unknown, or would not be the same function there.
@@ -137,7 +137,7 @@ def translate(
 
 
 def warn_of_other_class(source: Contents, target: WritableFormat) -> None:
-    """Between torch trainers the backbone is kept as it is, since forks have any classes."""
+    """Warn if a torch trainer lacks the class of a backbone that is kept as it is."""
     try:
         found = backbone_of(source).found
     except UntranslatableError:
@@ -161,7 +161,7 @@ def warn_of_other_class(source: Contents, target: WritableFormat) -> None:
 def _warn_of_left_out(
     source: Contents, found: Recognition, weights: Iterable[str], target: WritableFormat
 ) -> None:
-    """What lies beside the network, in the run's state or in its model."""
+    """Name what lies beside the network, in the run's state or in its model."""
     carried = {source.key_of(role) for role in _ROLES}
     lost = [ENTRY_LABELS.get(key, key) for key in source.state if key not in carried]
     own = set(found.keys.values())
@@ -175,7 +175,7 @@ def _warn_of_left_out(
 
 
 def warn_of_training(found: Recognition, family: Family) -> None:
-    """For a network that goes on in `family`."""
+    """Warn of how the network's training changes when it goes on in `family`."""
     if found.family.slopes == "shared":
         warn(
             f"{found.family.title} has one PReLU slope for each layer, which is repeated for each "

@@ -1,4 +1,4 @@
-"""Is a checkpoint whole, and do two hold the same values?"""
+"""Checks that a checkpoint is whole, and compares the values of two."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -50,7 +50,7 @@ class _Version(NamedTuple):
 
 
 class _Findings(NamedTuple):
-    """In some classes of one tensor. Each is the lowest such class, or None."""
+    """The lowest bad classes in one chunk of one tensor, or None where there is none."""
 
     classes: int
     # For each side.
@@ -59,7 +59,7 @@ class _Findings(NamedTuple):
 
 
 def _stored_payloads(result: ReadResult) -> Iterator[Payload]:
-    """Also those of archive members that no tree holds, such as other ranks' backbones."""
+    """Yield every byte range, including archive members such as other ranks' backbones."""
     seen = set()
     for payload in result.contents.payloads():
         seen.add((payload.file.location, payload.offset, payload.size))
@@ -97,7 +97,7 @@ class _Verification:
         self._meter = meter
 
     def compare(self, suffix: str, sides: list[_Version]) -> None:
-        """One head, or its two versions. `suffix` names it in messages."""
+        """Check one head, or compare its two versions. `suffix` names it in messages."""
         shapes = [(side.head.num_classes, side.head.embedding_size) for side in sides]
         if len(set(shapes)) > 1:
             problem = f"The centres{suffix} differ in shape: {shapes[0]} and {shapes[1]}."
@@ -118,7 +118,7 @@ class _Verification:
             self._report_on(tensor + suffix, holders, self._scan(tensor, holders))
 
     def _scan(self, tensor: str, sides: list[_Version]) -> list[_Findings]:
-        """One pass over a tensor, or over its two versions."""
+        """Read a tensor, or its two versions, once."""
         arrays = [side.head.tensors[tensor] for side in sides]
         wide = np.float64 if any(array.dtype == np.float64 for array in arrays) else np.float32
         findings = []
@@ -178,7 +178,7 @@ class _Verification:
 
 
 def _pair_heads(checkpoints: list[CheckpointReader]) -> dict[str, list[_Version]]:
-    """By the words that name each in messages."""
+    """Pair the checkpoints' heads, by the words that name each pair in messages."""
     if all(len(each.heads) == 1 for each in checkpoints):
         return {"": [_Version(each.location, each.head) for each in checkpoints]}
     first, last = checkpoints[0].heads, checkpoints[-1].heads

@@ -118,7 +118,7 @@ def _compare(
 
 
 def _is_same_backbone(first: RankFile, other: RankFile, suspects: list[str]) -> bool:
-    """Ranks of one run can differ by rounding, and in buffers that we take for parameters."""
+    """Whether two ranks' weights agree up to rounding, as those of one run do."""
     weights = [name for name in suspects if name.endswith("weight")]
     matrices = [name for name in weights if len(first.model[name].shape) > 1]
     for name in matrices[:_COMPARED_WEIGHTS]:
@@ -146,7 +146,7 @@ def _has_sampled_state(tensors: dict[str, StoredShard]) -> bool:
 
 
 def _series(folder: Folder, prefix: str) -> RankPattern | None:
-    """None for a file that is a checkpoint by itself."""
+    """Return the pattern of the ranks' files, or None for a file that is a whole checkpoint."""
     if not prefix:
         return _FILES
     if prefix in folder:
@@ -162,7 +162,7 @@ def _holds_the_backbone(folder: Folder, rank: RankFile) -> bool:
 
 
 def _optimizer_to_write(contents: Contents, fork: _ForkRecord) -> tuple[Any, OptimizerSlot | None]:
-    """The optimizer that every rank gets, and where the centres' state belongs."""
+    """Return the optimizer that every rank gets, and the centres' slot in it."""
     head, stored = contents.head, contents.role("optimizer")
     if fork.place is not None:
         return stored, fork.place
@@ -184,7 +184,7 @@ def _optimizer_to_write(contents: Contents, fork: _ForkRecord) -> tuple[Any, Opt
 def _with_rows(
     state: Any, head: StoredHead, rank: int, place: OptimizerSlot | None, fork: _ForkRecord
 ) -> Any:
-    """`state` with this rank's per-class tensors back in their places."""
+    """Return `state` with this rank's per-class tensors back in their places."""
     shard = head.shard(rank)
     try:
         if place is not None:

@@ -1,4 +1,4 @@
-"""Where a torch trainer's file for one rank keeps the centres' state, and declared tensors."""
+"""Takes one rank's file of arcface_torch, or of a fork, apart into the head and the rest."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -44,7 +44,7 @@ _ROLES = {
 
 
 class OptimizerSlot(NamedTuple):
-    """Of the centres, in an optimizer."""
+    """Which optimizer in a file trains the centres, and as which parameter."""
 
     optimizer: KeyPath
     parameter: Any
@@ -65,7 +65,7 @@ def _checksums(optimizer: OptimizerState, parameter: Any) -> list[tuple[int, ...
 
 
 def _find_slot(first: HeadFile, last: HeadFile) -> OptimizerSlot | None:
-    """None if no optimizer has them, or if nothing tells them from a layer of the backbone."""
+    """Find the centres' slot, or return None if nothing tells it from a backbone layer's."""
     ours, theirs = _optimizers(first.state), _optimizers(last.state)
     fits = []
     for path, optimizer in ours.items():
@@ -94,7 +94,7 @@ def _find_slot(first: HeadFile, last: HeadFile) -> OptimizerSlot | None:
 def _declared_tensors(
     state: Mapping[Any, Any], rows: int, options: ReadOptions
 ) -> dict[str, KeyPath]:
-    """The tensors in a rank's state that are declared per class, by their names in a Head."""
+    """Return the paths of a rank's declared per-class tensors, by their StoredHead names."""
     found: dict[str, KeyPath] = {}
     for path, array in tensor_names.arrays_by_path(state).items() if options.per_class else ():
         is_shard = path[0] != "model" and array.shape[:1] == (rows,)
@@ -104,7 +104,7 @@ def _declared_tensors(
 
 
 def _require_weight(file: SourceFile, layer: dict[Any, Any]) -> None:
-    """A fork may wrap its head, or call the centres something else. Its file is not damaged."""
+    """Tell the user how to read a fork that has wrapped its head or renamed the centres."""
     matrices = {name: array for name, array in layer.items() if is_matrix(array)}
     if "weight" not in layer and matrices and all(type(name) is str for name in matrices):
         key = f"{HEAD}.{tensor_names.likeliest_first(matrices)[0]}"
@@ -191,7 +191,7 @@ class RankFile:
 
     @property
     def is_first_generation(self) -> bool:
-        """Those heads override state_dict, which leaves out torch's entry for the module."""
+        """Whether its head overrides state_dict, which omits torch's entry for the module."""
         return "" not in module_metadata(self.buffers)
 
     def described(self, head: StoredHead) -> StoredHead:
@@ -202,7 +202,7 @@ class RankFile:
 
 
 def peek(folder: Folder, name: str) -> HeadFile | None:
-    """None if the file is something else, or is damaged."""
+    """Load a file, or return None if it is something else or is damaged."""
     with probing():
         file = SourceFile(folder.location / name)
         if torch_file.recognises(file, file.start(24)):
@@ -211,5 +211,5 @@ def peek(folder: Folder, name: str) -> HeadFile | None:
 
 
 def counters(state: dict[str, Any]) -> tuple[int | None, int | None]:
-    """The epoch and the step, on which the ranks of one save agree."""
+    """Return the epoch and the step, on which the ranks of one save agree."""
     return step_count(state.get("epoch")), step_count(state.get("global_step"))

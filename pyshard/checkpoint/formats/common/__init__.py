@@ -1,1 +1,1 @@
-"""What the formats share: their base classes, numbered files, and joining shards."""
+"""Code that at least two formats use."""

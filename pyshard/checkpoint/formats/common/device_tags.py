@@ -1,4 +1,4 @@
-"""For trainers that leave a loaded shard on whichever device its file names."""
+"""The device names in torch files, for trainers that load each shard onto the GPU it names."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _USUAL_NODE = 8
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceTags:
-    """What a checkpoint's tags show of its machines. The defaults are for when there are none."""
+    """What a checkpoint's device names show of its machines. The defaults are for none."""
 
     # How many different ones they name. 0 if the shards were on the CPU.
     gpus: int = 1
@@ -36,7 +36,7 @@ class DeviceTags:
         return cls(gpus=max(0, checked(tree["gpus"], int)), is_one_node=bool(tree["one_node"]))
 
     def devices(self, world_size: int, gpus_per_node: int | None) -> list[str]:
-        """The tag for each new rank."""
+        """Return the device name for each new rank."""
         if gpus_per_node is None:
             if self.gpus == 0:
                 return ["cpu"] * world_size

@@ -18,7 +18,7 @@ NUMBER = re.compile(r"[0-9]+")
 
 
 class RankPattern(NamedTuple):
-    """File names that differ only in the rank."""
+    """A pattern for file names that differ only in the rank."""
 
     before: str
     after: str
@@ -43,7 +43,7 @@ class RankPattern(NamedTuple):
 
 
 class Folder:
-    """It remembers the files that a format reads through it."""
+    """A checkpoint's folder. It records which files and sidecars a format reads through it."""
 
     def __init__(self, location: Location) -> None:
         self.location = location
@@ -60,7 +60,7 @@ class Folder:
 
     @property
     def files(self) -> list[SourceFile]:
-        """Those that have been asked for."""
+        """The files that have been asked for so far."""
         return list(self._files.values())
 
     @property
@@ -78,7 +78,7 @@ class Folder:
         return [name for name in self.names if any(s.rank(name) is not None for s in series)]
 
     def world_size(self, *series: RankPattern, recorded: int | None = None) -> int:
-        """How many ranks there are, once each series is seen to have them all."""
+        """Return the number of ranks, and raise unless every pattern has a file for each."""
         found = {each: self._ranks(each) for each in series}
         size = recorded or 1 + max(max(ranks, default=0) for ranks in found.values())
         for each, ranks in found.items():
@@ -104,7 +104,7 @@ class Folder:
             )
 
     def rank_files(self, series: RankPattern) -> list[SourceFile]:
-        """In the order of the ranks, of which none may be missing."""
+        """Return the files in the order of their ranks, and raise if one is missing."""
         return [self.file(series.name(rank)) for rank in range(self.world_size(series))]
 
     def file(self, name: str) -> SourceFile:
@@ -124,7 +124,7 @@ class Folder:
             return json_tree.parse(file.read(0, file.size))
 
     def sidecar(self, name: str) -> Any:
-        """Keep a file as it is, if it is there. Returns its tree, unless it is text."""
+        """Keep a file to be copied unchanged, if it exists. Return its tree, unless it is text."""
         if name not in self:
             return None
         self.sidecars[name] = bytes_of(self.file(name).whole())
@@ -138,7 +138,7 @@ class Folder:
 
 
 def _in_words(ranks: list[int]) -> str:
-    """Such as "ranks 0-2 and 4-7"."""
+    """Describe a sorted list of ranks, as in "ranks 0-2 and 4-7"."""
     if not ranks:
         return "no rank's"
     if len(ranks) == 1:
@@ -154,7 +154,7 @@ def _in_words(ranks: list[int]) -> str:
 
 
 def require_same(values: Iterable[tuple[SourceFile, Any]], what: str) -> None:
-    """Name the file that differs from most of the others."""
+    """Raise unless all files have the same value, and name the one that differs from most."""
     described = [(file, str(value)) for file, value in values]
     ((usual, _),) = Counter(value for _, value in described).most_common(1)
     like = next(file for file, value in described if value == usual)
@@ -171,7 +171,10 @@ def numbers_in(name: str) -> list[int]:
 
 
 def numbered_groups(names: Iterable[str]) -> dict[str, list[str]]:
-    """The files for each pattern, such as "fc_*.npy", in the order of their numbers.
+    """Group files by patterns such as "fc_*.npy", in the order of their numbers.
+
+    A name with several numbers may be in several groups. A name that is like no other has the
+    pattern of its last number. The names cannot say whether the number counts ranks.
 
     A name with several numbers may be in several families. One that is like no other has the
     pattern of its last number.

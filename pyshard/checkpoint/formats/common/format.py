@@ -1,4 +1,4 @@
-"""What a format provides. Each module in `formats/` subclasses Format; nothing else is needed."""
+"""The base classes of a format, and the options for reading and writing one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
@@ -64,6 +64,8 @@ class WriteOptions:
 
 
 class Format(ABC):
+    """A trainer's files, as far as pyshard can find and read them."""
+
     name: str
     framework: str
     # False for a format that is used only when asked for, or found by another one's `read`.
@@ -75,34 +77,34 @@ class Format(ABC):
 
     @property
     def origin(self) -> str:
-        """Formats with one origin take each other's leftovers."""
+        """The trainer's name. Formats with the same origin take each other's FormatExtras."""
         return self.name
 
     @abstractmethod
     def detect(self, folder: Folder) -> dict[str, list[str]]:
-        """The checkpoints in the folder by prefix ("" if there is none), each with all its files.
+        """Map each checkpoint's prefix ("" if it has none) to all of its files, by their names.
 
         It must work on damaged ones too, since `overwrite` deletes what it names.
         """
 
     def recognise(self, folder: Folder, names: Sequence[str]) -> dict[str, list[str]]:
-        """As `detect`, but by what the files among `names` hold, whatever they are called."""
+        """Find checkpoints as `detect` does, but by what the files among `names` hold."""
         return {}
 
     def may_overwrite(self, folder: Folder, prefix: str, names: Sequence[str]) -> bool:
-        """Whether each of these recognised files is so surely its own that it may be replaced."""
+        """Whether these recognised files are so surely this format's that they may be replaced."""
         return False
 
     @abstractmethod
     def read(self, folder: Folder, prefix: str, options: ReadOptions) -> ReadResult:
-        """Headers only: no tensor data."""
+        """Read a checkpoint's headers, and none of its tensor data."""
 
     def backbone_files(self, prefix: str) -> list[str]:
-        """Where the trainer keeps its backbone, the best first. For when `read` cannot be used."""
+        """Return the files that may hold the backbone, best first, for use when `read` fails."""
         return []
 
     def read_run(self, contents: Contents, weights: Tensors) -> Run:
-        """What contents of this origin hold beside the head. `weights` are their backbone's."""
+        """Return the run in contents of this origin. `weights` are their backbone's."""
         return torch_run.read_run(contents, weights)
 
     def read_result(
@@ -117,7 +119,7 @@ class Format(ABC):
         lost: Sequence[str] = (),
         left_out: Sequence[str] = (),
     ) -> ReadResult:
-        """For the end of `read`. It adds the files and sidecars that went through `folder`."""
+        """Build the result of `read`, with the files and sidecars that `folder` has seen."""
         format_extras = FormatExtras(
             origin=self.origin,
             record=record,
@@ -144,6 +146,8 @@ class Format(ABC):
 
 
 class WritableFormat(Format):
+    """A format that pyshard can also write, with a description of what it can store."""
+
     # The per-class tensors, and the roles of `Contents.state`, that it can store. None is any.
     tensors: Collection[str] | None = ("weight",)
     roles: Collection[str] | None = ()
@@ -152,7 +156,7 @@ class WritableFormat(Format):
     several_heads = False
     # Whether every rank's file has a copy of `Contents.state`.
     repeats_state = False
-    # Whether it is no trainer's, and keeps any trainer's state, leftovers and conventions.
+    # Whether it is no trainer's, and keeps any trainer's state, format extras and conventions.
     is_neutral = False
     # The file whose replacement commits a checkpoint, if its other files have unique names.
     manifest: str | None = None
@@ -165,14 +169,14 @@ class WritableFormat(Format):
 
     @property
     def read_as(self) -> str:
-        """The format that its files are found to be in."""
+        """The name of the format that the written files are detected as."""
         return self.name
 
     def partition(self, num_classes: int, world_size: int) -> Partition:
         return require_no_empty_rank(Partition.balanced(num_classes, world_size), self.name)
 
     def convention(self, base: Contents, head: StoredHead, dtype: np.dtype[Any]) -> Convention:
-        """What the trainer of `base` would fold into the momentum of centres of this dtype."""
+        """Return the factors that the trainer of `base` folds into the head's momentum."""
         return frozenset()
 
     def has_role(self, role: str) -> bool:
@@ -206,7 +210,7 @@ class WritableFormat(Format):
             )
 
     def write_sidecars(self, contents: Contents, sink: Sink) -> None:
-        """Copy those that `write` has not replaced."""
+        """Copy the sidecar files that `write` has not replaced."""
         for name, data in contents.sidecars.items():
             if name not in sink.names:
                 with sink.create(name) as file:
@@ -214,7 +218,7 @@ class WritableFormat(Format):
 
     @abstractmethod
     def write(self, contents: Contents, sink: Sink, options: WriteOptions) -> None:
-        """The heads come with their new partition, and with tensors that this format can store.
+        """Write the contents, whose heads have their new partition and only storable tensors.
 
-        The leftovers are this format's own, or None if the contents are another trainer's.
+        `contents.format_extras` is this format's own, or None if the source is another trainer's.
         """

@@ -1,4 +1,4 @@
-"""What a head's files hold beside the centres. Forks add tensors there, and rename modules."""
+"""The entries of a head's state dict besides its centres: buffers, and per-class tensors."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -21,7 +21,7 @@ Entries = dict[KeyPath, Any]
 
 
 class EntryLayout(NamedTuple):
-    """Where a buffer or a per-class tensor stands in a rank's file, and in which form."""
+    """Where a buffer or a per-class tensor lies in a rank's file, and in which form."""
 
     path: KeyPath
     class_axis: int = 0
@@ -60,13 +60,15 @@ def flatten_entries(state: Any) -> Entries:
 
 
 def has_length(value: Any, lengths: Collection[int]) -> bool:
-    """Whether any tensor in it has one of these lengths, along any axis."""
+    """Whether any tensor in `value` has one of these lengths, along any axis."""
     arrays = (node for node in tree.all_nodes(value) if isinstance(node, LazyArray))
     return any(length in lengths for array in arrays for length in array.shape)
 
 
 @dataclass(frozen=True, kw_only=True)
 class HeadEntries:
+    """The result of `split_entries`."""
+
     # With the per-class tensors, and rank 0's buffers.
     head: StoredHead
     buffers_by_rank: list[dict[str, Any]]
@@ -75,7 +77,7 @@ class HeadEntries:
 
 
 def _names(paths: Sequence[KeyPath], prefix: str) -> dict[KeyPath, str]:
-    """For each path, a name that no other has."""
+    """Give each path a short name that no other has."""
     short = {path: dotted(path).removeprefix(prefix) for path in paths}
     last_words = Counter(name.rpartition(".")[2] for name in short.values())
     for path, name in short.items():
@@ -89,7 +91,7 @@ def _names(paths: Sequence[KeyPath], prefix: str) -> dict[KeyPath, str]:
 
 
 def _axis(values: Sequence[Any], lengths: Sequence[int], usual: int) -> int | None:
-    """Along which the ranks' tensors have these lengths, if they are alike in all else."""
+    """Return the axis along which the ranks' tensors have these lengths, if all else is alike."""
     if not all(isinstance(value, LazyArray) and value.shape for value in values):
         return None
     first = values[0]
@@ -123,7 +125,7 @@ def split_entries(
     class_axis: int = 0,
     num_classes: int | None = None,
 ) -> HeadEntries:
-    """Each rank's other entries become per-class tensors if they are declared so, or else buffers.
+    """Make each rank's entries per-class tensors if they are declared so, or else buffers.
 
     Names lose `prefix`. If the shards are padded, `num_classes` is the true count.
     """
@@ -156,7 +158,7 @@ def split_entries(
 def join_entries(
     head: StoredHead, rank: int, places: EntryLayouts, *, beside: KeyPath, padding: int = 0
 ) -> Entries:
-    """The reverse of `sort_out`. What has no place goes `beside` the centres' path."""
+    """Return one rank's entries to write. Those with no layout go `beside` the centres."""
 
     def place_of(name: str) -> EntryLayout:
         module, dot, _ = str(beside[-1]).rpartition(".")
@@ -178,6 +180,8 @@ def join_entries(
 
 
 class HeadFile(NamedTuple):
+    """One rank's torch file, split into the centres, the head's other entries and the rest."""
+
     weight: StoredShard
     # The head's state dict, without the centres.
     layer: dict[Any, Any]
@@ -191,19 +195,19 @@ class HeadFile(NamedTuple):
 
 
 def per_class_buffers(rank: HeadFile, options: ReadOptions) -> list[str]:
-    """Their names in the head's state dict."""
+    """Return the names of the head's entries that the user has declared per class."""
     return [name for name in rank.layer if type(name) is str and options.is_per_class(name)]
 
 
 def take_buffers(rank: HeadFile, names: Sequence[str]) -> dict[str, StoredShard]:
-    """Removes them from the rank's layer, and returns them under their names in a Head."""
+    """Remove these entries from the rank's head, and return them by their StoredHead names."""
     return {
         BUFFER + name: StoredShard(rank.weight.file, rank.layer.pop(name, None)) for name in names
     }
 
 
 def read_head_files(files: Sequence[SourceFile], kind: str, options: ReadOptions) -> StoredHead:
-    """From files that are each a rank's head's state dict. Errors say that one is not `kind`."""
+    """Read a head from one state dict for each rank. Errors say that a file is not `kind`."""
     ranks = []
     for file in files:
         with file.parsing(kind):

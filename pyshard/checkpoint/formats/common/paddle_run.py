@@ -1,4 +1,4 @@
-"""Looking into the files that a checkpoint keeps as they are."""
+"""What the Paddle trainers' formats share in reading and writing a whole run."""
 
 from dataclasses import replace
 from typing import Any
@@ -17,7 +17,7 @@ from pyshard.errors import listed, require_allowed, warn
 
 
 def sidecar_tree(contents: Contents, name: str) -> Any:
-    """None if there is no such file. After a stay in our own format it is parsed again."""
+    """Return a sidecar's tree, or None. After the pyshard format, it is parsed again."""
     if contents.format_extras is not None and name in contents.format_extras.sidecar_trees:
         return contents.format_extras.sidecar_trees[name]
     data = contents.sidecars.get(name)

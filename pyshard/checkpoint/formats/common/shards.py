@@ -1,4 +1,4 @@
-"""From the arrays in each rank's files to a head, refusing shards that do not belong together."""
+"""Joins the arrays in each rank's files into a head, and refuses shards from different runs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -19,12 +19,14 @@ PartitionRule = Callable[[int, int], Partition]
 
 
 class StoredShard(NamedTuple):
+    """One rank's part of a per-class tensor, and the file that errors should name."""
+
     file: SourceFile
     array: Any
 
 
 def without_class_range(layer: Any) -> dict[Any, Any]:
-    """A copy of a head's state dict, without its note of which classes it holds."""
+    """Copy a head's state dict without its record of which classes it holds."""
     copy = updated(checked(layer, dict), {})
     copy.pop(OWN_CLASSES, None)
     module_metadata(copy).get("", {}).pop(OWN_CLASSES, None)
@@ -44,7 +46,7 @@ def require_matrices(
 
 
 def collect(ranks: Sequence[Mapping[str, StoredShard]]) -> dict[str, list[StoredShard]]:
-    """From each rank's tensors to each tensor's shards."""
+    """Regroup each rank's tensors as each tensor's shards."""
     require_same(((rank["weight"].file, listed(sorted(rank))) for rank in ranks), "the tensors")
     return {name: [rank[name] for rank in ranks] for name in ranks[0]}
 
@@ -90,7 +92,7 @@ def _classes_first(
 def require_partition_rule(
     head: StoredHead, shards: Sequence[StoredShard], rule: PartitionRule, num_classes: int | None
 ) -> None:
-    """Sizes that the trainer would never have produced reveal a shard from another run."""
+    """Refuse shard sizes that the trainer would never produce: one is from another run."""
     sizes = head.partition.sizes
     if head.partition == rule(head.num_classes, len(sizes)) or num_classes == head.num_classes:
         return
@@ -110,7 +112,7 @@ def require_partition_rule(
 def without_padding(
     head: StoredHead, shards: Sequence[StoredShard], num_classes: int | None
 ) -> StoredHead:
-    """For formats in which every rank stores ceil(C / W) rows, the last ones unused."""
+    """Hide the unused last rows of a format in which every rank stores ceil(C / W)."""
     sizes = head.partition.sizes
     first, last = shards[0].file, shards[-1].file
     require_same(zip((shard.file for shard in shards), sizes, strict=True), "a row count of")
@@ -135,7 +137,7 @@ def without_padding(
 
 
 def uneven_axis(shards: Sequence[StoredShard]) -> int | None:
-    """The only axis along which the shards differ, which must be the classes'."""
+    """Return the only axis along which the shards differ, which must be the class axis."""
     require_matrices(shards)
     heights = {array.shape[0] for _, array in shards}
     widths = {array.shape[1] for _, array in shards}

@@ -1,4 +1,4 @@
-"""The values in a file by their paths, and which of them are likeliest to be the centres."""
+"""Names a file's tensors by their paths, and finds or asks which of them is the centres."""
 
 import math
 import re
@@ -26,12 +26,12 @@ def arrays_by_path(tree: Any) -> dict[KeyPath, LazyArray]:
 
 
 def stem_of(key: str) -> str:
-    """How the dotted keys of the centres' neighbours begin."""
+    """Return the prefix that the dotted keys beside the centres share."""
     return key.removesuffix("weight") if key.endswith("weight") else key[: key.rfind(".") + 1]
 
 
 def likeliest_first(found: Mapping[str, LazyArray]) -> list[str]:
-    """For an error that asks which is the centres, and has room for only a few."""
+    """Order the candidates for an error that asks which is the centres. It never chooses."""
 
     def unlikeliness(name: str) -> tuple[bool, bool, bool, int]:
         shape = found[name].shape
@@ -45,12 +45,12 @@ def likeliest_first(found: Mapping[str, LazyArray]) -> list[str]:
 
 
 def likeliest_matrices(arrays: Mapping[str, LazyArray]) -> list[str]:
-    """For an error that asks which of them is the centres."""
+    """Return the matrices among the arrays, ordered as by `likeliest_first`."""
     return [name for name in likeliest_first(arrays) if len(arrays[name].shape) == 2]
 
 
 def centres_key(file: SourceFile, values: Mapping[Any, Any], usual: str, key: str | None) -> str:
-    """Which of a head's own entries is the centres. `key` is the user's choice."""
+    """Return the key of the centres among a head's entries. `key` is the user's choice."""
     arrays = {k: v for k, v in values.items() if type(k) is str and isinstance(v, LazyArray)}
     if key in arrays:
         return key

@@ -1,4 +1,4 @@
-"""The backbone and the optimizer that a torch trainer expects, from any source's."""
+"""Reads and writes a run as a torch trainer stores it: as state dicts of model and optimizer."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -40,7 +40,7 @@ _COUNTS = ("step", "beta1_pow_acc", "beta2_pow_acc")
 
 
 def parameter_names(model: Any) -> list[str]:
-    """In the order of `parameters()`, for a model whose only buffers are BatchNorm's."""
+    """Return the names of `parameters()`, for a model whose only buffers are BatchNorm's."""
     names = model if isinstance(model, dict) else ()
     return [name for name in names if isinstance(name, str) and not name.endswith(_BUFFERS)]
 
@@ -51,19 +51,19 @@ def shapes_of(model: Any) -> set[tuple[int, ...]]:
 
 
 def write_foreign_backbone(contents: Contents, sink: Sink, name: str) -> None:
-    """A trainer's own backbone file is a sidecar, and is copied as it is."""
+    """Write another trainer's backbone. The format's own is a sidecar, and is copied."""
     if contents.format_extras is None and contents.role("model"):
         sink.save(name, contents.role("model"), torch_file.save)
 
 
 def backbone_optimizer(contents: Contents) -> OptimizerState:
-    """Without the heads. It has no groups if the checkpoint has no optimizer."""
+    """Return the optimizer without the heads. It has no groups if none is stored."""
     heads = [head.parameter for head in contents.heads.values()]
     return stored_optimizer(contents).without(heads).renumbered()
 
 
 def optimizer_with_heads_last(contents: Contents) -> OptimizerState:
-    """The backbone's groups, then one for each head. The heads' per-class state is not in it."""
+    """Return the backbone's groups, then one for each head, without per-class state."""
     stored = stored_optimizer(contents)
     head_groups = [_head_group(stored, head) for head in contents.heads.values()]
     optimizer = backbone_optimizer(contents)
@@ -97,7 +97,7 @@ def stored_optimizer(contents: Contents) -> OptimizerState:
 
 
 def entry_with_step(stored: Entry, head: StoredHead) -> Entry:
-    """The head's entry in an optimizer, with the count of updates that its state has had."""
+    """Return the head's optimizer entry, with the count of updates that its state has had."""
     entry = dict(stored)
     step = head.step or 0
     if "exp_avg" in head.tensors and step_count(entry.get("step")) != step:
@@ -106,7 +106,7 @@ def entry_with_step(stored: Entry, head: StoredHead) -> Entry:
 
 
 def _head_group(stored: OptimizerState, head: StoredHead) -> Group:
-    """The head's group in the optimizer, or one made up from what is known."""
+    """Return the head's group in the optimizer, or build one from what is known."""
     if group := stored.group_of(head.parameter):
         return group
     is_adam = "exp_avg" in head.tensors or "betas" in head.settings
@@ -119,7 +119,7 @@ def _head_group(stored: OptimizerState, head: StoredHead) -> Group:
 
 
 def new_group(settings: dict[str, Any], *, is_adam: bool) -> Group:
-    """With everything that torch's optimizers and schedulers read from one."""
+    """Build a group with every setting that torch's optimizers and schedulers read."""
     defaults = _ADAMW if is_adam else _SGD
     guessed = {name: defaults[name] for name in ("lr", "weight_decay") if name not in settings}
     if guessed:
@@ -138,7 +138,7 @@ def _overridden(group: Group, settings: dict[str, Any]) -> Group:
 
 
 def _arrays(entry: Entry) -> Tensors:
-    """Those of the parameter's shape."""
+    """Return the tensors of an optimizer entry that have the parameter's shape."""
     return {
         our_name(name): value
         for name, value in entry.items()
@@ -147,7 +147,7 @@ def _arrays(entry: Entry) -> Tensors:
 
 
 def _entries_by_name(optimizer: OptimizerState, weights: Tensors) -> dict[str, Entry] | None:
-    """torch goes by position. None unless the shapes bear out the model's order."""
+    """Name torch's entries by position, or return None if the shapes contradict that order."""
     # Paddle counts BatchNorm's statistics as parameters.
     names = parameter_names(weights)
     learnt = [name for name in names if not name.endswith(("._mean", "._variance"))]
@@ -191,12 +191,12 @@ def _with_optimizer(run: Run, optimizer: OptimizerState) -> Run:
 
 
 def _is_decoupled(group: Group) -> bool:
-    """Before torch 2.6 the groups do not say, and the trainers use AdamW."""
+    """Whether it is AdamW's. Before torch 2.6 groups do not say, and the trainers use AdamW."""
     return group.get("decoupled_weight_decay") is not False
 
 
 def _schedule(state: dict[str, Any]) -> Polynomial | None:
-    """torch's PolynomialLR, and arcface_torch's PolynomialLRWarmup and earlier PolyScheduler."""
+    """Read torch's PolynomialLR, or arcface_torch's PolynomialLRWarmup or PolyScheduler."""
     peaks = state.get("base_lrs")
     peak = peaks[0] if isinstance(peaks, list) and peaks else None
     warmup = state.get("warmup_iters", state.get("warmup_steps", 0))
@@ -261,7 +261,7 @@ def _entry(moments: Tensors, step: int | None) -> Entry:
 
 
 def _scheduler(run: Run, groups: Sequence[Group]) -> dict[str, Any]:
-    """That of arcface_torch's PolynomialLRWarmup, which keeps its own values for what is absent."""
+    """Build the state of PolynomialLRWarmup, which keeps its own values for absent keys."""
     state: dict[str, Any] = {"last_epoch": run.position, "_step_count": run.position + 1}
     if all("lr" in group for group in groups):
         state["_last_lr"] = [group["lr"] for group in groups]
@@ -280,7 +280,7 @@ def as_contents(
     parameters: Sequence[str] | None = None,
     with_defaults: bool = True,
 ) -> Contents:
-    """As a torch trainer would have saved it: the backbone's group, and then one for each head.
+    """Lay a run out as torch would: one group for the backbone, then one for each head.
 
     Args:
         parameters: The backbone's, in the optimizer's order. By default all, in the model's.

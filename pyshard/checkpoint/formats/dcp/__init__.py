@@ -67,7 +67,7 @@ def _checked_path(path: Any) -> KeyPath:
 
 
 def _take_head(found: HeadKeys, items: dict[str, Item]) -> tuple[StoredHead, dict[str, KeyPath]]:
-    """Removes the head's per-class tensors from `items`, and returns their paths too."""
+    """Remove a head's per-class tensors from `items`, and return the head and their paths."""
     tensors, paths = {}, {}
     weight = items[found.tensors["weight"]]
     for tensor, key in found.tensors.items():
@@ -79,7 +79,7 @@ def _take_head(found: HeadKeys, items: dict[str, Item]) -> tuple[StoredHead, dic
 
 
 def _split_like(weight: Item, item: Item) -> list[StoredShard]:
-    """A tensor that was stored whole, or split otherwise, is cut where the centres are."""
+    """Cut a tensor where the centres are cut, if it was stored whole or split otherwise."""
     partition = Partition(chunk.rows for chunk in weight.chunks)
     sizes = tuple(chunk.rows for chunk in item.chunks)
     if sizes == tuple(partition.sizes) or sum(sizes) != partition.num_classes:
@@ -89,7 +89,7 @@ def _split_like(weight: Item, item: Item) -> list[StoredShard]:
 
 
 def _take_buffers(name: str, weight: KeyPath, values: dict[KeyPath, Any]) -> dict[str, Any]:
-    """Removes from `values` what a head holds besides its per-class tensors."""
+    """Remove from `values` what a head holds besides its per-class tensors, and return that."""
     stem = tensor_names.stem_of(key_of(weight))
     buffers = {}
     for path in [path for path in values if key_of(path).startswith(stem)]:
@@ -101,7 +101,7 @@ def _take_buffers(name: str, weight: KeyPath, values: dict[KeyPath, Any]) -> dic
 
 
 def _lone_child(model: dict[Any, Any]) -> dict[Any, Any]:
-    """The backbone's own state dict, if it is all that the model has left."""
+    """Return the backbone's own state dict, if it is all that the model has left."""
     children = {str(key).partition(".")[0] for key in model}
     names = [str(key).partition(".")[2] for key in model]
     is_module = children == {"backbone"} or all("." in name for name in names)
@@ -111,7 +111,7 @@ def _lone_child(model: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def _take_optimizer(state: dict[str, Any]) -> tuple[str, OptimizerState] | None:
-    """Removes it from `state`, and returns its key too."""
+    """Remove the optimizer from `state`, and return it with its key."""
     key = next((key for key in OPTIMIZERS if isinstance(state.get(key), dict)), None)
     if key is None:
         return None
@@ -125,7 +125,7 @@ def _take_optimizer(state: dict[str, Any]) -> tuple[str, OptimizerState] | None:
 
 
 def _placed(head: StoredHead, parameter: str, optimizer: OptimizerState) -> StoredHead:
-    """With its index and settings in the optimizer, if that has it."""
+    """Return the head with its index and settings in the optimizer, if it is there."""
     if parameter not in optimizer.parameters:
         return head
     settings = plain_settings(optimizer.group_of(parameter))
@@ -133,7 +133,7 @@ def _placed(head: StoredHead, parameter: str, optimizer: OptimizerState) -> Stor
 
 
 def _laid_out(contents: Contents) -> _DcpRecord:
-    """For contents from another format."""
+    """Choose DCP's keys for contents from another format."""
     taken = {contents.key_of("model"), contents.key_of("optimizer")}
     tree = {key: value for key, value in contents.state.items() if key not in taken}
     backbone = torch_run.stored_backbone(contents)
@@ -185,7 +185,7 @@ class Dcp(WritableFormat):
         return {"": names + folder.present(METADATA)} if names else {}
 
     def recognise(self, folder: Folder, names: Sequence[str]) -> dict[str, list[str]]:
-        """An index whose data is missing, or has other names."""
+        """Find an index whose data files are missing or renamed."""
         with probing():
             if METADATA in names and b"torch.distributed" in folder.file(METADATA).start(256):
                 return {"": [METADATA]}
@@ -196,7 +196,7 @@ class Dcp(WritableFormat):
         heads, paths, owners = {}, {}, {}
         with folder.file(METADATA).parsing("a DCP index"):
             centres = find_heads(items, options, folder.location)
-            # All are found before any is taken, so that two of one shape are each other's twins.
+            # All are found before any is taken, so that two of one shape know of each other.
             found = {head_name(key): find_keys(key, items, options) for key in centres}
             for name, each in found.items():
                 # A neighbour may be another head, or have gone with one.

@@ -1,4 +1,4 @@
-"""Which items of a DCP folder are a head's. Users choose the keys, so some must be declared."""
+"""Finds a head's items in a DCP folder. Users choose the keys, so some must be declared."""
 
 import re
 from collections import defaultdict
@@ -28,7 +28,7 @@ def head_name(key: str) -> str:
 
 
 def _shape(item: Item) -> tuple[int, ...]:
-    """Empty for all but tensors."""
+    """Return a tensor's whole shape, or () for any other item."""
     first = item.chunks[0]
     if not isinstance(first, LazyArray) or not first.shape:
         return ()
@@ -49,7 +49,7 @@ def _is_optimizer_state(key: str, item: Item) -> bool:
 
 
 def _are_heads_beside_backbone(split: list[str], items: Mapping[str, Item]) -> bool:
-    """As we write several heads: all of the model but its backbone, which is not split."""
+    """Whether the keys are those that pyshard writes for several heads."""
     others = [k for k in items if k.startswith("model.") and not k.startswith("model.backbone.")]
     stems = tuple(f"model.{head_name(key)}." for key in split)
     is_named = all(re.fullmatch(r"model\.[^.]+\.weight", key) for key in split)
@@ -57,7 +57,7 @@ def _are_heads_beside_backbone(split: list[str], items: Mapping[str, Item]) -> b
 
 
 def find_heads(items: Mapping[str, Item], options: ReadOptions, location: Location) -> list[str]:
-    """The keys of the centres."""
+    """Return the keys of the centres of every head."""
     matrices = [key for key, item in items.items() if len(_shape(item)) == 2]
     ours = [key for key in matrices if _is_ours(key, items)]
     matrices = [key for key in matrices if key in ours or not _is_optimizer_state(key, items[key])]
@@ -95,6 +95,8 @@ class OptimizerParameter:
 
 @dataclass
 class HeadKeys:
+    """The keys of the items that belong to one head."""
+
     # By their names in a Head.
     tensors: dict[str, str]
     # Where the centres' optimizer state is, unless it lies beside them.
@@ -133,13 +135,13 @@ class _Search:
         return _shape(self._items[key])[:1] == self._shape[:1]
 
     def _is_per_class(self, key: str) -> bool:
-        """Whether it is declared so, or lies beside the centres and is split over the ranks."""
+        """Whether a tensor is declared per class, or is split over the ranks beside the centres."""
         is_declared = any(map(self._options.is_per_class, (key, key.removeprefix(self._stem))))
         is_split = len(self._items[key].chunks) > 1 and key.startswith(self._stem)
         return self._has_class_rows(key) and (is_declared or is_split)
 
     def _is_named(self, owner: OptimizerParameter, key: str) -> bool:
-        """An optimizer names a parameter by some tail of its key."""
+        """Whether an optimizer's parameter is this tensor, which it names by a tail of its key."""
         tail = f".{owner.parameter}"
         if not f".{key}".endswith(tail):
             return False
@@ -153,14 +155,14 @@ class _Search:
         return any(_shape(self._items[key]) == self._shape for key in self._entries[owner].values())
 
     def _owners(self) -> list[OptimizerParameter]:
-        """Of the centres, in each optimizer that has them."""
+        """Return the centres' parameter in each optimizer that has them."""
         owners = [owner for owner in self._entries if self._has_state_like_the_centres(owner)]
         # An index does not say whose state it is, so no other tensor may have the centres' shape.
-        has_twin = self._shape in self._network.values()
+        is_ambiguous = self._shape in self._network.values()
         owners = [
             owner
             for owner in owners
-            if (not has_twin if owner.parameter.isdigit() else self._is_named(owner, self._key))
+            if (not is_ambiguous if owner.parameter.isdigit() else self._is_named(owner, self._key))
         ]
         return sorted(owners, key=lambda owner: owner.optimizer[:-1] not in OPTIMIZERS)
 
@@ -215,7 +217,7 @@ class _Search:
 
 
 def by_strings(tree: Any) -> OptimizerState:
-    """With its parameters called by strings, as the keys of DCP are."""
+    """Return the optimizer with its parameters named by strings, as DCP's keys are."""
     optimizer = OptimizerState.of(tree.get("state", {}), [])
     for group in tree["param_groups"]:
         optimizer = optimizer.with_group(group, map(str, group["params"]))
@@ -223,5 +225,5 @@ def by_strings(tree: Any) -> OptimizerState:
 
 
 def find_keys(key: str, items: Mapping[str, Item], options: ReadOptions) -> HeadKeys:
-    """Of all that belongs to these centres."""
+    """Return the keys of all that belongs to these centres."""
     return _Search(key, items, options).find()

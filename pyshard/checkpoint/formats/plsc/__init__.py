@@ -101,7 +101,7 @@ class _PlscRecord(FormatRecord):
 
 
 def _new_record(contents: Contents) -> _PlscRecord:
-    """For another trainer's head, with or without its run."""
+    """Build the record for another trainer's head, with or without its run."""
     head, run = contents.head, contents.run
     if run is None:
         return _PlscRecord(
@@ -297,7 +297,7 @@ class Plsc(PaddleFormat):
     def _files_of_one_rank(
         self, contents: Contents, record: _PlscRecord, optimizer: OptimizerState, strict: bool
     ) -> dict[str, Any]:
-        """The shared files with the head in them, in the backbone's first group."""
+        """Return the shared files with the head in them, in the backbone's first group."""
         head, variable = contents.head, renumbered(record.variable, 0)
         own = self._params(head, 0, record, variable)
         table = record.params.get(NAME_TABLE, {}) | own[NAME_TABLE]
@@ -318,7 +318,7 @@ class Plsc(PaddleFormat):
     def _fused(
         self, head: StoredHead, record: _PlscRecord, optimizer: OptimizerState, strict: bool
     ) -> OptimizerState:
-        """With the head's state where PLSC keeps it on one GPU."""
+        """Return the optimizer with the head's state where PLSC keeps it on one GPU."""
         names = head.optimizer_state
         state = {PLSC_NAMES.get(name, name): head.tensors[name] for name in names}
         if self.class_axis == 1:  # Its state would have to be streamed a column at a time.
@@ -348,7 +348,7 @@ class Plsc(PaddleFormat):
     def _params(
         self, head: StoredHead, rank: int, record: _PlscRecord, variable: str
     ) -> dict[str, Any]:
-        """A rank's part of the model. It has no `sub_weight`, which PLSC makes as it trains."""
+        """Return a rank's part of the model, without `sub_weight`, which PLSC makes itself."""
         params = {record.key: self._laid_out(head.shard(rank)["weight"])}
         for path, value in head_entries.join_entries(
             head, rank, record.places, beside=(record.key,)
@@ -358,7 +358,7 @@ class Plsc(PaddleFormat):
         return {**params, NAME_TABLE: {record.key: variable} | table}
 
     def _entry(self, head: StoredHead, rank: int, record: _PlscRecord, variable: str) -> Entry:
-        """A rank's centres' entry in the optimizer, which is empty if there is none."""
+        """Return a rank's optimizer entry for the centres, which is empty if they have no state."""
         shard = head.shard(rank)
         names = [name for name in shard if name != "weight" and not is_extra(name)]
         if not names:
@@ -373,13 +373,13 @@ class Plsc(PaddleFormat):
 
 
 def _other_parameters(record: _PlscRecord, rank: int) -> list[str]:
-    """Those in the head's group, beside the centres."""
+    """Return the parameters in the head's group besides the centres."""
     in_group = record.group.get("params", ())
     return [renumbered(name, rank) for name in record.variables.values() if name in in_group]
 
 
 def _backbone_optimizer(record: _PlscRecord) -> OptimizerState:
-    """Release 0.1.0 left a head's fused state in it, for the classes as they were then."""
+    """Return the backbone's optimizer, without a head's fused state that 0.1.0 left in it."""
     optimizer = rank_files.checked_optimizer(record.optimizer)
     buffers = fused.buffers(optimizer)
     length = sum(fused.length(optimizer, buffer) for buffer in buffers)

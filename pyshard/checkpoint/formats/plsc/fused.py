@@ -29,7 +29,7 @@ def _vectors(entry: Entry) -> dict[str, LazyArray]:
 
 
 def length(optimizer: OptimizerState, buffer: str) -> int:
-    """0 if it has no state."""
+    """Return the length of a buffer's state, or 0 if it has none."""
     vectors = _vectors(optimizer.entries.get(buffer, {}))
     return min((vector.rows for vector in vectors.values()), default=0)
 
@@ -39,7 +39,7 @@ def padded_length(parameter: LazyArray) -> int:
 
 
 def _in_last_buffer(optimizer: OptimizerState, model: Sequence[LazyArray]) -> list[LazyArray]:
-    """Empty unless the buffers are seen to hold exactly these parameters, in this order."""
+    """Return the last buffer's parameters, or none unless the buffers hold exactly this model."""
     names = buffers(optimizer)
     if names != optimizer.parameters or len(optimizer.groups) != 1:
         return []
@@ -58,7 +58,7 @@ def _in_last_buffer(optimizer: OptimizerState, model: Sequence[LazyArray]) -> li
 
 
 def _members(model: Sequence[LazyArray]) -> list[list[int]]:
-    """Each buffer's parameters, by index. A buffer has one dtype."""
+    """Return the indices of each buffer's parameters. A buffer has one dtype."""
     members: list[list[int]] = []
     filling: dict[str, list[int]] = {}
     sizes: Counter[str] = Counter()
@@ -75,7 +75,7 @@ def _members(model: Sequence[LazyArray]) -> list[list[int]]:
 
 
 def split(optimizer: OptimizerState, model: Sequence[LazyArray]) -> list[Entry] | None:
-    """Each parameter's own entry. None unless the buffers are as these parameters would fill."""
+    """Return each parameter's own entry, or None unless these parameters fill the buffers."""
     names, members = buffers(optimizer), _members(model)
     if names != optimizer.parameters or len(optimizer.groups) != 1 or len(names) != len(members):
         return None
@@ -93,7 +93,7 @@ def split(optimizer: OptimizerState, model: Sequence[LazyArray]) -> list[Entry] 
 
 
 def join(model: Sequence[LazyArray], values: Sequence[LazyArray | None]) -> dict[str, LazyArray]:
-    """Each buffer's vector, from one kind of state for each parameter. None stands for zeros."""
+    """Build each buffer's vector from one kind of state. None stands for zeros."""
     vectors: dict[str, LazyArray] = {}
     for number, indices in enumerate(_members(model)):
         parts = []
@@ -111,7 +111,7 @@ def _padded(values: LazyArray | None, parameter: LazyArray, dtype: Any) -> list[
 def take_head(
     optimizer: OptimizerState, backbone: Sequence[LazyArray], weight: LazyArray
 ) -> tuple[OptimizerState, Entry] | None:
-    """The state as a run with a sharded head saves it, and the head's own entry."""
+    """Split the head's entry off, and leave the state as a run with a sharded head saves it."""
     members = _in_last_buffer(optimizer, [*backbone, weight])
     if not members:
         return None
@@ -132,7 +132,7 @@ def put_head(
     weight: LazyArray,
     state: Mapping[str, LazyArray],
 ) -> OptimizerState | None:
-    """The reverse of `take_head`, with `state` under PLSC's names. What it lacks is zero."""
+    """Fuse the head's `state`, under PLSC's names, into the buffers. What it lacks is zero."""
     members = _in_last_buffer(optimizer, backbone)
     if not members or members[0].dtype != weight.dtype:
         return None

@@ -30,7 +30,7 @@ PLSC_NAMES = {"momentum": "exp_avg", "master_weight": "master_param"}
 
 
 class FileNames:
-    """Of a checkpoint's files."""
+    """The names of one checkpoint's files."""
 
     def __init__(self, prefix: str) -> None:
         self.params = f"{prefix}.pdparams"
@@ -48,7 +48,7 @@ def renumbered(variable: str, rank: int) -> str:
 
 
 def module_of(key: str) -> str:
-    """Such as "head.", or "" for a key that is in no module."""
+    """Return a key's module, such as "head.", or "" if it is in none."""
     return key[: key.rfind(".") + 1]
 
 
@@ -57,7 +57,7 @@ def arrays(params: dict[str, Any]) -> dict[str, LazyArray]:
 
 
 def parameters(params: dict[str, Any]) -> dict[str, LazyArray]:
-    """As the optimizer has them: each once, though a model may hold it under two names."""
+    """Return each parameter once, as the optimizer has them, though it may have two names."""
     table = params.get(NAME_TABLE, {})
     first_keys: dict[str, str] = {}
     stored = arrays(params)
@@ -68,7 +68,7 @@ def parameters(params: dict[str, Any]) -> dict[str, LazyArray]:
 
 
 def without_copies(params: dict[str, Any], key: str, variable: str) -> dict[str, Any]:
-    """At sample ratio 1, `sub_weight` is the centres again. PLSC never loads it."""
+    """Drop the centres' other names, such as `sub_weight`, which PLSC never loads."""
     table = checked(params.get(NAME_TABLE, {}), dict)
     copies = {name for name, other in table.items() if other == variable} - {key}
     copies.add(f"{module_of(key)}sub_weight")
@@ -83,7 +83,7 @@ def settings_of(group: Group) -> dict[str, Any]:
 
 
 def checked_optimizer(tree: Any) -> OptimizerState:
-    """A writer relies on its form. It is empty if the tree is."""
+    """Check that a tree has the form that the writer relies on. An empty tree passes."""
     optimizer = OptimizerState({"state": {}, "param_groups": []} | checked(tree, dict))
     for entry in checked(optimizer.entries, dict).values():
         checked(entry, dict)
@@ -125,7 +125,7 @@ class RankHead:
 def _take_weight(
     file: SourceFile, params: dict[str, Any], key: str
 ) -> tuple[RankHead, dict[str, Any]]:
-    """The head, and the rest of `params`."""
+    """Split the centres off `params`, and return the head and the rest."""
     variable = checked(params.get(NAME_TABLE, {}).get(key, VARIABLE), str)
     rest = without_copies(params, key, variable)
     rest[NAME_TABLE].pop(key, None)
@@ -144,7 +144,7 @@ def _take_others(rank: RankHead, params: dict[str, Any], keys: list[str]) -> Non
 
 
 def _take_state(file: SourceFile, optimizer: OptimizerState, rank: RankHead) -> OptimizerState:
-    """Adds the head's optimizer state to `rank`, and returns the rest."""
+    """Move the head's optimizer state into `rank`, and return the rest."""
     optimizer, state = optimizer.take_head(rank.variable, lambda value: is_matrix(unwrap(value)))
     rank.scalars = state.others
     if state.group:
@@ -218,7 +218,7 @@ def _read_unsharded(file: SourceFile, params: Any, key: str) -> tuple[RankHead, 
 def _unfused(
     file: SourceFile, optimizer: OptimizerState, rank: RankHead, params: dict[str, Any]
 ) -> OptimizerState:
-    """The head's state gets an entry of its own, or else no stale copy of it is left."""
+    """Give the head's fused state an entry of its own, or else drop the buffers that hold it."""
     weight = rank.tensors["weight"].array
     backbone = list(parameters(params).values())
     if rank.is_last and (taken := fused.take_head(optimizer, backbone, weight)):

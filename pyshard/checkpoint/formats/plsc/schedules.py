@@ -1,5 +1,7 @@
-"""PLSC pickles its scheduler and its clipping into each group of the optimizer, and trains on with
-those, whatever its configuration says."""
+"""The scheduler and the gradient clipping that PLSC pickles into each optimizer group.
+
+A resumed run trains on with those objects, whatever its configuration says.
+"""
 
 from typing import Any
 
@@ -14,7 +16,7 @@ _CLIP = Global("plsc.core.grad_clip", "ClipGradByGlobalNorm")
 
 
 def attributes(node: Any) -> dict[str, Any]:
-    """Of a pickled object. Empty for anything else."""
+    """Return a pickled object's attributes, or an empty dict for any other node."""
     return node.state if isinstance(node, Instance) and isinstance(node.state, dict) else {}
 
 
@@ -23,7 +25,7 @@ def _kind(node: Any) -> Any:
 
 
 def polynomial(scheduler: Any) -> Polynomial | None:
-    """None if it has another shape, or is no scheduler."""
+    """Read a pickled scheduler, or return None if it is not polynomial."""
     state, kind = attributes(scheduler), _kind(scheduler)
     if kind == _POLY and state.get("decay_unit") == "step":
         found = Polynomial.checked(
@@ -57,7 +59,7 @@ def _scheduler(kind: Global, base: float, rate: float, step: int, **own: Any) ->
 
 
 def scheduler(schedule: Polynomial, step: int) -> Instance:
-    """Of Paddle's own classes, since PLSC's has only the power 2."""
+    """Build a scheduler from Paddle's own classes, since PLSC's has only the power 2."""
     peak, warmup, total, power = schedule
     decayed = max(0, step - warmup)
     decay = _scheduler(
@@ -82,7 +84,7 @@ def clip_norm(clipping: Any) -> float | None:
 
 
 def clipping(norm: float | None) -> Instance | None:
-    """Of the backbone alone, as in PLSC's configurations and in arcface_torch."""
+    """Build a clipping of the backbone alone, as PLSC's and arcface_torch's recipes have."""
     if norm is None:
         return None
     state = {"clip_norm": norm, "clip_norm_max": None, "no_clip_list": ["dist"]}

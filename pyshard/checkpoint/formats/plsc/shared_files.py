@@ -1,4 +1,4 @@
-"""A run, from the trees of PLSC's shared files, and back."""
+"""Reads a run from the trees of PLSC's shared files, and builds those trees from a run."""
 
 from dataclasses import replace
 from typing import Any
@@ -15,7 +15,7 @@ _FLAGS = {"use_master_param": True, "lr_func": None, "exp_avg_force_fp32": False
 
 
 def _entries_by_key(params: dict[str, Any], optimizer: OptimizerState) -> dict[str, Entry] | None:
-    """None if the fused buffers cannot be taken apart."""
+    """Return each weight's optimizer entry, or None if the fused buffers cannot be split."""
     if not fused.buffers(optimizer):
         table = params.get(NAME_TABLE, {})
         variables = {key: name for key, name in table.items() if type(name) is str}
@@ -86,7 +86,7 @@ def default_group(settings: dict[str, Any], is_adam: bool) -> Group:
 
 
 def group(run: Run) -> Group:
-    """It replaces the trainer's own, so it has every setting."""
+    """Build the backbone's group, with every setting, since it replaces the trainer's own."""
     result = default_group(run.settings, run.is_adam)
     if run.schedule is not None:
         result["lr"] = schedules.scheduler(run.schedule, run.position)
@@ -98,7 +98,7 @@ def params(run: Run) -> dict[str, Any]:
 
 
 def optimizer(run: Run) -> OptimizerState:
-    """Fused, as on a GPU, where PLSC loads no other form."""
+    """Build the optimizer in its fused form, the only one that PLSC loads on a GPU."""
     parameters = rank_files.parameters(params(run))
     entries: dict[str, Entry] = {}
     for name in run.moment_names:

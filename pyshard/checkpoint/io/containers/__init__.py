@@ -1,4 +1,4 @@
-"""Bytes to trees of lazy arrays, and back. A container knows nothing of trainers or ranks."""
+"""File formats that hold one tree of arrays. A container knows nothing of trainers or ranks."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ _CONTAINERS = (safetensors_file, numpy_file, torch_file, mxnet_file, paddle_bina
 
 
 def load(file: SourceFile) -> Any:
-    """The tree in a file of any container that we read."""
+    """Read the tree in a file of any supported container."""
     start = file.start(64)
     for container in _CONTAINERS:
         if container.recognises(file, start):
@@ -28,7 +28,7 @@ def load(file: SourceFile) -> Any:
 
 
 def _load_torch(file: SourceFile) -> Any:
-    """Every zip archive begins as torch's do."""
+    """Read a torch file, or another zip archive that begins with the same bytes."""
     try:
         return torch_file.load(file)
     except CheckpointError:

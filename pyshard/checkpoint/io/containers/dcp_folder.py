@@ -67,7 +67,7 @@ def _as_dict_or_list(node: Any) -> Any:
 
 
 def _numbers(size: Instance) -> tuple[int, ...]:
-    """Of a pickled torch.Size."""
+    """Return the numbers in a pickled torch.Size."""
     return tuple(size.args[0])
 
 
@@ -184,7 +184,7 @@ def _rank_file(rank: int) -> str:
 
 
 def save(items: Mapping[str, Item], sink: Sink) -> None:
-    """Chunk r of each item goes into rank r's file."""
+    """Write a DCP folder. Chunk r of each item goes into rank r's file."""
     descriptions = {key: _describe(item.chunks) for key, item in items.items()}
 
     def save_rank(rank: int, file: OutputFile) -> dict[Instance, Instance]:

@@ -1,4 +1,4 @@
-"""What MXNet's `nd.save` writes. Read only."""
+"""Reads the files that MXNet's `nd.save` writes."""
 
 import math
 import struct
@@ -30,7 +30,7 @@ class _Parser:
         self._position = len(_MAGIC)
 
     def _skip(self, length: int) -> int:
-        """Returns where the skipped bytes begin."""
+        """Move past `length` bytes, and return where they begin."""
         start = self._position
         self._position += length
         return start
@@ -50,7 +50,7 @@ class _Parser:
         return count
 
     def _shape(self) -> tuple[int, ...] | None:
-        """None for an array that was never given any data."""
+        """Read an array's shape, or return None if the array was never given any data."""
         marker = self._number("I")
         if marker in (_VERSION_2, _VERSION_3):
             self._require_dense(self._number("i"))

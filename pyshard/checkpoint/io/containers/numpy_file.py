@@ -1,4 +1,4 @@
-"""`.npy`, and uncompressed `.npz`."""
+"""Reads and writes `.npy` files, and uncompressed `.npz` archives."""
 
 import io
 import tokenize

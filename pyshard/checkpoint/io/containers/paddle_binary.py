@@ -47,7 +47,7 @@ def _varint(value: int) -> bytes:
 
 
 def _descriptor_place(file: SourceFile, position: int) -> int:
-    """Of the tensor at `position`. Its LoD, which splits the rows into sequences, is skipped."""
+    """Return the offset of a tensor's descriptor, past the LoD that splits it into sequences."""
     version, levels = file.unpack("<IQ", position)
     if version or levels > _MAX_LOD_LEVELS:
         raise ValueError("a tensor's header is malformed")
@@ -61,7 +61,7 @@ def _descriptor_place(file: SourceFile, position: int) -> int:
 
 
 def _tensor(file: SourceFile, position: int) -> tuple[LazyArray, int]:
-    """The one at `position`, and where it ends."""
+    """Return the tensor at `position`, and the offset at which it ends."""
     position = _descriptor_place(file, position)
     (length,) = file.unpack("<i", position)
     _, kind, *fields = _varints(file.read(position + 4, length))

@@ -41,7 +41,7 @@ def static(array: Writable) -> Instance:
 
 
 def variable_name(node: Any) -> str | None:
-    """A dynamic tensor's own name."""
+    """Return a dynamic tensor's variable name, or None for any other node."""
     return node.args[0][0] if _calls(node, _TUPLE) and unwrap(node) else None
 
 
@@ -50,7 +50,7 @@ def is_static(node: Any) -> bool:
 
 
 def unwrap(node: Any) -> LazyArray | None:
-    """The array in any of Paddle's forms of a tensor."""
+    """Return the array in any of Paddle's forms of a tensor, or None for any other node."""
     if isinstance(node, Instance):
         match node.args:
             case ((str(), inner),) if _calls(node, _TUPLE):
@@ -101,7 +101,7 @@ def _as_array(node: Any) -> Any:
 
 
 def _with_texts(tree: Any) -> Any:
-    """The long strings that are not arrays count towards the pickle's limit."""
+    """Load the long strings that are not arrays. They count towards the pickle's limit."""
     sizes = [node.payload.size for node in all_nodes(tree) if isinstance(node, LongText)]
     if not sizes:
         return tree
@@ -127,7 +127,7 @@ def load(file: SourceFile, offset: int = 0) -> Any:
 
 
 def load_within(data: StoredArray) -> Any:
-    """From a file's bytes inside another file, whose checksums then cover its arrays."""
+    """Read a Paddle file that is embedded in another file, whose checksums then cover it."""
     outer = data.payload
 
     def rebased(node: Any) -> Any:

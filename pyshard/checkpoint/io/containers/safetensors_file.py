@@ -1,4 +1,4 @@
-"""safetensors. The library cannot stream, so we write the format ourselves."""
+"""Reads and writes safetensors files. The safetensors library cannot stream them."""
 
 import json
 import struct
@@ -45,7 +45,7 @@ def load(file: SourceFile) -> dict[str, LazyArray]:
 
 
 def write_header(arrays: Mapping[str, Writable], file: OutputFile) -> tuple[list[str], bytes]:
-    """Returns the order in which the data must follow (widest first, so aligned) and the header."""
+    """Write the header. Return the order in which the data must follow, and the header."""
     order = sorted(arrays, key=lambda name: -arrays[name].dtype.itemsize)
     entries, position = {}, 0
     for name in order:

@@ -42,7 +42,7 @@ _PARAMETER = Global("torch._utils", "_rebuild_parameter")
 
 
 class PickledTensor(StoredArray):
-    """It remembers how it was pickled, so that it is written back with its storage and flags."""
+    """A tensor that remembers its pickle, so that it is written with its storage and flags."""
 
     call: Instance
     device: str
@@ -152,7 +152,7 @@ def load_archive(archive: Payload) -> Any:
 
 
 def _load_legacy(file: SourceFile) -> Any:
-    """The storages follow the pickles, so a first pass finds their sizes and a second uses them."""
+    """Read torch's older form. One pass finds the storages' sizes, and a second uses them."""
     with file.stream() as stream:
         first = _TorchUnpickler(stream, file.size, locate=lambda _, size: Payload(file, 0, size))
         first.load()  # The magic number.
@@ -205,7 +205,7 @@ class _TorchPickler(Pickler):
 
 
 def save(tree: Any, file: OutputFile, device: str = "cpu") -> None:
-    """`device` is where `torch.load` will put new tensors, and those that came from a GPU."""
+    """Write a torch file. `torch.load` will put new tensors, and a GPU's, on `device`."""
     header = io.BytesIO()
     pickler = _TorchPickler(header.write, device)
     pickler.dump(tree)

@@ -1,4 +1,4 @@
-"""Files that are taken for checkpoints, and are in a format that we do not read."""
+"""Names the files that people mistake for checkpoints, and says what to pass instead."""
 
 import re
 from contextlib import suppress
@@ -55,7 +55,7 @@ def _refusal(file: SourceFile, description: str, remedy: str) -> CheckpointError
 
 
 def explain(file: SourceFile) -> CheckpointError:
-    """Why no container recognises the file."""
+    """Return the error for a file that no container recognises."""
     start = file.start(512)
     if _WEB_PAGE.match(start):
         return file.error(
@@ -76,7 +76,7 @@ def explain(file: SourceFile) -> CheckpointError:
 
 
 def zip_names(file: SourceFile) -> list[str]:
-    """Empty unless it is a zip archive whose directory can be read."""
+    """Return a zip archive's member names, or none if the file is no readable archive."""
     with suppress(PyshardError), file.parsing("a zip file"):
         if file.start(len(zip_file.MAGIC)) == zip_file.MAGIC:
             return [entry.filename for entry in zip_file.directory(file.whole())]
@@ -84,7 +84,7 @@ def zip_names(file: SourceFile) -> list[str]:
 
 
 def explain_zip(file: SourceFile, names: list[str]) -> CheckpointError | None:
-    """None if `torch.save` may have written the archive with these members."""
+    """Return the error for an archive with these members, or None if it may be torch's."""
     leaves = {name.rpartition("/")[2] for name in names}
     if leaves & {"archive_format", "serialized_exported_program.json"}:
         return _refusal(file, "a program from torch.export", _SOURCE)

@@ -34,7 +34,7 @@ _COMMON = (_VERSION, 0x800, 0, 0, 0x21)
 
 
 class _Window(io.RawIOBase):
-    """A payload as a file of its own, which will not read more than a header at once."""
+    """A payload as a file of its own, which refuses reads longer than a header may be."""
 
     def __init__(self, payload: Payload, stream: BinaryIO) -> None:
         self._payload = payload
@@ -97,7 +97,7 @@ def members(archive: Payload) -> dict[str, Payload]:
 
 
 class ZipWriter:
-    """An archive that begins at the file's current position."""
+    """Writes an archive that begins at the file's current position."""
 
     def __init__(self, file: OutputFile) -> None:
         self._file = file
@@ -105,7 +105,7 @@ class ZipWriter:
         self._directory: list[bytes] = []
 
     def add(self, name: str, data: Writable | bytes, header: bytes = b"") -> None:
-        """`header` goes before the data, inside the member."""
+        """Add a member, with `header` before its data."""
         array = InMemory(np.frombuffer(data, np.uint8)) if isinstance(data, bytes) else data
         encoded = name.encode()
         size = len(header) + array.nbytes
@@ -122,7 +122,7 @@ class ZipWriter:
 
 
 def _local_header(name: bytes, size: int, offset: int) -> bytes:
-    """With no CRC yet, and padded as torch does it, so that the data is aligned."""
+    """Build a member's header, with no CRC yet, padded so that the data is aligned."""
     extra = _zip64(size, size)
     padding = -(offset + _LOCAL.size + len(name) + len(extra) + 4) % _ALIGNMENT
     extra += b"FB" + struct.pack("<H", padding) + bytes(padding)
@@ -139,7 +139,7 @@ def _directory_entry(name: bytes, size: int, offset: int, crc: int) -> bytes:
 
 
 def _end_records(count: int, size: int, start: int) -> bytes:
-    """Where the directory is: the zip64 record, its locator, and the classic record."""
+    """Build the records that locate the directory: zip64's, its locator, and the classic one."""
     zip64 = _ZIP64_END.pack(
         b"PK\x06\x06", _ZIP64_END.size - 12, _VERSION, _VERSION, 0, 0, count, count, size, start
     )
@@ -149,6 +149,6 @@ def _end_records(count: int, size: int, start: int) -> bytes:
 
 
 def _zip64(*values: int) -> bytes:
-    """The extra field for those values that do not fit their usual 32 bits."""
+    """Build the extra field for those values that do not fit into 32 bits."""
     large = [value for value in values if value >= _OVERFLOW]
     return struct.pack(f"<HH{len(large)}Q", 1, 8 * len(large), *large) if large else b""
