@@ -8,8 +8,7 @@ import torch
 from benchmarks import heads
 from pyshard import optim
 from pyshard.bench.devices import find_device
-from pyshard.bench.head import PRODUCTS, SGD, Training, contenders
-from pyshard.bench.head_check import check_head
+from pyshard.bench.head import PRODUCTS, SGD, Training, check_head, contenders
 from pyshard.bench.timing import time_host_and_gpu
 
 pytestmark = pytest.mark.gpu

@@ -9,7 +9,7 @@ from benchmarks import heads
 from benchmarks.memory import peak_bytes
 from pyshard import PartialFC, optim
 from pyshard.bench.head import PRODUCTS, Training
-from pyshard.bench.sizes import HeadSizes
+from pyshard.bench.report import HeadSizes
 
 
 @pytest.mark.parametrize("who", heads.WAYS)

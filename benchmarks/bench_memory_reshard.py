@@ -13,7 +13,7 @@ import torch
 from benchmarks.memory import peak_bytes
 from pyshard import _C, Partition, reshard
 from pyshard.bench.devices import find_device
-from pyshard.bench.resharding import LAYOUTS, Resharding, Workspace, concatenated
+from pyshard.bench.resharding import LAYOUTS, Resharding, ShardBuffers, concatenated
 
 SIMD_LEVELS = [name for name in _C.backends() if name in ("portable", "avx2", "avx512")]
 TINY_ROUNDS = 50
@@ -56,7 +56,7 @@ def streaming_copy(tmp_path_factory):
 
 @pytest.fixture
 def workspace(reshard_sizes):
-    return Workspace(reshard_sizes, find_device("cpu"))
+    return ShardBuffers(reshard_sizes, find_device("cpu"))
 
 
 def test_into_out(compare, workspace, streaming_copy):

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from pyshard.models import ModuleConfig, create_module, export, load_checkpoint, quantize
-from pyshard.models.extras import require
+from pyshard.models.libraries import require
 
 INPUT_SIZE = (3, 112, 112)
 LATENCY_ROUNDS = 200

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from pyshard.bench.sizes import HeadSizes
+from pyshard.bench.report import HeadSizes
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import pyshard
 from benchmarks import heads
 from pyshard import PartialFC, Partition
 from pyshard.bench.head import Training
-from pyshard.bench.sizes import HeadSizes
+from pyshard.bench.report import HeadSizes
 from tests.ranks import run_ranks
 
 

@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from pyshard.bench.devices import find_device
-from pyshard.bench.report import Result, results
-from pyshard.bench.sizes import ReshardSizes
+from pyshard.bench.report import ReshardSizes, Result, results
 from pyshard.bench.timing import time_interleaved
 
 FIGURES = pytest.StashKey[list[dict]]()

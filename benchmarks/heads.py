@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from pyshard.bench.head import PRODUCTS, Training, bare_products, pyshard_step, textbook_step
-from pyshard.bench.sizes import HeadSizes
+from pyshard.bench.report import HeadSizes
 from pyshard.bench.timing import Work
 
 

@@ -13,7 +13,7 @@ from paddle import Tensor
 from paddle.nn import functional
 
 from pyshard.bench.devices import find_device
-from pyshard.bench.sizes import HeadSizes
+from pyshard.bench.report import HeadSizes
 from pyshard.bench.timing import Work, time_interleaved
 from pyshard.head.tiles import ALIGNMENT
 from pyshard.paddle import ArcFace, Momentum, PartialFC

@@ -1,4 +1,7 @@
-"""Every error derives from PyshardError, and from the built-in that a caller would expect."""
+"""pyshard's errors and warnings, and the helpers that check arguments and word messages.
+
+Every error derives from PyshardError, and from the built-in that a caller would expect.
+"""
 
 import errno
 import inspect
@@ -8,19 +11,20 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from difflib import get_close_matches
 from typing import Any
 
-from pyshard import once
+from pyshard import warn_once
 
 _NOT_FOR_US = (errno.EACCES, errno.ELOOP, errno.ENOTDIR)
 
 
 class PyshardError(Exception):
-    """Input that pyshard refuses, or an operation that the system would not let it finish."""
+    """The base of every error for input that pyshard refuses, or work that it cannot finish."""
 
 
 class PyshardWarning(UserWarning):
-    """Something could not be carried over, or needs the user's attention."""
+    """The category of pyshard's warnings. The result that follows one is still right."""
 
 
 class ArgumentError(PyshardError, ValueError):
@@ -64,6 +68,7 @@ class AmbiguousError(CheckpointError):
 
 
 def ambiguous(problem: str, option: str, meaning: str = "to choose") -> AmbiguousError:
+    """Return an error that states `problem`, and asks for the option that would decide it."""
     error = AmbiguousError(f"{problem} Pass {option} (--{option.replace('_', '-')}) {meaning}.")
     error.option = option
     return error
@@ -87,6 +92,16 @@ class ConfigError(PyshardError, ValueError):
 
 class ModelError(PyshardError, RuntimeError):
     """A model cannot be run, quantized or exported, or its export computes something else."""
+
+
+class WrongResultError(PyshardError, RuntimeError):
+    """Work that was about to be timed computed something else than it should."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(
+            f"{problem} No times are given for wrong results. Please report this, with the "
+            "command and the output of `pyshard info`."
+        )
 
 
 class StorageError(PyshardError, OSError):
@@ -116,7 +131,7 @@ def warn(message: str) -> None:
     while frame and frame.f_back and frame.f_code.co_filename.startswith(package):
         level += 1
         frame = frame.f_back
-    if once.is_ours_to_give(message):
+    if warn_once.should_show(message):
         warnings.warn(message, PyshardWarning, stacklevel=level)
         return
     # It is not shown. But where a filter makes it an error, all ranks must raise.
@@ -135,14 +150,20 @@ def require_allowed(
 
 
 def listed(items: Iterable[object], limit: int = 8) -> str:
-    """Items for a message, cut short if they are many."""
+    """Join items for a message, and cut the list short if it is long."""
     names = [str(item) for item in items]
     more = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + more
 
 
+def suggestion(name: object, known: Iterable[object]) -> str:
+    """Return a sentence that suggests the closest of `known` to `name`, if any is close."""
+    close = get_close_matches(str(name), [str(each) for each in known], n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
 def integer(value: Any, name: str, minimum: int | None = None) -> int:
-    """`value` as an int. Booleans and floats are refused, since they are mistakes."""
+    """Return an argument as an int. Booleans and floats are refused, since they are mistakes."""
     try:
         if isinstance(value, bool):
             raise TypeError
@@ -155,7 +176,7 @@ def integer(value: Any, name: str, minimum: int | None = None) -> int:
 
 
 def number(value: Any, name: str, low: float = -math.inf, high: float = math.inf) -> float:
-    """`value` as a finite float within these bounds."""
+    """Return an argument as a float, if it is finite and within these bounds."""
     if isinstance(value, bool) or not hasattr(value, "__float__"):
         raise ArgumentTypeError(f"{name} must be a number, got {value!r}.")
     if not (math.isfinite(value) and low <= value <= high):
@@ -181,7 +202,7 @@ def storage_errors(action: str, path: object) -> Iterator[None]:
 
 @contextmanager
 def probing() -> Iterator[None]:
-    """For a look into a file that may be anything, or another user's. Errors end the block.
+    """End the block quietly if the file that it looks into is damaged, foreign or closed to us.
 
     A store that fails is no answer, though: the file might have been the checkpoint.
     """
@@ -191,3 +212,23 @@ def probing() -> Iterator[None]:
         is_failure = isinstance(error, StorageError) and not isinstance(error, NotFoundError)
         if is_failure and getattr(error, "errno", None) not in _NOT_FOR_US:
             raise
+
+
+@contextmanager
+def model_errors(problem: str) -> Iterator[None]:
+    """Report a failure of the user's model or of a runtime as a ModelError, not as a bug."""
+    try:
+        yield
+    except PyshardError:
+        raise
+    except (Exception, SystemExit) as error:  # A script may exit when it is imported.
+        cause = " ".join(str(error).split())[-300:]
+        raise ModelError(f"{problem}: {type(error).__name__}: {cause}") from error
+
+
+def root_cause(error: BaseException) -> str:
+    """Summarise an error's first cause in a line. Converters' messages run to pages."""
+    while error.__cause__ is not None and not isinstance(error, PyshardError):
+        error = error.__cause__
+    text = " ".join(str(error).split())[:300]
+    return text if isinstance(error, PyshardError) else f"{type(error).__name__}: {text}"

@@ -16,7 +16,7 @@ _LIBRARIES = ("numpy", "torch", "nncf", "openvino", "onnx", "onnxruntime")
 
 
 def versions() -> dict[str, str]:
-    """Of Python, of pyshard, and of the libraries that are loaded."""
+    """Return the versions of Python, of pyshard, and of the libraries that are loaded."""
     loaded = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
     own = {"pyshard": pyshard.__version__, "python": platform.python_version()}
     return own | {name: str(version) for name, version in loaded.items() if version}
@@ -28,7 +28,7 @@ class Job:
         self._start = time.perf_counter()
 
     def emit(self, event: str, **fields: Any) -> None:
-        """`fields` must hold no paths: people share these records."""
+        """Log an event. `fields` must hold no paths, since people share these records."""
         seconds = round(time.perf_counter() - self._start, 4)
         record = {"event": event, **self._identity, "time": time.time(), "seconds": seconds}
         record |= fields

@@ -1,4 +1,4 @@
-"""Importing a library that only one of pyshard's extras installs."""
+"""Imports the libraries that only one of pyshard's extras installs."""
 
 from importlib import import_module
 from typing import Any
@@ -25,7 +25,7 @@ def missing(package: str, problem: str) -> UnavailableError:
 
 
 def import_optional(module: str, purpose: str) -> Any:
-    """`purpose` begins the sentence if the library is missing."""
+    """Import a module, or raise an error that begins with `purpose` and names the extra."""
     package = module.partition(".")[0]
     try:
         return import_module(module)

@@ -14,7 +14,7 @@ MAX_WORLD_SIZE = 1 << 20
 
 
 class Partition:
-    """Consecutive ranges of classes, one for each rank. Immutable and hashable.
+    """Consecutive ranges of classes, one for each rank. A partition is immutable and hashable.
 
     Build one with `balanced`, `ceil` or `from_sizes`.
     """
@@ -36,19 +36,19 @@ class Partition:
 
     @classmethod
     def from_sizes(cls, sizes: Iterable[int]) -> Partition:
-        """Rank r holds `sizes[r]` classes, which may be none."""
+        """Give rank r `sizes[r]` classes, which may be none."""
         return cls(sizes)
 
     @classmethod
     def balanced(cls, num_classes: int, world_size: int) -> Partition:
-        """Sizes differ by at most one, the larger first: 101 over 4 is 26, 25, 25, 25."""
+        """Split evenly, with the larger shards first: 101 over 4 is 26, 25, 25, 25."""
         num_classes, world_size = _counts(num_classes, world_size)
         size, larger = divmod(num_classes, world_size)
         return cls([size + 1] * larger + [size] * (world_size - larger))
 
     @classmethod
     def ceil(cls, num_classes: int, world_size: int) -> Partition:
-        """Each rank takes ceil(C / W) while they last: 101 over 4 is 26, 26, 26, 23.
+        """Give each rank ceil(C / W) classes while they last: 101 over 4 is 26, 26, 26, 23.
 
         The last ranks can end up empty: 9 over 4 is 3, 3, 3, 0.
         """
@@ -58,25 +58,28 @@ class Partition:
 
     @property
     def num_classes(self) -> int:
+        """The number of classes on all ranks together."""
         return self._starts[-1]
 
     @property
     def world_size(self) -> int:
+        """The number of ranks."""
         return len(self._sizes)
 
     @property
     def sizes(self) -> tuple[int, ...]:
+        """The number of classes on each rank."""
         return self._sizes
 
     def range(self, rank: int) -> builtins.range:
-        """The classes that `rank` holds."""
+        """Return the classes that `rank` holds."""
         rank = integer(rank, "rank")
         if not 0 <= rank < self.world_size:
             raise OutOfRangeError(f"There is no rank {rank} in a world of {self.world_size}.")
         return range(self._starts[rank], self._starts[rank + 1])
 
     def owner(self, class_id: int) -> int:
-        """The rank that holds `class_id`."""
+        """Return the rank that holds `class_id`."""
         class_id = integer(class_id, "class_id")
         if not 0 <= class_id < self.num_classes:
             raise OutOfRangeError(f"There is no class {class_id} among {self.num_classes}.")
@@ -128,7 +131,7 @@ class Segment(NamedTuple):
 
 
 def locate(source: Partition, start: int, stop: int, target: int = 0) -> Iterator[Segment]:
-    """The runs that bring global classes [start, stop) together in one target shard."""
+    """Yield the segments that bring global classes [start, stop) together in one shard."""
     position = start
     while position < stop:
         rank = source.owner(position)
@@ -139,7 +142,7 @@ def locate(source: Partition, start: int, stop: int, target: int = 0) -> Iterato
 
 
 def plan(source: Partition, target: Partition) -> list[Segment]:
-    """The runs, in class order, that turn one partition into the other. None is empty."""
+    """Return the segments, in class order, that turn one partition into the other."""
     if source.num_classes != target.num_classes:
         raise ArgumentError(
             f"The source holds {source.num_classes} classes, "

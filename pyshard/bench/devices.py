@@ -18,7 +18,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
 
 
-class Device(ABC):
+class BenchDevice(ABC):
     """A device, with the library whose arrays hold the data on it."""
 
     name: str
@@ -27,7 +27,7 @@ class Device(ABC):
 
     @abstractmethod
     def allocate(self, size: int) -> Any:
-        """A flat array of this many bytes."""
+        """Allocate a flat array of this many bytes."""
 
     @abstractmethod
     def dtype(self, name: str) -> Any: ...
@@ -40,14 +40,14 @@ class Device(ABC):
 
     @abstractmethod
     def as_numpy(self, array: Any) -> NDArray[Any]:
-        """A view of an array on the host."""
+        """View an array on the host as a NumPy array."""
 
     @abstractmethod
     def synchronize(self) -> None:
         """Wait for the work that is queued."""
 
 
-class NumpyHost(Device):
+class NumpyHost(BenchDevice):
     name = "cpu"
     is_gpu = False
     has_torch = False
@@ -74,7 +74,7 @@ class NumpyHost(Device):
         pass
 
 
-class TorchDevice(Device):
+class TorchDevice(BenchDevice):
     has_torch = True
 
     def __init__(self, name: str) -> None:
@@ -106,8 +106,8 @@ class TorchDevice(Device):
             self._torch.cuda.synchronize(self.name)
 
 
-def find_device(name: str) -> Device:
-    """The device that a user named. The data is torch's wherever torch is installed."""
+def find_device(name: str) -> BenchDevice:
+    """Return the device that a user named, with torch's arrays wherever torch is installed."""
     has_torch = importlib.util.find_spec("torch") is not None
     if name == "cpu":
         return TorchDevice(name) if has_torch else NumpyHost()

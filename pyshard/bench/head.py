@@ -1,4 +1,4 @@
-"""A training step of the head three ways: ours, the textbook's, and its matrix products alone."""
+"""Checks and times a step of the head: pyshard's, the textbook's, and its matmuls alone."""
 
 import math
 from dataclasses import dataclass
@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
 from pyshard import ArcFace, PartialFC, optim
-from pyshard.bench.sizes import HeadSizes
+from pyshard.bench.report import HeadSizes
 from pyshard.bench.timing import Work
+from pyshard.errors import WrongResultError
 
 PRODUCTS = "three bare products"
 SCALE = 64.0
@@ -21,6 +22,9 @@ SGD: dict[str, Any] = {"lr": 1e-6, "momentum": 0.9, "weight_decay": 5e-4}
 # BLAS is at its best, as a limit should be, when the sampled classes are a multiple of this.
 _ALIGNMENT = 64
 
+# Relative errors, by the dtype of the products. The scale magnifies a cosine's rounding 64 times.
+_TOLERANCES = {torch.float32: 1e-3, torch.float16: 5e-2}
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -30,7 +34,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Training:
-    """What the contenders have in common."""
+    """The sizes, device and dtype that the timed steps have in common."""
 
     sizes: HeadSizes
     device: str
@@ -39,7 +43,7 @@ class Training:
 
     @classmethod
     def usual(cls, sizes: HeadSizes, device: str) -> "Training":
-        """16-bit on a GPU. Unlike bfloat16, float16 is fast on every card with tensor cores."""
+        """Use float16 on a GPU. Unlike bfloat16, it is fast on every card with tensor cores."""
         return cls(sizes, device, dtype=torch.float32 if device == "cpu" else torch.float16)
 
     def autocast(self) -> torch.autocast:
@@ -67,7 +71,7 @@ class Training:
 
 
 def plain_loss(embeddings: Tensor, centres: Tensor, targets: Tensor) -> Tensor:
-    """ArcFace in torch's own operators. `targets` are rows of `centres`."""
+    """Compute ArcFace's loss in torch's own operators. `targets` are rows of `centres`."""
     cosines = (normalize(embeddings) @ normalize(centres).T).float()
     limit = 1 - torch.finfo(torch.float32).eps  # At the ends, the slope of arccos is infinite.
     angles = cosines.gather(1, targets[:, None]).clamp(-limit, limit).arccos() + MARGIN
@@ -93,7 +97,7 @@ def pyshard_step(
 
 
 def textbook_step(training: Training) -> Work:
-    """Partial FC as its paper has it, with autograd and a dense optimizer."""
+    """Return a step of Partial FC as its paper has it, with autograd and a dense optimizer."""
     sizes, device = training.sizes, training.device
     weight = torch.randn(sizes.classes, sizes.width, device=device).mul_(0.01).requires_grad_()
     optimizer = torch.optim.SGD([weight], **SGD)
@@ -116,7 +120,7 @@ def textbook_step(training: Training) -> Work:
 
 
 def bare_products(training: Training) -> Work:
-    """The limit: the logits and the two gradients, into memory that is already there."""
+    """Return the limit: the three matmuls of a step, into memory that is already there."""
     sizes = training.sizes
     count = math.ceil(sizes.sampled / _ALIGNMENT) * _ALIGNMENT
     # Small enough that no product overflows in float16.
@@ -142,3 +146,59 @@ def contenders(training: Training) -> dict[str, Work]:
         "textbook": textbook_step(training),
         PRODUCTS: bare_products(training),
     }
+
+
+def check_head(training: Training) -> None:
+    """Compare the head's loss and gradients with the plain formula's in float32."""
+    head = training.new_head()
+    batch = training.new_batch()
+    with training.autocast():
+        loss = head(batch.embeddings, batch.labels)
+    embeddings_gradient, weight_gradient = torch.autograd.grad(
+        loss, [batch.embeddings, head.weight]
+    )
+
+    # The gradient tells which classes were sampled. If it lacks one that counts, the loss differs.
+    is_sampled = weight_gradient.any(1)
+    is_sampled[batch.labels] = True
+    index = is_sampled.nonzero()[:, 0]
+    centres = head.weight.detach()[index].requires_grad_()
+    embeddings = batch.embeddings.detach().requires_grad_()
+    plain = plain_loss(embeddings, centres, torch.searchsorted(index, batch.labels))
+    plain_embeddings_gradient, plain_centres_gradient = torch.autograd.grad(
+        plain, [embeddings, centres]
+    )
+
+    _require_close(training, "loss", loss.detach(), plain.detach(), floor=1.0)
+    _require_close(
+        training,
+        "gradient of the embeddings",
+        embeddings_gradient,
+        plain_embeddings_gradient,
+        floor=_pull_of_one_sample(training, embeddings),
+    )
+    _require_close(
+        training,
+        "gradient of the centres",
+        weight_gradient[index],
+        plain_centres_gradient,
+        floor=_pull_of_one_sample(training, centres),
+    )
+
+
+def _pull_of_one_sample(training: Training, vectors: Tensor) -> float:
+    """Estimate the gradient that one misjudged sample gives to one of these vectors."""
+    return SCALE / training.sizes.batch / float(vectors.detach().norm(dim=1).mean())
+
+
+def _require_close(
+    training: Training, name: str, found: Tensor, expected: Tensor, *, floor: float
+) -> None:
+    """Compare relative to at least `floor`, since a result near zero is all rounding."""
+    tolerance = _TOLERANCES[training.dtype]
+    error = float((found - expected).norm()) / max(float(expected.norm()), floor)
+    if not error <= tolerance:  # NaN fails too.
+        raise WrongResultError(
+            f"The head's {name} differs from the plain formula's by {error:.2%}, where rounding "
+            f"explains at most {tolerance:.2%}."
+        )

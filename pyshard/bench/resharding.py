@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from pyshard import _C, Partition, reshard
-from pyshard.bench.devices import Device, numpy_dtype
-from pyshard.bench.errors import WrongResultError
-from pyshard.bench.sizes import ReshardSizes
+from pyshard.bench.devices import BenchDevice, numpy_dtype
+from pyshard.bench.report import ReshardSizes
 from pyshard.bench.timing import Work
+from pyshard.errors import WrongResultError
 from pyshard.partition import plan
 
 BARE_COPY = "bare copy"
@@ -23,7 +23,7 @@ _BYTES_PER_THREAD = 4 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class ShardLayout:
     """The axis that holds the classes, and the dtype, before and after."""
 
     axis: int
@@ -33,11 +33,11 @@ class Layout:
 
 
 LAYOUTS = {
-    "rows": Layout(axis=0, out_axis=0),
-    "columns": Layout(axis=1, out_axis=1),
-    "columns to rows": Layout(axis=1, out_axis=0),
-    "rows to columns": Layout(axis=0, out_axis=1),
-    "rows to bfloat16": Layout(axis=0, out_axis=0, out_dtype="bfloat16"),
+    "rows": ShardLayout(axis=0, out_axis=0),
+    "columns": ShardLayout(axis=1, out_axis=1),
+    "columns to rows": ShardLayout(axis=1, out_axis=0),
+    "rows to columns": ShardLayout(axis=0, out_axis=1),
+    "rows to bfloat16": ShardLayout(axis=0, out_axis=0, out_dtype="bfloat16"),
 }
 
 
@@ -50,7 +50,7 @@ def concatenated(
     axis: int,
     out: Sequence[Any] | None = None,
 ) -> list[Any]:
-    """What a careful user writes: for each new rank with classes, slices and one concatenation."""
+    """Reshard as a careful user would: by slices, and one concatenation for each new rank."""
     pieces: dict[int, list[Any]] = {}
     for run in plan(old, new):
         shard = shards[run.source]
@@ -62,10 +62,10 @@ def concatenated(
     ]
 
 
-class Workspace:
+class ShardBuffers:
     """Memory for the old shards and the new, which serves one layout after another."""
 
-    def __init__(self, sizes: ReshardSizes, device: Device) -> None:
+    def __init__(self, sizes: ReshardSizes, device: BenchDevice) -> None:
         self.sizes = sizes
         self.device = device
         size = sizes.classes * sizes.width * np.dtype(np.float32).itemsize
@@ -76,14 +76,14 @@ class Workspace:
         self._by_column = device.from_numpy(1 + random.random(sizes.width, np.float32))
 
     def centres(self, classes: range) -> Any:
-        """What these classes hold, which is never zero.
+        """Return what these classes hold, which is never zero.
 
         A formula lets the check know the answer with no third copy, and without the planner.
         """
         return self._by_class[classes.start : classes.stop, None] * self._by_column
 
     def shards(self, memory: Any, partition: Partition, axis: int, dtype: str) -> list[Any]:
-        """Contiguous shards that lie one after another in `memory`."""
+        """View `memory` as contiguous shards that lie one after another."""
         width = self.sizes.width
         values = memory.view(self.device.dtype(dtype))
         shards = []
@@ -97,7 +97,7 @@ class Workspace:
 class Resharding:
     """A reshard in one layout, into arrays that are already there."""
 
-    def __init__(self, workspace: Workspace, layout: Layout) -> None:
+    def __init__(self, workspace: ShardBuffers, layout: ShardLayout) -> None:
         self._workspace = workspace
         self._device = workspace.device
         self._layout = layout
@@ -114,7 +114,7 @@ class Resharding:
         return sizes.classes * sizes.width * per_value
 
     def checked_contenders(self) -> dict[str, Work]:
-        """Each way that this device has, once it has given the right result."""
+        """Return each way to reshard on this device, after checking its result."""
         contenders: dict[str, Work] = {"pyshard": self._with_pyshard}
         if not self._device.is_gpu:
             contenders["numpy.concatenate"] = self._with_numpy()
@@ -196,7 +196,7 @@ class Resharding:
     def _chunks(
         self, shards: list[Any], partition: Partition, axis: int
     ) -> Iterator[tuple[range, Any]]:
-        """Some classes at a time, each with a view that has a row for a class."""
+        """Yield some classes at a time, each with a view that has a row for a class."""
         step = max(1, _CHUNK // self._workspace.sizes.width)
         for rank, shard in enumerate(shards):
             classes = partition.range(rank)
@@ -206,7 +206,7 @@ class Resharding:
 
 
 def _copy_on_threads(source: Any, target: Any) -> None:
-    """memcpy on as many threads as pyshard has. One alone cannot use all of the bandwidth."""
+    """Copy on as many threads as pyshard has. One alone cannot use all of the bandwidth."""
     threads = min(_C.thread_limit(), len(source) // _BYTES_PER_THREAD)
     if threads <= 1:
         np.copyto(target, source)

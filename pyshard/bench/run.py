@@ -1,15 +1,21 @@
-"""A whole run: see that it fits, then check and time each job."""
+"""Runs `pyshard bench`: checks that the sizes fit, then checks and times each job."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from pyshard.bench import machine
-from pyshard.bench.devices import Device
-from pyshard.bench.free_memory import free_memory
-from pyshard.bench.needed_memory import require_room
-from pyshard.bench.report import HeadReport, LayoutReport, Report, ReshardReport, results
-from pyshard.bench.resharding import BARE_COPY, LAYOUTS, Resharding, Workspace
-from pyshard.bench.sizes import HeadSizes, ReshardSizes
+from pyshard.bench import report
+from pyshard.bench.devices import BenchDevice
+from pyshard.bench.memory import free_memory, require_room
+from pyshard.bench.report import (
+    BenchReport,
+    HeadReport,
+    HeadSizes,
+    LayoutReport,
+    ReshardReport,
+    ReshardSizes,
+    results,
+)
+from pyshard.bench.resharding import BARE_COPY, LAYOUTS, Resharding, ShardBuffers
 from pyshard.bench.timing import time_host_and_gpu, time_interleaved
 from pyshard.errors import UnavailableError
 
@@ -21,13 +27,13 @@ _MIN_HEAD_WIDTH = 8
 
 
 def run(
-    device: Device,
+    device: BenchDevice,
     resharding: ReshardSizes,
     head: HeadSizes | None,
     *,
     rounds: int,
     announce: Announce,
-) -> Report:
+) -> BenchReport:
     notes = []
     if head is not None and not device.has_torch:
         notes.append("Install torch to measure a head step, and torch.cat.")
@@ -38,8 +44,8 @@ def run(
     require_room(free_memory(device), resharding, head)
 
     with _gpu_memory_errors(device):
-        return Report(
-            machine=machine.describe(device),
+        return BenchReport(
+            machine=report.describe_machine(device),
             rounds=rounds,
             reshard=_measure_resharding(device, resharding, rounds, announce),
             head=None if head is None else _measure_head(device, head, rounds, announce),
@@ -48,9 +54,9 @@ def run(
 
 
 def _measure_resharding(
-    device: Device, sizes: ReshardSizes, rounds: int, announce: Announce
+    device: BenchDevice, sizes: ReshardSizes, rounds: int, announce: Announce
 ) -> ReshardReport:
-    workspace = Workspace(sizes, device)
+    workspace = ShardBuffers(sizes, device)
     layouts = {}
     for name, layout in LAYOUTS.items():
         announce(f"Resharding {name}")
@@ -62,9 +68,10 @@ def _measure_resharding(
     return ReshardReport(sizes=sizes, layouts=layouts)
 
 
-def _measure_head(device: Device, sizes: HeadSizes, rounds: int, announce: Announce) -> HeadReport:
-    from pyshard.bench.head import PRODUCTS, Training, contenders
-    from pyshard.bench.head_check import check_head
+def _measure_head(
+    device: BenchDevice, sizes: HeadSizes, rounds: int, announce: Announce
+) -> HeadReport:
+    from pyshard.bench.head import PRODUCTS, Training, check_head, contenders
 
     training = Training.usual(sizes, device.name)
     announce("Checking the head")
@@ -84,8 +91,8 @@ def _measure_head(device: Device, sizes: HeadSizes, rounds: int, announce: Annou
 
 
 @contextmanager
-def _gpu_memory_errors(device: Device) -> Iterator[None]:
-    """Another program can take the memory that was free at the start."""
+def _gpu_memory_errors(device: BenchDevice) -> Iterator[None]:
+    """Explain a lack of GPU memory, which another program may have taken since the start."""
     if not device.has_torch:
         yield
         return

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from pyshard import private_api
-from pyshard.bench.devices import Device
+from pyshard.bench.devices import BenchDevice
 
 Work = Callable[[], object]
 
@@ -32,9 +32,9 @@ class Timing:
 
 
 def time_interleaved(
-    contenders: Mapping[str, Work], device: Device, *, rounds: int
+    contenders: Mapping[str, Work], device: BenchDevice, *, rounds: int
 ) -> dict[str, Timing]:
-    """Every round times each contender once."""
+    """Time each contender once in every round."""
     calls = {name: _warm_up(work, device) for name, work in contenders.items()}
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     order = list(contenders)
@@ -47,14 +47,14 @@ def time_interleaved(
     return {name: Timing(each) for name, each in seconds.items()}
 
 
-def _warm_up(work: Work, device: Device) -> int:
-    """Returns how many calls make one timing."""
+def _warm_up(work: Work, device: BenchDevice) -> int:
+    """Run the work, and return how many calls make one timing."""
     work()  # The first call allocates, and loads kernels.
     calls = math.ceil(_MIN_SECONDS / _seconds_per_call(work, device, calls=1))
     return max(calls, _MIN_GPU_CALLS) if device.is_gpu else calls
 
 
-def _seconds_per_call(work: Work, device: Device, calls: int) -> float:
+def _seconds_per_call(work: Work, device: BenchDevice, calls: int) -> float:
     device.synchronize()
     start = time.perf_counter()
     for _ in range(calls):
@@ -65,16 +65,16 @@ def _seconds_per_call(work: Work, device: Device, calls: int) -> float:
 
 @dataclass(frozen=True)
 class Split:
-    """The seconds that one call keeps each of the two busy."""
+    """The seconds that one call keeps the host and the GPU busy."""
 
     host: float
     device: float
 
 
-def time_host_and_gpu(work: Work, device: Device, *, rounds: int) -> Split | None:
-    """Medians of calls that are queued while the GPU is busy, so neither holds up the other.
+def time_host_and_gpu(work: Work, device: BenchDevice, *, rounds: int) -> Split | None:
+    """Time the host and the GPU apart, by queueing calls while the GPU is busy.
 
-    None if the host waits for the GPU all the same, or its queue is too short for the work.
+    Returns None if the host waits for the GPU all the same, or its queue is too short for the work.
     """
     import torch
 

@@ -10,7 +10,7 @@ from pyshard.cli import display
 from pyshard.partition import MAX_WORLD_SIZE
 
 if TYPE_CHECKING:
-    from pyshard.bench.report import HeadReport, Report, ReshardReport, Result
+    from pyshard.bench.report import BenchReport, HeadReport, ReshardReport, Result
 
 
 def bench(
@@ -40,8 +40,8 @@ def bench(
     would not fit in memory.
     """
     from pyshard.bench.devices import find_device
+    from pyshard.bench.report import HeadSizes, ReshardSizes
     from pyshard.bench.run import run
-    from pyshard.bench.sizes import HeadSizes, ReshardSizes
 
     resharding = ReshardSizes(
         classes=classes, width=width, old_ranks=old_ranks, new_ranks=new_ranks
@@ -61,7 +61,7 @@ def bench(
         _show(report)
 
 
-def _show(report: "Report") -> None:
+def _show(report: "BenchReport") -> None:
     machine = report.machine
     rows = [("CPU", machine.processor), ("Threads", str(machine.threads))]
     if machine.gpu:

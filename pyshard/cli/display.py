@@ -11,24 +11,27 @@ from pathlib import Path
 from typing import Any
 
 from pyshard.errors import storage_errors
+from pyshard.events import LOGGER
+from pyshard.storage.paths import as_path, shown
 
 
-def inert(text: object) -> str:
+def printable(text: object) -> str:
+    """Escape the characters that a terminal would take for control codes."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
 def say(kind: str, message: object) -> None:
-    print(f"{kind}: {inert(message)}", file=sys.stderr)
+    print(f"{kind}: {printable(message)}", file=sys.stderr)
 
 
 def show(*lines: object) -> None:
     for line in lines:
         encoding = sys.stdout.encoding or "utf-8"
-        print(inert(line).encode(encoding, "backslashreplace").decode(encoding))
+        print(printable(line).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def table(rows: Iterable[tuple[object, ...]]) -> None:
-    cells = [[inert(cell) for cell in row] for row in rows]
+    cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     show(*("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
 
@@ -80,7 +83,7 @@ def _head(name: str, head: dict[str, Any]) -> None:
 def progress(
     label: str, quiet: bool, *, in_bytes: bool = True
 ) -> Iterator[Callable[[int, int], object] | None]:
-    """On standard error, and only on a terminal."""
+    """Yield a callback for a progress bar, on standard error and only on a terminal."""
     if quiet or not sys.stderr.isatty():
         yield None
         return
@@ -101,7 +104,7 @@ def progress(
 
 @contextmanager
 def status(label: str) -> Iterator[Callable[[str], object]]:
-    """A line that says what is going on. On standard error, and only on a terminal."""
+    """Yield a callback for a status line, on standard error and only on a terminal."""
     if not sys.stderr.isatty():
         yield lambda _: None
         return
@@ -115,8 +118,7 @@ def status(label: str) -> Iterator[Callable[[str], object]]:
 
 @contextmanager
 def writing(destination: str, quiet: bool) -> Iterator[Callable[[int, int], object]]:
-    """Progress, and then a line that says what was written."""
-    from pyshard.storage.paths import shown
+    """Yield a progress callback, and afterwards print what was written."""
 
     start, written = time.perf_counter(), 0
     with progress("Writing", quiet) as bar:
@@ -156,8 +158,6 @@ def events(path: str | None) -> Iterator[None]:
     if path is None:
         yield
         return
-    from pyshard.events import LOGGER
-    from pyshard.storage.paths import as_path
 
     handler = _JsonLines(as_path(path, "--events"))
     level, propagate = LOGGER.level, LOGGER.propagate

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from pyshard.cli import display, model_options
-from pyshard.cli.model_options import Bgr, InputSize, Key, Rgb, Trust
-from pyshard.cli.options import Quiet, input_file
+from pyshard.cli import display, options
+from pyshard.cli.options import Bgr, InputSize, Key, Quiet, Rgb, Trust, input_file
 from pyshard.extras import import_optional
 
 if TYPE_CHECKING:
@@ -23,15 +22,15 @@ _USUAL_FARS = [0.01, 0.001]
 
 
 def _of_checkpoint(
-    model: str, given: dict[str, Any], batch_size: int, device: str | None, **recipe_options: Any
+    model: str, given: dict[str, Any], batch_size: int, device: str | None, **builder_options: Any
 ) -> "Embedder":
     import_optional("torch", "Evaluating a checkpoint")
     from pyshard.models.evaluation import modules
-    from pyshard.models.exporting.recipe import Recipe
+    from pyshard.models.exporting.builder import ModelBuilder
     from pyshard.models.inputs import ImageInput
 
     place = modules.device_named(device or "cpu")
-    source = Recipe(checkpoint=model, options=given, **recipe_options).build(precision=None)
+    source = ModelBuilder(checkpoint=model, options=given, **builder_options).build(precision=None)
     return modules.embedder(source.model, ImageInput(**source.input), batch_size, place)
 
 
@@ -96,9 +95,9 @@ def evaluate(
     from pyshard.models.evaluation.roc import RocPlot
     from pyshard.storage.paths import as_path, shown
 
-    given = model_options.input_options(input_size, rgb, bgr)
+    given = options.input_options(input_size, rgb, bgr)
     for name, text in (("mean", mean), ("scale", scale)):
-        if numbers := model_options.per_channel(text, f"--{name}"):
+        if numbers := options.per_channel(text, f"--{name}"):
             given[name] = inputs.per_channel(numbers, name)
     is_file = PurePath(model).suffix.lower() in runtimes.LOADERS
     if is_file and (config or key or device not in (None, "cpu")):
@@ -107,19 +106,20 @@ def evaluate(
         raise typer.BadParameter(
             f"{folder!r} is a folder. Give one MODEL, and after it only files such as lfw.bin."
         )
-    fars = [model_options.fraction(each, "--far") for each in far or ()] or _USUAL_FARS
+    fars = [options.fraction(each, "--far") for each in far or ()] or _USUAL_FARS
     drawing = None if plot is None else RocPlot(plot, overwrite=overwrite)
     sets = [Pairs(path) for path in pairs]
 
-    with model_options.libraries_hushed():
+    with options.quiet_libraries():
         if is_file:
             embedder = files.embedder(as_path(model, "MODEL", is_read=True), batch_size, given)
         else:
-            options = {"config": config, "key": key, "trust": trust}
-            embedder = _of_checkpoint(model, given, batch_size, device, **options)
+            embedder = _of_checkpoint(
+                model, given, batch_size, device, config=config, key=key, trust=trust
+            )
         scores = []
         for each in sets:
-            with display.progress(display.inert(each.name), quiet, in_bytes=False) as progress:
+            with display.progress(display.printable(each.name), quiet, in_bytes=False) as progress:
                 scores.append(embedder.score(each, progress))
 
     results = [_result(*pair, fars) for pair in zip(sets, scores, strict=True)]
@@ -130,4 +130,4 @@ def evaluate(
         _show_table(results)
         display.show(f"Input: {embedder.input}.")
     if drawing is not None:
-        drawing.write({display.inert(p.name): s for p, s in zip(sets, scores, strict=True)})
+        drawing.write({display.printable(p.name): s for p, s in zip(sets, scores, strict=True)})

@@ -6,9 +6,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from pyshard.cli import display, model_options
-from pyshard.cli.model_options import Bgr, InputSize, Key, Rgb, Trust
-from pyshard.cli.options import Events, Quiet, input_file
+from pyshard.cli import display, options
+from pyshard.cli.options import Bgr, Events, InputSize, Key, Quiet, Rgb, Trust, input_file
 from pyshard.extras import import_optional
 
 # Of accuracy. A larger drop is more likely to have been meant in percent.
@@ -18,7 +17,7 @@ _LARGE_DROP = 0.1
 def _drop(text: str | None) -> float | None:
     if text is None:
         return None
-    drop = model_options.fraction(text, "--max-drop")
+    drop = options.fraction(text, "--max-drop")
     if drop > _LARGE_DROP and "%" not in text:
         problem = f"{drop:g} would let accuracy fall by {drop:.0%}. Write {drop:g}% or {drop:.0%}."
         raise typer.BadParameter(problem, param_hint="--max-drop")
@@ -26,7 +25,7 @@ def _drop(text: str | None) -> float | None:
 
 
 def _paths(*arguments: str | None) -> tuple[str | None, str, str]:
-    """It is the first that may be left out."""
+    """Sort the arguments into CONFIG, CHECKPOINT and OUT, of which the first is optional."""
     paths = [each for each in arguments if each is not None]
     if len(paths) == 3:
         return paths[0], paths[1], paths[2]
@@ -99,20 +98,20 @@ def export(
     if max_drop is not None and not pairs:
         raise typer.BadParameter("--max-drop needs --pairs to measure the accuracy on.")
     drop = _drop(max_drop)
-    given = model_options.input_options(input_size, rgb, bgr)
-    means = model_options.per_channel(mean, "--mean")
-    scales = model_options.per_channel(scale, "--scale")
+    given = options.input_options(input_size, rgb, bgr)
+    means = options.per_channel(mean, "--mean")
+    scales = options.per_channel(scale, "--scale")
     import_optional("torch", "Export")
-    from pyshard.models.evaluation.gate import Gate
+    from pyshard.models.evaluation.modules import AccuracyGate
+    from pyshard.models.exporting.builder import ModelBuilder
     from pyshard.models.exporting.pipeline import Export
-    from pyshard.models.exporting.recipe import Recipe
 
     precision = None
     if int8:
         precision = "int8"
     elif as_float:
         precision = "float"
-    with display.events(events), model_options.libraries_hushed():
+    with display.events(events), options.quiet_libraries():
         job = Export(
             out,
             fp16=fp16,
@@ -123,15 +122,15 @@ def export(
             consumer=consumer,
         )
         given |= job.normalisation
-        recipe = Recipe(config, checkpoint, given, key=key, trust=trust, images=images)
+        builder = ModelBuilder(config, checkpoint, given, key=key, trust=trust, images=images)
         if pairs:
             with display.progress("Scoring", quiet, in_bytes=False) as progress:
-                gate = Gate(pairs, drop, progress)
-                report = job.run(lambda: recipe.build(precision, gate.measure_source), gate.check)
+                gate = AccuracyGate(pairs, drop, progress)
+                report = job.run(lambda: builder.build(precision, gate.measure_source), gate.check)
             comparisons = gate.comparisons
         else:
             with nullcontext() if quiet else display.status("Exporting, which can take minutes"):
-                report, comparisons = job.run(lambda: recipe.build(precision), validate=None), []
+                report, comparisons = job.run(lambda: builder.build(precision), validate=None), []
     if not quiet:
         display.show(
             f"Wrote {' and '.join(map(str, report.files))}: {report.precision}, "

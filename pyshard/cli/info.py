@@ -61,7 +61,7 @@ def _path(label: str, kind: str, index: int | None) -> list[str]:
 
 
 def _cards() -> list[str]:
-    """torch can see cards that our build cannot, and those are the ones to explain."""
+    """Name the GPUs. torch may see cards that this build cannot, which are the ones to explain."""
     from pyshard import _C
 
     with suppress(RuntimeError):

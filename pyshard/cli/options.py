@@ -1,11 +1,19 @@
-"""Arguments that several commands share."""
+"""The arguments and options that several commands share, and their parsing."""
 
 import functools
 import inspect
-from collections.abc import Callable
+import io
+import logging
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
 from typing import Annotated, Any
 
+import typer
 from typer import Argument, Option
+
+from pyshard.checkpoint.formats.common.format import ReadOptions
+from pyshard.checkpoint.opening import CheckpointSource
 
 # Paths are taken as strings, since pathlib would turn s3://bucket into the folder s3:/bucket.
 Destination = Annotated[str, Argument(metavar="DST", help="The folder to write, or its URL.")]
@@ -32,6 +40,21 @@ Quiet = Annotated[bool, Option("--quiet", "-q", help="Print only warnings and er
 Events = Annotated[
     str | None,
     Option(metavar="FILE", help="Append run events to this file, as JSON lines."),
+]
+
+InputSize = Annotated[
+    str | None, Option(metavar="C,H,W", help="The size of one image, if it is not recorded.")
+]
+Rgb = Annotated[bool, Option("--rgb", help="The model takes RGB images.")]
+Bgr = Annotated[bool, Option("--bgr", help="The model takes BGR images.")]
+Key = Annotated[
+    str | None,
+    Option(
+        metavar="NAME", help="The part of the checkpoint, such as state_dict.ema, if several fit."
+    ),
+]
+Trust = Annotated[
+    bool, Option("--trust", help="Read TorchScript and pickled modules, which can run code.")
 ]
 
 
@@ -93,8 +116,6 @@ def reads_checkpoint(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def wrapper(src: str, **arguments: Any) -> None:
-        from pyshard.checkpoint.formats.common.format import ReadOptions
-        from pyshard.checkpoint.opening import CheckpointSource
 
         given = {name: arguments.pop(name) for name in _READER}
         options = ReadOptions(**{name: value for name, value in given.items() if value is not None})
@@ -107,3 +128,57 @@ def reads_checkpoint(command: Callable[..., None]) -> Callable[..., None]:
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
     return wrapper
+
+
+def _numbers(text: str | None, kind: type, option: str, example: str) -> list[Any] | None:
+    if text is None:
+        return None
+    try:
+        numbers = [kind(part) for part in re.split(r"\s*[,x]\s*|\s+", text.strip("[]() "))]
+        if kind is int and min(numbers) < 1:
+            raise ValueError
+    except ValueError:
+        raise typer.BadParameter(f"expected {example}, got {text!r}.", param_hint=option) from None
+    return numbers
+
+
+def input_options(size: str | None, rgb: bool, bgr: bool) -> dict[str, Any]:
+    """Return the fields of an ImageInput that these options give."""
+    if rgb and bgr:
+        raise typer.BadParameter("pass --rgb or --bgr, not both.")
+    fields: dict[str, Any] = {"order": "rgb" if rgb else "bgr"} if rgb or bgr else {}
+    if sizes := _numbers(size, int, "--input-size", "sizes such as 3,112,112"):
+        fields["size"] = tuple(sizes)
+    return fields
+
+
+def per_channel(text: str | None, option: str) -> list[float] | None:
+    return _numbers(text, float, option, "one number, or one for each channel")
+
+
+def fraction(text: str, option: str) -> float:
+    number, percent, rest = text.strip().partition("%")
+    try:
+        value = float(number) / (100 if percent else 1)
+    except ValueError:
+        value = -1
+    if rest or not 0 <= value <= 1:
+        problem = f"expected a fraction such as 0.005, or 0.5%, got {text!r}."
+        raise typer.BadParameter(problem, param_hint=option)
+    return value
+
+
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Hide what NNCF and the converters print, and their logs of each route's failure."""
+    logger = logging.getLogger("torch")
+    loggers = [logger, *(logger.getChild(name) for name in ("onnx", "_dynamo", "export", "fx"))]
+    levels = [each.level for each in loggers]
+    for each in loggers:
+        each.setLevel(logging.CRITICAL)
+    try:
+        with redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        for each, level in zip(loggers, levels, strict=True):
+            each.setLevel(level)

@@ -1,4 +1,4 @@
-"""A training set in `train.rec`."""
+"""`RecordDataset`, a training set in `train.rec`."""
 
 import operator
 from collections.abc import Callable
@@ -42,7 +42,7 @@ def _record_path(path: Path) -> Path:
 
 
 def _stated_classes(path: Path) -> int | None:
-    """The first number of `classes,height,width`."""
+    """Read the class count from a `property` file of `classes,height,width`, if it exists."""
     if not path.is_file():
         return None
     with storage_errors("read", path):
@@ -105,7 +105,7 @@ class RecordDataset:
         return image if self.transform is None else self.transform(image), self._class(i, label)
 
     def encoded(self, i: int) -> bytes:
-        """The image as it is stored, for a decoder of your own."""
+        """Return image `i` as it is stored, for a decoder of your own."""
         return self._sample(i)[1]
 
     @property
@@ -124,7 +124,7 @@ class RecordDataset:
 
     @property
     def num_classes(self) -> int:
-        """What `property` says, or else one more than the highest of the `labels`."""
+        """The count in the set's `property` file, or else the highest label plus one."""
         return self._stated_classes or int(self.labels.max()) + 1
 
     def __repr__(self) -> str:

@@ -1,4 +1,4 @@
-"""Decoding an image, with Pillow."""
+"""Decodes images with Pillow."""
 
 import io
 from typing import Any

@@ -1,4 +1,4 @@
-"""Where each image of a RecordIO file is: from its `.idx`, or else from a pass over it."""
+"""Finds each image of a RecordIO file: from its `.idx`, or else by a pass over the file."""
 
 import warnings
 from array import array
@@ -18,7 +18,7 @@ _SPOT_CHECKS = 64
 
 
 class Index(NamedTuple):
-    """Of the images, in ascending order of their keys."""
+    """The offsets and the keys of the images, in ascending order of the keys."""
 
     offsets: Numbers
     # A range, if they have no gaps.
@@ -41,7 +41,7 @@ def _rebuild(file: RecordFile) -> str:
 
 
 def _table(path: Path) -> Numbers:
-    """A row for each line: its key, and its offset."""
+    """Read an `.idx` file as a row of key and offset for each line."""
     try:
         with storage_errors("read", path), warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # That it is empty, which is said below.
@@ -54,7 +54,7 @@ def _table(path: Path) -> Numbers:
 
 
 def _sorted(path: Path) -> Index:
-    """In as little memory as it can: this sets the peak."""
+    """Read and sort an index. This sets the peak of memory, so it keeps few copies."""
     table = _table(path)
     offsets = table[:, 1][np.argsort(table[:, 0], kind="stable")]
     keys = table[:, 0].copy()

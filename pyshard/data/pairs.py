@@ -39,7 +39,7 @@ class _Dtype:
 
 
 class _Array:
-    """In place of NumPy's own, which a pickle could point at any memory."""
+    """Stands in for a NumPy array, which a pickle could point at any memory."""
 
     values: NDArray[Any] | list[Any] = np.empty(0, np.uint8)
 
@@ -123,9 +123,10 @@ def _parts(content: Any) -> tuple[list[bytes], NDArray[np.bool_]]:
 
 
 def read_pairs(path: PathLike) -> tuple[list[bytes], NDArray[np.bool_]]:
-    """The encoded images, and whether each pair is of one person. No code in the file is run.
+    """Read a verification file such as `lfw.bin`, without running any code in it.
 
-    Pair i is images 2i and 2i + 1.
+    Returns the encoded images, and for each pair whether it shows one person. Pair i is images 2i
+    and 2i + 1.
     """
     path = as_path(path, "path", is_read=True)
     with storage_errors("read", path), path.open("rb") as file:

@@ -20,7 +20,7 @@ _WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
 
 
 class BadRecordError(Exception):
-    """Its message goes on from the record's name, which only the caller knows."""
+    """A record is damaged. The caller puts the record's name before the message."""
 
 
 class TruncatedError(BadRecordError):
@@ -37,7 +37,7 @@ class Record(NamedTuple):
 
     @property
     def is_marker(self) -> bool:
-        """insightface's header, and the range of each identity, have two numbers and no image."""
+        """Whether it has labels and no image, as insightface's header and identity ranges do."""
         return self.flag > 0 and not self.payload.strip(b"\0")
 
 
@@ -54,7 +54,7 @@ def _parsed(data: bytes) -> Record:
 
 
 class RecordFile:
-    """Reads by position, so forked processes share it. A pickled one opens the file again.
+    """A `.rec` file, read by position so that forked processes can share it.
 
     It is not mapped: the kernel would read far ahead of each random record, and a file that
     shrank would kill the process.
@@ -83,7 +83,7 @@ class RecordFile:
         return data
 
     def joined(self, offset: int) -> tuple[bytes, int]:
-        """A record's bytes, and where the next begins."""
+        """Return a record's bytes, and the offset at which the next record begins."""
         parts: list[bytes] = []
         while True:
             magic, word = _FRAME.unpack(self._read(offset, _FRAME.size))
@@ -100,7 +100,7 @@ class RecordFile:
         return _parsed(self.joined(offset)[0])
 
     def _usual(self, offset: int) -> tuple[float, int, int] | None:
-        """The label, and the payload's offset and length. None unless it is in one sound frame."""
+        """Return the label and the payload's range, if the record lies in one sound frame."""
         start = os.pread(self._descriptor, _START.size, offset)
         if len(start) < _START.size:
             return None
@@ -111,7 +111,7 @@ class RecordFile:
         return first if flag else label, offset + _FRAME.size + skipped, length - skipped
 
     def sample(self, offset: int) -> tuple[float, bytes]:
-        """The label and the payload of `record`, in less time."""
+        """Return a record's label and payload, more quickly than `record` does."""
         if (usual := self._usual(offset)) is None:
             return self.record(offset)[:2]
         label, start, length = usual
@@ -129,7 +129,7 @@ class RecordFile:
         return start + length + -length % 4
 
     def walk(self) -> Iterator[tuple[int, Record]]:
-        """Each record with its offset, in the file's order."""
+        """Yield each record with its offset, in the file's order."""
         offset = number = 0
         while offset < self.size:
             try:

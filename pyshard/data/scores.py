@@ -16,7 +16,7 @@ _BLOCK_VALUES = 1 << 15
 
 
 def _right_by_threshold(distances: NDArray[Any], same: NDArray[np.bool_]) -> NDArray[np.int64]:
-    """A pair is accepted if its distance is strictly below the threshold."""
+    """Count the right decisions at each threshold. A distance below it accepts a pair."""
     true_accepts = np.searchsorted(np.sort(distances[same]), _THRESHOLDS)
     false_accepts = np.searchsorted(np.sort(distances[~same]), _THRESHOLDS)
     right: NDArray[np.int64] = true_accepts + (~same).sum() - false_accepts
@@ -24,7 +24,7 @@ def _right_by_threshold(distances: NDArray[Any], same: NDArray[np.bool_]) -> NDA
 
 
 def _fold_accuracies(distances: NDArray[Any], same: NDArray[np.bool_]) -> list[float]:
-    """Each fold is scored with the lowest threshold that is best on the others."""
+    """Score each fold with the lowest threshold that is best on the other folds."""
     folds = np.array_split(np.arange(len(same)), min(_FOLDS, len(same)))
     right = [_right_by_threshold(distances[fold], same[fold]) for fold in folds]
     overall = np.sum(right, axis=0)
@@ -35,7 +35,7 @@ def _fold_accuracies(distances: NDArray[Any], same: NDArray[np.bool_]) -> list[f
 
 
 class Scores:
-    """`accuracy` is the mean of the folds' accuracies, and `std` their standard deviation."""
+    """Verification scores: `accuracy` is the mean over the folds, and `std` their deviation."""
 
     def __init__(self, distances: NDArray[Any], same: NDArray[np.bool_]) -> None:
         folds = _fold_accuracies(distances, same)
@@ -43,9 +43,9 @@ class Scores:
         self._same, self._different = np.sort(distances[same]), np.sort(distances[~same])
 
     def tar(self, far: float) -> float:
-        """The highest true-accept rate of any threshold whose false-accept rate is at most `far`.
+        """Return the highest true-accept rate whose false-accept rate is at most `far`.
 
-        It is over all the pairs, and NaN if they are all of one kind.
+        The rate is over all the pairs. It is NaN if the pairs are all of one kind.
         """
         far = number(far, "far", 0, 1)
         if not len(self._same) or not len(self._different):
@@ -86,7 +86,7 @@ def _squared_distances(vectors: NDArray[Any]) -> NDArray[np.float64]:
 
 
 def score_pairs(embeddings: Any, same: Any) -> Scores:
-    """Ten-fold verification accuracy. Fewer than ten pairs make a fold each.
+    """Score embeddings by ten-fold verification accuracy, and return their `Scores`.
 
     Args:
         embeddings: Pair i is rows 2i and 2i + 1. They are normalised here. insightface adds each

@@ -14,7 +14,7 @@ from pyshard.errors import storage_errors
 
 
 class SharedNumbers:
-    """Read-only int64, in a nameless file. A container's /dev/shm would often be too small."""
+    """Read-only int64 in a nameless file, since a container's /dev/shm is often too small."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
@@ -27,7 +27,7 @@ class SharedNumbers:
 
 
 def share(numbers: NDArray[np.int64]) -> SharedNumbers:
-    """There must be at least one."""
+    """Copy one or more numbers into shared memory."""
     with (
         storage_errors("write an index to", tempfile.gettempdir()),
         tempfile.TemporaryFile() as file,

@@ -116,6 +116,7 @@ class ImageInput:
         return values if self.layout == "nhwc" else values.transpose(2, 0, 1)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the record that a checkpoint stores."""
         return {RECORD: asdict(self)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -7,7 +7,7 @@ from pyshard.errors import integer
 
 
 class _Chain(nn.Module):
-    """The key names have `layers` at every level."""
+    """A sequence of layers, under the name `layers` that arcface_torch's keys have."""
 
     def __init__(self, *layers: nn.Module, is_residual: bool = False) -> None:
         super().__init__()
@@ -75,7 +75,7 @@ class Mbf(nn.Module):
 
 
 def mbf(embedding_size: int = 512, scale: int = 2) -> Mbf:
-    """`scale` multiplies the widths. With 1 it is Paddle's MobileFaceNet_128."""
+    """Build the network. `scale` multiplies the widths, and 1 gives Paddle's MobileFaceNet_128."""
     size, scale = integer(embedding_size, "embedding_size", 1), integer(scale, "scale", 1)
     return Mbf(networks.Mbf(embedding_size=size, scale=scale))
 

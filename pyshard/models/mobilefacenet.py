@@ -39,7 +39,7 @@ class _Bottleneck(nn.Module):
 
 
 class MobileFaceNet(nn.Module):
-    """About a million parameters, as published, with the default arguments.
+    """MobileFaceNet, which has about a million parameters with the default arguments.
 
     Args:
         width: Multiplies the channel counts.

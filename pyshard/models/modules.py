@@ -1,4 +1,4 @@
-"""Looking into torch modules, and freezing them."""
+"""Inspects, runs and freezes torch modules."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from pyshard import private_api
-from pyshard.errors import ArgumentError, ArgumentTypeError, ModelError, PyshardError
+from pyshard.errors import ArgumentError, ArgumentTypeError, ModelError, PyshardError, root_cause
 from pyshard.training.head import PartialFC
 from pyshard.training.wrappers import without_wrappers
 
@@ -17,7 +17,7 @@ def require_module(model: Any) -> None:
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """The model inside DDP and torch.compile."""
+    """Return the model inside DDP and torch.compile."""
     require_module(model)
     inner: nn.Module = without_wrappers(model)
     return inner
@@ -39,8 +39,8 @@ def is_quantized(model: nn.Module) -> bool:
     return any(name.endswith(private_api.NNCF_HOOKS) for name, _ in model.named_modules())
 
 
-def run(model: nn.Module, inputs: tuple[Any, ...]) -> Any:
-    """One forward pass, on inputs that the user chose and may have got wrong."""
+def run_forward(model: nn.Module, inputs: tuple[Any, ...]) -> Any:
+    """Run one forward pass on inputs that the user chose, and name them if it fails."""
     try:
         with torch.no_grad():
             return model(*inputs)
@@ -50,20 +50,12 @@ def run(model: nn.Module, inputs: tuple[Any, ...]) -> Any:
         shapes = [tuple(x.shape) if isinstance(x, torch.Tensor) else x for x in inputs]
         raise ModelError(
             f"{type(model).__name__} fails on an input of shape {', '.join(map(str, shapes))}: "
-            f"{summary(error)}"
+            f"{root_cause(error)}"
         ) from error
 
 
-def summary(error: BaseException) -> str:
-    """Converters' messages run to pages, and begin with a line that says little."""
-    while error.__cause__ is not None and not isinstance(error, PyshardError):
-        error = error.__cause__
-    text = " ".join(str(error).split())[:300]
-    return text if isinstance(error, PyshardError) else f"{type(error).__name__}: {text}"
-
-
 def count_parameters(*modules: nn.Module, local: bool = False) -> int:
-    """The trainable values in the modules. What they share counts once.
+    """Count the trainable values in the modules. A shared parameter counts once.
 
     A sharded head counts with all its classes, or with this rank's if `local`. Ranks do not
     communicate, so one may call this alone.
@@ -86,7 +78,7 @@ def _hold_statistics(module: nn.Module, _: Any) -> None:
 
 
 def freeze(module: nn.Module) -> None:
-    """Hooks hold the statistics, since any parent's `train()` would undo an `eval()`."""
+    """Stop a module's gradients and statistics. It takes hooks, since `train()` undoes `eval()`."""
     module.requires_grad_(False)
     for layer in module.modules():
         # The root's hook covers layers that are swapped in later, as by convert_sync_batchnorm.

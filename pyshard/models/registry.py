@@ -1,4 +1,4 @@
-"""Building modules from their configurations, and sharing them."""
+"""Builds modules from their configurations, shares them, and saves them."""
 
 import inspect
 import os
@@ -14,28 +14,39 @@ from torch import nn
 from typing_extensions import Self
 
 from pyshard.checkpoint.backbones.select import SeveralFitError
+from pyshard.checkpoint.io.containers import numpy_file, safetensors_file
+from pyshard.checkpoint.io.sink import ProgressMeter, Save, staged_output
+from pyshard.checkpoint.io.torch_tensors import lazy_array
 from pyshard.errors import (
+    ArgumentError,
     ArgumentTypeError,
     CheckpointError,
     ConfigError,
+    StorageError,
     UnknownNameError,
     listed,
+    root_cause,
+    storage_errors,
+    suggestion,
     warn,
 )
 from pyshard.models import iresnet, mbf
 from pyshard.models.loading import load_checkpoint
 from pyshard.models.mobilefacenet import MobileFaceNet
-from pyshard.models.module_config import ModuleConfig, as_module_config
+from pyshard.models.module_config import ModuleConfig, as_module_config, get_class
 from pyshard.models.modules import freeze, is_quantized, require_no_head
-from pyshard.models.names import get_class, suggestion
-from pyshard.models.saving import save_module
+from pyshard.storage.local.staging import FileStaging
 from pyshard.storage.paths import is_url, locate, shown
+from pyshard.training.collectives import Ranks
 from pyshard.training.head import PartialFC
 from pyshard.training.rng import capture_streams, restore_streams
 from pyshard.training.state.inventory import device_of
 from pyshard.training.state.loading import load_training_state
+from pyshard.training.state.saving import save_training_state
 
 Factory = Callable[..., nn.Module]
+
+_FLAT: dict[str, Save] = {".safetensors": safetensors_file.save, ".npz": numpy_file.save}
 
 
 class _Shared(NamedTuple):
@@ -44,7 +55,7 @@ class _Shared(NamedTuple):
 
 
 class ModuleRegistry:
-    """Factories by name, the shared modules, and the modules to save.
+    """A scope that holds factories by name, the shared modules, and the modules to save.
 
     Inside `with ModuleRegistry():`, `create_module` and `save_modules` use that registry. It
     knows the default registry's names, and shares no module with it.
@@ -57,7 +68,7 @@ class ModuleRegistry:
 
     @staticmethod
     def current() -> "ModuleRegistry":
-        """The innermost registry in scope, or else the default one."""
+        """Return the innermost registry in scope, or else the default one."""
         return _SCOPES.get()[-1]
 
     def __enter__(self) -> Self:
@@ -84,7 +95,7 @@ class ModuleRegistry:
         create_fn: Factory | None = None,
         **kwargs: Any,
     ) -> Any:
-        """`create_module`, in this registry."""
+        """Do what `create_module` does, in this registry."""
         config = as_module_config(config)
         factory = create_fn or self._factory(config.name)
         params = dict(config.params or {})
@@ -121,9 +132,9 @@ class ModuleRegistry:
         return module
 
     def save(self) -> list[Path]:
-        """`save_modules`, in this registry."""
+        """Do what `save_modules` does, in this registry."""
         for path, module in self._to_save.items():
-            save_module(module, path)
+            _save_module(module, path)
         return list(self._to_save)
 
     def _factory(self, name: str) -> Factory:
@@ -160,7 +171,7 @@ def _origin(factory: Any) -> str:
 
 
 class _Url(str):
-    """Compared whole, and shown without its secrets."""
+    """A URL that is compared whole, and shown without its secrets."""
 
     def __repr__(self) -> str:
         return repr(shown(self))
@@ -171,7 +182,7 @@ def _location(path: Any) -> str:
 
 
 def _copied(value: Any) -> Any:
-    """Containers only: callers change theirs, and the modules in them must stay the same ones."""
+    """Copy containers, which callers may change, but not the modules in them."""
     if isinstance(value, Mapping):
         return {key: _copied(item) for key, item in value.items()}
     return [_copied(item) for item in value] if isinstance(value, list | tuple) else value
@@ -250,6 +261,37 @@ def _prepare(module: Any, config: ModuleConfig) -> None:
             )
     if config.freeze:
         freeze(module)
+
+
+def _save_module(module: nn.Module, path: Path) -> None:
+    """Write a module to its `save_path`. This is a collective call."""
+    if isinstance(module, PartialFC):
+        save_training_state(path, {"head": module})
+    else:
+        ranks = Ranks.of().on(device_of(module))
+        ranks.on_first(lambda: _write_state_dict(module, path))
+
+
+def _write_state_dict(module: nn.Module, path: Path) -> None:
+    state = module.state_dict()
+    staging = FileStaging(locate(path, "save_path"), overwrite=True)
+    if path.suffix in _FLAT:
+        if is_quantized(module) or not all(isinstance(v, torch.Tensor) for v in state.values()):
+            raise ArgumentError(
+                f"{path} can hold only tensors, but {type(module).__name__} has quantizers or "
+                "other state as well. Give it a save_path that ends in .pt."
+            )
+        arrays = {key: lazy_array(tensor) for key, tensor in state.items()}
+        with staged_output(staging, ProgressMeter()) as sink:
+            sink.save(staging.name, arrays, _FLAT[path.suffix])
+        return
+    with staging as draft, storage_errors("write", path):
+        try:
+            torch.save(state, draft.folder / staging.name)
+        except RuntimeError as error:  # How torch reports a full disk.
+            raise StorageError(f"Cannot write {path}: {root_cause(error)}") from error
+        draft.sync_file(staging.name)
+        staging.commit()
 
 
 # A program may register its own classes under these names, which then take precedence.

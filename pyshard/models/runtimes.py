@@ -1,14 +1,17 @@
 """Opens an ONNX or OpenVINO file on the CPU, to check or score it. Neither needs torch."""
 
 import os
-from collections.abc import Callable, Sequence
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from pyshard.models.extras import require
+from pyshard.models.libraries import require
 
 # From a batch to all outputs.
 Runner = Callable[[NDArray[Any]], list[NDArray[Any]]]
@@ -59,7 +62,7 @@ def _run_openvino(compiled: Any, batch: NDArray[Any]) -> Any:
 
 @cache
 def _core_of(process: int) -> Any:
-    """Each Core sets a signal stack. If two ended out of order, the next signal would crash."""
+    """Return the process's one Core. Two that ended out of order would crash the next signal."""
     core = require("openvino", "Running an OpenVINO model").Core()
     core.set_property({"ENABLE_MMAP": False})  # An export's next route may replace the file.
     return core
@@ -85,3 +88,27 @@ def _load_openvino(path: Path) -> Graph:
 
 
 LOADERS = {".onnx": _load_onnx, ".xml": _load_openvino}
+
+
+@contextmanager
+def clearing_tracebacks() -> Iterator[None]:
+    """Keep an error from holding a compiled model alive through its traceback's variables.
+
+    OpenVINO's and ONNX Runtime's models own threads, so a forked worker that collects one hangs or
+    aborts.
+    """
+    # One that the caller is handling joins the chain, and is not ours to change.
+    seen = {id(sys.exc_info()[1])}
+    try:
+        yield
+    except BaseException as error:
+        chain: list[BaseException | None] = [error]
+        while chain:
+            link = chain.pop()
+            if link is not None and id(link) not in seen:
+                seen.add(id(link))
+                traceback.clear_frames(link.__traceback__)
+                chain += [link.__cause__, link.__context__]
+                if isinstance(members := getattr(link, "exceptions", None), tuple):  # A group's.
+                    chain += members
+        raise

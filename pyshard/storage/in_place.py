@@ -1,24 +1,22 @@
-"""Output for storage that can neither rename nor lock, such as a bucket.
-
-The files have unique names, and go straight into the destination. Nothing refers to them until the
-manifest is replaced. Meanwhile a marker says that they are no damaged checkpoint. A job that finds
-another's marker cannot tell whether that job is alive, so it takes over: it removes the marker,
-without which the other will not commit. If the other's commit is already on its way, the service
-decides: the manifest is replaced only if it is still the one that the job saw when it began.
-"""
+"""For storage that takes a file only from front to back."""
 
 import io
 import secrets
 import tempfile
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path, PurePath
 
+import numpy as np
+from numpy.typing import NDArray
+
 from pyshard.errors import NotFoundError, PyshardError, StorageError, warn
 from pyshard.storage.output import Draft, NewFile, Replacement, Staging
-from pyshard.storage.sequential import Append, SequentialFile
 from pyshard.storage.store import Location, Status
+
+Append = Callable[[memoryview], object]
 
 _MARKER = ".pyshard-writer-"
 
@@ -28,21 +26,56 @@ def has_marker(names: Collection[str]) -> bool:
 
 
 def without_leftovers(names: Collection[str], replacement: Replacement) -> set[str]:
-    """The names in a folder, but for what a job that wrote in place may have left there."""
+    """Return a folder's names without those that a job writing in place may have left."""
     if not has_marker(names):
         return set(names)
     return {name for name in names if not name.startswith(_MARKER) and not replacement.owns(name)}
 
 
-class Writer(ABC):
-    """What writing in place needs of a store."""
+class SequentialFile(NewFile):
+    """A file that is only appended to. A range that comes early waits in memory."""
+
+    def __init__(self, append: Append) -> None:
+        self.size = 0
+        self._append = append
+        self._early: dict[int, bytes] = {}
+        self._lock = threading.Lock()
+
+    def write_spans(
+        self, offsets: Sequence[int] | NDArray[np.int64], data: NDArray[np.uint8]
+    ) -> None:
+        if data.size == 0:
+            return
+        with self._lock:
+            for offset, span in zip(offsets, data.reshape(len(offsets), -1), strict=True):
+                assert offset >= self.size, "What has been appended cannot be changed."
+                if offset == self.size:
+                    self._write(span.data)
+                else:
+                    self._early[int(offset)] = span.tobytes()
+            while self.size in self._early:
+                self._write(memoryview(self._early.pop(self.size)))
+
+    def _write(self, data: memoryview) -> None:
+        self._append(data)
+        self.size += len(data)
+
+    def start_writeback(self, offset: int, length: int) -> None:
+        """Do nothing, since the range has been passed on already."""
+
+    def finish(self) -> None:
+        assert not self._early, "The file has a hole."
+
+
+class InPlaceWriter(ABC):
+    """The operations that a store must provide to be written in place."""
 
     @abstractmethod
     def make_folder(self, folder: PurePath) -> None: ...
 
     @abstractmethod
     def appending(self, path: PurePath) -> AbstractContextManager[Append]:
-        """A new file, which is durable when the block ends."""
+        """Create a file, which is durable when the block ends."""
 
     @abstractmethod
     def replace(self, path: PurePath, data: bytes, spare: PurePath, seen: Status | None) -> bool:
@@ -53,18 +86,18 @@ class Writer(ABC):
 
     @abstractmethod
     def scratch(self, folder: Path) -> Draft:
-        """A draft in a folder on this machine."""
+        """Return a draft in a folder on this machine."""
 
     def unfinished_uploads(self, folder: PurePath) -> dict[str, str]:
-        """The file's name for each upload that takes up room, though no listing shows it."""
+        """Return the file name of each upload that takes up room, though no listing shows it."""
         return {}
 
     def abort_upload(self, path: PurePath, upload: str) -> None:  # noqa: B027
-        """For one of `unfinished_uploads`."""
+        """Discard one of `unfinished_uploads`."""
 
 
 class _InPlaceDraft(Draft):
-    def __init__(self, folder: Location, manifest_name: str | None, writer: Writer) -> None:
+    def __init__(self, folder: Location, manifest_name: str | None, writer: InPlaceWriter) -> None:
         # It is held back until the commit.
         self.manifest = io.BytesIO()
         self.sizes: dict[str, int] = {}
@@ -87,10 +120,10 @@ class _InPlaceDraft(Draft):
             self.sizes[name] = file.size
 
     def sync_file(self, name: str) -> None:
-        """Closing it has."""
+        """Do nothing, since closing the file has made it durable."""
 
     def sync_listing(self) -> None:
-        """Replacing the manifest will."""
+        """Do nothing, since replacing the manifest makes the names durable."""
 
     def scratch(self) -> Draft:
         folder = self.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="pyshard-"))
@@ -101,7 +134,9 @@ class _InPlaceDraft(Draft):
 
 
 class InPlaceStaging(Staging):
-    def __init__(self, destination: Location, replacement: Replacement, writer: Writer) -> None:
+    def __init__(
+        self, destination: Location, replacement: Replacement, writer: InPlaceWriter
+    ) -> None:
         assert replacement.manifest is not None
         self.destination = destination
         self.name = replacement.manifest
@@ -121,7 +156,7 @@ class InPlaceStaging(Staging):
             return []
 
     def _survey(self) -> list[str]:
-        """The names that the output will replace. Refuses a destination that it may not."""
+        """Return the names that the output will replace, or refuse the destination."""
         if not self.destination.exists():
             return []
         if not self.destination.is_folder():

@@ -16,7 +16,7 @@ _held: set[tuple[int, Location]] = set()
 
 
 class FolderLock:
-    """It ends with its process, and is not inherited by a DataLoader's workers.
+    """A lock that ends with its process, and that a DataLoader's workers do not inherit.
 
     In a bucket, or on a file system that has no locks, it does nothing.
     """
@@ -37,7 +37,7 @@ class FolderLock:
             )
 
     def _try(self) -> bool:
-        """False only if another process is seen to have the lock."""
+        """Take the lock, and return False only if another process is seen to have it."""
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             fd = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666)

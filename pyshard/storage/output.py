@@ -22,7 +22,7 @@ _POLL_SECONDS = 0.05
 
 
 class NewFile(ABC):
-    """Several threads may write different ranges of it at once."""
+    """A file that is being written. Several threads may write different ranges at once."""
 
     @abstractmethod
     def write_spans(
@@ -32,7 +32,7 @@ class NewFile(ABC):
 
     @abstractmethod
     def start_writeback(self, offset: int, length: int) -> None:
-        """A hint that this range is final."""
+        """Hint that this range is final, and can go to the disk."""
 
     def write(self, offset: int, data: bytes) -> None:
         self.write_spans([offset], np.frombuffer(data, np.uint8))
@@ -50,15 +50,15 @@ class Draft(ABC):
 
     @abstractmethod
     def sync_listing(self) -> None:
-        """Likewise for the names of the files."""
+        """Wait until the files' names would survive a crash."""
 
     @abstractmethod
     def scratch(self) -> "Draft":
-        """Room for files that are never committed, and go when the staging ends."""
+        """Return room for files that are never committed, and go when the staging ends."""
 
     @abstractmethod
     def location(self, name: str) -> "Location":
-        """Where a file that was created can be read back."""
+        """Return where a file that was created can be read back."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +76,7 @@ class Replacement:
     is_shared: bool = False
 
     def owns(self, name: str) -> bool:
-        """Whether it is one of the unique names, of this output or of an earlier one."""
+        """Whether a name is one of the unique names, of this output or of an earlier one."""
         return self.unique_names is not None and re.fullmatch(self.unique_names, name) is not None
 
 
@@ -93,15 +93,15 @@ class Staging(ABC):
 
     @abstractmethod
     def __enter__(self) -> Draft:
-        """Checks, and keeps other writers out."""
+        """Check the destination, keep other writers out, and return the draft."""
 
     @abstractmethod
     def __exit__(self, kind: object, /, *_: object) -> None:
-        """Discards whatever was not committed."""
+        """Discard whatever was not committed."""
 
     @abstractmethod
     def commit(self, others: Mapping[str, int] | None = None) -> None:
-        """The files synced through our draft, and `others`, which were by those who joined it.
+        """Commit the files that were synced through this draft, and the `others` of its guests.
 
         Each is first seen to have its size. No listing is trusted, since one can be stale.
         """
@@ -112,14 +112,14 @@ class Staging(ABC):
 
     @abstractmethod
     def find_draft(self, token: str) -> Draft | None:
-        """Like `join`, with no waiting."""
+        """Return what `join` does, without waiting."""
 
     @abstractmethod
     def size_of(self, name: str) -> int | None:
-        """Of a file in the draft, as the storage tells it now. None if it is not there."""
+        """Ask the storage for the size of a file in the draft. Return None if it is not there."""
 
     def join(self, token: str) -> Draft | None:
-        """The draft of the process that invited us. None if it writes somewhere else."""
+        """Return the draft of the process that gave the token, or None if it writes elsewhere."""
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while (draft := self.find_draft(token)) is None and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)

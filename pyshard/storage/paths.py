@@ -1,19 +1,25 @@
-"""From the paths and URLs that users pass to locations."""
+"""Turns the paths and URLs that users pass into Locations."""
 
 import os
+import pkgutil
 import re
 from pathlib import Path
 from typing import Any
 
 from pyshard.errors import ArgumentError, ArgumentTypeError
-from pyshard.extras import import_optional
 from pyshard.storage.local.store import LOCAL
-from pyshard.storage.remote import urls
-from pyshard.storage.remote.downloads import DownloadStore
+from pyshard.storage.remote import downloads, urls
 from pyshard.storage.remote.objects import ObjectStore
 from pyshard.storage.store import Location
 
 PathLike = str | os.PathLike[str]
+
+# For each scheme that has a store of its own, the function that makes a Location of a URL. It is
+# imported on first use. Any other scheme is a file system of fsspec's.
+SCHEMES = {
+    "http": "pyshard.storage.remote.downloads:locate",
+    "https": "pyshard.storage.remote.downloads:locate",
+}
 
 # What is left of a URL that has been through `pathlib.Path` or `os.path.normpath`.
 _FLATTENED_URL = re.compile(r"[a-z][a-z0-9]+:/(?!/)")
@@ -24,13 +30,13 @@ def is_url(source: Any) -> bool:
 
 
 def shown(source: PathLike) -> str:
-    """For messages."""
+    """Return a path or a URL as messages may show it, without its secrets."""
     text = os.fsdecode(source)
     return urls.without_secrets(text) if is_url(source) else text
 
 
 def as_path(path: Any, name: str, *, is_read: bool = False) -> Path:
-    """A path on this machine. Errors call it `name`."""
+    """Return an argument as a path on this machine. Errors call it `name`."""
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"{name} must be a path, got {type(path).__name__}.")
     text = os.fsdecode(path)
@@ -48,7 +54,7 @@ def as_path(path: Any, name: str, *, is_read: bool = False) -> Path:
 
 
 def locate(source: Any, name: str) -> Location:
-    """A path or a URL. A Location is returned as it is."""
+    """Return the Location of a path or a URL. Errors call the argument `name`."""
     if isinstance(source, Location):
         return source
     if is_url(source):
@@ -57,25 +63,18 @@ def locate(source: Any, name: str) -> Location:
 
 
 def _locate_url(url: str) -> Location:
-    fsspec = import_optional("fsspec", "A URL")
-    label = urls.without_secrets(url)
-    protocol = label.partition("://")[0]
-    is_chain = "::" in url.partition("://")[0] or url.count("://") > 1
-    with urls.remote_errors("use", label, url):
-        system, name = fsspec.core.url_to_fs(url)
-    if protocol in ("file", "local") and not is_chain:
-        return Location(LOCAL, Path(name))
-    if protocol not in ("http", "https") and urls.password(url) and "@" in name:
-        raise ArgumentError(
-            f"Cannot use {label}: {protocol} takes no credentials in a URL. Give them as its own "
-            "tools take them, in the environment or in their configuration files."
-        )
-    store: DownloadStore | ObjectStore
+    scheme = url.partition("://")[0]
+    if scheme in SCHEMES:
+        location: Location = pkgutil.resolve_name(SCHEMES[scheme])(url)
+        return location
+    is_chain = "::" in scheme or url.count("://") > 1
+    if scheme in ("file", "local") and not is_chain:
+        return Location(LOCAL, Path(urls.file_system(url)[1]))
     # A query may be a secret, and so must not become part of a file's name.
-    if protocol in ("http", "https") or is_chain or urls.query(url):
-        store = DownloadStore(url, system, name)
-    elif name:
-        store = ObjectStore(url, system, name)
-    else:
-        raise ArgumentError(f"{label} names no bucket or folder.")
+    if is_chain or urls.query(url):
+        return downloads.locate(url)
+    system, name = urls.file_system(url)
+    if not name:
+        raise ArgumentError(f"{urls.without_secrets(url)} names no bucket or folder.")
+    store = ObjectStore(url, system, name)
     return Location(store, store.root)

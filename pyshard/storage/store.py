@@ -1,4 +1,4 @@
-"""What a storage back end provides, and a place in one."""
+"""The interface of a storage back end, and `Location`, a path in one."""
 
 import io
 from abc import ABC, abstractmethod
@@ -6,12 +6,12 @@ from collections.abc import Hashable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import Any, BinaryIO, Literal, NamedTuple
+from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pyshard.errors import NotFoundError
+from pyshard.errors import ArgumentError, NotFoundError
 from pyshard.storage.output import Replacement, Staging
 
 
@@ -23,7 +23,7 @@ class Status(NamedTuple):
 
 
 class OpenFile(ABC):
-    """For one thread, and for a short time: a checkpoint may have thousands of files."""
+    """A file that one thread reads for a short time: a checkpoint may have thousands."""
 
     @abstractmethod
     def status(self) -> Status: ...
@@ -37,14 +37,14 @@ class OpenFile(ABC):
 
     @abstractmethod
     def stream(self) -> BinaryIO:
-        """Buffered, and valid for as long as the file is open."""
+        """Return a buffered stream, which is valid for as long as the file is open."""
 
     def prefetch(self, offsets: Iterable[int]) -> None:  # noqa: B027
-        """A hint that a few bytes will soon be read at each of these offsets."""
+        """Hint that a few bytes will soon be read at each of these offsets."""
 
 
 class Cursor(io.RawIOBase):
-    """A position of its own in a file that threads share."""
+    """A stream with a position of its own, over a file that threads share."""
 
     def __init__(self, file: OpenFile, size: int) -> None:
         self._file = file
@@ -70,22 +70,22 @@ class Cursor(io.RawIOBase):
 
 
 class Store(ABC):
-    """Every failure is a StorageError that names the file as `show` does."""
+    """A storage back end. Every failure is a StorageError that names the file as `show` does."""
 
     # Whether each read is a request over a network.
     is_remote = False
 
     @abstractmethod
     def show(self, path: PurePath) -> str:
-        """For messages, so with no secret in it."""
+        """Return a path as messages may show it, without any secret."""
 
     @abstractmethod
     def status(self, path: PurePath) -> Status:
-        """Raises NotFoundError if nothing is there."""
+        """Describe what is at a path, or raise NotFoundError."""
 
     @abstractmethod
     def files(self, folder: PurePath) -> list[str]:
-        """The names of all in it but its folders, in any order."""
+        """Return the names of all in a folder but its subfolders, in any order."""
 
     @abstractmethod
     def folders(self, folder: PurePath) -> list[str]: ...
@@ -93,32 +93,40 @@ class Store(ABC):
     @abstractmethod
     def open(self, path: PurePath) -> AbstractContextManager[OpenFile]: ...
 
-    @abstractmethod
-    def stage_file(self, destination: "Location", overwrite: bool) -> Staging: ...
+    def stage_file(self, destination: "Location", overwrite: bool) -> Staging:
+        """Prepare to write one file. A store that only reads leaves out this and the next three."""
+        self._refuse_writing(destination.path)
 
-    @abstractmethod
-    def stage_folder(self, destination: "Location", replacement: Replacement) -> Staging: ...
+    def stage_folder(self, destination: "Location", replacement: Replacement) -> Staging:
+        """Prepare to write a folder of files, which appear together."""
+        self._refuse_writing(destination.path)
 
-    @abstractmethod
     def remove(self, path: PurePath) -> None:
-        """A file, if it is there."""
+        """Remove a file, if it is there."""
+        self._refuse_writing(path)
 
-    @abstractmethod
-    def remove_if_empty(self, folder: PurePath) -> None: ...
+    def remove_if_empty(self, folder: PurePath) -> None:
+        self._refuse_writing(folder)
+
+    def _refuse_writing(self, path: PurePath) -> NoReturn:
+        raise ArgumentError(
+            f"Cannot write {self.show(path)}: such a URL is only read. Write to a local path, or "
+            "to a plain URL such as s3://bucket/run, with no chain and no query."
+        )
 
     def destinations(self, folder: PurePath) -> list[str]:
-        """The folders in it, and those that a killed job was about to make."""
+        """Return a folder's subfolders, and those that a killed job was about to make."""
         return self.folders(folder)
 
     def require_volume(self, path: PurePath) -> None:  # noqa: B027
         """Raise if a path that does not exist must not be taken for a place with no output yet."""
 
     def resolve(self, path: PurePath) -> PurePath:
-        """With links followed."""
+        """Return a path with its links followed."""
         return path
 
     def versions(self, path: PurePath) -> dict[str, Status | None]:
-        """Of the files in that folder, or beside that file, to tell later whether any changed."""
+        """Describe the files in a folder, or beside a file, to tell later whether any changed."""
         return {}
 
     def is_mid_commit(self, folder: PurePath) -> bool:
@@ -131,7 +139,7 @@ class Store(ABC):
 
 @dataclass(frozen=True, slots=True)
 class Location:
-    """A path in a store. As text it is fit for a message."""
+    """A path in a store. Its `str` is safe to show in a message."""
 
     store: Store
     path: PurePath

@@ -1,4 +1,4 @@
-"""The small files that people type and read."""
+"""Reads and writes small text files."""
 
 import json
 
@@ -12,7 +12,7 @@ class Undecodable(ValueError):
 
 
 def decode(data: bytes) -> str:
-    """UTF-8, or the UTF-16 of Excel and PowerShell. A byte order mark is dropped."""
+    """Decode UTF-8, or the UTF-16 of Excel and PowerShell, and drop a byte order mark."""
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
@@ -28,5 +28,5 @@ def write_bytes(staging: Staging, data: bytes) -> None:
 
 
 def write_text(staging: Staging, text: str) -> None:
-    """As UTF-8. A file name in the text that is not UTF-8 becomes an escape."""
+    """Write UTF-8. A file name in the text that is not UTF-8 becomes an escape."""
     write_bytes(staging, text.encode(errors="backslashreplace"))

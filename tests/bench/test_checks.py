@@ -7,11 +7,10 @@ import torch
 from pyshard import PartialFC, reshard
 from pyshard.bench import resharding
 from pyshard.bench.devices import NumpyHost, TorchDevice
-from pyshard.bench.errors import WrongResultError
-from pyshard.bench.head import Training
-from pyshard.bench.head_check import check_head
-from pyshard.bench.resharding import LAYOUTS, Resharding, Workspace
-from pyshard.bench.sizes import HeadSizes, ReshardSizes
+from pyshard.bench.head import Training, check_head
+from pyshard.bench.report import HeadSizes, ReshardSizes
+from pyshard.bench.resharding import LAYOUTS, Resharding, ShardBuffers
+from pyshard.errors import WrongResultError
 
 SIZES = ReshardSizes(classes=251, width=7, old_ranks=4, new_ranks=3)
 
@@ -23,7 +22,7 @@ def test_one_wrong_value_is_found_in_every_layout(monkeypatch, device, layout):
         reshard(*args, **options)[-1][-1, -1] *= 1.01
 
     monkeypatch.setattr(resharding, "_CHUNK", 100)
-    job = Resharding(Workspace(SIZES, device), LAYOUTS[layout])
+    job = Resharding(ShardBuffers(SIZES, device), LAYOUTS[layout])
     assert "pyshard" in job.checked_contenders()
     monkeypatch.setattr(resharding, "reshard", spoil_the_last_value)
     with pytest.raises(WrongResultError, match="pyshard gave wrong values for class 250"):
@@ -46,7 +45,7 @@ def test_shards_in_the_wrong_order_end_the_command_with_no_times(bench, monkeypa
     [(torch, "cat", "torch.cat gave wrong"), (np, "copyto", "bare copy differs")],
 )
 def test_doing_nothing_does_not_pass_on_an_earlier_result(monkeypatch, library, function, message):
-    job = Resharding(Workspace(SIZES, TorchDevice("cpu")), LAYOUTS["rows"])
+    job = Resharding(ShardBuffers(SIZES, TorchDevice("cpu")), LAYOUTS["rows"])
     monkeypatch.setattr(library, function, lambda *_, **__: None)
     with pytest.raises(WrongResultError, match=message):
         job.checked_contenders()
@@ -55,7 +54,7 @@ def test_doing_nothing_does_not_pass_on_an_earlier_result(monkeypatch, library, 
 def test_a_copy_on_several_threads_copies_everything(monkeypatch):
     monkeypatch.setattr(resharding, "_BYTES_PER_THREAD", 1)
     monkeypatch.setattr(resharding._C, "thread_limit", lambda: 3)
-    workspace = Workspace(SIZES, NumpyHost())
+    workspace = ShardBuffers(SIZES, NumpyHost())
     Resharding(workspace, LAYOUTS["rows"]).checked_contenders()
     np.testing.assert_array_equal(workspace.target, workspace.source)
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from pyshard.bench import run
+from pyshard.bench.report import HeadSizes
 from pyshard.bench.resharding import LAYOUTS
-from pyshard.bench.sizes import HeadSizes
 from pyshard.errors import ArgumentError
 
 HEADS = ["pyshard", "pyshard, frozen", "textbook", "three bare products"]

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from benchmarks.memory import peak_bytes
-from pyshard.bench import free_memory, needed_memory, run
+from pyshard.bench import memory, run
 from pyshard.bench.devices import NumpyHost, TorchDevice
-from pyshard.bench.free_memory import Free, free_in_cgroups
-from pyshard.bench.sizes import HeadSizes, ReshardSizes
+from pyshard.bench.memory import FreeMemory, free_in_cgroups
+from pyshard.bench.report import HeadSizes, ReshardSizes
 from pyshard.errors import UnavailableError
 
 
@@ -44,7 +44,7 @@ def test_without_cgroups_there_is_no_limit(tmp_path):
 
 
 def test_a_limit_refuses_the_run_before_it_allocates(bench, monkeypatch):
-    monkeypatch.setattr(free_memory, "free_in_cgroups", lambda _: [10**12, 10**7])
+    monkeypatch.setattr(memory, "free_in_cgroups", lambda _: [10**12, 10**7])
     monkeypatch.setattr(run, "Workspace", lambda *_: pytest.fail("It allocated."))
     status, out, errors = bench()
     assert (status, out) == (1, "")
@@ -54,12 +54,12 @@ def test_a_limit_refuses_the_run_before_it_allocates(bench, monkeypatch):
 def test_a_limit_on_the_address_space_counts(monkeypatch):
     limit = psutil.Process().memory_info().vms + 10**8
     monkeypatch.setattr(resource, "getrlimit", lambda _: (limit, limit))
-    assert "ulimit -v" in free_memory.free_memory(NumpyHost()).where
+    assert "ulimit -v" in memory.free_memory(NumpyHost()).where
 
 
 def test_a_gpu_is_asked_for_its_own_memory(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", {"cuda:1": (5, 80)}.get)
-    assert free_memory.free_memory(TorchDevice("cuda:1")) == Free(5, "on cuda:1")
+    assert memory.free_memory(TorchDevice("cuda:1")) == FreeMemory(5, "on cuda:1")
 
 
 def sizes(classes, width=512, batch=128, sample_rate=0.1):
@@ -70,16 +70,16 @@ def sizes(classes, width=512, batch=128, sample_rate=0.1):
 
 
 def test_the_remedies_that_a_refusal_names_work():
-    free = Free(8 * 10**9, "here")
+    free = FreeMemory(8 * 10**9, "here")
     resharding, head = sizes(1_000_000)
     with pytest.raises(UnavailableError, match="pass --no-head") as refusal:
-        needed_memory.require_room(free, resharding, head)
-    needed_memory.require_room(free, resharding, None)
+        memory.require_room(free, resharding, head)
+    memory.require_room(free, resharding, None)
 
     most = int(re.search(r"--classes to (\d+)", str(refusal.value))[1])
-    needed_memory.require_room(free, *sizes(most))
+    memory.require_room(free, *sizes(most))
     with pytest.raises(UnavailableError):
-        needed_memory.require_room(free, *sizes(most * 5 // 4))
+        memory.require_room(free, *sizes(most * 5 // 4))
 
 
 @pytest.mark.parametrize("has_head", [False, True])
@@ -87,9 +87,9 @@ def test_the_estimate_covers_the_real_peak_without_doubling_it(has_head):
     resharding, head = sizes(50_000)
     command = [sys.executable, "-m", "pyshard", "bench", "--classes=50000", "--rounds=1"]
     if has_head:
-        estimate = needed_memory.for_head(head)
+        estimate = memory.needed_for_head(head)
     else:
-        estimate = needed_memory.for_resharding(resharding)
+        estimate = memory.needed_for_resharding(resharding)
         command.append("--no-head")
     imports = peak_bytes([sys.executable, "-c", "import torch, pyshard.cli, pyshard.bench.run"])
     assert estimate / 2 < peak_bytes(command) - imports < estimate

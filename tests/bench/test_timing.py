@@ -6,7 +6,7 @@ import torch
 from pyshard import private_api
 from pyshard.bench import timing
 from pyshard.bench.head import Training
-from pyshard.bench.sizes import HeadSizes
+from pyshard.bench.report import HeadSizes
 
 
 class QueueingDevice:

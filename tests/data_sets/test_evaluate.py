@@ -17,8 +17,8 @@ from torch import nn
 from pyshard import PartialFC, save_training_state
 from pyshard.data import score_pairs
 from pyshard.models import ImageInput, export, quantization
-from pyshard.models.exporting.traced import Traced
-from pyshard.models.extras import require
+from pyshard.models.exporting.traced import TracedModel
+from pyshard.models.libraries import require
 from tests.checkpoint.full_runs import randomised, small_iresnet
 from tests.data_sets.records import png, write_records
 from tests.models.test_recognised import ir_state, prefixed
@@ -71,7 +71,7 @@ def model(tmp_path):
 
 @pytest.fixture(autouse=True)
 def quicker_route(monkeypatch):
-    monkeypatch.setattr(Traced, "onnx_by_dynamo", Traced.onnx_by_torchscript)
+    monkeypatch.setattr(TracedModel, "onnx_by_dynamo", TracedModel.onnx_by_torchscript)
 
 
 def assert_refused(outcome, *words):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from pyshard import PyshardError
 from pyshard.models import (
     ModuleConfig,
-    config_syntax,
+    config,
     create_module,
     dump_config,
     get_class,
@@ -113,7 +113,7 @@ def test_an_error_names_the_file_and_the_problem(load, suffix, text, message):
 
 
 def test_too_many_values_are_refused_before_any_is_built(load, monkeypatch):
-    monkeypatch.setattr(config_syntax, "MAX_VALUES", 6)  # With the mapping, its key and the list.
+    monkeypatch.setattr(config, "MAX_VALUES", 6)  # With the mapping, its key and the list.
     assert load("a: [1, [], x]") == {"a": [1, [], "x"]}
     monkeypatch.delattr(yaml, "load")
     with pytest.raises(PyshardError, match="line 1: it is beyond the limit of 6 values"):

@@ -15,8 +15,8 @@ from torch import nn
 import pyshard
 from pyshard import PyshardError, PyshardWarning
 from pyshard.models import ImageInput, export, quantize, restore_quantized
-from pyshard.models.exporting.traced import Traced
-from pyshard.models.extras import require
+from pyshard.models.exporting.traced import TracedModel
+from pyshard.models.libraries import require
 from tests.models import nets
 from tests.models.nets import Tiny, assert_same_state, outputs
 
@@ -109,7 +109,9 @@ def test_a_restored_legacy_model_exports_in_int8(tmp_path, name, source):
 
 @FORMATS
 def test_a_model_that_takes_no_images_is_exported_with_no_record(tmp_path, name, monkeypatch):
-    monkeypatch.setattr(Traced, "onnx_by_dynamo", Traced.onnx_by_torchscript)  # It is quicker.
+    monkeypatch.setattr(
+        TracedModel, "onnx_by_dynamo", TracedModel.onnx_by_torchscript
+    )  # It is quicker.
     model, rows, mean = nn.Linear(4, 2), torch.randn(3, 4), torch.arange(4.0)
     assert export(model, tmp_path / name, rows, mean=mean).input is None
     torch.testing.assert_close(run(tmp_path / name, rows + mean), outputs(model, rows))
@@ -149,7 +151,7 @@ def test_a_converter_that_fails_is_passed_over(tmp_path, monkeypatch):
     def fail(_):
         raise NotImplementedError("no such operator")
 
-    monkeypatch.setattr(Traced, "onnx_by_dynamo", fail)
+    monkeypatch.setattr(TracedModel, "onnx_by_dynamo", fail)
     with pytest.warns(PyshardWarning, match="torchscript route.*no such operator"):
         export(model := Tiny(), tmp_path / "net.onnx", IMAGES)
     torch.testing.assert_close(run(tmp_path / "net.onnx", IMAGES), outputs(model))
@@ -201,7 +203,9 @@ def compiled(monkeypatch):
 
     watch(openvino.CompiledModel)
     watch(runtime.InferenceSession)
-    monkeypatch.setattr(Traced, "onnx_by_dynamo", Traced.onnx_by_torchscript)  # It is quicker.
+    monkeypatch.setattr(
+        TracedModel, "onnx_by_dynamo", TracedModel.onnx_by_torchscript
+    )  # It is quicker.
     gc.disable()
     yield references
     gc.enable()

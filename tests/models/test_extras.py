@@ -8,7 +8,7 @@ from importlib import metadata
 import pytest
 
 from pyshard import models
-from pyshard.models import extras
+from pyshard.models import libraries
 from tests.models import nets
 
 SWITCHES = ("OPENVINO_TELEMETRY_OPTOUT", "NNCF_CI", "NNCF_DEV", "ORT_DISABLE_TELEMETRY")
@@ -123,5 +123,5 @@ def test_a_telemetry_package_that_ignores_the_switch_is_not_imported(installed, 
     installed("openvino_telemetry", "2025.2.0")
     monkeypatch.setitem(sys.modules, "openvino_telemetry", "so that it is put back")
     del sys.modules["openvino_telemetry"]
-    extras.require("onnx", "This test")
+    libraries.require("onnx", "This test")
     assert sys.modules["openvino_telemetry"] is None

@@ -12,8 +12,8 @@ from torch import nn
 
 from pyshard import PartialFC, PyshardError, load_training_state, save_training_state
 from pyshard.models import ImageInput, export, quantize
-from pyshard.models.exporting.traced import Traced
-from pyshard.models.extras import require
+from pyshard.models.exporting.traced import TracedModel
+from pyshard.models.libraries import require
 from tests.models.test_export import carried, run
 
 SIZE = 3, 112, 112
@@ -126,7 +126,7 @@ def error(found, model, input):
 
 @pytest.fixture
 def quicker_route(monkeypatch):
-    monkeypatch.setattr(Traced, "onnx_by_dynamo", Traced.onnx_by_torchscript)
+    monkeypatch.setattr(TracedModel, "onnx_by_dynamo", TracedModel.onnx_by_torchscript)
 
 
 @pytest.mark.parametrize(

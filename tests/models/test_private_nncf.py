@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 from pyshard import private_api
 from pyshard.models import quantize
-from pyshard.models.extras import require
+from pyshard.models.libraries import require
 from tests.models.nets import Tiny
 
 

@@ -18,14 +18,14 @@ from pyshard.models import (
     is_in_nncf_tracing,
     is_nncf_enabled,
     load_checkpoint,
-    nncf2,
     nncf_trace,
     no_nncf_trace,
     quantize,
     restore_quantized,
     save_modules,
 )
-from pyshard.models.extras import require
+from pyshard.models.libraries import require
+from pyshard.models.quantization import nncf2
 from tests.models import nets
 from tests.models.nets import Branchy, Tiny, assert_reproduces, assert_same_state, outputs
 

@@ -13,8 +13,8 @@ import pytest
 
 import pyshard
 from pyshard import PyshardError
+from pyshard.storage.in_place import SequentialFile
 from pyshard.storage.paths import locate, shown
-from pyshard.storage.sequential import SequentialFile
 from pyshard.storage.text import Undecodable, decode, write_text
 
 DATA = bytes(range(100))

@@ -1,1 +1,1 @@
-"""Scoring a model on verification pairs, for `pyshard evaluate` and `pyshard export`."""
+"""Scores a model on verification pairs, for `pyshard evaluate` and `pyshard export`."""

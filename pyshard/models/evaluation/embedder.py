@@ -1,4 +1,4 @@
-"""From encoded images to embeddings, whatever runs the model."""
+"""Turns encoded images into embeddings and scores, whatever runs the model."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class Embedder:
     is_batch_fixed: bool = False
 
     def score(self, pairs: Pairs, progress: Progress | None = None) -> Scores:
-        """As insightface does, each image's embedding is added to its mirror image's."""
+        """Score the pairs, with each embedding added to its mirror image's as insightface does."""
         count, embeddings = len(pairs.images), []
         for start in range(0, count, self.batch_size):
             stop = min(start + self.batch_size, count)

@@ -1,4 +1,4 @@
-"""An ONNX or OpenVINO file as an embedder. Neither needs torch."""
+"""Makes an Embedder of an ONNX or OpenVINO file, without torch."""
 
 import json
 from functools import partial
@@ -7,9 +7,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from pyshard.errors import ModelError, storage_errors
+from pyshard.errors import ModelError, model_errors, storage_errors
 from pyshard.models import inputs
-from pyshard.models.blame import blaming
 from pyshard.models.evaluation.embedder import Embedder
 from pyshard.models.inputs import RAW_PIXELS, USUAL_SIDES, Fields, ImageInput
 from pyshard.models.runtimes import LOADERS, Graph
@@ -39,7 +38,7 @@ def _arithmetic_on_input(graph: Graph) -> str | None:
 
 
 def _recorded(metadata: dict[str, str], path: Path) -> Fields:
-    with blaming(f"{path} has a damaged record of its input"):
+    with model_errors(f"{path} has a damaged record of its input"):
         if "input" in metadata:
             record = json.loads(metadata["input"])
             assumed = record.pop("assumed")
@@ -77,14 +76,14 @@ def _input_of(graph: Graph, path: Path, options: Fields) -> ImageInput:
 
 
 def _run(graph: Graph, problem: str, batch: NDArray[Any]) -> NDArray[Any]:
-    with blaming(problem):
+    with model_errors(problem):
         return graph.run(batch)[0]
 
 
 def embedder(path: Path, batch_size: int, options: Fields) -> Embedder:
     with storage_errors("read", path):
         path.stat()
-    with blaming(f"{path} cannot be loaded"):
+    with model_errors(f"{path} cannot be loaded"):
         graph = LOADERS[path.suffix.lower()](path)
     input = _input_of(graph, path, options)
     return Embedder(

@@ -15,7 +15,7 @@ _SUFFIXES = (".png", ".svg", ".pdf")
 
 
 class RocPlot:
-    """Making one checks that it can be written."""
+    """A plot file, whose destination is checked before any model is scored."""
 
     def __init__(self, path: PathLike, *, overwrite: bool) -> None:
         location = locate(path, "--plot")

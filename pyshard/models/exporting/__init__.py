@@ -1,1 +1,1 @@
-"""A backbone as OpenVINO IR or ONNX: converted, checked against torch, then put in place."""
+"""Exports a backbone as OpenVINO IR or ONNX, and checks it against torch before committing."""

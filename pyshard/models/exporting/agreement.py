@@ -1,4 +1,4 @@
-"""How closely an exported file follows torch."""
+"""Measures how closely an exported file follows torch."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,7 +14,7 @@ TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2, "int8": 0.3}
 
 
 class Agreement(NamedTuple):
-    """The worst of any sample. A cosine alone would miss a wrong length."""
+    """The worst cosine and relative error of any sample. A cosine would miss a wrong length."""
 
     cosine: float
     error: float

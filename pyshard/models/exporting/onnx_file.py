@@ -1,4 +1,4 @@
-"""ONNX, in standard operators only."""
+"""Writes ONNX files, in standard operators only."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -8,23 +8,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyshard.models.exporting.preprocessing import Preprocessing
-from pyshard.models.exporting.target import Metadata, Target
-from pyshard.models.exporting.traced import INPUT_NAME, Traced
-from pyshard.models.extras import require
+from pyshard.models.exporting.traced import INPUT_NAME, ExportFormat, Metadata, TracedModel
+from pyshard.models.libraries import require
 
 
-class OnnxFile(Target):
+class OnnxFile(ExportFormat):
     name = "onnx"
 
     def __init__(self) -> None:
         self._onnx = require("onnx", "Export to ONNX")
         require("onnxruntime", "Checking an ONNX export")
 
-    def routes(self, traced: Traced) -> dict[str, Callable[[], Any]]:
+    def routes(self, traced: TracedModel) -> dict[str, Callable[[], Any]]:
         newer = {"dynamo": traced.onnx_by_dynamo} if traced.suits_dynamo else {}
         return {**newer, "torchscript": traced.onnx_by_torchscript}
 
-    def save(self, model: Any, traced: Traced, path: Path, fp16: bool, metadata: Metadata) -> None:
+    def save(
+        self, model: Any, traced: TracedModel, path: Path, fp16: bool, metadata: Metadata
+    ) -> None:
         self._store_quantized_weights(model.graph)
         if fp16:
             self._store_half_weights(model.graph)
@@ -68,7 +69,7 @@ class OnnxFile(Target):
             graph.node.insert(0, node)
 
     def _store_half_weights(self, graph: Any) -> None:
-        """Only the storage is fp16, as in OpenVINO's files. Runtimes fold the casts away."""
+        """Store weights as fp16, as OpenVINO's files do. Runtimes fold the casts away."""
         onnx = self._onnx
         for weight in graph.initializer:
             # Vectors are few, and hold the variances, which fp16 can round to zero.
@@ -82,7 +83,7 @@ class OnnxFile(Target):
                 graph.node.insert(0, cast)
 
     def _store_quantized_weights(self, graph: Any) -> None:
-        """torch writes float weights, each with a node that rounds it when the model is loaded."""
+        """Store weights as integers. torch writes floats, and a node that rounds each."""
         helper = self._onnx.numpy_helper
         constants = {weight.name: weight for weight in graph.initializer}
         for node in graph.node:
@@ -107,7 +108,7 @@ class OnnxFile(Target):
 
 
 def _rounded(axis: int, values: NDArray[Any], scale: NDArray[Any], zero: NDArray[Any]) -> Any:
-    """What QuantizeLinear computes."""
+    """Compute what QuantizeLinear does."""
     shape = [-1 if index == axis % values.ndim else 1 for index in range(values.ndim)]
     levels = np.rint(values / scale.reshape(shape)) + zero.reshape(shape)
     limits = np.iinfo(zero.dtype)

@@ -1,23 +1,22 @@
-"""OpenVINO's IR: an .xml graph, and its weights in a .bin."""
+"""Writes OpenVINO's IR: an .xml graph, and its weights in a .bin."""
 
 import io
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from pyshard.models.exporting.target import Metadata, Target
-from pyshard.models.exporting.traced import INPUT_NAME, Traced
-from pyshard.models.extras import require
+from pyshard.models.exporting.traced import INPUT_NAME, ExportFormat, Metadata, TracedModel
+from pyshard.models.libraries import require
 
 
-class OpenVinoIr(Target):
+class OpenVinoIr(ExportFormat):
     name = "openvino"
     sidecar_suffixes = (".bin",)
 
     def __init__(self) -> None:
         self._openvino = require("openvino", "Export to OpenVINO")
 
-    def routes(self, traced: Traced) -> dict[str, Callable[[], Any]]:
+    def routes(self, traced: TracedModel) -> dict[str, Callable[[], Any]]:
         def convert(source: Any, **options: Any) -> Any:
             shape = self._openvino.PartialShape([-1, *traced.example.shape[1:]])
             model = self._openvino.convert_model(source, input=[shape], **options)
@@ -37,7 +36,9 @@ class OpenVinoIr(Target):
             routes["onnx-dynamo"] = through(traced.onnx_by_dynamo)
         return routes
 
-    def save(self, model: Any, traced: Traced, path: Path, fp16: bool, metadata: Metadata) -> None:
+    def save(
+        self, model: Any, traced: TracedModel, path: Path, fp16: bool, metadata: Metadata
+    ) -> None:
         if steps := traced.preprocessing:
             processor = self._openvino.preprocess.PrePostProcessor(model)
             layout = "N...C" if steps.mean.shape[-1] > 1 else "NC..."

@@ -1,4 +1,4 @@
-"""Check the arguments, convert by the first route that agrees with torch, and commit."""
+"""Checks an export's arguments, converts by the first route that agrees with torch, and commits."""
 
 import json
 import math
@@ -22,6 +22,7 @@ from pyshard.errors import (
     ModelError,
     StorageError,
     listed,
+    root_cause,
     storage_errors,
     warn,
 )
@@ -30,22 +31,21 @@ from pyshard.models.exporting import agreement, preprocessing
 from pyshard.models.exporting.onnx_file import OnnxFile
 from pyshard.models.exporting.openvino_ir import OpenVinoIr
 from pyshard.models.exporting.preprocessing import Preprocessing
-from pyshard.models.exporting.target import Target
-from pyshard.models.exporting.tracebacks import dropping_variables
-from pyshard.models.exporting.traced import Traced
+from pyshard.models.exporting.traced import ExportFormat, TracedModel
 from pyshard.models.inputs import Fields, ImageInput
+from pyshard.models.runtimes import clearing_tracebacks
 from pyshard.storage.local.files import LocalDraft
 from pyshard.storage.local.staging import FileStaging
 from pyshard.storage.paths import PathLike, as_path, locate
 
-_TARGETS: dict[str, type[Target]] = {".xml": OpenVinoIr, ".onnx": OnnxFile}
+_TARGETS: dict[str, type[ExportFormat]] = {".xml": OpenVinoIr, ".onnx": OnnxFile}
 _QUANTIZERS = ("FakeQuantize", "QuantizeLinear", "DequantizeLinear")
 _FILE_PATH = re.compile(r"""[^\s'"(]*/[^\s'")]*""")
 
 
 @dataclass(frozen=True)
 class ExportReport:
-    """`cosine` and `error` are the worst of any sample. `error` is relative to torch's length."""
+    """What `export` wrote. `cosine` and the relative `error` are the worst of any sample."""
 
     files: tuple[Path, ...]
     size: int
@@ -60,7 +60,7 @@ class ExportReport:
     input: ImageInput | None
 
 
-class Source(NamedTuple):
+class ExportSource(NamedTuple):
     """A model to export, with a batch that it takes and what is known of its input."""
 
     model: nn.Module
@@ -86,7 +86,7 @@ def _example(value: Any) -> torch.Tensor:
 
 
 class Export:
-    """Making one checks all but the model, which a command is slow to build."""
+    """One export. All arguments are checked before the model is built, which is slow."""
 
     def __init__(
         self,
@@ -123,7 +123,7 @@ class Export:
         } | {"consumer": consumer}
 
     def run(
-        self, build: Callable[[], Source], validate: Callable[[Path], Any] | None
+        self, build: Callable[[], ExportSource], validate: Callable[[Path], Any] | None
     ) -> ExportReport:
         with events.job(
             "export",
@@ -144,7 +144,7 @@ class Export:
                 self._require_room_beside(staging.target)
                 main = draft.folder / staging.name
                 report = self._convert(build(), main, job)
-                with dropping_variables():  # It is likely to compile the draft too.
+                with clearing_tracebacks():  # It is likely to compile the draft too.
                     verdict = validate(main) if validate else None
                 if verdict is not None and not verdict:
                     raise ModelError(
@@ -174,14 +174,18 @@ class Export:
         for suffix in self._target.sidecar_suffixes:
             self._staging(main.with_suffix(suffix)).check()
 
-    def _trace(self, source: Source, steps: Preprocessing | None, job: events.Job) -> Traced:
+    def _trace(
+        self, source: ExportSource, steps: Preprocessing | None, job: events.Job
+    ) -> TracedModel:
         model = modules.unwrapped(source.model)
         modules.require_no_head(model, "Export the backbone alone.")
         if self._fp16 and modules.is_quantized(model):
             raise ArgumentError(
                 "fp16 is for float models, and this one is quantized to int8. Leave fp16 out."
             )
-        traced = Traced(model, _example(source.example), steps, has_one_output=bool(self._consumer))
+        traced = TracedModel(
+            model, _example(source.example), steps, has_one_output=bool(self._consumer)
+        )
         shapes = {"input": [None, *traced.probes[0].input.shape[1:]]}
         for name, array in zip(traced.output_names, traced.probes[0].outputs, strict=True):
             shapes[name] = [None, *array.shape[1:]]
@@ -195,7 +199,7 @@ class Export:
         )
         return traced
 
-    def _convert(self, source: Source, draft: Path, job: events.Job) -> ExportReport:
+    def _convert(self, source: ExportSource, draft: Path, job: events.Job) -> ExportReport:
         steps, input = preprocessing.plan(source.input, bool(self.normalisation), self._consumer)
         traced = self._trace(source, steps, job)
         metadata: dict[str, Any] = {"versions": events.versions()}
@@ -223,12 +227,12 @@ class Export:
                 with storage_errors("write", self._path):
                     self._target.save(converted, traced, draft, self._fp16, texts)
                 saved = time.perf_counter()
-                with dropping_variables():
+                with clearing_tracebacks():
                     found, operators = self._check(draft, traced, tolerance)
             except (StorageError, MemoryError):
                 raise
             except Exception as error:  # Converters raise anything.
-                fallbacks[route] = modules.summary(error)
+                fallbacks[route] = root_cause(error)
                 reason = _FILE_PATH.sub("<path>", fallbacks[route])
                 duration = round(time.perf_counter() - start, 4)
                 job.emit("fallback", route=route, reason=reason, duration=duration)
@@ -254,9 +258,9 @@ class Export:
         raise ModelError(f"{self._path} was not written: every route failed. {_reasons(fallbacks)}")
 
     def _check(
-        self, draft: Path, traced: Traced, tolerance: float
+        self, draft: Path, traced: TracedModel, tolerance: float
     ) -> tuple[agreement.Agreement, Counter[str]]:
-        """The compiled model lives only as long as this call."""
+        """Run the draft against torch. The compiled model lives only as long as this call."""
         graph = runtimes.LOADERS[draft.suffix](draft)
         operators = Counter(operator for operator, _, _ in graph.nodes)
         # A model that lost its quantizers would agree all the better.
@@ -320,4 +324,4 @@ def export(
         raise ArgumentError(f"example_input has images of shape {shape}, but input {input.shape}.")
     recorded = asdict(input) if input else {"size": shape}
     known = inputs.decide("The model", job.normalisation, recorded=recorded, declared={}, doubts={})
-    return job.run(lambda: Source(model, example_input, known), validate)
+    return job.run(lambda: ExportSource(model, example_input, known), validate)

@@ -1,7 +1,10 @@
-"""The torch side of an export: what the converters trace, and what their results must compute."""
+"""The model that an export traces, and the interface of the formats that convert it."""
 
 import copy
 import io
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,15 +12,17 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from pyshard.errors import ModelError
+from pyshard.errors import ModelError, model_errors
 from pyshard.models import modules
-from pyshard.models.blame import blaming
 from pyshard.models.exporting.preprocessing import Preprocessing
-from pyshard.models.extras import require
+from pyshard.models.libraries import require
 
 INPUT_NAME = "input"
 # The oldest in which all of NNCF's per-channel quantizers and common layers can be written.
 _SCRIPT_OPSET = 17
+
+# JSON, by its key.
+Metadata = dict[str, str]
 
 
 class Probe(NamedTuple):
@@ -37,7 +42,7 @@ class _Wrapper(nn.Module):
         return output[0] if self.has_one_output and isinstance(output, list | tuple) else output
 
 
-class Traced:
+class TracedModel:
     """A private float32 copy of the model, on the CPU and in eval mode.
 
     `preprocessing` is not traced, since a converter may rename or drop its steps. Each target
@@ -51,7 +56,7 @@ class Traced:
         preprocessing: Preprocessing | None,
         has_one_output: bool,
     ) -> None:
-        with blaming(f"{type(model).__name__} cannot be copied to the CPU in eval mode"):
+        with model_errors(f"{type(model).__name__} cannot be copied to the CPU in eval mode"):
             model = copy.deepcopy(model)
             self.module = _Wrapper(model, has_one_output).cpu().float().eval()
         self.preprocessing = preprocessing
@@ -63,7 +68,7 @@ class Traced:
         batch = example if len(example) > 1 else torch.cat([example, example.flip(-1)])
         self.probes = []
         for x in (batch, batch[:1], torch.cat([batch, batch[:1]])):
-            outputs = _arrays(modules.run(model, (x.clone(),)))
+            outputs = _arrays(modules.run_forward(model, (x.clone(),)))
             fed = preprocessing.invert(x.numpy()) if preprocessing else x.numpy()
             self.probes.append(Probe(fed, outputs[:1] if has_one_output else outputs))
         self.example = batch
@@ -115,8 +120,26 @@ def _arrays(output: Any) -> list[NDArray[Any]]:
             f"To be exported, forward must return a tensor or a tuple of tensors, not this "
             f"{type(output).__name__}. Wrap the model in a module that returns those."
         )
-    with blaming("The model's output cannot be exported"):
+    with model_errors("The model's output cannot be exported"):
         arrays = [each.detach().numpy() for each in outputs]
     if not all(np.isfinite(array).all() for array in arrays):
         raise ModelError("The model gives NaN or infinity in torch. Check its weights and input.")
     return arrays
+
+
+class ExportFormat(ABC):
+    """A file format to export to. Its constructor imports the libraries that it needs."""
+
+    name: str
+    # Of the files beside the main one.
+    sidecar_suffixes: tuple[str, ...] = ()
+
+    @abstractmethod
+    def routes(self, traced: TracedModel) -> dict[str, Callable[[], Any]]:
+        """Return the ways to convert the model, by name, the best first."""
+
+    @abstractmethod
+    def save(
+        self, model: Any, traced: TracedModel, path: Path, fp16: bool, metadata: Metadata
+    ) -> None:
+        """Write a route's result, with `traced.preprocessing` before it."""

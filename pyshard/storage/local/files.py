@@ -28,7 +28,7 @@ def as_status(result: os.stat_result) -> Status:
 
 
 def sync(path: Path) -> int:
-    """Wait until a file is on the disk. Returns its size."""
+    """Wait until a file is on the disk, and return its size."""
     with storage_errors("write", path):
         fd = os.open(path, os.O_RDONLY)
         try:
@@ -39,7 +39,7 @@ def sync(path: Path) -> int:
 
 
 def sync_folder(folder: Path) -> None:
-    """Likewise for its list of names, on a file system that has such a call."""
+    """Wait until a folder's names are on the disk, if the file system has such a call."""
     try:
         sync(folder)
     except OSError as error:
@@ -56,7 +56,7 @@ def writing_durably(path: Path) -> Iterator[BinaryIO]:
 
 
 def size_of(path: Path) -> int | None:
-    """None if it is not there. It is opened, which makes NFS ask the server."""
+    """Return a file's size, or None. The file is opened, which makes NFS ask the server."""
     try:
         with path.open("rb", buffering=0) as file:
             return os.fstat(file.fileno()).st_size
@@ -95,7 +95,7 @@ class _LocalNewFile(NewFile):
 
 
 class LocalDraft(Draft):
-    """Errors speak of `destination`, which the user knows, and not of `folder`."""
+    """A draft in a local folder. Errors name `destination`, which is what the user knows."""
 
     def __init__(self, folder: Path, destination: Location) -> None:
         self.folder = folder

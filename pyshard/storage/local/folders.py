@@ -1,4 +1,4 @@
-"""Carrying a user's own files over to a folder's replacement, read-only ones included."""
+"""Carries a user's own files over to a folder's replacement, read-only ones included."""
 
 import os
 import shutil
@@ -31,7 +31,7 @@ def _unlocked(folder: Path) -> Iterator[None]:
 
 
 def find_immovable(path: Path) -> Path | None:
-    """A folder at or below `path` that is closed to us, and is not ours to open."""
+    """Return a folder at or below `path` that this user can neither enter nor unlock."""
     if not _is_folder(path):
         return None
     if not os.access(path, _FULL_ACCESS) and path.stat().st_uid != os.geteuid():
@@ -44,7 +44,7 @@ def find_immovable(path: Path) -> Path | None:
 
 
 def link(source: Path, target: Path) -> None:
-    """So that it is in place at the moment of the commit. If not, it is salvaged just after."""
+    """Hard-link a tree into the new folder. What cannot be linked is salvaged after the commit."""
     with suppress(OSError):
         if not _is_folder(source):
             os.link(source, target, follow_symlinks=False)
@@ -64,13 +64,13 @@ def salvage(retired: Path, destination: Path, obsolete: Collection[str] = ()) ->
         for entry in retired.iterdir():
             if entry.name in obsolete:
                 continue
-            twin = destination / entry.name
-            if not os.path.lexists(twin):
-                _move(entry, twin)
-            elif _is_folder(entry) and twin.is_dir():
-                salvage(entry, twin)
-            elif not os.path.samestat(entry.lstat(), twin.lstat()):
-                _move(entry, twin.with_name(f"{twin.name}.{entry.lstat().st_ino}"))
+            target = destination / entry.name
+            if not os.path.lexists(target):
+                _move(entry, target)
+            elif _is_folder(entry) and target.is_dir():
+                salvage(entry, target)
+            elif not os.path.samestat(entry.lstat(), target.lstat()):
+                _move(entry, target.with_name(f"{target.name}.{entry.lstat().st_ino}"))
 
 
 def _move(source: Path, target: Path) -> None:
@@ -86,7 +86,7 @@ def _move(source: Path, target: Path) -> None:
 
 
 def remove(folder: Path) -> None:
-    """With all that is in it."""
+    """Remove a folder with all that is in it."""
     _unlock(folder)
     for parent, children, _ in os.walk(folder):
         for child in children:

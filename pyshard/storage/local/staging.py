@@ -4,17 +4,17 @@ import ctypes
 import os
 import shutil
 from abc import abstractmethod
-from collections.abc import Mapping
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePath
 
 from pyshard.errors import ExistsError, StorageError, storage_errors
-from pyshard.storage.in_place import without_leftovers
+from pyshard.storage.in_place import Append, InPlaceStaging, InPlaceWriter, without_leftovers
 from pyshard.storage.local import folders
-from pyshard.storage.local.files import LocalDraft, size_of, sync_folder
-from pyshard.storage.local.workspace import WORKSPACE, Workspace, workspaces_beside
+from pyshard.storage.local.files import LocalDraft, size_of, sync_folder, writing_durably
+from pyshard.storage.local.workspace import UNSUPPORTED, WORKSPACE, Workspace, workspaces_beside
 from pyshard.storage.output import Draft, Replacement, Staging
-from pyshard.storage.store import Location
+from pyshard.storage.store import Location, Status, Store
 
 _AT_CWD = -100
 _RENAME_EXCHANGE = 2
@@ -25,7 +25,7 @@ class RenameRefused(StorageError):
 
 
 def _exchange(first: Path, second: Path) -> bool:
-    """Swap two names at once. False where that cannot be done, as on NFS."""
+    """Swap two names atomically. Return False where that cannot be done, as on NFS."""
     renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
     if renameat2 is None:
         return False
@@ -54,7 +54,7 @@ class _LocalStaging(Staging):
 
     @abstractmethod
     def _survey(self) -> list[str]:
-        """The names that the output will replace. Refuses a destination that it may not."""
+        """Return the names that the output will replace, or refuse the destination."""
 
     @abstractmethod
     def _choose_place(self) -> Path: ...
@@ -63,7 +63,7 @@ class _LocalStaging(Staging):
     def _move_into_place(self, names: list[str]) -> None: ...
 
     def _require_renames(self) -> None:
-        """Before anything is written."""
+        """Raise, before anything is written, if the commit's renames would fail."""
 
     def check(self) -> None:
         with storage_errors("write", self.destination):
@@ -124,7 +124,7 @@ class _LocalStaging(Staging):
 
 
 class FileStaging(_LocalStaging):
-    """For one file. Any others in the draft are put beside it, before it."""
+    """Stages one file. Any other files in the draft are put beside it first."""
 
     def _survey(self) -> list[str]:
         if not self.target.exists():
@@ -143,7 +143,7 @@ class FileStaging(_LocalStaging):
 
 
 class FolderStaging(_LocalStaging):
-    """For a folder. Files there that are not obsolete are kept."""
+    """Stages a folder. The files already there are kept, unless they are obsolete."""
 
     def __init__(self, destination: Location, replacement: Replacement) -> None:
         super().__init__(destination, replacement.overwrite)
@@ -231,3 +231,74 @@ class FolderStaging(_LocalStaging):
         if not _exchange(new, self.target):
             self.target.rename(self._workspace.old)
             new.rename(self.target)
+
+
+class _MountWriter(InPlaceWriter):
+    """Writes to a bucket that is mounted as a folder, as by gcsfuse or Mountpoint."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def make_folder(self, folder: PurePath) -> None:
+        with storage_errors("write", folder):
+            Path(folder).mkdir(parents=True, exist_ok=True)
+
+    @contextmanager
+    def appending(self, path: PurePath) -> Iterator[Append]:
+        with storage_errors("write", path), writing_durably(Path(path)) as file:
+            yield file.write
+
+    def replace(self, path: PurePath, data: bytes, spare: PurePath, seen: Status | None) -> bool:
+        with storage_errors("write", path):
+            with writing_durably(Path(spare)) as file:
+                file.write(data)
+            sync_folder(Path(path.parent))
+            try:
+                Path(spare).replace(path)
+            except OSError as error:
+                if error.errno not in UNSUPPORTED:
+                    raise
+                # Such a mount uploads a file when it is closed, whole or not at all.
+                with writing_durably(Path(path)) as file:
+                    file.write(data)
+            sync_folder(Path(path.parent))
+        return True
+
+    def scratch(self, folder: Path) -> Draft:
+        return LocalDraft(folder, Location(self._store, folder))
+
+
+class ManifestStaging(Staging):
+    """Stages a folder with a manifest: by renames where they work, and otherwise in place."""
+
+    def __init__(self, destination: Location, replacement: Replacement) -> None:
+        self._by_renames = FolderStaging(destination, replacement)
+        self._in_place = InPlaceStaging(destination, replacement, _MountWriter(destination.store))
+        self._chosen: Staging = self._by_renames
+        self.destination = destination
+        self.name = self._by_renames.name
+
+    def check(self) -> None:
+        self._chosen.check()
+
+    def __enter__(self) -> Draft:
+        try:
+            return self._by_renames.__enter__()
+        except RenameRefused:
+            self._chosen = self._in_place
+        return self._in_place.__enter__()
+
+    def __exit__(self, kind: object, /, *_: object) -> None:
+        self._chosen.__exit__(kind)
+
+    def commit(self, others: Mapping[str, int] | None = None) -> None:
+        self._chosen.commit(others)
+
+    def invite(self, token: str) -> None:
+        self._chosen.invite(token)
+
+    def find_draft(self, token: str) -> Draft | None:
+        return self._by_renames.find_draft(token) or self._in_place.find_draft(token)
+
+    def size_of(self, name: str) -> int | None:
+        return self._chosen.size_of(name)

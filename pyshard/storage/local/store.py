@@ -8,8 +8,7 @@ from pathlib import Path, PurePath
 from pyshard.errors import StorageError, storage_errors
 from pyshard.storage.in_place import has_marker
 from pyshard.storage.local.files import LocalOpenFile, as_status
-from pyshard.storage.local.mounts import ManifestStaging
-from pyshard.storage.local.staging import FileStaging, FolderStaging
+from pyshard.storage.local.staging import FileStaging, FolderStaging, ManifestStaging
 from pyshard.storage.local.workspace import JOURNAL, WORKSPACE, destination_of, workspaces_beside
 from pyshard.storage.output import Replacement, Staging
 from pyshard.storage.store import Location, OpenFile, Status, Store

@@ -59,7 +59,7 @@ class Workspace:
         self._claim: bytes | None = None
 
     def can_rename_folders(self) -> bool:
-        """gcsfuse renames an empty one, and no other."""
+        """Try to rename a folder with a file in it: gcsfuse renames only empty ones."""
         before = self.root / f"probe-{secrets.token_hex(4)}"
         after = before.with_suffix(".renamed")
         before.mkdir(parents=True)
@@ -75,7 +75,7 @@ class Workspace:
         return True
 
     def lock(self) -> None:
-        """The lock ends with its process, which tells leftovers from a running job's files."""
+        """Take a lock that ends with its process, which tells a killed job from a running one."""
         while True:
             self.root.mkdir(parents=True, exist_ok=True)
             with suppress(FileNotFoundError):  # Its last owner has just removed it.
@@ -114,17 +114,17 @@ class Workspace:
             return False
 
     def drop_strays(self, names: Collection[str]) -> None:
-        """A job that we took over may have gone on writing into the draft."""
+        """Remove what a job that this one took over from has since written into the draft."""
         if self._claim is not None:
             for stray in set(os.listdir(self.new)) - set(names):
                 (self.new / stray).unlink(missing_ok=True)
 
     def begin_manifest_commit(self, manifest: str, added: list[str], obsolete: list[str]) -> None:
-        """Files will be moved into the destination one by one, the manifest last."""
+        """Record that files will be moved into the destination, the manifest last."""
         self._record({"manifest": manifest, "added": added, "obsolete": obsolete})
 
     def begin_swap(self, obsolete: list[str]) -> None:
-        """The new folder will take the place of the destination."""
+        """Record that the new folder will take the place of the destination."""
         self._record({"obsolete": obsolete, "inode": self._destination.stat().st_ino})
 
     def _record(self, journal: dict[str, Any]) -> None:

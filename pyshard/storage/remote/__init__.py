@@ -1,1 +1,1 @@
-"""What lies at a URL, through fsspec."""
+"""The stores for URLs, which go through fsspec."""

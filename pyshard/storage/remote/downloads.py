@@ -3,24 +3,22 @@
 import tempfile
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path, PurePath, PurePosixPath
-from typing import Any, NoReturn
 from urllib.parse import unquote, urlsplit
 
-from pyshard.errors import ArgumentError
 from pyshard.storage.local.store import LOCAL
-from pyshard.storage.output import Replacement, Staging
 from pyshard.storage.remote.objects import fresh_listing, fresh_status
-from pyshard.storage.remote.urls import remote_errors, without_secrets
+from pyshard.storage.remote.urls import file_system, remote_errors, without_secrets
 from pyshard.storage.store import Location, OpenFile, Status, Store
 
 
 class DownloadStore(Store):
-    """It shows nothing but what the URL names: one file, or a folder's files.
+    """A read-only store of just what one URL names: a file, or a folder's files.
 
     Each file is fetched whole at its first use, since web servers may ignore a range.
     """
 
-    def __init__(self, url: str, system: Any, remote_name: str) -> None:
+    def __init__(self, url: str) -> None:
+        system, remote_name = file_system(url)
         self._url = url
         self._shown = without_secrets(url)
         self._system = system
@@ -80,23 +78,10 @@ class DownloadStore(Store):
     def open(self, path: PurePath) -> AbstractContextManager[OpenFile]:
         return LOCAL.open(self._copy(path))
 
-    def stage_file(self, destination: Location, overwrite: bool) -> Staging:
-        self._refuse_writing()
-
-    def stage_folder(self, destination: Location, replacement: Replacement) -> Staging:
-        self._refuse_writing()
-
-    def remove(self, path: PurePath) -> None:
-        self._refuse_writing()
-
-    def remove_if_empty(self, folder: PurePath) -> None:
-        self._refuse_writing()
-
-    def _refuse_writing(self) -> NoReturn:
-        raise ArgumentError(
-            f"Cannot write {self._shown}: a web address, or a URL with a chain or a query, is only "
-            "read. Write to a local path, or to a plain URL such as s3://bucket/run."
-        )
-
     def close(self) -> None:
         self._downloads.cleanup()
+
+
+def locate(url: str) -> Location:
+    store = DownloadStore(url)
+    return Location(store, store.root)

@@ -9,13 +9,12 @@ from pathlib import Path, PurePath, PurePosixPath
 from typing import Any, NoReturn
 
 from pyshard.errors import ArgumentError, NotFoundError, StorageError
-from pyshard.storage.in_place import InPlaceStaging, Writer, has_marker
+from pyshard.storage.in_place import Append, InPlaceStaging, InPlaceWriter, has_marker
 from pyshard.storage.local.files import LocalDraft
 from pyshard.storage.local.store import LOCAL
 from pyshard.storage.output import Draft, Replacement, Staging
 from pyshard.storage.remote.ranges import BlockCache, ObjectFile
 from pyshard.storage.remote.urls import remote_errors, without_secrets
-from pyshard.storage.sequential import Append
 from pyshard.storage.store import Location, OpenFile, Status, Store
 
 # Each thread holds one part of an upload. S3 takes 10,000 of them, so a file may have 335 GB.
@@ -61,8 +60,8 @@ def _precondition(system: Any, seen: Status | None) -> dict[str, Any]:
     return {}
 
 
-class ObjectStore(Store, Writer):
-    """Its paths are fsspec's. Where there are buckets, they are relative and begin with one."""
+class ObjectStore(Store, InPlaceWriter):
+    """An fsspec file system. Where there are buckets, paths are relative and begin with one."""
 
     is_remote = True
 

@@ -1,4 +1,4 @@
-"""Reading an object by ranges, in few requests: each costs as much as megabytes of data."""
+"""Reads an object by ranges, in few requests: each costs as much as megabytes of data."""
 
 import io
 import threading
@@ -23,7 +23,7 @@ _BATCH_BYTES = 16 << 20
 
 
 class BlockCache:
-    """The blocks that were stored last. Threads share it."""
+    """A cache of the most recently fetched blocks, which threads share."""
 
     def __init__(self) -> None:
         self._blocks: OrderedDict[Hashable, bytes] = OrderedDict()
@@ -40,7 +40,7 @@ class BlockCache:
 
 
 class ObjectFile(OpenFile):
-    """Nothing pins an object's version, so `status` asks again if anything has been fetched."""
+    """An open object. Nothing pins its version, so `status` asks again after any fetch."""
 
     def __init__(
         self,

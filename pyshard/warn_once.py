@@ -1,7 +1,7 @@
-"""Which rank of a job gives a warning that many of them have.
+"""Chooses one rank to show a warning that several ranks have.
 
-It needs no collective call, so a warning that only some ranks have is still given. The ranks
-agree through the key-value store that their process group already uses.
+No collective call is needed, so a warning that only some ranks have is still shown. The ranks agree
+through the key-value store that their process group already uses.
 """
 
 import hashlib
@@ -16,7 +16,7 @@ _PATIENCE_SECONDS = 2
 _POLL_SECONDS = 0.01
 
 
-def is_ours_to_give(message: str) -> bool:
+def should_show(message: str) -> bool:
     distributed = sys.modules.get("torch.distributed")
     if distributed is None or not distributed.is_available() or not distributed.is_initialized():
         return True

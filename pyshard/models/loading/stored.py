@@ -1,4 +1,4 @@
-"""A model's stored weights, with what NNCF needs, from a file, a run or a URL."""
+"""Opens a model's stored weights, with what NNCF needs, from a file, a run or a URL."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from pyshard.checkpoint import detection
 from pyshard.checkpoint.backbones import families, matching, parts, select, translation
 from pyshard.checkpoint.backbones.image_input import Beside, DeclaredInput
 from pyshard.checkpoint.backbones.matching import Shape, is_nncf_key
@@ -17,27 +18,69 @@ from pyshard.checkpoint.backbones.recognition import Recognition
 from pyshard.checkpoint.backbones.select import StoredNetwork, UnknownNetworkError
 from pyshard.checkpoint.consistency import hold_open
 from pyshard.checkpoint.contents import Contents
+from pyshard.checkpoint.formats.common.folder import Folder
+from pyshard.checkpoint.formats.dcp import DCP
+from pyshard.checkpoint.formats.plain import PLAIN
 from pyshard.checkpoint.io import containers, tree
 from pyshard.checkpoint.io.arrays import LazyArray, bytes_of
-from pyshard.checkpoint.io.containers import torch_file
+from pyshard.checkpoint.io.containers import dcp_folder, torch_file
 from pyshard.checkpoint.io.containers.paddle_file import NAME_TABLE
 from pyshard.checkpoint.io.source import SourceFile
 from pyshard.checkpoint.io.torch_tensors import lazy_array
-from pyshard.checkpoint.opening import Checkpoint, open_reader
+from pyshard.checkpoint.opening import Checkpoint, CheckpointReader, open_reader
 from pyshard.checkpoint.run import Run
-from pyshard.errors import CheckpointError, WeightsError, listed, probing
-from pyshard.models import folders
-from pyshard.models.modules import summary
+from pyshard.errors import CheckpointError, WeightsError, listed, probing, root_cause
 from pyshard.private_api import COMPILED_CHILD
 from pyshard.storage.paths import locate, shown
 from pyshard.storage.store import Location
 from pyshard.training.state.modules import shapes
+
+# A tree or a run's Contents, and its framework.
+_Content = tuple[Any, str]
 
 # The entry of a state dict's metadata in which our quantized models describe their quantizers.
 RECORDED_CONFIG = "nncf_config"
 
 _TRUST = "If you trust its author, pass trust=True (--trust)."
 _OBJECTS = f"It holds pickled objects, and reading those can run code. {_TRUST}"
+
+
+def _is_dcp_member(location: Location) -> bool:
+    """Whether this is one of DCP's files, which mean nothing without their folder."""
+    return location.name == dcp_folder.METADATA or location.suffix == ".distcp"
+
+
+def _read_run(run: CheckpointReader) -> _Content:
+    if run.format == DCP.name:
+        return _read_dcp(Folder(run.location))
+    if run.format == PLAIN.name:
+        return containers.load(run.files[0]), run.contents.framework
+    return run.contents, run.contents.framework
+
+
+def _read_folder(location: Location) -> _Content:
+    """Read a folder's run, or just its backbone if its head cannot be read."""
+    try:
+        return _read_run(open_reader(location))
+    except CheckpointError:
+        folder = Folder(location)
+        found = detection.list_checkpoints(folder)
+        if len(found) != 1:
+            raise
+        format, prefix, _ = found[0]
+        if format is DCP:
+            return _read_dcp(folder)
+        if not (names := folder.present(*format.backbone_files(prefix))):
+            raise
+    return folder.load(names[0]), format.framework
+
+
+def _read_dcp(folder: Folder) -> _Content:
+    """Read a DCP folder with the keys as the user saved them, and nothing taken for a head."""
+    items = dcp_folder.load(folder.file)
+    with folder.file(dcp_folder.METADATA).parsing("a DCP index"):
+        values = {item.path: item.whole() for item in items.values()}
+        return dcp_folder.unflatten_state(values), "torch"
 
 
 class _Selection(NamedTuple):
@@ -55,8 +98,8 @@ _Select = Callable[[Any, str, str], _Selection | None]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Stored:
-    """Tensors are lazy, and their names are as in the file, less the prefix of their part."""
+class StoredWeights:
+    """A model's lazy tensors, named as in the file without the prefix of their part."""
 
     name: str
     state: dict[str, Any]
@@ -96,7 +139,7 @@ def _compression_beside(envelope: dict[str, Any]) -> Any:
     return {"compression_state": state} if isinstance(state, list) else state
 
 
-def _from_otx(part: Part, stored: Stored) -> Stored | None:
+def _from_otx(part: Part, stored: StoredWeights) -> StoredWeights | None:
     for envelope in part.envelopes:
         meta = envelope.get("meta")
         if not isinstance(meta, dict) or meta.get("nncf_meta") is None:
@@ -114,7 +157,7 @@ def _from_otx(part: Part, stored: Stored) -> Stored | None:
     return None
 
 
-def _with_compression(stored: Stored, part: Part, is_usual: bool) -> Stored:
+def _with_compression(stored: StoredWeights, part: Part, is_usual: bool) -> StoredWeights:
     # A description of quantizers that lies beside a float part is some other part's.
     if not is_usual and not any(map(is_nncf_key, part.state)):
         return stored
@@ -126,7 +169,7 @@ def _with_compression(stored: Stored, part: Part, is_usual: bool) -> Stored:
 
 
 def _as_torch(located: StoredNetwork) -> _Selection:
-    """The network alone, under arcface_torch's names."""
+    """Select the network alone, under arcface_torch's names."""
     part, found = located
     if found.family in families.ARCFACE_TORCH_FAMILIES:
         return _Selection(select.network_alone(located), part.state, found)
@@ -142,7 +185,7 @@ def _network(key: str | None, source: Any, name: str, framework: str) -> _Select
 def _translated(
     wanted: Mapping[str, Shape], key: str | None, source: Any, name: str
 ) -> _Selection | None:
-    """None unless the stored network is recognised, and the model has arcface_torch's names."""
+    """Select the translated network, if it is recognised and the model has those names."""
     try:
         located = select.find_network(source, name, key)
     except UnknownNetworkError:
@@ -159,7 +202,7 @@ def _translated(
 def _for_model(
     wanted: Mapping[str, Shape], key: str | None, source: Any, name: str, framework: str
 ) -> _Selection | None:
-    """The part that fits whole, as stored or translated. Or else the place that was searched."""
+    """Select the part that fits, as stored or translated, or else the part that was searched."""
     linears = translation.paddle_linears(source)
     turned = tree.updated(source, linears) if linears else source
     place = select.search_root(turned, name, key, wanted)
@@ -195,7 +238,7 @@ def _run_code(file: SourceFile, is_script: bool) -> Any:
                 return _as_lazy(torch.jit.load(stream, "cpu"))
             return _as_lazy(torch.load(stream, "cpu", weights_only=False))
         except Exception as error:
-            raise file.error(f"cannot be loaded by torch: {summary(error)}") from error
+            raise file.error(f"cannot be loaded by torch: {root_cause(error)}") from error
 
 
 def _has_objects_with_tensors(content: Any) -> bool:
@@ -229,7 +272,7 @@ def _is_pickled_model(content: Any, name: str, key: str | None) -> bool:
     return not any(parts.state_dicts(Part(node)))
 
 
-def _in_file(file: SourceFile, name: str, key: str | None, trust: bool) -> Any:
+def _read_file(file: SourceFile, name: str, key: str | None, trust: bool) -> Any:
     if torch_file.is_torchscript(file):
         if not trust:
             raise WeightsError(f"{name} is TorchScript, which is code. {_TRUST}")
@@ -252,21 +295,21 @@ def _files_beside(folder: Location) -> Beside:
 
 
 @contextmanager
-def _reading(source: Any, choose: _Select, key: str | None, trust: bool) -> Iterator[Stored]:
+def _open(source: Any, choose: _Select, key: str | None, trust: bool) -> Iterator[StoredWeights]:
     with ExitStack() as stack:
         if isinstance(source, Checkpoint):
             name, beside = str(source.path), _files_beside(open_reader(source).location)
-            content, framework = folders.in_run(open_reader(source))
+            content, framework = _read_run(open_reader(source))
         else:
             location = locate(source, "filename")
             stack.enter_context(closing(location.store))
             name = shown(source)
             folder = location if location.is_folder() else location.parent
             beside = _files_beside(folder)
-            if folder is location or folders.is_dcp_member(location):
-                content, framework = folders.in_folder(folder)
+            if folder is location or _is_dcp_member(location):
+                content, framework = _read_folder(folder)
             else:
-                content = _in_file(SourceFile(location), name, key, trust)
+                content = _read_file(SourceFile(location), name, key, trust)
                 has_table = isinstance(content, dict) and NAME_TABLE in content
                 framework = "paddle" if has_table or location.suffix == ".pdparams" else "torch"
         if (selection := choose(content, name, framework)) is None:
@@ -275,7 +318,7 @@ def _reading(source: Any, choose: _Select, key: str | None, trust: bool) -> Iter
         # So that a trainer's next save does not take the files away.
         hold_open(list({payload.file for payload in tree.payloads(part.state)}), stack)
         is_usual = part.path == select.default_part(content).path
-        stored = Stored(
+        stored = StoredWeights(
             name=name if is_usual or not part.key else f"{part.key!r} in {name}",
             state=part.state,
             framework=framework,
@@ -286,18 +329,18 @@ def _reading(source: Any, choose: _Select, key: str | None, trust: bool) -> Iter
         yield _with_compression(stored, part, is_usual)
 
 
-def reading(
+def open_weights(
     source: Any, model: torch.nn.Module, *, key: str | None, trust: bool
-) -> AbstractContextManager[Stored]:
-    """The part of `source` for `model`. Its tensors can be read until the block ends."""
-    return _reading(source, partial(_for_model, shapes(model.state_dict()), key), key, trust)
+) -> AbstractContextManager[StoredWeights]:
+    """Open the part of `source` that is for `model`. It can be read until the block ends."""
+    return _open(source, partial(_for_model, shapes(model.state_dict()), key), key, trust)
 
 
 @contextmanager
-def reading_network(
+def open_network(
     source: Any, *, key: str | None, trust: bool
-) -> Iterator[tuple[Stored, Recognition]]:
-    """As `reading`, for the one network in `source` that we recognise."""
-    with _reading(source, partial(_network, key), key, trust) as stored:
+) -> Iterator[tuple[StoredWeights, Recognition]]:
+    """Open the one recognised network in `source`, as `open_weights` would."""
+    with _open(source, partial(_network, key), key, trust) as stored:
         assert stored.found is not None
         yield stored, stored.found

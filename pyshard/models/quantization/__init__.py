@@ -1,4 +1,4 @@
-"""Putting NNCF 3's quantizers into a model: newly calibrated, or from a checkpoint."""
+"""Puts NNCF 3's quantizers into a model: newly calibrated, or from a checkpoint."""
 
 import copy
 import inspect
@@ -20,13 +20,14 @@ from pyshard.errors import (
     WeightsError,
     integer,
     listed,
+    root_cause,
+    suggestion,
 )
-from pyshard.models import modules, nncf2
-from pyshard.models.extras import require
-from pyshard.models.loading import fill, plain_compression
-from pyshard.models.modules import summary
-from pyshard.models.names import suggestion
-from pyshard.models.stored import RECORDED_CONFIG, Stored, reading
+from pyshard.models import modules
+from pyshard.models.libraries import require
+from pyshard.models.loading import fill_model, plain_compression
+from pyshard.models.loading.stored import RECORDED_CONFIG, StoredWeights, open_weights
+from pyshard.models.quantization import nncf2
 from pyshard.private_api import NNCF_HOOKS, add_state_dict_hook, is_recomputing_outside_nncf
 from pyshard.training.collectives import Ranks
 from pyshard.training.state.inventory import device_of
@@ -50,19 +51,19 @@ def _require_quantizable(model: nn.Module) -> None:
 
 
 def _config_text(model: nn.Module) -> str:
-    """JSON, since the config itself holds an enum that plain `torch.load` refuses."""
+    """Return NNCF's config as JSON, since it holds an enum that `torch.load` refuses."""
     config = require("nncf.torch", _PURPOSE).get_config(model)
     return json.dumps(config, default=lambda member: member.value)
 
 
 def _record_config(model: nn.Module, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
-    """So that wherever the state dict is saved, it says where its quantizers go."""
+    """Record the config in a state dict, so that any saved copy says where quantizers go."""
     if any(key.startswith(prefix + NNCF_HOOKS) for key in state):  # nncf.strip removes them.
         metadata[RECORDED_CONFIG] = _config_text(model)
 
 
 def _refuse_recomputation(module: nn.Module, _: Any) -> None:
-    """NNCF's quantizers act only inside the model's own `forward`."""
+    """Raise if a submodule is run again outside `forward`, where no quantizer acts."""
     if not torch.compiler.is_compiling() and is_recomputing_outside_nncf():
         raise ModelError(
             f"Activation checkpointing runs a {type(module).__name__} of a quantized model again "
@@ -83,7 +84,7 @@ def _insert(model: nn.Module, config: Any) -> None:
 
 
 def _arguments(example: Any, model: nn.Module) -> tuple[Any, ...]:
-    """The arguments of `forward`, where the model's weights are."""
+    """Turn an example into the arguments of `forward`, on the model's device."""
     like = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
 
     def placed(value: Any) -> Any:
@@ -133,7 +134,7 @@ def _calibrate(model: nn.Module, data: Any, options: dict[str, Any]) -> tuple[st
         for index, batch in enumerate(batches):
             if not torch.as_tensor(_arguments(batch, model)[0]).isfinite().all():
                 raise ArgumentError(f"Batch {index} of data holds NaN or infinity.")
-        modules.run(model, _arguments(batches[0], model))
+        modules.run_forward(model, _arguments(batches[0], model))
         data = nncf.Dataset(batches, lambda batch: _arguments(batch, model))
         options = options | {"subset_size": len(batches)}
     try:
@@ -142,7 +143,7 @@ def _calibrate(model: nn.Module, data: Any, options: dict[str, Any]) -> tuple[st
         raise
     except Exception as error:
         raise ModelError(
-            f"NNCF cannot quantize {type(model).__name__}: {summary(error)}"
+            f"NNCF cannot quantize {type(model).__name__}: {root_cause(error)}"
         ) from error
     if not list(getattr(quantized, NNCF_HOOKS).named_hooks()):
         raise ModelError(f"NNCF found nothing to quantize in {type(model).__name__}.")
@@ -185,13 +186,13 @@ class _Probe(nn.Module):
 
 
 def _require_firing(model: nn.Module, inputs: tuple[Any, ...], name: str) -> None:
-    """NNCF ignores a quantizer whose place it never reaches. One may serve several places."""
+    """Raise unless each quantizer runs: NNCF ignores one whose place it never reaches."""
     hooks = getattr(model, NNCF_HOOKS)
     places = [hook.rpartition(".")[0] for hook, _ in hooks.named_hooks(remove_duplicate=False)]
     probes = {place: _Probe() for place in places}
     for place, probe in probes.items():
         hooks.get_submodule(place).add_module("probe", probe)
-    modules.run(model, inputs)
+    modules.run_forward(model, inputs)
     idle = [place.partition(".")[2] for place, probe in probes.items() if not probe.has_fired]
     if idle:
         raise WeightsError(
@@ -201,7 +202,7 @@ def _require_firing(model: nn.Module, inputs: tuple[Any, ...], name: str) -> Non
         )
 
 
-def restore(model: Model, stored: Stored, example_input: Any) -> Model:
+def restore(model: Model, stored: StoredWeights, example_input: Any) -> Model:
     _require_quantizable(model)
     require("nncf.torch", _PURPOSE)
     if stored.compression is None:
@@ -212,7 +213,7 @@ def restore(model: Model, stored: Stored, example_input: Any) -> Model:
     # A refusal must leave the caller's model as it was, so a copy goes first.
     trial = copy.deepcopy(model).eval()
     inputs = _arguments(example_input, model)
-    modules.run(trial, inputs)
+    modules.run_forward(trial, inputs)
     config, state = plain_compression(stored.compression), stored.state
     try:
         if "builder_state" in config:
@@ -227,12 +228,12 @@ def restore(model: Model, stored: Stored, example_input: Any) -> Model:
         raise
     except Exception as error:
         raise CheckpointError(
-            f"{stored.name} has a malformed description of its quantizers: {summary(error)}"
+            f"{stored.name} has a malformed description of its quantizers: {root_cause(error)}"
         ) from error
-    fill(trial, state, stored, strict=True)
+    fill_model(trial, state, stored, strict=True)
     _require_firing(trial, inputs, stored.name)
     _insert(model, config)
-    fill(model, state, stored, strict=True)
+    fill_model(model, state, stored, strict=True)
     return model
 
 
@@ -246,5 +247,5 @@ def restore_quantized(
     `forward`'s arguments. Unless every quantizer fires, it is refused and left as it was.
     """
     _require_quantizable(model)
-    with reading(filename, model, key=key, trust=trust) as stored:
+    with open_weights(filename, model, key=key, trust=trust) as stored:
         return restore(model, stored, example_input)

@@ -52,7 +52,7 @@ def _record_calls(model: nn.Module, inputs: tuple[Any, ...]) -> Calls:
 
 
 def _path(stack: list[nn.Module]) -> str:
-    """Unlike NNCF 3's, NNCF 2's path names containers that are not called themselves."""
+    """Return a module's path as NNCF 2 spells it, with the containers that are never called."""
     parts = []
     for parent, child in pairwise(stack):
         parts += [name for name, module in parent.named_modules() if module is child]
@@ -60,7 +60,7 @@ def _path(stack: list[nn.Module]) -> str:
 
 
 def _parse(node: str) -> tuple[str, str, int]:
-    """The module's path, the function and the call's number."""
+    """Split NNCF 2's name into the module's path, the function and the call's number."""
     scope, _, call = node.rpartition("/")
     function, _, number = call.rpartition("_")
     return ".".join(re.findall(r"\[([^\]]*)\]", scope)), function, int(number)
@@ -80,7 +80,7 @@ def _operation(node: str, calls: Calls, arguments: list[str]) -> str | None:
 def _locate(
     target: dict[str, Any], owners: list[str], calls: Calls, arguments: list[str]
 ) -> tuple[str | None, str | None]:
-    """The name that a quantizer's tensors have in the file, and the name of its hook in NNCF 3."""
+    """Return a quantizer's name in the file, and the name of its hook in NNCF 3."""
     node, kind = target["target_node_name"], target["target_type"]["name"]
     if kind == "OPERATION_WITH_WEIGHTS":
         path = _parse(node)[0]
@@ -98,7 +98,7 @@ def _locate(
 
 
 def _range_with_exact_zero(start: LazyArray, width: LazyArray, spec: Any) -> dict[str, LazyArray]:
-    """The range that NNCF 2 really used, which NNCF 3 then leaves as it is.
+    """Compute the range that NNCF 2 really used, which NNCF 3 then leaves as it is.
 
     Both widen a range until zero falls on a level, but they can choose different levels.
     """
@@ -121,7 +121,7 @@ def _range_with_exact_zero(start: LazyArray, width: LazyArray, spec: Any) -> dic
 def upgrade(
     model: nn.Module, inputs: tuple[Any, ...], compression: Any, state: dict[str, Any], name: str
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """NNCF 3's config and state dict. A malformed `compression` raises LookupError or TypeError."""
+    """Return NNCF 3's config and state dict. A malformed state raises LookupError or TypeError."""
     if others := [kind for kind in compression["builder_state"] if kind != "quantization"]:
         raise WeightsError(
             f"{name} was compressed with {listed(others)}, and only quantization can be restored."

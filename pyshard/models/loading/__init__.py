@@ -1,4 +1,4 @@
-"""Filling a model from stored weights, and saying exactly what does not fit."""
+"""Fills a model from stored weights, or builds the network that the weights belong to."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -7,14 +7,19 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from pyshard.checkpoint.backbones import networks
 from pyshard.checkpoint.backbones.matching import Match, Shape, is_nncf_key
+from pyshard.checkpoint.backbones.recognition import Recognition
+from pyshard.checkpoint.backbones.select import UnknownNetworkError
 from pyshard.checkpoint.consistency import KeepOpen, read_consistently
 from pyshard.checkpoint.io import tree
 from pyshard.checkpoint.io.arrays import LazyArray
 from pyshard.checkpoint.io.reader import Reader
-from pyshard.errors import ArgumentError, WeightsError, listed, warn
-from pyshard.models.modules import freeze, heads_in, is_quantized, summary, unwrapped
-from pyshard.models.stored import Stored, reading
+from pyshard.errors import ArgumentError, WeightsError, listed, root_cause, warn
+from pyshard.models.iresnet import IResNet
+from pyshard.models.loading.stored import StoredWeights, open_network, open_weights
+from pyshard.models.mbf import Mbf
+from pyshard.models.modules import freeze, heads_in, is_quantized, unwrapped
 from pyshard.training.state.modules import match, read_state
 from pyshard.training.state.trees import materialise, read_tensor
 
@@ -23,8 +28,8 @@ def _with_shape(name: str, shape: Shape) -> str:
     return f"{name} {shape}" if shape else name
 
 
-def _misfits(found: Match) -> str:
-    """Empty if all fits."""
+def _describe_mismatches(found: Match) -> str:
+    """List what does not fit, or return "" if everything does."""
     problems = {
         "Missing from the file": [_with_shape(each.name, each.wanted) for each in found.missing],
         "Not in the model": [_with_shape(each.name, each.stored) for each in found.unexpected],
@@ -36,14 +41,16 @@ def _misfits(found: Match) -> str:
     return " ".join(f"{kind}: {listed(items)}." for kind, items in problems.items() if items)
 
 
-def fill(model: nn.Module, state: dict[str, Any], stored: Stored, strict: bool | None) -> None:
-    """Like `load_state_dict`, from lazy arrays. Names and shapes are checked before any change.
+def fill_model(
+    model: nn.Module, state: dict[str, Any], stored: StoredWeights, strict: bool | None
+) -> None:
+    """Load lazy arrays into a model, after checking all of their names and shapes.
 
     `strict` is as in `load_checkpoint`.
     """
     own = model.state_dict()
     found = match(own, state)
-    name, misfits = stored.name, _misfits(found)
+    name, misfits = stored.name, _describe_mismatches(found)
     if not found.has_weights:
         raise WeightsError(
             f"Nothing in {name} fits the model. Is it another model's? {misfits}{stored.remedy}"
@@ -61,13 +68,13 @@ def fill(model: nn.Module, state: dict[str, Any], stored: Stored, strict: bool |
     try:
         model.load_state_dict(values, strict=False)  # NNCF's quantizers work out their levels here.
     except RuntimeError as error:
-        raise WeightsError(f"{name} does not fit the model: {summary(error)}") from error
+        raise WeightsError(f"{name} does not fit the model: {root_cause(error)}") from error
     if stored.found is not None:
         _freeze_lacking(model, stored.found.lacking)
 
 
 def _freeze_lacking(model: nn.Module, lacking: list[str]) -> None:
-    """What the stored class lacks was filled in to do nothing, and must do nothing in training."""
+    """Freeze the layers that the stored class lacks, which were filled in to do nothing."""
     endings = tuple(f".{key}" for key in lacking)
     for name, parameter in model.named_parameters():
         if f".{name}".endswith(endings):
@@ -78,14 +85,14 @@ def _freeze_lacking(model: nn.Module, lacking: list[str]) -> None:
 
 
 def float_part(state: dict[str, Any]) -> dict[str, Any]:
-    """Without what NNCF added."""
+    """Return a state dict without what NNCF added."""
     kept = tree.StateDict((key, value) for key, value in state.items() if not is_nncf_key(key))
     kept.attributes = getattr(state, "attributes", None)
     return kept
 
 
 def plain_compression(compression: Any) -> Any:
-    """With each of NNCF's enums as its value, so that NNCF need not be imported."""
+    """Load a compression state with NNCF's enums as plain values, so NNCF is not imported."""
 
     def change(node: Any) -> Any:
         is_call = isinstance(node, tree.Instance) and isinstance(node.callable, tree.Global)
@@ -114,7 +121,7 @@ def _placement(map_location: Any) -> Callable[[torch.Tensor, str], torch.Tensor]
     return place
 
 
-def _placed_state(stored: Stored, place: Callable[..., torch.Tensor]) -> dict[str, Any]:
+def _placed_state(stored: StoredWeights, place: Callable[..., torch.Tensor]) -> dict[str, Any]:
     state: dict[str, Any] = OrderedDict()
     with Reader() as reader:
         for name, value in stored.state.items():
@@ -123,7 +130,9 @@ def _placed_state(stored: Stored, place: Callable[..., torch.Tensor]) -> dict[st
     return state
 
 
-def _chosen(model: nn.Module, stored: Stored, weights: str, strict: bool | None) -> dict[str, Any]:
+def _chosen(
+    model: nn.Module, stored: StoredWeights, weights: str, strict: bool | None
+) -> dict[str, Any]:
     if stored.is_otx and weights == "base":
         if stored.base is None:
             raise WeightsError(
@@ -184,10 +193,60 @@ def load_checkpoint(
     place = _placement(map_location)
 
     def attempt(_: KeepOpen) -> tuple[Any, dict[str, Any] | None]:
-        with reading(filename, model, key=key, trust=trust) as stored:
-            fill(model, _chosen(model, stored, weights, strict), stored, strict)
+        with open_weights(filename, model, key=key, trust=trust) as stored:
+            fill_model(model, _chosen(model, stored, weights, strict), stored, strict)
             if not stored.is_compressed:
                 return None, None
             return plain_compression(stored.compression), _placed_state(stored, place)
 
     return read_consistently([filename], attempt)
+
+
+def build_network(found: Recognition) -> nn.Module:
+    """Build a recognised network with uninitialised weights, ready to be filled."""
+    network = found.network
+    model: nn.Module
+    # Initial values would take longer than the loading, and move the caller's random stream.
+    with torch.device("meta"):
+        if isinstance(network, networks.IResNet):
+            model = IResNet(network)
+        else:
+            assert isinstance(network, networks.Mbf)
+            model = Mbf(network)
+    model.to_empty(device="cpu")
+    for name, buffer in model.named_buffers():
+        if name.endswith("num_batches_tracked"):
+            buffer.zero_()
+    return model.eval()
+
+
+def load_backbone(src: Any, *, key: str | None = None, trust: bool = False) -> nn.Module:
+    """Recognise the network in a run or a weights file, and return it loaded, in eval mode.
+
+    It is on the CPU, in float32, and has arcface_torch's key names, whichever trainer saved it.
+    A PyshardWarning says if the source declares an unusual input, such as BGR images.
+
+    Args:
+        src: A file, a checkpoint's folder, an fsspec URL, or an opened Checkpoint.
+        key: The part that holds it, such as "state_dict.ema", if there are several networks.
+        trust: Also read TorchScript and pickled modules, which can run any code.
+    """
+
+    def attempt(_: KeepOpen) -> nn.Module:
+        with open_network(src, key=key, trust=trust) as (stored, found):
+            if any(map(is_nncf_key, stored.state)):
+                warn(
+                    f"{stored.name} is quantized, and only its float weights are loaded. For the "
+                    "quantizers, use restore_quantized."
+                )
+            for note in stored.input.notes:
+                warn(note)
+            model = build_network(found)
+            fill_model(model, float_part(stored.state), stored, strict=True)
+            return model
+
+    try:
+        return read_consistently([src], attempt)
+    except UnknownNetworkError as error:
+        error.args = (f"{error} Build the model yourself, and fill it with load_checkpoint.",)
+        raise

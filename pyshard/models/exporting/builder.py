@@ -1,30 +1,61 @@
-"""The backbone that a checkpoint and perhaps a configuration describe, for the commands."""
+"""Builds the backbone that a checkpoint and perhaps a configuration describe, for the commands."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 
 from pyshard.checkpoint.backbones.matching import is_nncf_key
 from pyshard.checkpoint.backbones.networks import Network
 from pyshard.checkpoint.backbones.select import UnknownNetworkError
-from pyshard.errors import ArgumentError, ConfigError
-from pyshard.models import inputs, quantization, recognised
-from pyshard.models.blame import blaming
+from pyshard.checkpoint.io.arrays import LazyArray
+from pyshard.checkpoint.io.containers import numpy_file
+from pyshard.checkpoint.io.source import SourceFile
+from pyshard.data import RecordDataset
+from pyshard.errors import ArgumentError, ConfigError, model_errors, suggestion
+from pyshard.models import inputs, loading, quantization
 from pyshard.models.config import load_config
-from pyshard.models.exporting import samples
-from pyshard.models.exporting.pipeline import Source
+from pyshard.models.exporting.pipeline import ExportSource
 from pyshard.models.inputs import Fields, ImageInput
-from pyshard.models.loading import fill, float_part
+from pyshard.models.loading import fill_model, float_part
+from pyshard.models.loading.stored import StoredWeights, open_network, open_weights
 from pyshard.models.module_config import ModuleConfig, as_module_config
-from pyshard.models.names import suggestion
 from pyshard.models.registry import ModuleRegistry
-from pyshard.models.stored import Stored, reading, reading_network
-from pyshard.storage.paths import PathLike, shown
+from pyshard.storage.paths import PathLike, locate, shown
+
+# As many as NNCF calibrates on by default.
+_FROM_RECORDS = 300
 
 _BATCH = 8
+
+
+def _are_records(path: PathLike) -> bool:
+    return Path(path).suffix == ".rec" or Path(path).is_dir()
+
+
+def _images_from_records(path: PathLike, input: ImageInput) -> torch.Tensor:
+    """Take images from all over the set, since it is often sorted by person."""
+    dataset = RecordDataset(path, transform=input.prepare)
+    count = min(len(dataset), _FROM_RECORDS)
+    images = [dataset[n * len(dataset) // count][0] for n in range(count)]
+    return torch.from_numpy(np.stack(images)).float().contiguous()
+
+
+def _images_from_array(path: PathLike) -> torch.Tensor:
+    file = SourceFile(locate(path, "images"))
+    array = numpy_file.load(file)
+    if not isinstance(array, LazyArray):
+        raise file.error("is an archive. Save the images as one array, with numpy.save.")
+    if array.dtype.kind != "f" or len(array.shape) < 2 or 0 in array.shape:
+        raise file.error(
+            f"holds {array.dtype} of shape {array.shape}, but must hold a batch of images as the "
+            "backbone takes them: normalised floats."
+        )
+    return torch.from_numpy(array.load()).float()
 
 
 def _configured(source: PathLike, options: Fields) -> tuple[ModuleConfig, Fields]:
@@ -47,7 +78,7 @@ def _configured(source: PathLike, options: Fields) -> tuple[ModuleConfig, Fields
     return dataclasses.replace(backbone, load_path=None, save_path=None), options
 
 
-def _input_of(stored: Stored, network: Network | None, options: Fields) -> Fields:
+def _input_of(stored: StoredWeights, network: Network | None, options: Fields) -> Fields:
     """Decide a checkpoint's input. `network` is None for a class that a configuration names."""
     declared: Fields = {}
     doubts = {}
@@ -71,8 +102,8 @@ def _input_of(stored: Stored, network: Network | None, options: Fields) -> Field
     return inputs.decide(stored.name, options, recorded=recorded, declared=declared, doubts=doubts)
 
 
-class Recipe:
-    """Without a configuration, the network is recognised from the checkpoint.
+class ModelBuilder:
+    """Builds the configured network, or without a configuration the recognised one.
 
     `options` are what the user says of the model's input.
     """
@@ -97,31 +128,31 @@ class Recipe:
         """Blame the configured class for an error in the block, which runs its code."""
         if self._backbone is None:
             return nullcontext()
-        return blaming(f"The backbone {self._backbone.name} cannot be {action}")
+        return model_errors(f"The backbone {self._backbone.name} cannot be {action}")
 
     @contextmanager
-    def _reading(self) -> Iterator[tuple[nn.Module, Stored, Network | None]]:
+    def _reading(self) -> Iterator[tuple[nn.Module, StoredWeights, Network | None]]:
         source, key, trust = self._checkpoint, self._key, self._trust
         if self._backbone is None:
             try:
-                with reading_network(source, key=key, trust=trust) as (stored, found):
-                    yield recognised.build(found), stored, found.network
+                with open_network(source, key=key, trust=trust) as (stored, found):
+                    yield loading.build_network(found), stored, found.network
             except UnknownNetworkError as error:
                 error.args = (f"{error} Name its class in a CONFIG, as --help shows.",)
                 raise
             return
         with self._users_code("built"):
             model = ModuleRegistry().create(self._backbone)
-            model.state_dict()  # `reading` would be the first to run its hooks.
-        with reading(source, model, key=key, trust=trust) as stored:
+            model.state_dict()  # `open_weights` would be the first to run its hooks.
+        with open_weights(source, model, key=key, trust=trust) as stored:
             yield model, stored, None
 
     def _input_and_images(
-        self, stored: Stored, network: Network | None
+        self, stored: StoredWeights, network: Network | None
     ) -> tuple[Fields, torch.Tensor]:
         path, options, array = self._images, self._options, None
-        if path is not None and not samples.are_records(path):
-            array = samples.from_array(path)
+        if path is not None and not _are_records(path):
+            array = _images_from_array(path)
             if not stored.input.records:
                 options = {"size": tuple(array.shape[1:])} | options
         input = _input_of(stored, network, options)
@@ -130,7 +161,7 @@ class Recipe:
             noise = torch.rand([2, *shape], generator=torch.Generator().manual_seed(0))
             return input, 2 * noise - 1
         if array is None:
-            return input, samples.from_records(path, ImageInput(**input))
+            return input, _images_from_records(path, ImageInput(**input))
         if array.shape[1:] != shape:
             raise ArgumentError(
                 f"{shown(path)} holds images of shape {list(array.shape[1:])}, but the model "
@@ -140,8 +171,8 @@ class Recipe:
 
     def build(
         self, precision: str | None, on_loaded: Callable[[nn.Module, Fields], None] | None = None
-    ) -> Source:
-        """`precision` is "float", "int8", or None for the checkpoint's own.
+    ) -> ExportSource:
+        """Build and load the model. `precision` is "float", "int8", or None to keep its own.
 
         `on_loaded` sees the model and its input before any calibration.
         """
@@ -157,10 +188,10 @@ class Recipe:
                 if is_quantized and precision != "float":
                     model = quantization.restore(model, stored, images[:_BATCH])
                 else:
-                    fill(model, float_part(stored.state), stored, strict=None)
+                    fill_model(model, float_part(stored.state), stored, strict=None)
         if on_loaded:
             on_loaded(model, input)
         if calibrates:
             with self._users_code("quantized"):
                 quantization.quantize(model, images.split(_BATCH))
-        return Source(model, images[:_BATCH], input, stored.framework)
+        return ExportSource(model, images[:_BATCH], input, stored.framework)

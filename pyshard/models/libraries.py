@@ -1,4 +1,4 @@
-"""NNCF and the export libraries. They load through `require`, which keeps their telemetry off."""
+"""Imports NNCF and the export libraries, with their telemetry switched off."""
 
 import os
 import re
@@ -48,7 +48,7 @@ def require(module: str, purpose: str) -> Any:
 
 
 def get_nncf_version() -> str | None:
-    """The installed NNCF's version, or None. NNCF is not imported."""
+    """Return the installed NNCF's version, or None. NNCF is not imported."""
     return _version("nncf")
 
 
