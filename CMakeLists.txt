@@ -55,7 +55,7 @@ add_library(bindings OBJECT
   csrc/bindings/file_io.cpp
   csrc/bindings/module.cpp
   csrc/bindings/move.cpp
-  csrc/bindings/passes.cpp
+  csrc/bindings/ops.cpp
   csrc/bindings/view.cpp)
 target_link_libraries(bindings PUBLIC engine pybind11::module)
 
@@ -63,7 +63,7 @@ set(kernel_sources
   csrc/cuda/centres.cu
   csrc/cuda/logits.cu
   csrc/cuda/move.cu
-  csrc/cuda/sample_passes.cu
+  csrc/cuda/sample_ops.cu
   csrc/cuda/sampling.cu
   csrc/cuda/update.cu)
 set(cuda_sources ${kernel_sources} csrc/cuda/runtime.cu)

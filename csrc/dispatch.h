@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/block.h"
-#include "core/pass.h"
+#include "core/op.h"
 
 namespace pyshard {
 
@@ -13,10 +13,10 @@ struct Queue {
   int device;        // A CUDA ordinal, or kHost.
   uintptr_t stream;  // For a GPU.
   int threads;       // For the host: at most this many.
-  bool openmp;       // Whether they are the framework's OpenMP team, for a pass.
+  bool openmp;       // Whether they are the framework's OpenMP team, for an op.
 };
 
 void run(const Batch& batch, const Queue& queue);
-void run(const Pass& pass, const Queue& queue);
+void run(const Op& op, const Queue& queue);
 
 }  // namespace pyshard

@@ -48,7 +48,7 @@ class Queue:
     def __init__(
         self, device: int = -1, stream: int = 0, threads: int | None = None, openmp: bool = False
     ) -> None:
-        """With `openmp`, passes run on the framework's own threads, which are that many."""
+        """With `openmp`, ops run on the framework's own threads, which are that many."""
 
 def move(
     sources: Sequence[View], targets: Sequence[View], runs: Sequence[Run], queue: Queue
@@ -67,10 +67,8 @@ class Rule(Enum):
 CHUNK: int
 CLASS_BASE: int
 
-def run_pass(
-    record: Any, to_dlpack: Callable[[Any], object], is_torch: bool, queue: Queue, /
-) -> None:
-    """Run one of the records of `pyshard.head.passes`, whose arrays `to_dlpack` exports."""
+def run_op(op: Any, to_dlpack: Callable[[Any], object], is_torch: bool, queue: Queue, /) -> None:
+    """Run one of the ops of `pyshard.head.ops`, whose arrays `to_dlpack` exports."""
 
 def read_spans(fd: int, offsets: ArrayLike, buffer: NDArray[Any]) -> bool:
     """Fill equal parts of the buffer from these file offsets. False if the file ends too soon."""

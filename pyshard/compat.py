@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pyshard.errors import warn
 from pyshard.head.batch import holds_every_label
-from pyshard.training import ownership
+from pyshard.training.guards import ownership
 from pyshard.training.head import PartialFC
 from pyshard.training.margins import CombinedMargin, Margin
 
@@ -80,4 +80,4 @@ class PartialFC_V2(PartialFC):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         del destination[f"{prefix}draw"]
-        destination.pop(prefix + ownership.RECORD, None)
+        destination.pop(prefix + ownership.CLASS_RANGE_KEY, None)

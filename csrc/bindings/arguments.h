@@ -7,14 +7,14 @@
 
 namespace pyshard {
 
-// How a framework's arrays reach a pass, and where that runs.
+// How a framework's arrays reach an op, and where that runs.
 struct Framework {
   py::object to_dlpack;
   bool is_torch;  // Whose tensors may outlive their memory, and are checked against their storage.
   Queue queue;
 };
 
-// The fields of one of pyshard/head/passes.py's records, by name.
+// The fields of one of pyshard/head/ops.py's records, by name.
 //
 // Every array is checked to be compact, on the queue's device, and of the type and shape asked for.
 // It stays alive as long as this does. A name must be a literal: its address stands for it.
@@ -29,7 +29,7 @@ class Arguments {
     return field(name).cast<T>();
   }
   bool has(const char* name) const { return !field(name).is_none(); }
-  // Of the record in this field.
+  // Returns the arguments of the dataclass in this field.
   const Arguments& nested(const char* name) const;
 
   int64_t length(const char* name, size_t axis = 0) const;

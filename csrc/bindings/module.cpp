@@ -54,7 +54,7 @@ PYBIND11_MODULE(_C, module) {
   bind_view(module);
   bind_queue(module);
   bind_move(module);
-  bind_passes(module);
+  bind_ops(module);
   bind_file_io(module);
   bind_cpu(module);
   bind_cuda(module);

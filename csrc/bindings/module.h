@@ -21,7 +21,7 @@ void submit(const Work& work, const Queue& queue) {
 
 void bind_view(pybind11::module_& module);
 void bind_move(pybind11::module_& module);
-void bind_passes(pybind11::module_& module);
+void bind_ops(pybind11::module_& module);
 void bind_file_io(pybind11::module_& module);
 
 }  // namespace pyshard

@@ -65,8 +65,8 @@ PYSHARD_INLINE double arc_cosine(double x) { return acos(x); }
 
 PYSHARD_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-// The first place in an ascending array whose value is not below `value`.
-PYSHARD_INLINE int64_t first_not_below(const int64_t* values, int64_t count, int64_t value) {
+// Returns the first position in an ascending array whose value is not below `value`.
+PYSHARD_INLINE int64_t lower_bound(const int64_t* values, int64_t count, int64_t value) {
   int64_t low = 0, high = count;
   while (low < high) {
     const int64_t middle = (low + high) / 2;
@@ -79,8 +79,8 @@ PYSHARD_INLINE int64_t first_not_below(const int64_t* values, int64_t count, int
   return low;
 }
 
-// Of a pass: how many items it has that can be done in any order, and about what each one moves.
-struct Size {
+// How many independent items an op has, and about how many bytes each item moves.
+struct WorkSize {
   int64_t items, item_bytes;
 };
 
@@ -166,13 +166,13 @@ PYSHARD_INLINE To convert(From x) {
   }
 }
 
-// The type of the arithmetic on elements of type T.
+// The type in which arithmetic on elements of type T accumulates, like torch's acc_type.
 template <class T>
-using RealFor = std::conditional_t<std::is_same_v<T, double>, double, float>;
+using AccType = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
 template <class T>
-PYSHARD_INLINE RealFor<T> widened(T x) {
-  return convert<RealFor<T>>(x);
+PYSHARD_INLINE AccType<T> widened(T x) {
+  return convert<AccType<T>>(x);
 }
 
 #ifndef __CUDACC_RTC__

@@ -1,30 +1,30 @@
-// The passes between the head's matrix products. pyshard/head/passes.py says what each computes,
-// and the shape of each array. All are compact.
+// The arguments of the ops between the head's matrix products. pyshard/head/ops.py says what each
+// op computes, and the shape of each array. All arrays are contiguous.
 #pragma once
 
 #include "core/dtype.h"
 
 namespace pyshard {
 
-// The types of the centres, and of the products' operands. Other arrays hold RealFor the centres.
+// The dtypes of the stored centres and of the matrix products. Other arrays are AccType<Stored>.
 struct Precision {
-  Scalar stored, narrow;
+  Scalar stored, compute;
 };
 
-// Calls `f(stored, narrow)` with values of those types.
+// Calls `f(stored, compute)` with values of those types.
 template <class F>
 void visit_precision(Precision precision, F&& f) {
-  const auto with_narrow = [&](auto stored) {
-    if (precision.narrow == Scalar::kFloat32) f(stored, float{});
-    if (precision.narrow == Scalar::kFloat16) f(stored, Float16{});
-    if (precision.narrow == Scalar::kBFloat16) f(stored, BFloat16{});
+  const auto with_compute = [&](auto stored) {
+    if (precision.compute == Scalar::kFloat32) f(stored, float{});
+    if (precision.compute == Scalar::kFloat16) f(stored, Float16{});
+    if (precision.compute == Scalar::kBFloat16) f(stored, BFloat16{});
   };
   if (precision.stored == Scalar::kFloat64) f(double{}, double{});
-  if (precision.stored == Scalar::kFloat32) with_narrow(float{});
-  if (precision.stored == Scalar::kBFloat16) with_narrow(BFloat16{});
+  if (precision.stored == Scalar::kFloat32) with_compute(float{});
+  if (precision.stored == Scalar::kBFloat16) with_compute(BFloat16{});
 }
 
-// Row `row` of a matrix, or a whole vector.
+// Returns row `row` of a matrix, or a whole vector.
 template <class T>
 PYSHARD_INLINE T* row_of(void* matrix, int64_t row = 0, int64_t width = 0) {
   return static_cast<T*>(matrix) + row * width;
@@ -34,10 +34,10 @@ PYSHARD_INLINE const T* row_of(const void* matrix, int64_t row = 0, int64_t widt
   return static_cast<const T*>(matrix) + row * width;
 }
 
-// A zero vector stays zero when it is multiplied by this. NaN stays NaN.
-template <class Real>
-PYSHARD_INLINE Real inverse_of_norm(Real norm) {
-  constexpr Real kMinNorm = 1e-12;
+// Returns 1 / norm, bounded so that a zero vector normalizes to zero. NaN stays NaN.
+template <class Acc>
+PYSHARD_INLINE Acc inverse_of_norm(Acc norm) {
+  constexpr Acc kMinNorm = 1e-12;
   return 1 / (norm < kMinNorm ? kMinNorm : norm);
 }
 
@@ -47,7 +47,7 @@ struct SampledCentres {
   const int64_t* index;  // Ascending rows of `weight`, and then padding. Null is every row.
   int64_t num_classes, width;
 
-  // For a slot of padding, it is `num_classes`.
+  // Returns the slot's row of `weight`, or `num_classes` for padding.
   PYSHARD_INLINE int64_t class_of(int64_t slot) const { return index ? index[slot] : slot; }
 
   PYSHARD_INLINE bool is_padding(int64_t slot) const { return class_of(slot) == num_classes; }
@@ -58,7 +58,7 @@ struct SampledCentres {
   }
 };
 
-// What stands in place of a sample's slot, if its class is none of this rank's.
+// The slot of a sample whose class is not among this rank's.
 constexpr int64_t kOtherRank = -1, kIgnored = -2, kWrongLabel = -3;
 
 // Column `k`'s part in the checksum of a centre, whose parts can be added in any order. The square
@@ -70,55 +70,55 @@ PYSHARD_INLINE uint64_t checksum_term(Stored value, int k) {
   return uint64_t{bits} * bits;
 }
 
-enum Statistic { kPeak, kSum, kCosine, kCosineSum, kBest, kClassHigh, kClassLow, kStatistics };
-// A class's number is in two parts, each of which a float holds.
+enum Statistic { kRowMax, kSumExp, kCosine, kCosineSum, kBest, kClassHigh, kClassLow, kStatistics };
+// A class's number is stored in two parts, so that a float holds each exactly.
 constexpr int64_t kClassBase = 1 << 20;
 
-// What each rank finds out: its count of sampled classes, and the first `rows` kinds of Statistic.
-struct Statistics {
+// Each rank's count of sampled classes, and then the first `rows` kinds of Statistic per sample.
+struct RankStatistics {
   void* data;
   int64_t rows, samples;
 
   PYSHARD_INLINE bool has_nearest() const { return rows == kStatistics; }
 
-  template <class Real>
-  PYSHARD_INLINE Real& sampled(int64_t rank = 0) const {
-    return *row_of<Real>(data, rank, 1 + rows * samples);
+  template <class Acc>
+  PYSHARD_INLINE Acc& sampled(int64_t rank = 0) const {
+    return *row_of<Acc>(data, rank, 1 + rows * samples);
   }
 
-  template <class Real>
-  PYSHARD_INLINE Real& at(Statistic which, int64_t sample, int64_t rank = 0) const {
-    return (&sampled<Real>(rank))[1 + which * samples + sample];
+  template <class Acc>
+  PYSHARD_INLINE Acc& at(Statistic which, int64_t sample, int64_t rank = 0) const {
+    return (&sampled<Acc>(rank))[1 + which * samples + sample];
   }
 };
 
 enum Result {
   kNorm,
   kNegativeLse,
-  kOwnCosine,
+  kPositiveCosine,
   kSampleLoss,
-  kLseSlope,
-  kCosineSlope,
-  kTargetSlope,
-  kSumSlope,
+  kLseGrad,
+  kCosineGrad,
+  kTargetGrad,
+  kSumGrad,
   kResults
 };
 
 // A row of each kind of Result, with a number for each sample.
-struct Results {
+struct SampleResults {
   void* data;
   int64_t samples;
 
-  template <class Real>
-  PYSHARD_INLINE Real& at(Result which, int64_t sample) const {
-    return row_of<Real>(data, which, samples)[sample];
+  template <class Acc>
+  PYSHARD_INLINE Acc& at(Result which, int64_t sample) const {
+    return row_of<Acc>(data, which, samples)[sample];
   }
 
-  // What turns exp(logit - peak) into the loss's gradient by that cosine.
-  template <class Real>
-  PYSHARD_INLINE Real factor(int64_t sample, Real peak) const {
-    const Real lse = at<Real>(kNegativeLse, sample);
-    return at<Real>(kLseSlope, sample) * (lse == -Real(INFINITY) ? 0 : exponential(peak - lse));
+  // Returns the factor that turns exp(logit - tile_max) into the loss's gradient by that cosine.
+  template <class Acc>
+  PYSHARD_INLINE Acc factor(int64_t sample, Acc tile_max) const {
+    const Acc lse = at<Acc>(kNegativeLse, sample);
+    return at<Acc>(kLseGrad, sample) * (lse == -Acc(INFINITY) ? 0 : exponential(tile_max - lse));
   }
 };
 
@@ -128,30 +128,30 @@ enum Factor { kOfProduct, kOfCentre, kFactors };
 struct FactoredGradient {
   const void *products, *centres;
   const int64_t* checksums;
-  const float *inverse_norms, *common;
+  const float *inverse_norms, *smoothing_grad;
   float *factors, *label_rows;
-  int64_t* label_places;
+  int64_t* label_positions;
 };
 
-// The rule for one row of it that is no label's.
+// Computes a row of a FactoredGradient whose class is not a label of the batch.
 struct RowFactors {
   float of_product, of_centre, inverse_norm;
-  const float* common;
+  const float* smoothing_grad;
 
   PYSHARD_INLINE RowFactors(const FactoredGradient& gradient, int64_t slot)
       : of_product(gradient.factors[slot * kFactors + kOfProduct]),
         of_centre(gradient.factors[slot * kFactors + kOfCentre]),
         inverse_norm(gradient.inverse_norms[slot]),
-        common(gradient.common) {}
+        smoothing_grad(gradient.smoothing_grad) {}
 
-  template <class Narrow>
-  PYSHARD_INLINE float value(int64_t k, Narrow product, Narrow centre) const {
+  template <class Compute>
+  PYSHARD_INLINE float value(int64_t k, Compute product, Compute centre) const {
     const float sum = of_product * to_float(product) + of_centre * to_float(centre);
-    return common ? sum + inverse_norm * common[k] : sum;
+    return smoothing_grad ? sum + inverse_norm * smoothing_grad[k] : sum;
   }
 };
 
-// These move nearly all the bytes, and are written for each back end.
+// The next four ops move nearly all the bytes, so the CPU and CUDA each have their own loops.
 
 struct GatherCentres {
   Precision precision;
@@ -160,7 +160,7 @@ struct GatherCentres {
   void *out, *inverse_norms;
   int64_t* checksums;
 
-  Size size() const { return {padded, 8 * centres.width}; }
+  WorkSize size() const { return {padded, 8 * centres.width}; }
 
   PYSHARD_INLINE bool has_centre(int64_t i) const {
     return i < count && !centres.is_padding(first_slot + i);
@@ -173,93 +173,96 @@ struct Exponentiate {
   const int64_t* sampled;
   double scale, filter_threshold;
   const int64_t* slots;
-  void *logits, *peaks;
-  Statistics statistics;  // With no data and no rows, if the tile has been counted before.
+  void *logits, *row_max;
+  RankStatistics statistics;  // With no data and no rows, if the tile has been counted before.
   const int64_t* index;
   int64_t first_class;
 
-  Size size() const { return {samples, 8 * padded}; }
+  WorkSize size() const { return {samples, 8 * padded}; }
 
   // How many of the columns are classes.
   PYSHARD_INLINE int64_t columns() const {
     return sampled ? max_of<int64_t>(min_of(count, *sampled - first_slot), 0) : count;
   }
 
-  // The sample's own class among the tile's columns, if it is from 0 to `columns()`.
-  PYSHARD_INLINE int64_t own_column(int64_t sample) const { return slots[sample] - first_slot; }
-
-  template <class Real>
-  PYSHARD_INLINE bool is_nearer(int64_t sample, Real cosine) const {
-    return cosine > statistics.at<Real>(kBest, sample);
+  // Returns the column of the sample's label, which is in this tile if in [0, columns()).
+  PYSHARD_INLINE int64_t positive_column(int64_t sample) const {
+    return slots[sample] - first_slot;
   }
 
-  template <class Real>
-  PYSHARD_INLINE void record_nearest(int64_t sample, Real cosine, int64_t column) const {
+  template <class Acc>
+  PYSHARD_INLINE bool is_nearer(int64_t sample, Acc cosine) const {
+    return cosine > statistics.at<Acc>(kBest, sample);
+  }
+
+  template <class Acc>
+  PYSHARD_INLINE void record_nearest(int64_t sample, Acc cosine, int64_t column) const {
     const int64_t slot = first_slot + column, number = first_class + (index ? index[slot] : slot);
-    statistics.at<Real>(kBest, sample) = cosine;
-    statistics.at<Real>(kClassHigh, sample) = Real(number / kClassBase);
-    statistics.at<Real>(kClassLow, sample) = Real(number % kClassBase);
+    statistics.at<Acc>(kBest, sample) = cosine;
+    statistics.at<Acc>(kClassHigh, sample) = Acc(number / kClassBase);
+    statistics.at<Acc>(kClassLow, sample) = Acc(number % kClassBase);
   }
 
-  template <class Real>
-  PYSHARD_INLINE void record(int64_t sample, Real peak, Real sum) const {
-    if (peaks) row_of<Real>(peaks)[sample] = peak;
+  template <class Acc>
+  PYSHARD_INLINE void record(int64_t sample, Acc tile_max, Acc sum) const {
+    if (row_max) row_of<Acc>(row_max)[sample] = tile_max;
     if (!statistics.data) return;
-    Real& all_peak = statistics.at<Real>(kPeak, sample);
-    Real& all_sum = statistics.at<Real>(kSum, sample);
-    const Real highest = max_of(all_peak, peak);
-    all_sum = all_sum * exponential(all_peak - highest) + sum * exponential(peak - highest);
-    all_peak = highest;
+    Acc& running_max = statistics.at<Acc>(kRowMax, sample);
+    Acc& running_sum = statistics.at<Acc>(kSumExp, sample);
+    const Acc new_max = max_of(running_max, tile_max);
+    running_sum =
+        running_sum * exponential(running_max - new_max) + sum * exponential(tile_max - new_max);
+    running_max = new_max;
   }
 };
 
-struct ProjectCentres {
+struct CentresBackward {
   Precision precision;
   int64_t first_slot, count, width;
-  const void *product, *inverse_norms, *d_loss, *largest, *common;
+  const void *product, *inverse_norms, *d_loss, *max_factor, *smoothing_grad;
   void *centres, *row_norms;
   // For 16-bit products.
   float* factors;
-  int64_t* label_places;
+  int64_t* label_positions;
 
-  Size size() const { return {count, 12 * width}; }
+  WorkSize size() const { return {count, 12 * width}; }
 
   // A row's gradient is `inverse * tangent`, where
   // tangent = of_product * product + common - radial * centre.
-  template <class Real>
-  PYSHARD_INLINE void record(int64_t row, Real inverse, Real of_product, Real radial,
-                             Real tangent_squares) const {
+  template <class Acc>
+  PYSHARD_INLINE void record(int64_t row, Acc inverse, Acc of_product, Acc radial,
+                             Acc tangent_squares) const {
     const int64_t slot = first_slot + row;
-    row_of<Real>(row_norms)[slot] = inverse * square_root(tangent_squares);
+    row_of<Acc>(row_norms)[slot] = inverse * square_root(tangent_squares);
     if (!factors) return;
     factors[slot * kFactors + kOfProduct] = inverse * of_product;
     factors[slot * kFactors + kOfCentre] = -inverse * radial;
-    label_places[slot] = -1;
+    label_positions[slot] = -1;
   }
 };
 
-struct KeepNearest {
+struct UpdateTopK {
   Precision precision;
   int64_t samples, count, padded, k, first_class;
   const void* logits;
   void* cosines;
   int64_t* classes;
 
-  Size size() const { return {samples, 4 * padded}; }
+  WorkSize size() const { return {samples, 4 * padded}; }
 
-  // What a cosine must exceed to be kept.
-  template <class Real>
-  PYSHARD_INLINE Real threshold(int64_t sample) const {
-    return *row_of<Real>(cosines, sample, k);
+  // Returns the value that a cosine must exceed to enter the top k.
+  template <class Acc>
+  PYSHARD_INLINE Acc threshold(int64_t sample) const {
+    return *row_of<Acc>(cosines, sample, k);
   }
 
   // Takes the place of the farthest class, which is the root of the sample's heap.
-  template <class Real>
-  PYSHARD_INLINE void keep(int64_t sample, Real cosine, int64_t column) const {
-    Real* values = row_of<Real>(cosines, sample, k);
+  template <class Acc>
+  PYSHARD_INLINE void keep(int64_t sample, Acc cosine, int64_t column) const {
+    Acc* values = row_of<Acc>(cosines, sample, k);
     int64_t* numbers = classes + sample * k;
     const int64_t number = first_class + column;
-    const auto is_farther = [&](int64_t place, Real value, int64_t other) {
+    const auto is_farther = [&](int64_t place, Acc value, int64_t other) {
       return values[place] < value || (values[place] == value && numbers[place] > other);
     };
     int64_t place = 0;
@@ -274,16 +277,16 @@ struct KeepNearest {
   }
 };
 
-// These are small, and written once, in sample_passes.h.
+// The remaining ops are small, and are written once, in sample_ops.h.
 
-struct SamplePass {
+struct SampleOp {
   Precision precision;
   int64_t samples, width;
 
-  PYSHARD_INLINE Size size() const { return {samples, 8 * width}; }
+  PYSHARD_INLINE WorkSize size() const { return {samples, 8 * width}; }
 };
 
-struct PrepareSamples : SamplePass {
+struct PrepareBatch : SampleOp {
   const void* embeddings;
   const int64_t *labels, *sampled;
   SampledCentres centres;
@@ -291,53 +294,53 @@ struct PrepareSamples : SamplePass {
   bool ignores;
   double scale;
   int64_t* slots;
-  void *units, *narrow_units;
-  Results results;
-  Statistics statistics;
+  void *normalized, *normalized_compute;
+  SampleResults results;
+  RankStatistics statistics;
 };
 
-struct CombineRanks : SamplePass {
+struct CombineRanks : SampleOp {
   int64_t ranks;
-  Statistics statistics;
-  Results results;
+  RankStatistics statistics;
+  SampleResults results;
   int64_t* predictions;
 };
 
 // A tile's share of the gradient of the samples' unit vectors, if `product` is not null.
 struct TileProduct {
-  const void *product, *peaks;
+  const void *product, *row_max;
   bool is_first;
 };
 
-struct NextTile : SamplePass {
-  Results results;
+struct TileBackward : SampleOp {
+  SampleResults results;
   TileProduct last;
-  void* d_units;
-  const void *units, *peaks, *largest;
-  void* weighed;
+  void* d_normalized;
+  const void *normalized, *row_max, *max_factor;
+  void* scaled_embeddings;
 };
 
-struct ProjectEmbeddings : SamplePass {
-  Results results;
+struct EmbeddingsBackward : SampleOp {
+  SampleResults results;
   TileProduct last;
-  void* d_units;
+  void* d_normalized;
   SampledCentres centres;
   const int64_t* slots;
-  const void *units, *centre_sum, *d_loss, *d_cosines, *d_norms;
+  const void *normalized, *centre_sum, *d_loss, *d_cosines, *d_norms;
   double factor;
 };
 
-struct AddOwnGradient : SamplePass {
-  Results results;
+struct AddPositiveGradient : SampleOp {
+  SampleResults results;
   SampledCentres centres;
   const int64_t* slots;
-  const void *units, *d_loss, *d_cosines;
+  const void *normalized, *d_loss, *d_cosines;
   void *rows, *row_norms;
   FactoredGradient factored;  // For 16-bit products, in place of `rows`.
 };
 
-// Its `samples` are the slots.
-struct ExpandGradient : SamplePass {
+// In this op, `samples` counts the slots.
+struct ExpandGradient : SampleOp {
   FactoredGradient factored;
   float* rows;
 };

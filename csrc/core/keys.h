@@ -19,7 +19,7 @@ PYSHARD_INLINE uint64_t rotate_right(uint64_t x, int places) {
   return x >> places | x << (64 - places);
 }
 
-// Of a message of at most one block, with the digest's first byte as the highest.
+// Hashes a message of at most one block. The digest's first byte is the result's highest.
 PYSHARD_INLINE uint64_t blake2b_64(const uint64_t (&message)[16], int length) {
   constexpr uint64_t kInitial[8] = {0x6a09e667f3bcc908u, 0xbb67ae8584caa73bu, 0x3c6ef372fe94f82bu,
                                     0xa54ff53a5f1d36f1u, 0x510e527fade682d1u, 0x9b05688c2b3e6c1fu,

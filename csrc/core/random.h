@@ -13,23 +13,23 @@ PYSHARD_INLINE uint64_t hash64(uint64_t key, uint64_t counter) {
   return x ^ x >> 31;
 }
 
-// Cheaper, and with multiplications that every vector unit has. The constants are lowbias32's.
+// A cheaper hash, whose multiplications every vector unit has. The constants are lowbias32's.
 PYSHARD_INLINE uint32_t hash32(uint32_t x) {
   x = (x ^ x >> 16) * 0x7feb352du;
   x = (x ^ x >> 15) * 0x846ca68bu;
   return x ^ x >> 16;
 }
 
-// pyshard/head/passes.py says what these three compute.
+// pyshard/head/ops.py says what these three compute.
 
-struct DrawCentres {
+struct InitCentres {
   Scalar scalar;
   int64_t count, first;
   uint64_t key;
   double deviation;
   char* out;
 
-  Size size() const { return {count, 4}; }
+  WorkSize size() const { return {count, 4}; }
 
   // Four uniform numbers add up to a bell shape, with no function that devices round differently.
   template <class T>
@@ -37,15 +37,15 @@ struct DrawCentres {
     const uint64_t bits = hash64(key, first + i);
     const uint64_t pairs = (bits & 0x0000ffff0000ffffu) + (bits >> 16 & 0x0000ffff0000ffffu);
     const int sum = static_cast<int>(static_cast<uint32_t>(pairs + (pairs >> 32))) - 2 * 0xffff;
-    const auto unit = static_cast<float>(deviation * (1.7320508075688772 / 0x10000));
-    store(out + i * sizeof(T), convert<T>(static_cast<float>(sum) * unit));
+    const auto step = static_cast<float>(deviation * (1.7320508075688772 / 0x10000));
+    store(out + i * sizeof(T), convert<T>(static_cast<float>(sum) * step));
   }
 };
 
 // The classes whose marks are counted together.
 constexpr int64_t kChunk = 8192;
 
-struct MarkSample {
+struct MarkClasses {
   int64_t first_class, num_classes, num_labels;
   KeyPrefix prefix;
   const int64_t* draws;
@@ -55,7 +55,7 @@ struct MarkSample {
   uint8_t* marks;
   int64_t* counts;
 
-  PYSHARD_INLINE Size size() const { return {ceil_div(num_classes, kChunk), 8 * kChunk}; }
+  PYSHARD_INLINE WorkSize size() const { return {ceil_div(num_classes, kChunk), 8 * kChunk}; }
 
   PYSHARD_INLINE uint64_t make_key() const { return stream_key(prefix, *draws); }
 
@@ -69,13 +69,13 @@ struct MarkSample {
   }
 };
 
-struct ListSample {
+struct ListClasses {
   int64_t num_classes, capacity;
   const uint8_t* marks;
   const int64_t* counts;
   int64_t *index, *sampled;
 
-  PYSHARD_INLINE Size size() const { return {ceil_div(num_classes, kChunk), 4 * kChunk}; }
+  PYSHARD_INLINE WorkSize size() const { return {ceil_div(num_classes, kChunk), 4 * kChunk}; }
 };
 
 }  // namespace pyshard

@@ -23,38 +23,38 @@ PYSHARD_INLINE constexpr int array_count(Rule rule) {
   }
 }
 
-// pyshard/head/passes.py explains these, and the fields of the passes below.
-template <class Real>
+// pyshard/head/ops.py explains these, and the fields of the ops below.
+template <class Acc>
 struct Coefficients {
-  Real lr, gradient_factor, decay;
-  Real keep_first, take_first, keep_second, take_second;
-  Real gradient_share, momentum_share;
-  Real root_correction, eps;
+  Acc lr, gradient_factor, decay;
+  Acc keep_first, take_first, keep_second, take_second;
+  Acc gradient_share, momentum_share;
+  Acc root_correction, eps;
 };
 constexpr int64_t kCoefficients = sizeof(Coefficients<float>) / sizeof(float);
 
 struct FlagNonFinite {
-  Scalar real;
+  Scalar accumulate_dtype;
   int64_t count;
   const void* values;
   const float* found_inf;
   float *skip, *unreported;
 
-  PYSHARD_INLINE Size size() const { return {1, 0}; }
+  PYSHARD_INLINE WorkSize size() const { return {1, 0}; }
 };
 
-template <class Real, class Team>
-PYSHARD_INLINE void run_whole(const FlagNonFinite& p, const Team& team) {
-  const Real zero_if_finite =
-      team.sum(p.count, [&](int64_t i) { return row_of<Real>(p.values)[i] * 0; });
-  if (!team.is_leader()) return;
+template <class Acc, class ThreadGroup>
+PYSHARD_INLINE void run_single_group(const FlagNonFinite& p, const ThreadGroup& group) {
+  const Acc zero_if_finite =
+      group.sum(p.count, [&](int64_t i) { return row_of<Acc>(p.values)[i] * 0; });
+  if (!group.is_leader()) return;
   const bool skips = zero_if_finite != 0 || (p.found_inf && *p.found_inf != 0);
   *p.skip = skips;
   if (skips && !p.found_inf) *p.unreported += 1;
 }
 
 struct PrepareUpdate {
-  Scalar real;
+  Scalar accumulate_dtype;
   Rule rule;
   double lr, weight_decay, momentum, dampening, beta1, beta2, eps;
   bool nesterov, maximize;
@@ -65,19 +65,19 @@ struct PrepareUpdate {
   void* coefficients;
   int64_t* key;
 
-  PYSHARD_INLINE Size size() const { return {1, 0}; }
+  PYSHARD_INLINE WorkSize size() const { return {1, 0}; }
 };
 
-template <class Real, class Team>
-PYSHARD_INLINE void run_whole(const PrepareUpdate& p, const Team& team) {
-  if (!team.is_leader()) return;
+template <class Acc, class ThreadGroup>
+PYSHARD_INLINE void run_single_group(const PrepareUpdate& p, const ThreadGroup& group) {
+  if (!group.is_leader()) return;
   if (p.step && !(p.skip && *p.skip != 0)) *p.step += 1;
   const double step = p.step ? *p.step : 0;
   if (p.key) *p.key = stream_key(p.prefix, static_cast<uint64_t>(step));
 
-  const double lr = p.lr_on_device ? *row_of<Real>(p.lr_on_device) : p.lr;
-  Coefficients<Real> c{};
-  c.gradient_factor = (p.maximize ? -1 : 1) * (p.factor ? *row_of<Real>(p.factor) : 1);
+  const double lr = p.lr_on_device ? *row_of<Acc>(p.lr_on_device) : p.lr;
+  Coefficients<Acc> c{};
+  c.gradient_factor = (p.maximize ? -1 : 1) * (p.factor ? *row_of<Acc>(p.factor) : 1);
   if (p.rule == Rule::kPlainSgd || p.rule == Rule::kMomentumSgd) {
     c.lr = lr;
     c.decay = p.weight_decay;
@@ -95,7 +95,7 @@ PYSHARD_INLINE void run_whole(const PrepareUpdate& p, const Team& team) {
     c.root_correction = 1 / square_root(1 - pow(p.beta2, step));
     c.eps = p.eps;
   }
-  *static_cast<Coefficients<Real>*>(p.coefficients) = c;
+  *static_cast<Coefficients<Acc>*>(p.coefficients) = c;
 }
 
 struct Update {
@@ -112,7 +112,7 @@ struct Update {
   const int64_t* key;
   int64_t first_class;
 
-  PYSHARD_INLINE Size size() const {
+  PYSHARD_INLINE WorkSize size() const {
     return {every_row ? rows : sampled, 4 * width * array_count(rule)};
   }
 
@@ -125,8 +125,8 @@ struct Update {
 };
 
 // Rounds up with a probability equal to the fraction lost, so that small steps add up.
-template <class T, class Real>
-PYSHARD_INLINE T rounded(Real x, uint32_t noise) {
+template <class T, class Acc>
+PYSHARD_INLINE T rounded(Acc x, uint32_t noise) {
   if constexpr (std::is_same_v<T, BFloat16>) {
     // A GPU's NaN has every bit of its fraction set, and would carry into the sign.
     const uint32_t bits = x != x ? 0x7fc00000u : bit_cast<uint32_t>(x) + (noise & 0xffffu);
@@ -137,41 +137,41 @@ PYSHARD_INLINE T rounded(Real x, uint32_t noise) {
 }
 
 // `seed` differs for each element and step. Arguments beyond the rule's count are not touched.
-template <Rule kRule, class T, class Real>
-PYSHARD_INLINE void update_element(const Coefficients<Real>& c, uint32_t seed, Real gradient,
-                                   T& weight, T& first, T& second, T& peak) {
+template <Rule kRule, class T, class Acc>
+PYSHARD_INLINE void update_element(const Coefficients<Acc>& c, uint32_t seed, Acc gradient,
+                                   T& weight, T& first, T& second, T& max_second) {
   const uint32_t noise = hash32(seed);
-  Real w = convert<Real>(weight), g = c.gradient_factor * gradient;
+  Acc w = convert<Acc>(weight), g = c.gradient_factor * gradient;
   if constexpr (kRule == Rule::kPlainSgd || kRule == Rule::kMomentumSgd) {
     g += c.decay * w;
     if constexpr (kRule == Rule::kMomentumSgd) {
-      const Real m = c.keep_first * convert<Real>(first) + c.take_first * g;
+      const Acc m = c.keep_first * convert<Acc>(first) + c.take_first * g;
       first = rounded<T>(m, noise >> 16);
       g = c.gradient_share * g + c.momentum_share * m;
     }
     w -= c.lr * g;
   } else {
     const uint32_t more_noise = hash32(noise);
-    const Real m = c.keep_first * convert<Real>(first) + c.take_first * g;
-    Real v = c.keep_second * convert<Real>(second) + c.take_second * g * g;
+    const Acc m = c.keep_first * convert<Acc>(first) + c.take_first * g;
+    Acc v = c.keep_second * convert<Acc>(second) + c.take_second * g * g;
     first = rounded<T>(m, noise >> 16);
     second = rounded<T>(v, more_noise);
     if constexpr (kRule == Rule::kAmsGrad) {
-      const Real highest = convert<Real>(peak);
-      v = v < highest ? highest : v;
-      peak = rounded<T>(v, more_noise);
+      const Acc earlier = convert<Acc>(max_second);
+      v = v < earlier ? earlier : v;
+      max_second = rounded<T>(v, more_noise);
     }
     w = w * c.decay - c.lr * m / (square_root(v) * c.root_correction + c.eps);
   }
   weight = rounded<T>(w, noise);
 }
 
-// Calls `f(rule, stored, narrow)` with values of types that name the update's rule and precision.
+// Calls `f(rule, stored, compute)` with values of types that name the update's rule and precision.
 template <class F>
 void visit_update(const Update& u, F&& f) {
-  visit_precision(u.precision, [&](auto stored, auto narrow) {
+  visit_precision(u.precision, [&](auto stored, auto compute) {
     const auto try_rule = [&](auto rule) {
-      if (u.rule == rule()) f(rule, stored, narrow);
+      if (u.rule == rule()) f(rule, stored, compute);
     };
     try_rule(std::integral_constant<Rule, Rule::kPlainSgd>{});
     try_rule(std::integral_constant<Rule, Rule::kMomentumSgd>{});

@@ -1,22 +1,22 @@
-// The head's passes, as plain loops that the compiler vectorizes for the including file.
+// The head's ops, as plain loops that the compiler vectorizes for the including file.
 #pragma once
 
 #include "core/loss.h"
-#include "core/sample_passes.h"
+#include "core/sample_ops.h"
 #include "core/update.h"
 
 namespace pyshard::cpu {
 namespace {
 
-// The `Team` of sample_passes.h: one thread, and the lanes of its vector unit.
+// The `ThreadGroup` of sample_ops.h: one thread, and the lanes of its vector unit.
 struct Lanes {
   template <class F>
-  PYSHARD_INLINE void each(int64_t count, F f) const {
+  PYSHARD_INLINE void for_each(int64_t count, F f) const {
 #pragma omp simd
     for (int64_t i = 0; i < count; ++i) f(i);
   }
 
-  // With partial sums of its own. Those of a `reduction` exist only where the compiler vectorizes,
+  // Keeps its own partial sums. Those of a `reduction` exist only where the compiler vectorizes,
   // and one accumulator for 512 terms has several times the rounding error.
   template <class F>
   PYSHARD_INLINE auto sum(int64_t count, F f) const {
@@ -24,22 +24,22 @@ struct Lanes {
     decltype(f(0)) parts[kParts] = {};
     int64_t first = 0;
     for (; first + kParts <= count; first += kParts) {
-      each(kParts, [&](int64_t i) { parts[i] += f(first + i); });
+      for_each(kParts, [&](int64_t i) { parts[i] += f(first + i); });
     }
-    each(count - first, [&](int64_t i) { parts[i] += f(first + i); });
+    for_each(count - first, [&](int64_t i) { parts[i] += f(first + i); });
 #pragma GCC unroll 5
     for (int half = kParts / 2; half > 0; half /= 2) {
-      each(half, [&](int64_t i) { parts[i] += parts[half + i]; });
+      for_each(half, [&](int64_t i) { parts[i] += parts[half + i]; });
     }
     return parts[0];
   }
 
   template <class F>
   PYSHARD_INLINE auto max(int64_t count, F f) const {
-    decltype(f(0)) highest = -INFINITY;
-#pragma omp simd reduction(max : highest)
-    for (int64_t i = 0; i < count; ++i) highest = max_of(f(i), highest);
-    return highest;
+    decltype(f(0)) maximum = -INFINITY;
+#pragma omp simd reduction(max : maximum)
+    for (int64_t i = 0; i < count; ++i) maximum = max_of(f(i), maximum);
+    return maximum;
   }
 
   template <class F>
@@ -51,24 +51,24 @@ struct Lanes {
   bool is_leader() const { return true; }
 };
 
-// Not inlined: among all the passes in one function, GCC leaves some loops scalar.
-template <class Stored, class Narrow, class P>
-__attribute__((noinline)) void run_samples(const P pass, int64_t begin, int64_t end) {
-  for (int64_t i = begin; i < end; ++i) run_sample<Stored, Narrow>(pass, i, Lanes{});
+// Not inlined: among all the ops in one function, GCC leaves some loops scalar.
+template <class Stored, class Compute, class P>
+__attribute__((noinline)) void run_samples(const P op, int64_t begin, int64_t end) {
+  for (int64_t i = begin; i < end; ++i) run_sample<Stored, Compute>(op, i, Lanes{});
 }
 
-template <class P, class = std::enable_if_t<std::is_base_of_v<SamplePass, P>>>
-void run_range(const P& pass, int64_t begin, int64_t end) {
-  visit_precision(pass.precision, [&](auto stored, auto narrow) {
-    run_samples<decltype(stored), decltype(narrow)>(pass, begin, end);
+template <class P, class = std::enable_if_t<std::is_base_of_v<SampleOp, P>>>
+void run_range(const P& op, int64_t begin, int64_t end) {
+  visit_precision(op.precision, [&](auto stored, auto compute) {
+    run_samples<decltype(stored), decltype(compute)>(op, begin, end);
   });
 }
 
-// For a pass that one team takes whole.
+// Runs an op whose whole batch goes to one thread group.
 template <class P>
-auto run_range(const P& pass, int64_t, int64_t) -> decltype(void(pass.real)) {
-  if (pass.real == Scalar::kFloat64) return run_whole<double>(pass, Lanes{});
-  run_whole<float>(pass, Lanes{});
+auto run_range(const P& op, int64_t, int64_t) -> decltype(void(op.accumulate_dtype)) {
+  if (op.accumulate_dtype == Scalar::kFloat64) return run_single_group<double>(op, Lanes{});
+  run_single_group<float>(op, Lanes{});
 }
 
 // Fetches the start of a row ahead of its use: the hardware cannot foresee a jump to it.
@@ -79,38 +79,37 @@ PYSHARD_INLINE void prefetch_row(const void* row, int64_t bytes) {
 }
 constexpr int64_t kRowsAhead = 2;
 
-template <class Stored, class Narrow>
-__attribute__((noinline)) void gather_centres(const GatherCentres pass, int64_t begin,
-                                              int64_t end) {
-  using Real = RealFor<Stored>;
-  const int64_t width = pass.centres.width;
-  const auto centre_at = [&](int64_t i) { return pass.centres.row<Stored>(pass.first_slot + i); };
+template <class Stored, class Compute>
+__attribute__((noinline)) void gather_centres(const GatherCentres op, int64_t begin, int64_t end) {
+  using Acc = AccType<Stored>;
+  const int64_t width = op.centres.width;
+  const auto centre_at = [&](int64_t i) { return op.centres.row<Stored>(op.first_slot + i); };
   for (int64_t i = begin; i < end; ++i) {
-    if (pass.has_centre(i + kRowsAhead))
+    if (op.has_centre(i + kRowsAhead))
       prefetch_row(centre_at(i + kRowsAhead), width * sizeof(Stored));
-    Narrow* out = row_of<Narrow>(pass.out, i, width);
-    Real inverse = 0;
+    Compute* out = row_of<Compute>(op.out, i, width);
+    Acc inverse = 0;
     uint64_t checksum = 0;
-    if (pass.has_centre(i)) {
+    if (op.has_centre(i)) {
       const Stored* centre = centre_at(i);
       inverse = inverse_of_norm(norm_of(Lanes{}, centre, width));
-      Lanes{}.each(width,
-                   [&](int64_t k) { out[k] = convert<Narrow>(widened(centre[k]) * inverse); });
-      if (pass.checksums) {
+      Lanes{}.for_each(width,
+                       [&](int64_t k) { out[k] = convert<Compute>(widened(centre[k]) * inverse); });
+      if (op.checksums) {
         checksum = Lanes{}.sum(width, [&](int64_t k) { return checksum_term(centre[k], k); });
       }
     } else {
-      memset(out, 0, width * sizeof(Narrow));
+      memset(out, 0, width * sizeof(Compute));
     }
-    if (i >= pass.count) continue;
-    if (pass.inverse_norms) row_of<Real>(pass.inverse_norms)[pass.first_slot + i] = inverse;
-    if (pass.checksums) pass.checksums[pass.first_slot + i] = checksum;
+    if (i >= op.count) continue;
+    if (op.inverse_norms) row_of<Acc>(op.inverse_norms)[op.first_slot + i] = inverse;
+    if (op.checksums) op.checksums[op.first_slot + i] = checksum;
   }
 }
 
-void run_range(const GatherCentres& pass, int64_t begin, int64_t end) {
-  visit_precision(pass.precision, [&](auto stored, auto narrow) {
-    gather_centres<decltype(stored), decltype(narrow)>(pass, begin, end);
+void run_range(const GatherCentres& op, int64_t begin, int64_t end) {
+  visit_precision(op.precision, [&](auto stored, auto compute) {
+    gather_centres<decltype(stored), decltype(compute)>(op, begin, end);
   });
 }
 
@@ -132,104 +131,104 @@ PYSHARD_INLINE float exp_of_negative(float x) {
 PYSHARD_INLINE double exp_of_negative(double x) { return exp(x); }
 
 // Few tiles have a nearer class than those before them, so its column is seldom looked for.
-template <class Narrow>
-PYSHARD_INLINE void find_nearest(const Exponentiate& pass, int64_t sample, const Narrow* row,
+template <class Compute>
+PYSHARD_INLINE void find_nearest(const Exponentiate& op, int64_t sample, const Compute* row,
                                  int64_t count) {
   const auto best = Lanes{}.max(count, [&](int64_t k) { return widened(row[k]); });
-  if (!pass.is_nearer(sample, best)) return;
+  if (!op.is_nearer(sample, best)) return;
   const int64_t column =
       Lanes{}.find(0, count - 1, [&](int64_t k) { return widened(row[k]) == best; });
-  pass.record_nearest(sample, best, column);
+  op.record_nearest(sample, best, column);
 }
 
-template <class Narrow, bool kFilters>
-void exponentiate(const Exponentiate pass, int64_t begin, int64_t end) {
-  using Real = RealFor<Narrow>;
-  const Real scale = pass.scale, threshold = pass.filter_threshold;
-  const auto is_filtered = [=](Real cosine) { return kFilters && cosine > threshold; };
-  const int64_t count = pass.columns();
+template <class Compute, bool kFilters>
+void exponentiate(const Exponentiate op, int64_t begin, int64_t end) {
+  using Acc = AccType<Compute>;
+  const Acc scale = op.scale, threshold = op.filter_threshold;
+  const auto is_filtered = [=](Acc cosine) { return kFilters && cosine > threshold; };
+  const int64_t count = op.columns();
   for (int64_t sample = begin; sample < end; ++sample) {
-    Narrow* row = row_of<Narrow>(pass.logits, sample, pass.padded);
-    if (pass.statistics.has_nearest()) find_nearest(pass, sample, row, count);
-    const int64_t own = pass.own_column(sample);
-    if (own >= 0 && own < count) row[own] = convert<Narrow>(-Real(INFINITY));
+    Compute* row = row_of<Compute>(op.logits, sample, op.padded);
+    if (op.statistics.has_nearest()) find_nearest(op, sample, row, count);
+    const int64_t own = op.positive_column(sample);
+    if (own >= 0 && own < count) row[own] = convert<Compute>(-Acc(INFINITY));
 
-    const Real highest = Lanes{}.max(count, [&](int64_t k) {
-      const Real cosine = widened(row[k]);
+    const Acc maximum = Lanes{}.max(count, [&](int64_t k) {
+      const Acc cosine = widened(row[k]);
       return is_filtered(cosine) ? 0 : cosine;
     });
-    const Real peak = scale * max_of(highest, Real(-1));
-    const Real sum = Lanes{}.sum(count, [&](int64_t k) {
-      const Real cosine = widened(row[k]);
-      const Real value = exp_of_negative(scale * (is_filtered(cosine) ? 0 : cosine) - peak);
-      row[k] = convert<Narrow>(is_filtered(cosine) ? 0 : value);
+    const Acc row_max = scale * max_of(maximum, Acc(-1));
+    const Acc sum = Lanes{}.sum(count, [&](int64_t k) {
+      const Acc cosine = widened(row[k]);
+      const Acc value = exp_of_negative(scale * (is_filtered(cosine) ? 0 : cosine) - row_max);
+      row[k] = convert<Compute>(is_filtered(cosine) ? 0 : value);
       return value;
     });
-    memset(row + count, 0, (pass.padded - count) * sizeof(Narrow));
-    pass.record(sample, peak, sum);
+    memset(row + count, 0, (op.padded - count) * sizeof(Compute));
+    op.record(sample, row_max, sum);
   }
 }
 
-void run_range(const Exponentiate& pass, int64_t begin, int64_t end) {
-  visit_float(pass.precision.narrow, [&](auto narrow) {
-    if (pass.filter_threshold != 0) return exponentiate<decltype(narrow), true>(pass, begin, end);
-    exponentiate<decltype(narrow), false>(pass, begin, end);
+void run_range(const Exponentiate& op, int64_t begin, int64_t end) {
+  visit_float(op.precision.compute, [&](auto compute) {
+    if (op.filter_threshold != 0) return exponentiate<decltype(compute), true>(op, begin, end);
+    exponentiate<decltype(compute), false>(op, begin, end);
   });
 }
 
-template <class Narrow, bool kHasCommon>
-__attribute__((noinline)) void project_centres(const ProjectCentres pass, int64_t begin,
-                                               int64_t end) {
-  using Real = RealFor<Narrow>;
-  const int64_t width = pass.width;
-  const Real of_product = *row_of<Real>(pass.d_loss) * *row_of<Real>(pass.largest);
-  const Real* common = row_of<Real>(pass.common);
+template <class Compute, bool kSmooths>
+__attribute__((noinline)) void centres_backward(const CentresBackward op, int64_t begin,
+                                                int64_t end) {
+  using Acc = AccType<Compute>;
+  const int64_t width = op.width;
+  const Acc of_product = *row_of<Acc>(op.d_loss) * *row_of<Acc>(op.max_factor);
+  const Acc* smoothing_grad = row_of<Acc>(op.smoothing_grad);
   for (int64_t i = begin; i < end; ++i) {
-    Narrow* centre = row_of<Narrow>(pass.centres, i, width);
-    const Narrow* product = row_of<Narrow>(pass.product, i, width);
-    const auto d_unit = [&](int64_t k) {
-      return of_product * widened(product[k]) + (kHasCommon ? common[k] : -Real(0));
+    Compute* centre = row_of<Compute>(op.centres, i, width);
+    const Compute* product = row_of<Compute>(op.product, i, width);
+    const auto d_normalized = [&](int64_t k) {
+      return of_product * widened(product[k]) + (kSmooths ? smoothing_grad[k] : -Acc(0));
     };
-    const Real inverse = row_of<Real>(pass.inverse_norms)[pass.first_slot + i];
-    const Real radial =
-        Lanes{}.sum(width, [&](int64_t k) { return d_unit(k) * widened(centre[k]); });
-    const Real squares = Lanes{}.sum(width, [&](int64_t k) {
-      const Real tangent = d_unit(k) - radial * widened(centre[k]);
-      if constexpr (sizeof(Narrow) > 2) centre[k] = tangent * inverse;
+    const Acc inverse = row_of<Acc>(op.inverse_norms)[op.first_slot + i];
+    const Acc radial =
+        Lanes{}.sum(width, [&](int64_t k) { return d_normalized(k) * widened(centre[k]); });
+    const Acc squares = Lanes{}.sum(width, [&](int64_t k) {
+      const Acc tangent = d_normalized(k) - radial * widened(centre[k]);
+      if constexpr (sizeof(Compute) > 2) centre[k] = tangent * inverse;
       return tangent * tangent;
     });
-    pass.record(i, inverse, of_product, radial, squares);
+    op.record(i, inverse, of_product, radial, squares);
   }
 }
 
-void run_range(const ProjectCentres& pass, int64_t begin, int64_t end) {
-  visit_float(pass.precision.narrow, [&](auto narrow) {
-    if (pass.common) return project_centres<decltype(narrow), true>(pass, begin, end);
-    project_centres<decltype(narrow), false>(pass, begin, end);
+void run_range(const CentresBackward& op, int64_t begin, int64_t end) {
+  visit_float(op.precision.compute, [&](auto compute) {
+    if (op.smoothing_grad) return centres_backward<decltype(compute), true>(op, begin, end);
+    centres_backward<decltype(compute), false>(op, begin, end);
   });
 }
 
 // After the first tiles, few stretches of a row have a cosine to keep.
-template <class Narrow>
-__attribute__((noinline)) void keep_nearest(const KeepNearest pass, int64_t begin, int64_t end) {
-  using Real = RealFor<Narrow>;
+template <class Compute>
+__attribute__((noinline)) void update_topk(const UpdateTopK op, int64_t begin, int64_t end) {
+  using Acc = AccType<Compute>;
   constexpr int64_t kStretch = 256;
   for (int64_t sample = begin; sample < end; ++sample) {
-    for (int64_t first = 0; first < pass.count; first += kStretch) {
-      const Narrow* row = row_of<Narrow>(pass.logits, sample, pass.padded) + first;
-      const int64_t count = min_of(kStretch, pass.count - first);
-      const Real highest = Lanes{}.max(count, [&](int64_t k) { return widened(row[k]); });
-      for (int64_t k = 0; k < count && highest > pass.threshold<Real>(sample); ++k) {
-        const Real cosine = widened(row[k]);
-        if (cosine > pass.threshold<Real>(sample)) pass.keep(sample, cosine, first + k);
+    for (int64_t first = 0; first < op.count; first += kStretch) {
+      const Compute* row = row_of<Compute>(op.logits, sample, op.padded) + first;
+      const int64_t count = min_of(kStretch, op.count - first);
+      const Acc maximum = Lanes{}.max(count, [&](int64_t k) { return widened(row[k]); });
+      for (int64_t k = 0; k < count && maximum > op.threshold<Acc>(sample); ++k) {
+        const Acc cosine = widened(row[k]);
+        if (cosine > op.threshold<Acc>(sample)) op.keep(sample, cosine, first + k);
       }
     }
   }
 }
 
-void run_range(const KeepNearest& pass, int64_t begin, int64_t end) {
-  visit_float(pass.precision.narrow,
-              [&](auto narrow) { keep_nearest<decltype(narrow)>(pass, begin, end); });
+void run_range(const UpdateTopK& op, int64_t begin, int64_t end) {
+  visit_float(op.precision.compute,
+              [&](auto compute) { update_topk<decltype(compute)>(op, begin, end); });
 }
 
 }  // namespace

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/pass.h"
+#include "core/op.h"
 
 namespace pyshard::cpu {
 
@@ -37,7 +37,7 @@ struct Kernels {
   const char* name;
   MoveKernels (*move)(DType src_type, DType dst_type);
   void (*fence)();
-  void (*run)(const Pass&, int64_t begin, int64_t end);  // A range of the pass's items.
+  void (*run)(const Op&, int64_t begin, int64_t end);  // A range of the op's items.
 };
 
 extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels;

@@ -1,6 +1,6 @@
 #include "cpu/isa_avx2.h"
 #include "cpu/move_loops.h"
-#include "cpu/pass_loops.h"
+#include "cpu/op_loops.h"
 
 namespace pyshard::cpu {
 namespace {
@@ -57,6 +57,6 @@ struct Avx512 : Avx2 {
 
 }  // namespace
 
-const Kernels kAvx512Kernels{"avx512", select_move<Avx512>, Avx512::fence, run_pass};
+const Kernels kAvx512Kernels{"avx512", select_move<Avx512>, Avx512::fence, run_op};
 
 }  // namespace pyshard::cpu

@@ -1,6 +1,6 @@
 // Plain C++, which the compiler vectorizes for the baseline: SSE2 on x86-64, NEON on Arm.
 #include "cpu/move_loops.h"
-#include "cpu/pass_loops.h"
+#include "cpu/op_loops.h"
 
 namespace pyshard::cpu {
 namespace {
@@ -36,6 +36,6 @@ struct Portable {
 
 }  // namespace
 
-const Kernels kPortableKernels{"portable", select_move<Portable>, Portable::fence, run_pass};
+const Kernels kPortableKernels{"portable", select_move<Portable>, Portable::fence, run_op};
 
 }  // namespace pyshard::cpu

@@ -9,7 +9,7 @@ namespace pyshard::cpu {
 // environment, so call it while holding the GIL.
 int thread_limit();
 
-// How many threads are worth waking for a pass over `bytes` of memory.
+// How many threads are worth waking for work on `bytes` of memory.
 int threads_for(int64_t bytes, int limit);
 
 using Work = std::function<void(int64_t begin, int64_t end)>;

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "core/block.h"
-#include "core/pass.h"
+#include "core/op.h"
 
 namespace pyshard::cuda {
 
@@ -45,6 +45,6 @@ std::vector<std::pair<std::string, size_t>> load_all_kernels(int device);
 // Each queues its work and returns. Once its kernel is loaded, none allocates or waits, so a CUDA
 // graph can capture them.
 void run(const Batch& batch, Stream stream);
-void run(const Pass& pass, Stream stream);
+void run(const Op& op, Stream stream);
 
 }  // namespace pyshard::cuda

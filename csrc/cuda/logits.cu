@@ -1,7 +1,7 @@
-// The passes over a tile's cosines. A block takes a sample's row, and keeps it in registers between
+// The ops over a tile's cosines. A block takes a sample's row, and keeps it in registers between
 // finding the maximum and using it, so each logit is read once, and written at most once.
 #include "cuda/pack.h"
-#include "cuda/teams.cuh"
+#include "cuda/thread_groups.cuh"
 
 namespace pyshard::cuda {
 namespace {
@@ -10,9 +10,9 @@ namespace {
 constexpr int kMaxThreads = 512, kHeld = 8;
 
 // The hardware's approximation is far finer than the 16 bits that its result is rounded to.
-template <class Narrow, class Real>
-__device__ __forceinline__ Real exponential_for(Real x) {
-  if constexpr (sizeof(Narrow) == 2) {
+template <class Compute, class Acc>
+__device__ __forceinline__ Acc exponential_for(Acc x) {
+  if constexpr (sizeof(Compute) == 2) {
     return __expf(x);
   } else {
     return exponential(x);
@@ -20,24 +20,24 @@ __device__ __forceinline__ Real exponential_for(Real x) {
 }
 
 // A pack of cosines, with -infinity for the sample's own class and for the padding.
-template <class Narrow, int N>
-__device__ __forceinline__ Pack<Narrow, N> masked(Pack<Narrow, N> pack, int first, int own,
-                                                  int count) {
+template <class Compute, int N>
+__device__ __forceinline__ Pack<Compute, N> masked(Pack<Compute, N> pack, int first, int own,
+                                                   int count) {
   if (first + N <= count && (own < first || own >= first + N)) return pack;
 #pragma unroll
   for (int e = 0; e < N; ++e) {
-    if (first + e == own || first + e >= count) pack.at[e] = convert<Narrow>(-INFINITY);
+    if (first + e == own || first + e >= count) pack.at[e] = convert<Compute>(-INFINITY);
   }
   return pack;
 }
 
 // Few tiles have a nearer class than those before them, so its column is seldom looked for.
-template <class Narrow, int N, class Row>
+template <class Compute, int N, class Row>
 __device__ __forceinline__ void find_nearest(const Exponentiate& p, int64_t sample, const Row& row,
                                              int count) {
-  using Real = RealFor<Narrow>;
-  Real best = -INFINITY;
-  row.visit([&](int k, const Pack<Narrow, N>& pack) {
+  using Acc = AccType<Compute>;
+  Acc best = -INFINITY;
+  row.visit([&](int k, const Pack<Compute, N>& pack) {
 #pragma unroll
     for (int e = 0; e < N; ++e) {
       if (k * N + e < count) best = max_of(widened(pack.at[e]), best);
@@ -47,7 +47,7 @@ __device__ __forceinline__ void find_nearest(const Exponentiate& p, int64_t samp
   if (!p.is_nearer(sample, best)) return;
 
   int column = count - 1;
-  row.visit([&](int k, const Pack<Narrow, N>& pack) {
+  row.visit([&](int k, const Pack<Compute, N>& pack) {
 #pragma unroll
     for (int e = 0; e < N; ++e) {
       if (widened(pack.at[e]) == best) column = min_of(k * N + e, column);
@@ -58,72 +58,72 @@ __device__ __forceinline__ void find_nearest(const Exponentiate& p, int64_t samp
   if (threadIdx.x == 0) p.record_nearest(sample, best, column);
 }
 
-template <class Narrow, bool kFilters, bool kPredicts>
+template <class Compute, bool kFilters, bool kPredicts>
 __global__ void __launch_bounds__(kMaxThreads)
     exponentiate_kernel(const __grid_constant__ Exponentiate p) {
-  using Real = RealFor<Narrow>;
-  constexpr int N = 16 / sizeof(Narrow);
-  const Real scale = p.scale, threshold = p.filter_threshold;
-  const auto is_filtered = [=](Real cosine) { return kFilters && cosine > threshold; };
+  using Acc = AccType<Compute>;
+  constexpr int N = 16 / sizeof(Compute);
+  const Acc scale = p.scale, threshold = p.filter_threshold;
+  const auto is_filtered = [=](Acc cosine) { return kFilters && cosine > threshold; };
   const int count = p.columns();
 
   for (int64_t sample = blockIdx.x; sample < p.samples; sample += gridDim.x) {
-    Narrow* logits = row_of<Narrow>(p.logits, sample, p.padded);
-    const int64_t column = p.own_column(sample);
+    Compute* logits = row_of<Compute>(p.logits, sample, p.padded);
+    const int64_t column = p.positive_column(sample);
     const int own = column >= 0 && column < count ? column : -1;
     const auto row = hold<ThreadBlock, kHeld>(
-        p.padded / N, [=](int k) { return load_pack<Narrow, N>(logits + k * N); });
-    if constexpr (kPredicts) find_nearest<Narrow, N>(p, sample, row, count);
+        p.padded / N, [=](int k) { return load_pack<Compute, N>(logits + k * N); });
+    if constexpr (kPredicts) find_nearest<Compute, N>(p, sample, row, count);
 
-    Real highest = -1;
-    row.visit([&](int k, const Pack<Narrow, N>& loaded) {
-      const Pack<Narrow, N> cosines = masked(loaded, k * N, own, count);
+    Acc maximum = -1;
+    row.visit([&](int k, const Pack<Compute, N>& loaded) {
+      const Pack<Compute, N> cosines = masked(loaded, k * N, own, count);
 #pragma unroll
       for (int e = 0; e < N; ++e) {
-        const Real cosine = widened(cosines.at[e]);
-        highest = max_of(is_filtered(cosine) ? 0 : cosine, highest);
+        const Acc cosine = widened(cosines.at[e]);
+        maximum = max_of(is_filtered(cosine) ? 0 : cosine, maximum);
       }
     });
-    const Real peak = scale * ThreadBlock::reduce(highest, Max{});
+    const Acc row_max = scale * ThreadBlock::reduce(maximum, Max{});
 
-    Real sum = 0;
-    row.visit([&](int k, const Pack<Narrow, N>& loaded) {
-      Pack<Narrow, N> pack = masked(loaded, k * N, own, count);
+    Acc sum = 0;
+    row.visit([&](int k, const Pack<Compute, N>& loaded) {
+      Pack<Compute, N> pack = masked(loaded, k * N, own, count);
 #pragma unroll
       for (int e = 0; e < N; ++e) {
-        const Real cosine = widened(pack.at[e]);
-        const Real value =
-            exponential_for<Narrow>(scale * (is_filtered(cosine) ? 0 : cosine) - peak);
+        const Acc cosine = widened(pack.at[e]);
+        const Acc value =
+            exponential_for<Compute>(scale * (is_filtered(cosine) ? 0 : cosine) - row_max);
         sum += value;
-        pack.at[e] = convert<Narrow>(is_filtered(cosine) ? 0 : value);
+        pack.at[e] = convert<Compute>(is_filtered(cosine) ? 0 : value);
       }
       store_pack(logits + k * N, pack);
     });
     sum = ThreadBlock::reduce(sum, Sum{});
-    if (threadIdx.x == 0) p.record(sample, peak, sum);
+    if (threadIdx.x == 0) p.record(sample, row_max, sum);
   }
 }
 
-template <class Real>
+template <class Acc>
 struct Candidate {
-  Real cosine;
+  Acc cosine;
   int column;
 };
 
 // The highest of a thread's share of a row, among those that rank after `last`.
-template <class Narrow, class Real>
-__device__ __forceinline__ Candidate<Real> next_candidate(const KeepNearest& p, int64_t sample,
-                                                          Candidate<Real> last) {
-  constexpr int N = 16 / sizeof(Narrow);
+template <class Compute, class Acc>
+__device__ __forceinline__ Candidate<Acc> next_candidate(const UpdateTopK& p, int64_t sample,
+                                                         Candidate<Acc> last) {
+  constexpr int N = 16 / sizeof(Compute);
   const int count = p.count;
-  const Narrow* logits = row_of<Narrow>(p.logits, sample, p.padded);
+  const Compute* logits = row_of<Compute>(p.logits, sample, p.padded);
   const auto row = hold<ThreadBlock, kHeld>(
-      p.padded / N, [=](int k) { return load_pack<Narrow, N>(logits + k * N); });
-  Candidate<Real> best{-INFINITY, count};
-  row.visit([&](int k, const Pack<Narrow, N>& pack) {
+      p.padded / N, [=](int k) { return load_pack<Compute, N>(logits + k * N); });
+  Candidate<Acc> best{-INFINITY, count};
+  row.visit([&](int k, const Pack<Compute, N>& pack) {
 #pragma unroll
     for (int e = 0; e < N; ++e) {
-      const Real cosine = widened(pack.at[e]);
+      const Acc cosine = widened(pack.at[e]);
       const int column = k * N + e;
       const bool is_after = cosine < last.cosine || (cosine == last.cosine && column > last.column);
       if (column < count && is_after && cosine > best.cosine) best = {cosine, column};
@@ -134,21 +134,21 @@ __device__ __forceinline__ Candidate<Real> next_candidate(const KeepNearest& p, 
 
 // Takes the row's cosines from the highest down, until one is not worth keeping. After the first
 // tiles, that is nearly always the first.
-template <class Narrow>
+template <class Compute>
 __global__ void __launch_bounds__(kMaxThreads, 2)
-    keep_nearest_kernel(const __grid_constant__ KeepNearest p) {
-  using Real = RealFor<Narrow>;
+    update_topk_kernel(const __grid_constant__ UpdateTopK p) {
+  using Acc = AccType<Compute>;
   for (int64_t sample = blockIdx.x; sample < p.samples; sample += gridDim.x) {
-    Candidate<Real> own{INFINITY, -1};
+    Candidate<Acc> own{INFINITY, -1};
     for (bool is_taken = true;;) {
-      if (is_taken) own = next_candidate<Narrow>(p, sample, own);
-      const Real highest = ThreadBlock::reduce(own.cosine, Max{});
-      if (!(highest > p.threshold<Real>(sample))) break;
+      if (is_taken) own = next_candidate<Compute>(p, sample, own);
+      const Acc maximum = ThreadBlock::reduce(own.cosine, Max{});
+      if (!(maximum > p.threshold<Acc>(sample))) break;
       // Past this barrier, every thread has read the threshold.
       const int column =
-          -ThreadBlock::reduce(own.cosine == highest ? -own.column : -int(p.count), Max{});
+          -ThreadBlock::reduce(own.cosine == maximum ? -own.column : -int(p.count), Max{});
       is_taken = own.column == column;
-      if (is_taken) p.keep(sample, highest, column);
+      if (is_taken) p.keep(sample, maximum, column);
     }
   }
 }
@@ -156,33 +156,33 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
 }  // namespace
 
 #ifndef __CUDACC_RTC__
-template <class Narrow>
+template <class Compute>
 static int threads_for_row(int64_t padded) {
-  const int64_t warps = ceil_div(padded * sizeof(Narrow), 16 * kHeld * kWarp);
+  const int64_t warps = ceil_div(padded * sizeof(Compute), 16 * kHeld * kWarp);
   return min_of<int64_t>(warps * kWarp, kMaxThreads);
 }
 
-template <class Narrow, bool kPredicts>
+template <class Compute, bool kPredicts>
 static void launch_rows(const Exponentiate& p, Stream stream) {
-  const int threads = threads_for_row<Narrow>(p.padded);
+  const int threads = threads_for_row<Compute>(p.padded);
   launch_kernel(p.filter_threshold != 0
-                    ? PYSHARD_KERNEL(exponentiate_kernel<Narrow, true, kPredicts>)
-                    : PYSHARD_KERNEL(exponentiate_kernel<Narrow, false, kPredicts>),
+                    ? PYSHARD_KERNEL(exponentiate_kernel<Compute, true, kPredicts>)
+                    : PYSHARD_KERNEL(exponentiate_kernel<Compute, false, kPredicts>),
                 p.samples, threads, stream, p);
 }
 
 void launch(const Exponentiate& p, Stream stream) {
-  visit_float(p.precision.narrow, [&](auto narrow) {
-    if (p.statistics.has_nearest()) return launch_rows<decltype(narrow), true>(p, stream);
-    launch_rows<decltype(narrow), false>(p, stream);
+  visit_float(p.precision.compute, [&](auto compute) {
+    if (p.statistics.has_nearest()) return launch_rows<decltype(compute), true>(p, stream);
+    launch_rows<decltype(compute), false>(p, stream);
   });
 }
 
-void launch(const KeepNearest& p, Stream stream) {
-  visit_float(p.precision.narrow, [&](auto narrow) {
-    using Narrow = decltype(narrow);
-    launch_kernel(PYSHARD_KERNEL(keep_nearest_kernel<Narrow>), p.samples,
-                  threads_for_row<Narrow>(p.padded), stream, p);
+void launch(const UpdateTopK& p, Stream stream) {
+  visit_float(p.precision.compute, [&](auto compute) {
+    using Compute = decltype(compute);
+    launch_kernel(PYSHARD_KERNEL(update_topk_kernel<Compute>), p.samples,
+                  threads_for_row<Compute>(p.padded), stream, p);
   });
 }
 #endif

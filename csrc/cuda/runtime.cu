@@ -39,8 +39,8 @@ void probe(int device) {
 int load_nvrtc(const std::string&) { refuse(); }
 std::vector<std::pair<std::string, size_t>> load_all_kernels(int) { refuse(); }
 
-void run(const Pass& pass, Stream stream) {
-  std::visit([&](const auto& each) { launch(each, stream); }, pass);
+void run(const Op& op, Stream stream) {
+  std::visit([&](const auto& each) { launch(each, stream); }, op);
 }
 
 }  // namespace pyshard::cuda

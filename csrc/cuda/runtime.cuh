@@ -10,7 +10,7 @@
 #pragma once
 
 #if defined(__CUDACC_RTC__)
-#include "core/pass.h"
+#include "core/op.h"
 #elif defined(PYSHARD_NVRTC)
 #include "cuda/nvrtc/launch.h"
 #else
@@ -28,24 +28,24 @@ __device__ inline int64_t warp_count() { return thread_count() / kWarp; }
 __device__ inline int lane_number() { return threadIdx.x % kWarp; }
 
 #ifndef __CUDACC_RTC__
-// One for each kind of `Pass`.
-void launch(const DrawCentres& pass, Stream stream);
-void launch(const MarkSample& pass, Stream stream);
-void launch(const ListSample& pass, Stream stream);
-void launch(const PrepareSamples& pass, Stream stream);
-void launch(const GatherCentres& pass, Stream stream);
-void launch(const Exponentiate& pass, Stream stream);
-void launch(const CombineRanks& pass, Stream stream);
-void launch(const CrossEntropy& pass, Stream stream);
-void launch(const NextTile& pass, Stream stream);
-void launch(const ProjectCentres& pass, Stream stream);
-void launch(const AddOwnGradient& pass, Stream stream);
-void launch(const ProjectEmbeddings& pass, Stream stream);
-void launch(const ExpandGradient& pass, Stream stream);
-void launch(const KeepNearest& pass, Stream stream);
-void launch(const FlagNonFinite& pass, Stream stream);
-void launch(const PrepareUpdate& pass, Stream stream);
-void launch(const Update& pass, Stream stream);
+// One for each kind of `Op`.
+void launch(const InitCentres& op, Stream stream);
+void launch(const MarkClasses& op, Stream stream);
+void launch(const ListClasses& op, Stream stream);
+void launch(const PrepareBatch& op, Stream stream);
+void launch(const GatherCentres& op, Stream stream);
+void launch(const Exponentiate& op, Stream stream);
+void launch(const CombineRanks& op, Stream stream);
+void launch(const CrossEntropy& op, Stream stream);
+void launch(const TileBackward& op, Stream stream);
+void launch(const CentresBackward& op, Stream stream);
+void launch(const AddPositiveGradient& op, Stream stream);
+void launch(const EmbeddingsBackward& op, Stream stream);
+void launch(const ExpandGradient& op, Stream stream);
+void launch(const UpdateTopK& op, Stream stream);
+void launch(const FlagNonFinite& op, Stream stream);
+void launch(const PrepareUpdate& op, Stream stream);
+void launch(const Update& op, Stream stream);
 #endif
 
 }  // namespace pyshard::cuda

@@ -1,5 +1,5 @@
 // The first centres, and each step's sample. For the sample, a block takes a chunk of classes.
-#include "cuda/teams.cuh"
+#include "cuda/thread_groups.cuh"
 
 namespace pyshard::cuda {
 namespace {
@@ -7,11 +7,11 @@ namespace {
 constexpr int kBlock = 256;
 
 template <class T>
-__global__ void __launch_bounds__(kBlock) draw_kernel(const __grid_constant__ DrawCentres p) {
+__global__ void __launch_bounds__(kBlock) init_kernel(const __grid_constant__ InitCentres p) {
   for (int64_t i = thread_number(); i < p.count; i += thread_count()) p.draw<T>(i);
 }
 
-__global__ void __launch_bounds__(kBlock) mark_kernel(const __grid_constant__ MarkSample p) {
+__global__ void __launch_bounds__(kBlock) mark_kernel(const __grid_constant__ MarkClasses p) {
   constexpr int kWords = kChunk / 32;
   static_assert(kWords == kBlock);
   __shared__ unsigned is_label[kWords];  // A bit for each class.
@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kBlock) mark_kernel(const __grid_constant__ Ma
 
 // Each warp takes a stretch of the chunk. It counts its marks, learns how many come before them,
 // and then lists them 32 classes at a time.
-__global__ void __launch_bounds__(kBlock) list_kernel(const __grid_constant__ ListSample p) {
+__global__ void __launch_bounds__(kBlock) list_kernel(const __grid_constant__ ListClasses p) {
   constexpr int kWarps = kBlock / kWarp, kStretch = kChunk / kWarps;
   __shared__ int marked_by_warp[kWarps];
   const int warp = threadIdx.x / kWarp, lane = lane_number();
@@ -80,18 +80,18 @@ __global__ void __launch_bounds__(kBlock) list_kernel(const __grid_constant__ Li
 }  // namespace
 
 #ifndef __CUDACC_RTC__
-void launch(const DrawCentres& p, Stream stream) {
+void launch(const InitCentres& p, Stream stream) {
   visit_float(p.scalar, [&](auto element) {
-    launch_kernel(PYSHARD_KERNEL(draw_kernel<decltype(element)>), ceil_div(p.count, 4 * kBlock),
+    launch_kernel(PYSHARD_KERNEL(init_kernel<decltype(element)>), ceil_div(p.count, 4 * kBlock),
                   kBlock, stream, p);
   });
 }
 
-void launch(const MarkSample& p, Stream stream) {
+void launch(const MarkClasses& p, Stream stream) {
   launch_kernel(PYSHARD_KERNEL(mark_kernel), p.size().items, kBlock, stream, p);
 }
 
-void launch(const ListSample& p, Stream stream) {
+void launch(const ListClasses& p, Stream stream) {
   launch_kernel(PYSHARD_KERNEL(list_kernel), p.size().items, kBlock, stream, p);
 }
 #endif

@@ -11,6 +11,6 @@ void probe(int) { refuse(); }
 int load_nvrtc(const std::string&) { refuse(); }
 std::vector<std::pair<std::string, size_t>> load_all_kernels(int) { refuse(); }
 void run(const Batch&, Stream) { refuse(); }
-void run(const Pass&, Stream) { refuse(); }
+void run(const Op&, Stream) { refuse(); }
 
 }  // namespace pyshard::cuda

@@ -1,6 +1,6 @@
 // The optimizer's step. A warp takes a row, in packs where they are aligned.
 #include "cuda/pack.h"
-#include "cuda/teams.cuh"
+#include "cuda/thread_groups.cuh"
 
 namespace pyshard::cuda {
 namespace {
@@ -22,8 +22,8 @@ struct Packs {
   }
 
   // `gradient(e)` is that of element e.
-  template <class Real, class Gradient>
-  __device__ __forceinline__ void update(const Update& u, const Coefficients<Real>& c, int64_t row,
+  template <class Acc, class Gradient>
+  __device__ __forceinline__ void update(const Update& u, const Coefficients<Acc>& c, int64_t row,
                                          int column, uint32_t seed, Gradient gradient) const {
     Pack<T, N> values[kMaxArrays]{};
 #pragma unroll
@@ -56,26 +56,25 @@ __device__ __forceinline__ auto hold_row(const Update& u, int64_t row, const G* 
   });
 }
 
-template <Rule kRule, class T, int N, class Real>
-__device__ __forceinline__ void update_row(const Update& u, const Coefficients<Real>& c,
-                                           int64_t row, const Real* gradient) {
+template <Rule kRule, class T, int N, class Acc>
+__device__ __forceinline__ void update_row(const Update& u, const Coefficients<Acc>& c, int64_t row,
+                                           const Acc* gradient) {
   const uint32_t seed = u.seed(row);
-  hold_row<kRule, T, N>(u, row, gradient)
-      .visit([&](int k, const PacksAnd<kRule, T, Real, N>& each) {
-        each.packs.update(u, c, row, k * N, seed, [&](int e) { return each.gradient.at[e]; });
-      });
+  hold_row<kRule, T, N>(u, row, gradient).visit([&](int k, const PacksAnd<kRule, T, Acc, N>& each) {
+    each.packs.update(u, c, row, k * N, seed, [&](int e) { return each.gradient.at[e]; });
+  });
 }
 
 // From a row of the 16-bit product. Its gradient also takes the unit centre of the forward pass,
 // which is made again from the centre at hand, to save reading it. Only a centre that has changed
 // since then, as its checksum shows, has it read.
-template <Rule kRule, class T, class Narrow, int N>
+template <Rule kRule, class T, class Compute, int N>
 __device__ __forceinline__ void project_and_update_row(const Update& u,
                                                        const Coefficients<float>& c, int64_t row,
                                                        int64_t slot) {
-  using Held = PacksAnd<kRule, T, Narrow, N>;
+  using Held = PacksAnd<kRule, T, Compute, N>;
   const auto held =
-      hold_row<kRule, T, N>(u, row, row_of<Narrow>(u.factored.products, slot, u.width));
+      hold_row<kRule, T, N>(u, row, row_of<Compute>(u.factored.products, slot, u.width));
   const RowFactors factors(u.factored, slot);
   const uint64_t expected = u.factored.checksums[slot];
 
@@ -88,43 +87,44 @@ __device__ __forceinline__ void project_and_update_row(const Update& u,
 
   const uint32_t seed = u.seed(row);
   held.visit([&](int k, const Held& each) {
-    Pack<Narrow, N> unit;
+    Pack<Compute, N> normalized;
     if (has_changed) {
-      unit = load_pack<Narrow, N>(row_of<Narrow>(u.factored.centres, slot, u.width) + k * N);
+      normalized =
+          load_pack<Compute, N>(row_of<Compute>(u.factored.centres, slot, u.width) + k * N);
     } else {
 #pragma unroll
       for (int e = 0; e < N; ++e) {
-        unit.at[e] = convert<Narrow>(widened(each.packs.of[0].at[e]) * factors.inverse_norm);
+        normalized.at[e] = convert<Compute>(widened(each.packs.of[0].at[e]) * factors.inverse_norm);
       }
     }
     each.packs.update(u, c, row, k * N, seed, [&](int e) {
-      return factors.value(k * N + e, each.gradient.at[e], unit.at[e]);
+      return factors.value(k * N + e, each.gradient.at[e], normalized.at[e]);
     });
   });
 }
 
-template <Rule kRule, class T, class Narrow, int N>
+template <Rule kRule, class T, class Compute, int N>
 __global__ void __launch_bounds__(kBlock) update_kernel(const __grid_constant__ Update u) {
-  using Real = RealFor<T>;
+  using Acc = AccType<T>;
   if (u.is_skipped()) return;
-  const auto c = *static_cast<const Coefficients<Real>*>(u.coefficients);
+  const auto c = *static_cast<const Coefficients<Acc>*>(u.coefficients);
   for (int64_t i = warp_number(); i < u.size().items; i += warp_count()) {
     int64_t row = i, slot = i;
     if (u.index && u.every_row) {
-      slot = Warp::first_not_below(u.index, u.sampled, row);
+      slot = Warp::lower_bound(u.index, u.sampled, row);
       if (slot == u.sampled || u.index[slot] != row) slot = -1;
     } else if (u.index) {
       row = u.index[i];
       if (row == u.rows) return;  // The rest is padding.
     }
 
-    const Real* gradient = nullptr;
-    if constexpr (sizeof(Narrow) > 2) {
-      if (slot >= 0) gradient = row_of<Real>(u.gradient, slot, u.width);
+    const Acc* gradient = nullptr;
+    if constexpr (sizeof(Compute) > 2) {
+      if (slot >= 0) gradient = row_of<Acc>(u.gradient, slot, u.width);
     } else if (slot >= 0) {
-      const int64_t place = u.factored.label_places[slot];
+      const int64_t place = u.factored.label_positions[slot];
       if (place < 0) {
-        project_and_update_row<kRule, T, Narrow, N>(u, c, row, slot);
+        project_and_update_row<kRule, T, Compute, N>(u, c, row, slot);
         continue;
       }
       gradient = u.factored.label_rows + place * u.width;
@@ -137,18 +137,18 @@ __global__ void __launch_bounds__(kBlock) update_kernel(const __grid_constant__ 
 
 #ifndef __CUDACC_RTC__
 void launch(const Update& u, Stream stream) {
-  visit_update(u, [&](auto rule, auto stored, auto narrow) {
+  visit_update(u, [&](auto rule, auto stored, auto compute) {
     using T = decltype(stored);
-    using Narrow = decltype(narrow);
+    using Compute = decltype(compute);
     constexpr Rule kRule = decltype(rule)::value;
     constexpr int N = 16 / sizeof(T);
-    bool is_packed = has_packs<RealFor<T>, N>(u.gradient, u.width) &&
+    bool is_packed = has_packs<AccType<T>, N>(u.gradient, u.width) &&
                      has_packs<float, N>(u.factored.label_rows, u.width) &&
-                     has_packs<Narrow, N>(u.factored.products, u.width) &&
-                     has_packs<Narrow, N>(u.factored.centres, u.width);
+                     has_packs<Compute, N>(u.factored.products, u.width) &&
+                     has_packs<Compute, N>(u.factored.centres, u.width);
     for (const char* array : u.arrays) is_packed = is_packed && has_packs<T, N>(array, u.width);
-    launch_kernel(is_packed ? PYSHARD_KERNEL(update_kernel<kRule, T, Narrow, N>)
-                            : PYSHARD_KERNEL(update_kernel<kRule, T, Narrow, 1>),
+    launch_kernel(is_packed ? PYSHARD_KERNEL(update_kernel<kRule, T, Compute, N>)
+                            : PYSHARD_KERNEL(update_kernel<kRule, T, Compute, 1>),
                   ceil_div(u.size().items, kBlock / kWarp), kBlock, stream, u);
   });
 }

@@ -5,9 +5,9 @@ from typing import Any, Literal, Protocol
 
 from numpy.typing import NDArray
 
-from pyshard.head.passes import Array
+from pyshard.head.ops import Array
 
-Side = Literal["left", "right"] | None
+Transposed = Literal["left", "right"] | None
 
 
 class Backend(Protocol):
@@ -17,18 +17,18 @@ class Backend(Protocol):
     def is_host(self) -> bool: ...
 
     @property
-    def runs_ahead(self) -> bool:
+    def is_async(self) -> bool:
         """Whether a step leaves what it finds out on the device, so as never to wait for it."""
 
     def empty(self, shape: Sequence[int], dtype: str) -> Array: ...
 
     def zeros(self, shape: Sequence[int], dtype: str) -> Array: ...
 
-    def multiply(self, left: Array, right: Array, out: Array, transposed: Side = None) -> None:
+    def matmul(self, left: Array, right: Array, out: Array, transposed: Transposed = None) -> None:
         """A matrix product in the framework's BLAS, with at most one operand transposed."""
 
-    def run(self, work: Any) -> None:
-        """One of the records of `passes`."""
+    def run(self, op: Any) -> None:
+        """One of the records of `ops`."""
 
     # The few operations on small arrays that frameworks spell differently.
 
@@ -46,5 +46,5 @@ class Backend(Protocol):
 
     def take_along(self, array: Array, index: Array, axis: int) -> Array: ...
 
-    def highest(self, matrix: Array, count: int) -> tuple[Array, Array]:
+    def topk(self, matrix: Array, count: int) -> tuple[Array, Array]:
         """Of each row, in descending order, with their columns."""

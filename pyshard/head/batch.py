@@ -11,13 +11,13 @@ from typing import Any, ClassVar, NamedTuple
 
 from numpy.typing import NDArray
 
+from pyshard.communicator import Communicator
 from pyshard.errors import ArgumentError, ArgumentTypeError, PyshardError, WeightsError
 from pyshard.head.backend import Backend
-from pyshard.head.faults import Faults, wrong_label
+from pyshard.head.faults import FaultFlag, wrong_label
 from pyshard.head.keys import key
-from pyshard.head.passes import Array
+from pyshard.head.ops import Array
 from pyshard.head.shard import Shard
-from pyshard.head.team import Team
 from pyshard.partition import Partition
 from pyshard.resharding.dtypes import dtype_name
 
@@ -26,7 +26,7 @@ _EXACT_UP_TO = {"bfloat16": 2**8, "float16": 2**11, "float32": 2**24, "float64":
 
 
 @dataclass(slots=True, kw_only=True)
-class Request:
+class LocalBatch:
     """One rank's call. The arguments are as the user gave them, and not yet checked."""
 
     embeddings: Any
@@ -42,7 +42,7 @@ class Request:
 
 @dataclass(slots=True, kw_only=True)
 class GlobalBatch:
-    ranks: Team
+    comm: Communicator
     # Of each rank's part.
     sizes: list[int]
     embeddings: Array
@@ -53,18 +53,18 @@ class GlobalBatch:
     wants_details: bool
 
     @property
-    def own(self) -> slice:
-        start = sum(self.sizes[: self.ranks.rank])
-        return slice(start, start + self.sizes[self.ranks.rank])
+    def local_rows(self) -> slice:
+        start = sum(self.sizes[: self.comm.rank])
+        return slice(start, start + self.sizes[self.comm.rank])
 
     def return_gradient(self, gradient: Array) -> Array:
         """From this rank's share of every sample's gradient to the whole of its own samples'."""
-        if self.ranks.size == 1 or not any(self.sizes):
+        if self.comm.world_size == 1 or not any(self.sizes):
             return gradient
-        return self.ranks.sum_own_rows(gradient, Partition(self.sizes))
+        return self.comm.reduce_scatter(gradient, Partition(self.sizes))
 
 
-class Header(NamedTuple):
+class BatchHeader(NamedTuple):
     """What a host tells the others of its call."""
 
     fingerprint: int  # A hash of the settings that all ranks must share.
@@ -101,7 +101,7 @@ def _require_in_range(labels: NDArray[Any], ignore_index: int | None, num_classe
                 raise wrong_label(label, num_classes, "the batch has")
 
 
-def _require_distinct_shards(headers: Sequence[Header]) -> None:
+def _require_distinct_shards(headers: Sequence[BatchHeader]) -> None:
     first_with: dict[int, int] = {}
     for rank, header in enumerate(headers):
         if header.unverified and first_with.setdefault(header.unverified, rank) != rank:
@@ -114,9 +114,11 @@ def _require_distinct_shards(headers: Sequence[Header]) -> None:
             )
 
 
-def _all_rows(own: list[Array], sizes: list[int], ranks: Team, backend: Backend) -> list[Array]:
+def _all_gather_rows(
+    own: list[Array], sizes: list[int], comm: Communicator, backend: Backend
+) -> list[Array]:
     """A collective call. For each of this rank's arrays, all ranks' one after another."""
-    size, longest = sizes[ranks.rank], max(sizes)
+    size, longest = sizes[comm.rank], max(sizes)
     if longest == 0:
         return own
     if size < longest:
@@ -125,7 +127,7 @@ def _all_rows(own: list[Array], sizes: list[int], ranks: Team, backend: Backend)
             if size:
                 array[:size] = rows
         own = padded
-    gathered = ranks.gather_each(own)
+    gathered = comm.all_gather_coalesced(own)
     if min(sizes) == longest:
         return [array.flatten(0, 1) for array in gathered]
     parts = [(rank, count) for rank, count in enumerate(sizes) if count]
@@ -152,37 +154,39 @@ class Gatherer(ABC):
 
     def __call__(
         self,
-        request: Request,
+        local: LocalBatch,
         weight: Array,
         shard: Shard[Any],
         backend: Backend,
         *,
-        faults: Faults | None = None,
+        faults: FaultFlag | None = None,
         unverified: int = 0,
     ) -> GlobalBatch:
         """A collective call. One rank's wrong batch raises the same error on all."""
-        ranks, num_classes = shard.ranks, shard.partition.num_classes
-        headers = self._headers(request, weight, shard, backend, faults, unverified)
+        comm, num_classes = shard.comm, shard.partition.num_classes
+        headers = self._headers(local, weight, shard, backend, faults, unverified)
         if faults is not None and any(each.has_seen_fault for each in headers):
-            ranks.together(lambda: faults.report(num_classes))
+            comm.run_on_all_ranks(lambda: faults.report(num_classes))
 
         sizes = [each.size for each in headers]
-        arrays = list(self._converted(request.embeddings, request.labels, weight))
+        arrays = list(self._converted(local.embeddings, local.labels, weight))
         has_weights = any(each.has_weights for each in headers) and any(sizes)
         if has_weights:
-            real, size = dtype_name(arrays[0].dtype), sizes[ranks.rank]
-            if request.weights is None or size == 0:
-                arrays.append(backend.zeros([size], real) + 1)
+            accumulate_dtype, size = dtype_name(arrays[0].dtype), sizes[comm.rank]
+            if local.weights is None or size == 0:
+                arrays.append(backend.zeros([size], accumulate_dtype) + 1)
             else:
-                weights = backend.cast(request.weights.detach(), real).flatten().contiguous()
-                if not self._can_read(request.weights, backend):
+                weights = (
+                    backend.cast(local.weights.detach(), accumulate_dtype).flatten().contiguous()
+                )
+                if not self._can_read(local.weights, backend):
                     # Nothing waits to see a negative one. It becomes NaN, and the step is skipped.
                     weights = weights + 0 * weights.sqrt()
                 arrays.append(weights)
-        if ranks.size > 1:
-            arrays = _all_rows(arrays, sizes, ranks, backend)
+        if comm.world_size > 1:
+            arrays = _all_gather_rows(arrays, sizes, comm, backend)
         return GlobalBatch(
-            ranks=ranks,
+            comm=comm,
             sizes=sizes,
             embeddings=arrays[0],
             labels=arrays[1],
@@ -193,54 +197,54 @@ class Gatherer(ABC):
 
     def _headers(
         self,
-        request: Request,
+        local: LocalBatch,
         weight: Array,
         shard: Shard[Any],
         backend: Backend,
-        faults: Faults | None,
+        faults: FaultFlag | None,
         unverified: int,
-    ) -> list[Header]:
+    ) -> list[BatchHeader]:
         """A collective call, between the hosts alone."""
-        ranks, num_classes = shard.ranks, shard.partition.num_classes
-        settings = f"{num_classes} x {weight.shape[1]} {weight.dtype} centres {request.purpose}"
+        comm, num_classes = shard.comm, shard.partition.num_classes
+        settings = f"{num_classes} x {weight.shape[1]} {weight.dtype} centres {local.purpose}"
         known = _fingerprint(settings), unverified, int(faults is not None and faults.is_seen())
         try:
-            self._check(request, weight, num_classes, backend)
-            own = Header(
+            self._check(local, weight, num_classes, backend)
+            own = BatchHeader(
                 *known,
-                size=request.embeddings.shape[0],
-                needs_gradient=int(self._needs_gradient(request.embeddings)),
-                has_weights=int(request.weights is not None),
-                wants_details=int(bool(request.details)),
+                size=local.embeddings.shape[0],
+                needs_gradient=int(self._needs_gradient(local.embeddings)),
+                has_weights=int(local.weights is not None),
+                wants_details=int(bool(local.details)),
             )
         except PyshardError:
-            if ranks.size == 1:
+            if comm.world_size == 1:
                 raise
-            own = Header(*known, is_refused=1)
-        if ranks.size == 1:
+            own = BatchHeader(*known, is_refused=1)
+        if comm.world_size == 1:
             return [own]
 
-        headers = [Header(*row) for row in ranks.gather_integers(own)]
+        headers = [BatchHeader(*row) for row in comm.all_gather_integers(own)]
         if any(each.fingerprint != own.fingerprint for each in headers):
-            kinds = " and ".join(dict.fromkeys(ranks.gather_objects(settings)))
+            kinds = " and ".join(dict.fromkeys(comm.all_gather_objects(settings)))
             raise ArgumentError(f"Every rank's head must be the same, but they have {kinds}.")
         if any(each.is_refused for each in headers):
-            ranks.together(lambda: self._check(request, weight, num_classes, backend))
+            comm.run_on_all_ranks(lambda: self._check(local, weight, num_classes, backend))
         _require_distinct_shards(headers)
         return headers
 
-    def _check(self, request: Request, weight: Array, num_classes: int, backend: Backend) -> None:
-        request.check()
-        self._check_samples(request.embeddings, request.labels, weight, num_classes)
-        if request.weights is not None:
-            self._check_weights(request.weights, request.embeddings.shape[0], backend)
+    def _check(self, local: LocalBatch, weight: Array, num_classes: int, backend: Backend) -> None:
+        local.check()
+        self._check_samples(local.embeddings, local.labels, weight, num_classes)
+        if local.weights is not None:
+            self._check_weights(local.weights, local.embeddings.shape[0], backend)
         # Otherwise the device checks them.
-        if request.labels.shape[0] and self._can_read(request.labels, backend):
-            _require_in_range(backend.to_host(request.labels), request.ignore_index, num_classes)
+        if local.labels.shape[0] and self._can_read(local.labels, backend):
+            _require_in_range(backend.to_host(local.labels), local.ignore_index, num_classes)
 
     def _can_read(self, tensor: Array, backend: Backend) -> bool:
         """Whether the host can have its values with no wait for a device that runs ahead."""
-        return not backend.runs_ahead or self._is_on_host(tensor)
+        return not backend.is_async or self._is_on_host(tensor)
 
     def _check_weights(self, weights: Any, size: int, backend: Backend) -> None:
         if not isinstance(weights, self.tensor_type):

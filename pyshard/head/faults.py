@@ -1,12 +1,12 @@
-"""What only the device finds out about a batch: see `passes.CrossEntropy`."""
+"""What only the device finds out about a batch: see `ops.CrossEntropy`."""
 
 from typing import Protocol
 
 from pyshard.errors import OutOfRangeError
-from pyshard.head.passes import Array
+from pyshard.head.ops import Array
 
 
-class Faults(Protocol):
+class FaultFlag(Protocol):
     """A head's flag on its device. While that is set, no step changes anything."""
 
     flag: Array

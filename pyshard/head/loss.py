@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pyshard.errors import ArgumentError
-from pyshard.head import gradients, passes, softmax
+from pyshard.head import backward, forward, ops
+from pyshard.head.backward import CentreGradient
 from pyshard.head.batch import GlobalBatch
-from pyshard.head.faults import Faults
-from pyshard.head.gradients import CentreGradient
-from pyshard.head.passes import Array
-from pyshard.head.softmax import Saved, Tiles, Totals
+from pyshard.head.faults import FaultFlag
+from pyshard.head.forward import SavedTensors, SoftmaxStatistics, Tiling
+from pyshard.head.ops import Array
 
 # From the own cosines and the norms to the cosines with their margin.
 MarginFunction = Callable[[Array, Array], Array]
@@ -33,7 +33,7 @@ class Details(NamedTuple):
     predictions: Any
 
 
-class Loss:
+class MarginSoftmax:
     """A framework makes `forward` and `backward` an operator of its autograd, and then `finish`es.
 
     With a built-in margin, that operator's one output is the loss. With a user's, its outputs are a
@@ -44,40 +44,40 @@ class Loss:
         draws: The count of training passes, if this is to be one more.
     """
 
-    _totals: Totals
+    _stats: SoftmaxStatistics
 
     def __init__(
         self,
-        work: Tiles,
+        tiling: Tiling,
         batch: GlobalBatch,
-        margin: passes.Margin | None,
+        margin: ops.MarginParameters | None,
         *,
         draws: Array | None = None,
-        faults: Faults | None = None,
+        faults: FaultFlag | None = None,
     ) -> None:
-        self.work, self.batch = work, batch
+        self.tiling, self.batch = tiling, batch
         self._margin, self._draws, self._faults = margin, draws, faults
-        self._backend = work.step.backend
+        self._backend = tiling.step.backend
 
-    def forward(self, weight: Array) -> tuple[Saved, tuple[Array, ...]]:
+    def forward(self, weight: Array) -> tuple[SavedTensors, tuple[Array, ...]]:
         """A collective call."""
-        saved, self._totals = softmax.forward(self.work, weight, self.batch)
+        saved, self._stats = forward.forward(self.tiling, weight, self.batch)
         if self._margin is not None:
             return saved, (self._cross_entropy(None),)
-        zero = self._backend.zeros([], self.work.step.real)
-        return saved, (zero, self._copy_of(passes.OWN_COSINE), self._copy_of(passes.NORM))
+        zero = self._backend.zeros([], self.tiling.step.accumulate_dtype)
+        return saved, (zero, self._copy_of(ops.POSITIVE_COSINE), self._copy_of(ops.NORM))
 
     def backward(
-        self, saved: Saved, d_outputs: Sequence[Array], *, of_centres: bool
+        self, saved: SavedTensors, d_outputs: Sequence[Array], *, needs_centre_grad: bool
     ) -> tuple[Array | None, CentreGradient | None]:
         """A collective call. The gradients of this rank's embeddings, and of its centres."""
-        share, d_centres = gradients.backward(
-            self.work,
+        share, d_centres = backward.backward(
+            self.tiling,
             saved,
-            self._totals,
-            gradients.Upstream(*[each.contiguous() for each in d_outputs]),
-            of_embeddings=self.batch.needs_gradient,
-            of_centres=of_centres,
+            self._stats,
+            backward.OutputGradients(*[each.contiguous() for each in d_outputs]),
+            needs_embedding_grad=self.batch.needs_gradient,
+            needs_centre_grad=needs_centre_grad,
         )
         return None if share is None else self.batch.return_gradient(share), d_centres
 
@@ -87,37 +87,41 @@ class Loss:
         if self._margin is None:
             targets = self._targets(margin, outputs[1], outputs[2])
             loss = loss + self._cross_entropy(targets.detach().contiguous())
-            if not self.work.step.straight_through:
+            if not self.tiling.step.straight_through:
                 # It adds nothing, and gives the targets their gradient.
-                pull = (targets * self._copy_of(passes.TARGET_SLOPE)).sum()
-                loss = loss + (pull - pull.detach())
+                surrogate = (targets * self._copy_of(ops.TARGET_GRAD)).sum()
+                loss = loss + (surrogate - surrogate.detach())
         if not details:
             return loss
-        own, results, predictions = self.batch.own, self._totals.results, self._totals.predictions
+        own, results, predictions = (
+            self.batch.local_rows,
+            self._stats.results,
+            self._stats.predictions,
+        )
         assert predictions is not None
         if own.start == own.stop:
-            nothing = self._backend.empty([0], self.work.step.real)
+            nothing = self._backend.empty([0], self.tiling.step.accumulate_dtype)
             return Details(loss, nothing, nothing, self._backend.empty([0], "int64"))
-        losses, cosines = results[passes.SAMPLE_LOSS, own], results[passes.OWN_COSINE, own]
+        losses, cosines = results[ops.SAMPLE_LOSS, own], results[ops.POSITIVE_COSINE, own]
         return Details(loss, losses, cosines, predictions[own])
 
     def _copy_of(self, row: int) -> Array:
-        if self.work.batch_size == 0:
-            return self._backend.empty([0], self.work.step.real)
-        return self._totals.results[row].clone()
+        if self.tiling.batch_size == 0:
+            return self._backend.empty([0], self.tiling.step.accumulate_dtype)
+        return self._stats.results[row].clone()
 
     def _targets(self, margin: MarginFunction, cosines: Array, norms: Array) -> Array:
         """The margin does not see ignored samples, since it may keep statistics."""
-        backend, step = self._backend, self.work.step
+        backend, step = self._backend, self.tiling.step
         is_counted = None
         if step.ignore_index is not None:
-            is_counted = backend.to_host(self._totals.slots) != passes.IGNORED
+            is_counted = backend.to_host(self._stats.slots) != ops.IGNORED
         if is_counted is None or is_counted.all():
             return self._checked(margin(cosines, norms), cosines)
         index = backend.from_host(np.flatnonzero(is_counted))
         cosines, norms = self._take(cosines, index), self._take(norms, index)
         targets = self._checked(margin(cosines, norms), cosines)
-        padded = backend.concatenate([backend.zeros([1], step.real), targets])
+        padded = backend.concatenate([backend.zeros([1], step.accumulate_dtype), targets])
         return self._take(padded, backend.from_host(np.where(is_counted, is_counted.cumsum(), 0)))
 
     def _checked(self, targets: Any, cosines: Array) -> Array:
@@ -125,23 +129,23 @@ class Loss:
             raise ArgumentError(
                 f"The margin must return one cosine for each sample, {expected}, got {found}."
             )
-        return self._backend.cast(targets, self.work.step.real)
+        return self._backend.cast(targets, self.tiling.step.accumulate_dtype)
 
     def _take(self, vector: Array, index: Array) -> Array:
         return self._backend.take_along(vector, index, 0) if len(index) else vector[:0]
 
     def _cross_entropy(self, targets: Array | None) -> Array:
-        step, batch, totals, faults = self.work.step, self.batch, self._totals, self._faults
-        loss, own = self._backend.empty([], step.real), batch.own
+        step, batch, stats, faults = self.tiling.step, self.batch, self._stats, self._faults
+        loss, own = self._backend.empty([], step.accumulate_dtype), batch.local_rows
         self._backend.run(
-            passes.CrossEntropy(
-                results=totals.results,
-                statistics=totals.statistics,
-                rank=batch.ranks.rank,
+            ops.CrossEntropy(
+                results=stats.results,
+                statistics=stats.per_rank,
+                rank=batch.comm.rank,
                 own_start=own.start,
                 own_stop=own.stop,
                 labels=batch.labels,
-                slots=totals.slots,
+                slots=stats.slots,
                 weights=batch.weights,
                 margin=self._margin,
                 targets=targets,
@@ -149,7 +153,7 @@ class Loss:
                 scale=step.scale,
                 label_smoothing=step.label_smoothing,
                 loss=loss,
-                largest=totals.largest,
+                max_factor=stats.max_factor,
                 fault=None if faults is None else faults.flag,
                 cause=None if faults is None else faults.cause,
                 draws=self._draws,

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 from pyshard.errors import ArgumentError, listed, number
-from pyshard.head import passes
-from pyshard.head.passes import Array
+from pyshard.head import ops
+from pyshard.head.ops import Array
 from pyshard.resharding.dtypes import dtype_name
 
 _EPSILON = {"float64": 2**-52, "float32": 2**-23, "float16": 2**-10, "bfloat16": 2**-7}
@@ -146,13 +146,13 @@ class CosFace(CombinedMargin):
         super().__init__(scale, 1, 0, margin, filter_threshold=filter_threshold)
 
 
-def native_form(margin: Any) -> passes.Margin | None:
+def kernel_parameters(margin: Any) -> ops.MarginParameters | None:
     """None if the margin has code or tensors of the user's, for which it takes autograd."""
     forward = getattr(margin.forward, "__func__", None)
     if forward is Margin.forward:
-        return passes.Margin()
+        return ops.MarginParameters()
     if forward is CombinedMargin.forward and are_numbers(margin.m1, margin.m2, margin.m3):
-        return passes.Margin(m1=margin.m1, m2=margin.m2, m3=margin.m3)
+        return ops.MarginParameters(m1=margin.m1, m2=margin.m2, m3=margin.m3)
     return None
 
 

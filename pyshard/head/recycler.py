@@ -11,7 +11,7 @@ MIN_BYTES = 4 << 20
 _ALIGNMENT = 64
 
 
-class Recycler:
+class BufferPool:
     """Holds one block, which comes back once the last tensor that uses it is gone."""
 
     def __init__(self) -> None:

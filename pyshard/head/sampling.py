@@ -4,17 +4,17 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from pyshard.head import keys, passes, tiles
+from pyshard.head import keys, ops, tiles
 from pyshard.head.backend import Backend
-from pyshard.head.passes import Array
+from pyshard.head.ops import Array
 from pyshard.head.shard import Shard
 
 _INITIAL_DEVIATION = 0.01
 
 
-def draw_centres(weight: Array, shard: Shard[Any], backend: Backend) -> None:
+def init_centres(weight: Array, shard: Shard[Any], backend: Backend) -> None:
     backend.run(
-        passes.DrawCentres(
+        ops.InitCentres(
             out=weight,
             first_class=shard.classes.start,
             key=keys.key("centres", shard.seed),
@@ -24,12 +24,12 @@ def draw_centres(weight: Array, shard: Shard[Any], backend: Backend) -> None:
 
 
 @dataclass(slots=True)
-class Sample:
-    """The classes that a step looks at, counted from this rank's first, as `passes` has them."""
+class SampledClasses:
+    """The classes that a step looks at, counted from this rank's first, as `ops` has them."""
 
     index: Array | None = None
     # One int64: how many they are, if the index may end in padding.
-    sampled: Array | None = None
+    count: Array | None = None
 
 
 def capacity(num_classes: int, rate: float, batch_size: int) -> int:
@@ -40,7 +40,7 @@ def capacity(num_classes: int, rate: float, batch_size: int) -> int:
     return min(tiles.padded(math.ceil(most)), num_classes)
 
 
-def draw_sample(
+def sample_classes(
     shard: Shard[Any],
     backend: Backend,
     *,
@@ -48,15 +48,15 @@ def draw_sample(
     draws: Array,
     labels: Array,
     ignore_index: int | None,
-) -> Sample:
+) -> SampledClasses:
     """`draws` is on the device, and `labels` are those of the global batch."""
     classes = shard.classes
     if not classes:
-        return Sample(backend.empty([0], "int64"))
+        return SampledClasses(backend.empty([0], "int64"))
     marks = backend.empty([len(classes)], "uint8")
-    counts = backend.empty([-(-len(classes) // passes.CHUNK)], "int64")
+    counts = backend.empty([-(-len(classes) // ops.CHUNK)], "int64")
     backend.run(
-        passes.MarkSample(
+        ops.MarkClasses(
             labels=labels,
             ignore_index=ignore_index,
             first_class=classes.start,
@@ -67,10 +67,10 @@ def draw_sample(
             counts=counts,
         )
     )
-    if backend.runs_ahead:
+    if backend.is_async:
         size, sampled = capacity(len(classes), rate, labels.shape[0]), backend.empty([1], "int64")
     else:
         size, sampled = int(backend.to_host(counts).sum()), None
     index = backend.empty([size], "int64")
-    backend.run(passes.ListSample(marks=marks, counts=counts, index=index, sampled=sampled))
-    return Sample(index, sampled)
+    backend.run(ops.ListClasses(marks=marks, counts=counts, index=index, sampled=sampled))
+    return SampledClasses(index, sampled)

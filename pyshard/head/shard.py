@@ -4,22 +4,22 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from pyshard.communicator import Communicator
 from pyshard.errors import WeightsError
-from pyshard.head.team import Team
 from pyshard.partition import Partition
 
-AnyTeam = TypeVar("AnyTeam", bound=Team)
+AnyCommunicator = TypeVar("AnyCommunicator", bound=Communicator)
 
 
 @dataclass(frozen=True)
-class Shard(Generic[AnyTeam]):
+class Shard(Generic[AnyCommunicator]):
     partition: Partition
-    ranks: AnyTeam
+    comm: AnyCommunicator
     seed: int
 
     @cached_property
     def classes(self) -> range:
-        return self.partition.range(self.ranks.rank)
+        return self.partition.range(self.comm.rank)
 
     def mark(self, parameter: Any) -> None:
         """Tell an optimizer, which is given only the parameter, that it is this shard."""
@@ -30,7 +30,7 @@ def shard_of(parameter: Any) -> Shard[Any] | None:
     return getattr(parameter, "pyshard", None)
 
 
-class Holding(NamedTuple):
+class ClassRange(NamedTuple):
     """The classes that a state dict has the centres of."""
 
     start: int
@@ -38,8 +38,8 @@ class Holding(NamedTuple):
     num_classes: int
 
     @staticmethod
-    def of(shard: Shard[Any]) -> "Holding":
-        return Holding(shard.classes.start, shard.classes.stop, shard.partition.num_classes)
+    def of(shard: Shard[Any]) -> "ClassRange":
+        return ClassRange(shard.classes.start, shard.classes.stop, shard.partition.num_classes)
 
     def __str__(self) -> str:
         if self.start == self.stop:
@@ -47,9 +47,9 @@ class Holding(NamedTuple):
         return f"classes {self.start} to {self.stop - 1} of {self.num_classes}"
 
 
-def require_own(found: Holding, shard: Shard[Any], name: str, package: str) -> None:
+def require_same_classes(found: ClassRange, shard: Shard[Any], name: str, package: str) -> None:
     """`package` has the framework's public names."""
-    own = Holding.of(shard)
+    own = ClassRange.of(shard)
     if found == own:
         return
     if found.num_classes != own.num_classes and found.stop - found.start == found.num_classes:
@@ -61,6 +61,6 @@ def require_own(found: Holding, shard: Shard[Any], name: str, package: str) -> N
             "size."
         )
     raise WeightsError(
-        f"The state dict's {name!r} holds {found}, but the head on rank {shard.ranks.rank} holds "
+        f"The state dict's {name!r} holds {found}, but the head on rank {shard.comm.rank} holds "
         f"{own}. {remedy} If you know that these rows are right, copy them into head.weight."
     )

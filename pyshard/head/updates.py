@@ -5,11 +5,11 @@ from typing import Any, Literal
 
 from pyshard._C import Rule
 from pyshard.errors import ArgumentError, warn
-from pyshard.head import keys, passes
+from pyshard.head import keys, ops
 from pyshard.head.backend import Backend
-from pyshard.head.passes import Array, FactoredGradient
+from pyshard.head.forward import accumulate_dtype_of
+from pyshard.head.ops import Array, FactoredGradient
 from pyshard.head.shard import Shard
-from pyshard.head.softmax import real_dtype
 
 Unsampled = Literal["decay", "frozen"]
 Settings = Mapping[str, Any]
@@ -71,12 +71,12 @@ def update(
     lr_on_device: Array | None = None,
     skip: Array | None = None,
 ) -> None:
-    """`state` is in the order of `state_names`. `passes.PrepareUpdate` explains the rest."""
+    """`state` is in the order of `state_names`. `ops.PrepareUpdate` explains the rest."""
     rule, particular = _rule_of(settings, is_first_step)
-    coefficients = backend.empty([len(passes.COEFFICIENTS)], real_dtype(weight))
+    coefficients = backend.empty([len(ops.COEFFICIENTS)], accumulate_dtype_of(weight))
     key = backend.empty([1], "int64") if _rounds_stochastically(weight) else None
     backend.run(
-        passes.PrepareUpdate(
+        ops.PrepareUpdate(
             rule=rule,
             lr=float(settings["lr"]) if lr_on_device is None else 0,
             weight_decay=float(settings["weight_decay"]),
@@ -93,11 +93,13 @@ def update(
     )
     factored = gradient if isinstance(gradient, FactoredGradient) else None
     backend.run(
-        passes.Update(
+        ops.Update(
             rule=rule,
             coefficients=coefficients,
             weight=weight,
-            **dict(zip(("first", "second", "peak"), state, strict=False)),
+            **dict(
+                zip(("first_moment", "second_moment", "max_second_moment"), state, strict=False)
+            ),
             gradient=gradient if factored is None else None,
             factored=factored,
             index=index,

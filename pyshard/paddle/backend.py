@@ -12,14 +12,14 @@ from paddle import Tensor
 
 from pyshard import _C, devices
 from pyshard.errors import UnavailableError, warn
-from pyshard.head import passes, recycler
-from pyshard.head.backend import Side
-from pyshard.paddle.tensors import beside, from_numpy
+from pyshard.head import ops, recycler
+from pyshard.head.backend import Transposed
+from pyshard.paddle.tensors import from_numpy, to_device_of
 from pyshard.resharding.frameworks import HOST, PADDLE
 
 # `matmul` takes `out` from this release on.
 _HAS_OUT = (int(paddle.version.major), int(paddle.version.minor)) >= (3, 2)
-_WRITE_THE_CENTRES = (passes.DrawCentres, passes.Update)
+_WRITE_THE_CENTRES = (ops.InitCentres, ops.Update)
 
 _reported: set[devices.Obstacle] = set()
 
@@ -29,7 +29,7 @@ def _has_kernels(ordinal: int) -> bool:
     if obstacle is not None and obstacle not in _reported:
         _reported.add(obstacle)
         warn(
-            "The head's arrays are copied to the host and back for each of its passes. The results "
+            "The head's arrays are copied to the host and back for each of its ops. The results "
             f"are the same, but far slower. The reason: {obstacle.reason}. {obstacle.remedy}"
         )
     return obstacle is None
@@ -55,7 +55,7 @@ class PaddleBackend:
         _require_usable(place)
         self.is_host: bool = place.is_cpu_place()
         # Paddle's optimizers and its GradScaler wait for the device in every step anyway.
-        self.runs_ahead = False
+        self.is_async = False
         device: int = HOST if self.is_host else place.gpu_device_id()
         self._queue = PADDLE.queue(device) if self.is_host or _has_kernels(device) else None
 
@@ -65,14 +65,16 @@ class PaddleBackend:
     def zeros(self, shape: Sequence[int], dtype: str) -> Tensor:
         return paddle.zeros(list(shape), dtype)
 
-    def recycled(self, memory: recycler.Recycler, shape: Sequence[int], dtype: str) -> Tensor:
+    def recycled(self, memory: recycler.BufferPool, shape: Sequence[int], dtype: str) -> Tensor:
         """Like `empty`, in what the last step has left."""
         size = math.prod(shape) * np.dtype(dtype).itemsize if self.is_host else 0
         if size < recycler.MIN_BYTES:
             return self.empty(shape, dtype)
         return paddle.from_dlpack(memory.take(size).view(dtype).reshape(shape))
 
-    def multiply(self, left: Tensor, right: Tensor, out: Tensor, transposed: Side = None) -> None:
+    def matmul(
+        self, left: Tensor, right: Tensor, out: Tensor, transposed: Transposed = None
+    ) -> None:
         sides = {"transpose_x": transposed == "left", "transpose_y": transposed == "right"}
         if _HAS_OUT:
             paddle.matmul(left, right, **sides, out=out)
@@ -80,10 +82,10 @@ class PaddleBackend:
             out[...] = paddle.matmul(left, right, **sides)
 
     def cast(self, array: Tensor, dtype: str) -> Tensor:
-        return beside(array, self._like).astype(dtype)
+        return to_device_of(array, self._like).astype(dtype)
 
     def from_host(self, array: NDArray[Any]) -> Tensor:
-        return beside(from_numpy(array), self._like)
+        return to_device_of(from_numpy(array), self._like)
 
     def to_host(self, array: Tensor) -> NDArray[Any]:
         return np.asarray(array.numpy())
@@ -97,15 +99,15 @@ class PaddleBackend:
     def take_along(self, array: Tensor, index: Tensor, axis: int) -> Tensor:
         return paddle.take_along_axis(array.contiguous(), index, axis, broadcast=False)
 
-    def highest(self, matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    def topk(self, matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
         values, columns = paddle.topk(matrix, count)
         return values, columns
 
-    def run(self, work: Any) -> None:
+    def run(self, op: Any) -> None:
         if self._queue is None:
-            run_through_host(work)
+            run_through_host(op)
         else:
-            _run_natively(work, self._queue)
+            _run_natively(op, self._queue)
 
 
 def _to_dlpack(array: Tensor) -> Any:
@@ -113,8 +115,8 @@ def _to_dlpack(array: Tensor) -> Any:
     return paddle.utils.dlpack.to_dlpack(array if array.stop_gradient else array.detach())
 
 
-def _run_natively(work: Any, queue: _C.Queue) -> None:
-    _C.run_pass(work, _to_dlpack, False, queue)
+def _run_natively(op: Any, queue: _C.Queue) -> None:
+    _C.run_op(op, _to_dlpack, False, queue)
 
 
 def _on_host(record: Any, copies: dict[int, tuple[Tensor, Tensor]]) -> Any:
@@ -131,12 +133,12 @@ def _on_host(record: Any, copies: dict[int, tuple[Tensor, Tensor]]) -> Any:
     return replace(record, **fields)
 
 
-def run_through_host(work: Any) -> None:
+def run_through_host(op: Any) -> None:
     """For a GPU where our kernels cannot run."""
     copies: dict[int, tuple[Tensor, Tensor]] = {}
-    _run_natively(_on_host(work, copies), _C.Queue())
-    if not isinstance(work, _WRITE_THE_CENTRES):
-        copies.pop(id(getattr(work, "weight", None)), None)
+    _run_natively(_on_host(op, copies), _C.Queue())
+    if not isinstance(op, _WRITE_THE_CENTRES):
+        copies.pop(id(getattr(op, "weight", None)), None)
     for array, copy in copies.values():
         if 0 not in array.shape:  # Paddle cannot assign to a tensor with no axes.
-            array.reshape([-1])[...] = beside(copy, array).reshape([-1])
+            array.reshape([-1])[...] = to_device_of(copy, array).reshape([-1])

@@ -3,8 +3,8 @@
 from paddle import Tensor
 
 from pyshard.head import batch
-from pyshard.head.softmax import real_dtype
-from pyshard.paddle.tensors import beside
+from pyshard.head.forward import accumulate_dtype_of
+from pyshard.paddle.tensors import to_device_of
 
 
 class Gatherer(batch.Gatherer):
@@ -22,6 +22,6 @@ class Gatherer(batch.Gatherer):
     def _converted(
         self, embeddings: Tensor, labels: Tensor, weight: Tensor
     ) -> tuple[Tensor, Tensor]:
-        labels = beside(labels.detach(), weight).astype("int64")
-        embeddings = embeddings.detach().astype(real_dtype(weight))
+        labels = to_device_of(labels.detach(), weight).astype("int64")
+        embeddings = embeddings.detach().astype(accumulate_dtype_of(weight))
         return embeddings.contiguous(), labels.flatten().contiguous()

@@ -7,15 +7,15 @@ from paddle import Tensor, nn
 from pyshard.errors import ArgumentError
 from pyshard.head.shard import Shard
 from pyshard.paddle import private_api
-from pyshard.paddle.collectives import Ranks
-from pyshard.paddle.gradient import Gradient
+from pyshard.paddle.communicator import PaddleCommunicator
+from pyshard.paddle.gradient import PendingGradient
 
 Parameter: Any = private_api.paddle_parameter_type()
 
 
 class Centres(private_api.PaddleGradientReads, Parameter):
-    pyshard: Shard[Ranks]
-    pending: Gradient
+    pyshard: Shard[PaddleCommunicator]
+    pending: PendingGradient
 
     @property
     def grad(self) -> Tensor | None:
@@ -36,7 +36,7 @@ class Centres(private_api.PaddleGradientReads, Parameter):
 
     @property
     def need_clip(self) -> bool:
-        if not self.pyshard.ranks.is_alone:
+        if not self.pyshard.comm.is_alone:
             clip = private_api.calling_paddle_clip()
             if isinstance(clip, nn.ClipGradByGlobalNorm | nn.ClipGradByNorm):
                 raise _partial_norm(f"In Paddle's own optimizers, {type(clip).__name__}")
@@ -47,7 +47,7 @@ class Centres(private_api.PaddleGradientReads, Parameter):
         self.__dict__["need_clip"] = value
 
     def _before_clip_grad_norm_reads(self) -> None:
-        if not self.pyshard.ranks.is_alone:
+        if not self.pyshard.comm.is_alone:
             raise _partial_norm("clip_grad_norm_")
         self.pending.expand(self)
 
@@ -68,12 +68,12 @@ def _partial_norm(who: str) -> ArgumentError:
     )
 
 
-def mark(parameter: Tensor, shard: Shard[Ranks]) -> None:
+def mark(parameter: Tensor, shard: Shard[PaddleCommunicator]) -> None:
     """Make a Parameter into `Centres`."""
     shard.mark(parameter)
     # DataParallel goes by the first, and PLSC by the second.
     parameter.no_sync = True
-    parameter.is_distributed = not shard.ranks.is_alone
+    parameter.is_distributed = not shard.comm.is_alone
     if not isinstance(parameter, Centres):
-        parameter.pending = Gradient(parameter)
+        parameter.pending = PendingGradient(parameter)
         parameter.__class__ = Centres

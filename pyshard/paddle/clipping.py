@@ -8,15 +8,15 @@ from paddle import Tensor, nn
 
 from pyshard.errors import ArgumentError
 from pyshard.paddle.centres import Centres
-from pyshard.paddle.rows import Rows
-from pyshard.paddle.trained import Share
+from pyshard.paddle.rows import PaddleGradientRows
+from pyshard.paddle.trained import ScaledRows
 
 Pairs = list[tuple[Tensor, Tensor]]
 
 
 class Clipped(NamedTuple):
     weight: Centres
-    share: Share
+    gradient: ScaledRows
     # Over all ranks.
     norm: float
 
@@ -35,16 +35,16 @@ def clip_with_heads(clip: Any, heads: Sequence[Clipped], pairs: Pairs) -> Pairs:
     """`clip(pairs)`, as it would be with the heads among them. It changes their shares."""
     heads = [head for head in heads if head.weight.need_clip]
     if isinstance(clip, nn.ClipGradByValue):
-        for weight, share, _ in heads:
-            if not share.rows.is_empty:
-                ((_, values),) = clip([(weight, share.rows.times(share.factor).values)])
-                share.rows = Rows(values, share.rows.classes)
-                share.factor = paddle.ones_like(share.factor)
+        for weight, gradient, _ in heads:
+            if not gradient.rows.is_empty:
+                ((_, values),) = clip([(weight, gradient.rows.times(gradient.factor).values)])
+                gradient.rows = PaddleGradientRows(values, gradient.rows.classes)
+                gradient.factor = paddle.ones_like(gradient.factor)
         return list(clip(pairs))
     # A gradient of one element has the norm of the whole head's, and shrinks as that should.
-    norms = [(h.weight.pending.stand_in, paddle.full_like(h.share.factor, h.norm)) for h in heads]
+    norms = [(h.weight.pending.proxy, paddle.full_like(h.gradient.factor, h.norm)) for h in heads]
     clipped = list(clip([*pairs, *norms]))
     for head, (_, norm) in zip(heads, clipped[len(pairs) :], strict=True):
         if head.norm:
-            head.share.factor = head.share.factor * (norm / head.norm)
+            head.gradient.factor = head.gradient.factor * (norm / head.norm)
     return clipped[: len(pairs)]

@@ -13,42 +13,42 @@ import paddle
 from paddle import Tensor
 
 from pyshard.errors import ArgumentError
-from pyshard.head.softmax import real_dtype
+from pyshard.head.forward import accumulate_dtype_of
 from pyshard.paddle import private_api
-from pyshard.paddle.rows import Rows, union
-from pyshard.paddle.tensors import beside
+from pyshard.paddle.rows import PaddleGradientRows, union
+from pyshard.paddle.tensors import to_device_of
 from pyshard.resharding.frameworks import PADDLE
 
 
 def _dense(weight: Tensor) -> Tensor | None:
-    """What Paddle itself holds: from other terms of the loss, or from `Gradient.expand`."""
+    """What Paddle itself holds: from other terms of the loss, or from `PendingGradient.expand`."""
     return Tensor.grad.__get__(weight)
 
 
-class Gradient:
+class PendingGradient:
     """It is the rows and the dense part together, times the factor."""
 
     def __init__(self, weight: Tensor) -> None:
         self.optimizers: WeakSet[Any] = WeakSet()
-        self.rows: Rows | None = None
+        self.rows: PaddleGradientRows | None = None
         # Whether a pass that gave details has not been gone back through.
         self.is_awaited = False
         # The classes of the rows that have gone into the dense part. None is all.
         self._expanded: list[Tensor | None] = []
         with PADDLE.operating_on(weight):
-            zero = paddle.zeros([1], real_dtype(weight))
-            self.stand_in = private_api.paddle_parameter_type().from_tensor(zero, trainable=False)
-            self.stand_in.grad = paddle.ones([1], "float32")
+            zero = paddle.zeros([1], accumulate_dtype_of(weight))
+            self.proxy = private_api.paddle_parameter_type().from_tensor(zero, trainable=False)
+            self.proxy.grad = paddle.ones([1], "float32")
 
     def __deepcopy__(self, memo: Any) -> None:
         """A copy of the centres starts with none."""
 
     def factor(self, weight: Tensor) -> Tensor:
-        return beside(self.stand_in.grad, weight).astype(real_dtype(weight))
+        return to_device_of(self.proxy.grad, weight).astype(accumulate_dtype_of(weight))
 
     def clear(self) -> None:
         self.rows, self._expanded = None, []
-        self.stand_in.grad.fill_(1)
+        self.proxy.grad.fill_(1)
 
     def require_present(self, weight: Tensor) -> None:
         """Unlike torch, Paddle lets `backward` pass on a tensor that has no gradient."""
@@ -60,7 +60,7 @@ class Gradient:
                 "`weights`."
             )
 
-    def add(self, rows: Rows, weight: Tensor) -> None:
+    def add(self, rows: PaddleGradientRows, weight: Tensor) -> None:
         self._apply_factor(weight)
         self.rows = rows if self.rows is None else self.rows.plus(rows)
 
@@ -70,7 +70,7 @@ class Gradient:
             self.rows = self.rows.times(factor)
         if (dense := _dense(weight)) is not None and 0 not in dense.shape:
             dense.detach().multiply_(factor.astype(dense.dtype))
-        self.stand_in.grad.fill_(1)
+        self.proxy.grad.fill_(1)
 
     def expand(self, weight: Tensor) -> None:
         """Put all of it into the tensor that Paddle holds."""
@@ -85,13 +85,15 @@ class Gradient:
                 self._expanded.append(self.rows.classes)
                 self.rows = None
 
-    def _total(self, weight: Tensor) -> Rows | None:
+    def _total(self, weight: Tensor) -> PaddleGradientRows | None:
         if (dense := _dense(weight)) is None:
             return self.rows
-        whole = Rows(dense.detach().astype(real_dtype(weight)).contiguous(), None)
+        whole = PaddleGradientRows(
+            dense.detach().astype(accumulate_dtype_of(weight)).contiguous(), None
+        )
         return whole if self.rows is None else whole.plus(self.rows)
 
-    def for_update(self, weight: Tensor, *, only_sampled: bool) -> Rows | None:
+    def for_update(self, weight: Tensor, *, only_sampled: bool) -> PaddleGradientRows | None:
         """Without the factor. A row that another term of the loss moves counts as sampled."""
         total = self._total(weight)
         sampled = self._expanded if self.rows is None else [*self._expanded, self.rows.classes]
@@ -102,4 +104,4 @@ class Gradient:
         moved = (total.values != 0).any(axis=1).nonzero().flatten()
         classes = union([moved, *sampled])
         values = total.values.index_select(classes) if classes.shape[0] else total.values[:0]
-        return Rows(values, classes)
+        return PaddleGradientRows(values, classes)

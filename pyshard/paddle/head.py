@@ -9,19 +9,19 @@ from paddle import Tensor, nn
 
 from pyshard.errors import ArgumentError, ArgumentTypeError
 from pyshard.head import sampling
-from pyshard.head.batch import Request
-from pyshard.head.layer import CENTRE_DTYPES, HeadLayer
-from pyshard.head.loss import Loss
-from pyshard.head.recycler import Recycler
-from pyshard.head.search import Nearest
+from pyshard.head.base import CENTRE_DTYPES, BaseHead
+from pyshard.head.batch import LocalBatch
+from pyshard.head.forward import Allocators, Tiling, accumulate_dtype_of
+from pyshard.head.loss import MarginSoftmax
+from pyshard.head.recycler import BufferPool
 from pyshard.head.shard import Shard
-from pyshard.head.softmax import Allocators, Tiles, real_dtype
-from pyshard.paddle import private_api, record, tensors
+from pyshard.head.topk import TopK
+from pyshard.paddle import ownership, private_api, tensors
 from pyshard.paddle.backend import PaddleBackend
 from pyshard.paddle.batch import Gatherer
 from pyshard.paddle.centres import Centres, Parameter, mark
-from pyshard.paddle.collectives import Ranks
-from pyshard.paddle.margins import ArcFace, Margin, native_form
+from pyshard.paddle.communicator import PaddleCommunicator
+from pyshard.paddle.margins import ArcFace, Margin, kernel_parameters
 from pyshard.paddle.softmax import cosine_softmax
 from pyshard.resharding.dtypes import dtype_name
 from pyshard.resharding.frameworks import PADDLE
@@ -37,7 +37,7 @@ def _supported(dtype: Any) -> str:
 
 
 @private_api.paddle_graph_break
-class PartialFC(HeadLayer, private_api.PaddleStateEntries, nn.Layer):
+class PartialFC(BaseHead, private_api.PaddleStateEntries, nn.Layer):
     """A margin softmax over classes that are split across the ranks of a process group.
 
     `head(embeddings, labels)` is a collective call. It takes this rank's part of the batch, and
@@ -47,12 +47,12 @@ class PartialFC(HeadLayer, private_api.PaddleStateEntries, nn.Layer):
     The arguments are those of `pyshard.PartialFC`, and a seed gives the same centres and samples.
     """
 
-    _package = record.PACKAGE
+    _package = ownership.PACKAGE
     _margin_type = Margin
 
     weight: Centres
     margin: Margin
-    _shard: Shard[Ranks]
+    _shard: Shard[PaddleCommunicator]
 
     def __init__(
         self,
@@ -79,12 +79,12 @@ class PartialFC(HeadLayer, private_api.PaddleStateEntries, nn.Layer):
             logit_budget=logit_budget,
             label_smoothing=label_smoothing,
             ignore_index=ignore_index,
-            ranks=Ranks.of(group),
+            comm=PaddleCommunicator.from_group(group),
         )
         dtype = _supported(paddle.get_default_dtype() if dtype is None else dtype)
         private_api.keep_from_paddle_amp(self)
         self._gather = Gatherer()
-        self._memory = [Recycler() for _ in Allocators._fields]
+        self._memory = [BufferPool() for _ in Allocators._fields]
         self._draw = 0
         self.margin = ArcFace() if margin is None else margin
         on_device = paddle.empty([1])
@@ -104,7 +104,7 @@ class PartialFC(HeadLayer, private_api.PaddleStateEntries, nn.Layer):
 
     def reset_parameters(self) -> None:
         with PADDLE.operating_on(self.weight):
-            sampling.draw_centres(self.weight.detach(), self._shard, PaddleBackend(self.weight))
+            sampling.init_centres(self.weight.detach(), self._shard, PaddleBackend(self.weight))
         PADDLE.mark_written(self.weight)
 
     def _mark(self) -> None:
@@ -123,7 +123,7 @@ class PartialFC(HeadLayer, private_api.PaddleStateEntries, nn.Layer):
     def __setstate__(self, state: Any) -> None:
         """A copy has a plain Parameter, and after pickling a plain Tensor."""
         super().__setstate__(state)
-        self._memory = [Recycler() for _ in Allocators._fields]
+        self._memory = [BufferPool() for _ in Allocators._fields]
         if not isinstance(self.weight, Parameter):
             self.weight = Parameter.from_tensor(self.weight, name=self.weight.name)
         self._mark()
@@ -136,27 +136,29 @@ class PartialFC(HeadLayer, private_api.PaddleStateEntries, nn.Layer):
         weights: Tensor | None = None,
         details: bool = False,
     ) -> Any:
-        narrow = self._narrow_dtype()
+        compute_dtype = self._compute_dtype()
         with PADDLE.operating_on(self.weight):
-            return self._loss(self._request(embeddings, labels, weights, details), narrow)
+            return self._loss(
+                self._local_batch(embeddings, labels, weights, details), compute_dtype
+            )
 
-    def topk(self, embeddings: Tensor, k: int) -> Nearest:
+    def topk(self, embeddings: Tensor, k: int) -> TopK:
         """As in `pyshard.PartialFC`."""
-        narrow = self._narrow_dtype()
+        compute_dtype = self._compute_dtype()
         with PADDLE.operating_on(self.weight), paddle.no_grad():
-            return self._topk(embeddings, k, self._shard, PaddleBackend(self.weight), narrow)
+            return self._topk(embeddings, k, self._shard, PaddleBackend(self.weight), compute_dtype)
 
-    def _narrow_dtype(self) -> str:
+    def _compute_dtype(self) -> str:
         """That of the products, once the head is seen to be usable here."""
         weight = self.weight
         _supported(weight.dtype)
-        self._shard.ranks.require_current()
+        self._shard.comm.require_current()
         self._require_eager()
-        narrow = real_dtype(weight)
+        compute_dtype = accumulate_dtype_of(weight)
         # On the host, Paddle has no products of 16-bit floats.
-        if narrow == "float32" and not weight.place.is_cpu_place():
-            narrow = private_api.paddle_autocast_dtype() or narrow
-        return narrow
+        if compute_dtype == "float32" and not weight.place.is_cpu_place():
+            compute_dtype = private_api.paddle_autocast_dtype() or compute_dtype
+        return compute_dtype
 
     def _require_eager(self) -> None:
         if not paddle.in_dynamic_mode():
@@ -170,10 +172,10 @@ class PartialFC(HeadLayer, private_api.PaddleStateEntries, nn.Layer):
                 "it the backbone alone: logit_budget bounds the head's own memory."
             )
 
-    def _loss(self, request: Request, narrow: str) -> Any:
-        weight, embeddings = self.weight, request.embeddings
+    def _loss(self, local: LocalBatch, compute_dtype: str) -> Any:
+        weight, embeddings = self.weight, local.embeddings
         backend = PaddleBackend(weight)
-        batch = self._gather(request, weight, self._shard, backend)
+        batch = self._gather(local, weight, self._shard, backend)
         sample = self._sample(batch, backend.from_host(np.array([self._draw], np.int64)), backend)
         if self.training:
             self._draw += 1
@@ -184,17 +186,17 @@ class PartialFC(HeadLayer, private_api.PaddleStateEntries, nn.Layer):
         has_backward = paddle.is_grad_enabled()
         step = self._step(
             backend,
-            narrow,
-            of_embeddings=has_backward and batch.needs_gradient,
-            of_centres=has_backward and not weight.stop_gradient,
+            compute_dtype,
+            needs_embedding_grad=has_backward and batch.needs_gradient,
+            needs_centre_grad=has_backward and not weight.stop_gradient,
             predicts=batch.wants_details,
         )
-        if request.details and self.training and step.has_backward:
+        if local.details and self.training and step.has_backward:
             weight.pending.is_awaited = True
-        work = Tiles(step, weight, sample, batch.labels.shape[0])
-        loss = Loss(work, batch, native_form(self.margin))
+        tiling = Tiling(step, weight, sample, batch.labels.shape[0])
+        loss = MarginSoftmax(tiling, batch, kernel_parameters(self.margin))
         outputs = cosine_softmax(embeddings, weight, loss)
-        return loss.finish(outputs, self.margin, details=request.details)
+        return loss.finish(outputs, self.margin, details=local.details)
 
     def _allocators(self, backend: PaddleBackend) -> Allocators:
         return Allocators(*[partial(backend.recycled, each) for each in self._memory])
@@ -202,10 +204,12 @@ class PartialFC(HeadLayer, private_api.PaddleStateEntries, nn.Layer):
     def _other_entries(self) -> dict[str, Tensor]:
         """Not buffers, which DataParallel would broadcast and `to` would cast."""
         name, draw = self.full_name(), tensors.from_numpy(np.array(self._draw, np.int64))
-        check = partial(record.require_own_record, shard=self._shard, name="weight")
+        check = partial(ownership.require_own_class_range, shard=self._shard, name="weight")
         return {
-            record.RECORD: record.entry(record.record_of(self._shard), f"{name}.classes", check),
-            "draw": record.entry(draw, f"{name}.draw", self._load_draw),
+            ownership.CLASS_RANGE_KEY: ownership.entry(
+                ownership.class_range_tensor(self._shard), f"{name}.classes", check
+            ),
+            "draw": ownership.entry(draw, f"{name}.draw", self._load_draw),
         }
 
     def _load_draw(self, value: Any) -> None:

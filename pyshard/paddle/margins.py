@@ -3,7 +3,7 @@
 import paddle
 from paddle import nn
 
-from pyshard.head import margins, passes
+from pyshard.head import margins, ops
 from pyshard.paddle import private_api
 
 OPERATORS = margins.Operators(
@@ -34,8 +34,8 @@ class CosFace(margins.CosFace, CombinedMargin):
     """cos(angle) - margin."""
 
 
-def native_form(margin: Margin) -> passes.Margin | None:
-    """As `margins.native_form`."""
+def kernel_parameters(margin: Margin) -> ops.MarginParameters | None:
+    """As `margins.kernel_parameters`."""
     if private_api.has_paddle_hooks(margin) or type(margin).__call__ is not nn.Layer.__call__:
         return None
-    return margins.native_form(margin)
+    return margins.kernel_parameters(margin)

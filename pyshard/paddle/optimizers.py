@@ -14,17 +14,17 @@ from paddle.optimizer import Optimizer
 from pyshard.errors import ArgumentError, WeightsError
 from pyshard.head import updates
 from pyshard.head.updates import Unsampled
-from pyshard.paddle import clipping, private_api, record, tensors
+from pyshard.paddle import clipping, ownership, private_api, tensors
 from pyshard.paddle.centres import Centres
 from pyshard.paddle.settings import Group, settings_of
-from pyshard.paddle.trained import Share, TrainedHead
+from pyshard.paddle.trained import HeadOptimizerState, ScaledRows
 from pyshard.resharding.dtypes import dtype_name
 from pyshard.resharding.frameworks import PADDLE
 
 _PREFIX = "pyshard_head"
 
 
-def _with_stand_ins(parameters: Any, found: list[Centres]) -> Any:
+def _with_proxies(parameters: Any, found: list[Centres]) -> Any:
     """A list of parameters or of groups, for Paddle to see. The heads are added to `found`."""
     if isinstance(parameters, Tensor | Mapping) or not isinstance(parameters, Iterable):
         return parameters  # Paddle says what is wrong with it.
@@ -33,14 +33,14 @@ def _with_stand_ins(parameters: Any, found: list[Centres]) -> Any:
         if isinstance(each, Mapping) and "params" in each:
             members = [each["params"]] if isinstance(each["params"], Tensor) else each["params"]
             if not isinstance(members, set):
-                each = {**each, "params": _with_stand_ins(members, found)}
+                each = {**each, "params": _with_proxies(members, found)}
         elif isinstance(each, Centres):
             if any(each is other for other in found):
                 raise ArgumentError("The head is among the optimizer's parameters twice.")
             found.append(each)
-            stand_in = each.pending.stand_in
-            stand_in.regularizer, stand_in.optimize_attr = each.regularizer, each.optimize_attr
-            each = stand_in
+            proxy = each.pending.proxy
+            proxy.regularizer, proxy.optimize_attr = each.regularizer, each.optimize_attr
+            each = proxy
         result.append(each)
     return result
 
@@ -67,18 +67,18 @@ class ShardedOptimizer(Optimizer):
         updates.require_known(unsampled)
         call = inspect.signature(super().__init__).bind(*args, **kwargs)
         weights: list[Centres] = []
-        call.arguments["parameters"] = _with_stand_ins(call.arguments.get("parameters"), weights)
+        call.arguments["parameters"] = _with_proxies(call.arguments.get("parameters"), weights)
         super().__init__(*call.args, **call.kwargs)
         self._heads = [self._adopt(weight, unsampled) for weight in weights]
         for head in self._heads:
             head.weight.pending.optimizers.add(self)
 
-    def _adopt(self, weight: Centres, unsampled: Unsampled) -> TrainedHead:
-        stand_in = weight.pending.stand_in
+    def _adopt(self, weight: Centres, unsampled: Unsampled) -> HeadOptimizerState:
+        proxy = weight.pending.proxy
         groups = private_api.paddle_groups(self)
-        (group,) = [group for group in groups if any(p is stand_in for p in group["params"])]
-        weight.regularizer = stand_in.regularizer  # Paddle sets a group's on its parameters.
-        head = TrainedHead(weight, group, group.get("unsampled", unsampled))
+        (group,) = [group for group in groups if any(p is proxy for p in group["params"])]
+        weight.regularizer = proxy.regularizer  # Paddle sets a group's on its parameters.
+        head = HeadOptimizerState(weight, group, group.get("unsampled", unsampled))
         head.require_supported(self)
         clipping.require_known(group["grad_clip"])
         rescale = private_api.paddle_setting(self, group, "rescale_grad")
@@ -92,18 +92,18 @@ class ShardedOptimizer(Optimizer):
         with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
             for head in self._heads:
                 head.require_supported(self)
-            shares = [head.share() for head in self._heads]
-            if (norms := self._finite_norms(groups, shares)) is None:
+            gradients = [head.gradient() for head in self._heads]
+            if (norms := self._finite_norms(groups, gradients)) is None:
                 if private_api.paddle_overflow(self) is None:
                     updates.warn_of_skipped_step()
                 else:
                     private_api.report_paddle_overflow(self)
                 return
-            clips = [self._clip_of(group, shares, norms) for group in groups]
+            clips = [self._clip_of(group, gradients, norms) for group in groups]
             self._clip_and_step_others(groups, clips)
-            for head, share in zip(self._heads, shares, strict=True):
-                if share is not None:
-                    head.update(self, share)
+            for head, gradient in zip(self._heads, gradients, strict=True):
+                if gradient is not None:
+                    head.update(self, gradient)
 
     def _clip_and_step_others(self, groups: list[Group], clips: list[Any]) -> None:
         others = (each for group in groups for each in group["params"] if not each.stop_gradient)
@@ -114,28 +114,30 @@ class ShardedOptimizer(Optimizer):
             for clip in filter(None, clips):
                 clip([])
 
-    def _finite_norms(self, groups: list[Group], shares: list[Share | None]) -> list[float] | None:
+    def _finite_norms(
+        self, groups: list[Group], gradients: list[ScaledRows | None]
+    ) -> list[float] | None:
         """Of each head's gradient over all ranks. None if any gradient is not finite."""
         flag = _zero_unless_not_finite(each for group in groups for each in group["params"])
         if private_api.paddle_overflow(self):
             flag = flag + math.nan
-        totals = [flag.astype("float64")]
-        for head, share in zip(self._heads, shares, strict=True):
+        stats = [flag.astype("float64")]
+        for head, gradient in zip(self._heads, gradients, strict=True):
             with PADDLE.operating_on(head.weight):
-                own = tensors.beside(flag, head.weight).astype("float64").reshape([1])
-                if share is not None:
-                    square = share.rows.squared_norm().astype("float64")
-                    own = own + square * share.factor.astype("float64") ** 2
-                totals.append(head.weight.pyshard.ranks.gather(own).sum())
-        squares = [total.item() for total in totals]
+                own = tensors.to_device_of(flag, head.weight).astype("float64").reshape([1])
+                if gradient is not None:
+                    square = gradient.rows.squared_norm().astype("float64")
+                    own = own + square * gradient.factor.astype("float64") ** 2
+                stats.append(head.weight.pyshard.comm.all_gather(own).sum())
+        squares = [total.item() for total in stats]
         return list(map(math.sqrt, squares[1:])) if all(map(math.isfinite, squares)) else None
 
-    def _clip_of(self, group: Group, shares: list[Share | None], norms: list[float]) -> Any:
+    def _clip_of(self, group: Group, gradients: list[ScaledRows | None], norms: list[float]) -> Any:
         members = {id(parameter) for parameter in group["params"]}
         heads = []
-        for head, share, norm in zip(self._heads, shares, norms, strict=True):
-            if share is not None and id(head.weight.pending.stand_in) in members:
-                heads.append(clipping.Clipped(head.weight, share, norm))
+        for head, gradient, norm in zip(self._heads, gradients, norms, strict=True):
+            if gradient is not None and id(head.weight.pending.proxy) in members:
+                heads.append(clipping.Clipped(head.weight, gradient, norm))
         clip = group["grad_clip"]
         if clip is None or not heads:
             return clip
@@ -169,7 +171,7 @@ class ShardedOptimizer(Optimizer):
         state = dict(super().state_dict())
         for number, head in enumerate(self._heads):
             own = {
-                record.RECORD: record.record_of(head.weight.pyshard),
+                ownership.CLASS_RANGE_KEY: ownership.class_range_tensor(head.weight.pyshard),
                 "step": tensors.from_numpy(np.array([head.step], np.int64)),
             }
             state |= {f"{_PREFIX}{number}.{k}": v for k, v in (own | head.state).items()}
@@ -178,13 +180,15 @@ class ShardedOptimizer(Optimizer):
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         prefixes = [f"{_PREFIX}{number}." for number in range(len(self._heads))]
         for head, prefix in zip(self._heads, prefixes, strict=True):
-            if prefix + record.RECORD not in state_dict:
+            if prefix + ownership.CLASS_RANGE_KEY not in state_dict:
                 raise WeightsError(
                     "The state dict has no state for the head, so it is another optimizer's. "
                     "pyshard.paddle.load_training_state reads other trainers' checkpoints."
                 )
             shard = head.weight.pyshard
-            record.require_own_record(state_dict[prefix + record.RECORD], shard, prefix[:-1])
+            ownership.require_own_class_range(
+                state_dict[prefix + ownership.CLASS_RANGE_KEY], shard, prefix[:-1]
+            )
         super().set_state_dict({k: v for k, v in state_dict.items() if not k.startswith(_PREFIX)})
         for head, prefix in zip(self._heads, prefixes, strict=True):
             names = updates.state_names(settings_of(self, head.group, head.weight))
@@ -210,6 +214,6 @@ class AdamW(ShardedOptimizer, paddle.optimizer.AdamW):
     """
 
 
-def trained_heads(optimizer: Optimizer) -> list[TrainedHead]:
+def head_states(optimizer: Optimizer) -> list[HeadOptimizerState]:
     """None for one of Paddle's own. As a method, this would be public."""
     return optimizer._heads if isinstance(optimizer, ShardedOptimizer) else []  # noqa: SLF001

@@ -6,14 +6,14 @@ from typing import NamedTuple
 import paddle
 from paddle import Tensor
 
-from pyshard.head.gradients import expand
-from pyshard.head.passes import FactoredGradient
+from pyshard.head.backward import expand
+from pyshard.head.ops import FactoredGradient
 from pyshard.paddle.backend import PaddleBackend
-from pyshard.paddle.tensors import joined
+from pyshard.paddle.tensors import concatenate
 from pyshard.resharding.frameworks import PADDLE
 
 
-class Rows(NamedTuple):
+class PaddleGradientRows(NamedTuple):
     # The update takes either form as it is.
     stored: Tensor | FactoredGradient
     # Their classes, ascending, counted from this rank's first. None is all.
@@ -39,11 +39,11 @@ class Rows(NamedTuple):
         squares = paddle.dot(self.values, self.values) if self.norms is None else self.norms**2
         return squares.sum()
 
-    def times(self, factor: Tensor) -> "Rows":
+    def times(self, factor: Tensor) -> "PaddleGradientRows":
         if self.is_empty:
             return self
         values = self.values
-        return Rows(values * factor.astype(values.dtype), self.classes)
+        return PaddleGradientRows(values * factor.astype(values.dtype), self.classes)
 
     def dense(self, num_classes: int) -> Tensor:
         values = self.values
@@ -52,20 +52,20 @@ class Rows(NamedTuple):
         total = paddle.zeros([num_classes, values.shape[1]], values.dtype)
         return total if self.is_empty else total.index_add_(self.classes, 0, values)
 
-    def plus(self, other: "Rows") -> "Rows":
+    def plus(self, other: "PaddleGradientRows") -> "PaddleGradientRows":
         if self.is_empty or other.is_empty:
             return other if self.is_empty else self
-        ours, theirs = (Rows(each.values, each.classes) for each in (self, other))
+        ours, theirs = (PaddleGradientRows(each.values, each.classes) for each in (self, other))
         if ours.classes is None or theirs.classes is None:
             count = max(ours.values.shape[0], theirs.values.shape[0])
-            return Rows(ours.dense(count) + theirs.dense(count), None)
+            return PaddleGradientRows(ours.dense(count) + theirs.dense(count), None)
         classes = union([ours.classes, theirs.classes])
         total = paddle.zeros([classes.shape[0], ours.values.shape[1]], ours.values.dtype)
         for part in (ours, theirs):
             total.index_add_(paddle.searchsorted(classes, part.classes), 0, part.values)
-        return Rows(total, classes)
+        return PaddleGradientRows(total, classes)
 
 
 def union(lists: Sequence[Tensor]) -> Tensor:
-    classes = joined(lists)
+    classes = concatenate(lists)
     return paddle.unique(classes) if classes.shape[0] else classes

@@ -22,8 +22,8 @@ def settings_of(optimizer: Optimizer, group: Group, parameter: Tensor) -> dict[s
     def setting(name: str) -> Any:
         return private_api.paddle_setting(optimizer, group, name)
 
-    share = getattr(parameter, "optimize_attr", {}).get("learning_rate", 1.0)
-    lr = float(optimizer.get_lr()) * float(share)
+    multiplier = getattr(parameter, "optimize_attr", {}).get("learning_rate", 1.0)
+    lr = float(optimizer.get_lr()) * float(multiplier)
     regularizer = regularizer_of(optimizer, parameter)
     decay = 0.0
     if isinstance(regularizer, L2Decay):

@@ -8,16 +8,16 @@ import paddle
 from paddle import Tensor
 
 from pyshard.errors import UnavailableError
-from pyshard.head.loss import Loss
-from pyshard.head.softmax import Saved
+from pyshard.head.forward import SavedTensors
+from pyshard.head.loss import MarginSoftmax
 from pyshard.paddle import private_api
 from pyshard.paddle.centres import Centres
-from pyshard.paddle.rows import Rows
-from pyshard.paddle.tensors import joined
+from pyshard.paddle.rows import PaddleGradientRows
+from pyshard.paddle.tensors import concatenate
 from pyshard.resharding.frameworks import PADDLE
 
 
-def cosine_softmax(embeddings: Tensor, weight: Centres, loss: Loss) -> list[Tensor]:
+def cosine_softmax(embeddings: Tensor, weight: Centres, loss: MarginSoftmax) -> list[Tensor]:
     """The outputs of `loss.forward`, as autograd knows them."""
     with paddle.no_grad():
         forward = loss.forward(weight.detach().contiguous())
@@ -39,7 +39,7 @@ def cosine_softmax(embeddings: Tensor, weight: Centres, loss: Loss) -> list[Tens
 
 def _as_one(outputs: Sequence[Tensor]) -> Tensor:
     """In Paddle 3.0, `paddle.grad` crashes on a PyLayer with several results."""
-    return outputs[0] if len(outputs) == 1 else joined([outputs[0].reshape([1]), *outputs[1:]])
+    return outputs[0] if len(outputs) == 1 else concatenate([outputs[0].reshape([1]), *outputs[1:]])
 
 
 def _parts(results: Tensor) -> list[Tensor]:
@@ -56,13 +56,13 @@ class _CosineSoftmax(paddle.autograd.PyLayer):
         ctx: Any,
         embeddings: Tensor,
         weight: Centres,
-        loss: Loss,
-        get_forward: Callable[[], tuple[Saved, Sequence[Tensor]]],
+        loss: MarginSoftmax,
+        get_forward: Callable[[], tuple[SavedTensors, Sequence[Tensor]]],
     ) -> Tensor:
         ctx.saved, outputs = get_forward()  # Paddle would take a tuple of tensors for more inputs.
         ctx.loss, ctx.embeddings_dtype = loss, embeddings.dtype
         ctx.weight, ctx.version = weight, weight.inplace_version
-        ctx.of_centres = not weight.stop_gradient
+        ctx.needs_centre_grad = not weight.stop_gradient
         return _as_one(outputs)
 
     @staticmethod
@@ -76,10 +76,12 @@ class _CosineSoftmax(paddle.autograd.PyLayer):
             )
         # `paddle.grad` stores no gradient, and must get None for those that it is not after.
         wanted = private_api.inputs_of_paddle_grad()
-        of_centres = ctx.of_centres and (wanted is None or any(each is weight for each in wanted))
+        needs_centre_grad = ctx.needs_centre_grad and (
+            wanted is None or any(each is weight for each in wanted)
+        )
         with PADDLE.operating_on(weight):
             d_embeddings, d_centres = ctx.loss.backward(
-                ctx.saved, _parts(d_results), of_centres=of_centres
+                ctx.saved, _parts(d_results), needs_centre_grad=needs_centre_grad
             )
             if wanted is not None and all(each is weight for each in wanted):
                 d_embeddings = None
@@ -87,7 +89,9 @@ class _CosineSoftmax(paddle.autograd.PyLayer):
                 d_embeddings = d_embeddings.astype(ctx.embeddings_dtype)
             if d_centres is None:
                 return d_embeddings, None
-            rows = Rows(d_centres.rows, ctx.loss.work.sample.index, d_centres.row_norms)
+            rows = PaddleGradientRows(
+                d_centres.rows, ctx.loss.tiling.sampled.index, d_centres.row_norms
+            )
             if weight.pending.optimizers and wanted is None:
                 weight.pending.add(rows, weight)
                 return d_embeddings, None

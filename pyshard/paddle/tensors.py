@@ -28,14 +28,14 @@ def empty_on_host(shape: Sequence[int], dtype: Any) -> Tensor:
         return empty(shape, dtype)
 
 
-def beside(tensor: Tensor, other: Tensor) -> Tensor:
+def to_device_of(tensor: Tensor, other: Tensor) -> Tensor:
     """On the device of `other`."""
     if str(tensor.place) == str(other.place):
         return tensor
     return tensor.cuda(other.place.gpu_device_id()) if other.place.is_gpu_place() else tensor.cpu()
 
 
-def joined(parts: Sequence[Tensor]) -> Tensor:
+def concatenate(parts: Sequence[Tensor]) -> Tensor:
     """Along the first axis. Paddle 3.0 refuses to, if all of them are empty."""
     return paddle.concat(list(parts)) if any(part.shape[0] for part in parts) else parts[0]
 

@@ -14,20 +14,20 @@ from pyshard.head.updates import Unsampled
 from pyshard.paddle import private_api, tensors
 from pyshard.paddle.backend import PaddleBackend
 from pyshard.paddle.centres import Centres
-from pyshard.paddle.rows import Rows
+from pyshard.paddle.rows import PaddleGradientRows
 from pyshard.paddle.settings import Group, regularizer_of, settings_of
 from pyshard.resharding.frameworks import PADDLE
 
 
 @dataclass
-class Share:
+class ScaledRows:
     """This rank's part of a head's gradient in one step: `rows` times `factor`."""
 
-    rows: Rows
+    rows: PaddleGradientRows
     factor: Tensor
 
 
-class TrainedHead:
+class HeadOptimizerState:
     def __init__(self, weight: Centres, group: Group, unsampled: Unsampled) -> None:
         updates.require_known(unsampled)
         self.weight, self.group, self.unsampled = weight, group, unsampled
@@ -44,13 +44,13 @@ class TrainedHead:
                 "head. Put the head into a group of its own, with a number as weight_decay."
             )
 
-    def share(self) -> Share | None:
+    def gradient(self) -> ScaledRows | None:
         weight = self.weight
         if weight.stop_gradient:
             return None
         weight.pending.require_present(weight)
         rows = weight.pending.for_update(weight, only_sampled=self.unsampled == "frozen")
-        return None if rows is None else Share(rows, weight.pending.factor(weight))
+        return None if rows is None else ScaledRows(rows, weight.pending.factor(weight))
 
     def complete_state(self, names: list[str]) -> list[Tensor]:
         """Start from zero whatever is not there yet. The rest follows the centres, if they move."""
@@ -59,11 +59,13 @@ class TrainedHead:
             for name in names:
                 if name not in self.state:
                     self.state[name] = tensors.empty(weight.shape, weight.dtype).zero_()
-                self.state[name] = tensors.beside(self.state[name], weight).astype(weight.dtype)
+                self.state[name] = tensors.to_device_of(self.state[name], weight).astype(
+                    weight.dtype
+                )
         return [self.state[name] for name in names]
 
-    def update(self, optimizer: Optimizer, share: Share) -> None:
-        weight, factor = self.weight, share.factor
+    def update(self, optimizer: Optimizer, gradient: ScaledRows) -> None:
+        weight, factor = self.weight, gradient.factor
         settings: dict[str, Any] = settings_of(optimizer, self.group, weight)
         # Paddle's own kernel for the host ignores this setting.
         if "betas" not in settings and not weight.place.is_cpu_place():
@@ -77,8 +79,8 @@ class TrainedHead:
                 weight=weight.detach(),
                 state=self.complete_state(updates.state_names(settings)),
                 step=backend.from_host(np.array([self.step], np.float32)),
-                gradient=share.rows.stored,
-                index=share.rows.classes,
+                gradient=gradient.rows.stored,
+                index=gradient.rows.classes,
                 factor=factor,
                 unsampled=self.unsampled,
             )

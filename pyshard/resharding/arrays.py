@@ -8,9 +8,9 @@ from pyshard.errors import ArgumentError, ArgumentTypeError, OutOfRangeError, in
 from pyshard.partition import Partition, Run, plan
 from pyshard.resharding import operands
 from pyshard.resharding.frameworks import CPU, JAX, TORCH
-from pyshard.resharding.frameworks.jax_arrays import Recipe
+from pyshard.resharding.frameworks.jax_arrays import JaxPlan
 from pyshard.resharding.mover import move
-from pyshard.resharding.operands import Operands, Wanted
+from pyshard.resharding.operands import Operands, OutputSpec
 
 _ONLY_TORCH_CROSSES = "Move them to one device: only torch tensors are carried between devices."
 
@@ -44,10 +44,10 @@ def sliced_concat(pieces: Iterable[tuple[Any, int, int]], *, axis: int = 0, out:
         runs.append(Run(i, start, stop, 0, total))
         total += stop - start
 
-    wanted = Wanted(sizes=[total], axis=sources.axis, dtype=sources.dtype)
+    spec = OutputSpec(sizes=[total], axis=sources.axis, dtype=sources.dtype)
     if out is None:
-        return _create(sources, wanted, runs, likes=sources.arrays[:1])[0]
-    targets = operands.given_outputs(sources, wanted, [out], ["out"])
+        return _create(sources, spec, runs, likes=sources.arrays[:1])[0]
+    targets = operands.given_outputs(sources, spec, [out], ["out"])
     if targets.devices[0] != sources.devices[0]:
         raise ArgumentError(
             f"Mixed devices: out is on {targets.devices[0]}, "
@@ -108,17 +108,17 @@ def reshard_operands(
     if out_class_axis is not None:
         ndim = sources.arrays[0].ndim
         axis = operands.checked_axis(out_class_axis, ndim, "out_class_axis", sources.labels[0])
-    wanted = Wanted(sizes=target.sizes, axis=axis, dtype=operands.result_dtype(sources, dtype))
+    spec = OutputSpec(sizes=target.sizes, axis=axis, dtype=operands.result_dtype(sources, dtype))
 
     if out is None:
-        return _create(sources, wanted, runs, _placements(sources, device, target.world_size))
+        return _create(sources, spec, runs, _placements(sources, device, target.world_size))
     if device is not None:
         raise ArgumentError("Pass either out or device: out already says where the results go.")
     given = _listed(out, "out")
     if len(given) != target.world_size:
         raise ArgumentError(f"Expected {target.world_size} arrays as out, got {len(given)}.")
     labels = [f"out[{i}]" for i in range(len(given))]
-    targets = operands.given_outputs(sources, wanted, given, labels)
+    targets = operands.given_outputs(sources, spec, given, labels)
     if sources.framework is not TORCH:
         _require_no_crossing(sources, targets, runs)
     return _fill(sources, targets, runs)
@@ -176,18 +176,20 @@ def _require_no_crossing(sources: Operands, targets: Operands, runs: Sequence[Ru
             )
 
 
-def _create(sources: Operands, wanted: Wanted, runs: Sequence[Run], likes: list[Any]) -> list[Any]:
+def _create(
+    sources: Operands, spec: OutputSpec, runs: Sequence[Run], likes: list[Any]
+) -> list[Any]:
     """New results, placed by `likes` as in `operands.fresh_outputs`."""
     if sources.framework is JAX and sources.devices[0] != CPU:
-        recipe = Recipe(
+        jax_plan = JaxPlan(
             runs=tuple(runs),
-            result_count=len(wanted.sizes),
+            result_count=len(spec.sizes),
             source_axis=sources.axis,
-            result_axis=wanted.axis,
-            dtype=wanted.dtype,
+            result_axis=spec.axis,
+            dtype=spec.dtype,
         )
-        return JAX.compute(sources.arrays, recipe)
-    targets = operands.fresh_outputs(sources, wanted, likes)
+        return JAX.compute(sources.arrays, jax_plan)
+    targets = operands.fresh_outputs(sources, spec, likes)
     move(sources, targets, runs)
     return sources.framework.finish(targets.arrays, sources.arrays[0])
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pyshard import _C
 from pyshard.devices import has_kernels
 from pyshard.partition import Run
-from pyshard.resharding import twin
+from pyshard.resharding import reference
 from pyshard.resharding.frameworks import TORCH, UNREACHABLE, Device
 from pyshard.resharding.operands import Operands
 
@@ -48,12 +48,12 @@ def _move_within(sources: Operands, targets: Operands, runs: Sequence[Run]) -> N
         return
     for run in runs:
         for part in _bounded_parts(sources, run):
-            twin.move(sources, targets, part)
+            reference.move(sources, targets, part)
 
 
 def _move_across(sources: Operands, targets: Operands, run: Run) -> None:
     """Only torch's tensors cross devices."""
-    move_part = _stage_and_move if _is_native(targets, run.target) else twin.move
+    move_part = _stage_and_move if _is_native(targets, run.target) else reference.move
     for part in _bounded_parts(sources, run):
         move_part(sources, targets, part)
 

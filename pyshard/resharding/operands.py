@@ -38,7 +38,7 @@ class Operands:
 
 
 @dataclass(slots=True)
-class Wanted:
+class OutputSpec:
     """The results of an operation: how many classes each holds, along which axis, and as what."""
 
     sizes: Sequence[int]
@@ -114,49 +114,49 @@ def result_dtype(sources: Operands, dtype: Any) -> Any:
     return sources.framework.dtype(name)
 
 
-def fresh_outputs(sources: Operands, wanted: Wanted, likes: Sequence[Any]) -> Operands:
+def fresh_outputs(sources: Operands, spec: OutputSpec, likes: Sequence[Any]) -> Operands:
     """New arrays, on the device of the one entry in `likes`, or each on that of its own."""
-    framework, shapes = sources.framework, wanted.shapes(sources)
+    framework, shapes = sources.framework, spec.shapes(sources)
     groups = [shapes] if len(likes) == 1 else [[shape] for shape in shapes]
     arrays: list[Any] = []
     views: list[View] = []
     devices: list[Device] = []
     for group, like in zip(groups, likes, strict=True):
-        new_arrays, new_views = framework.allocate(group, wanted.dtype, like, wanted.axis)
+        new_arrays, new_views = framework.allocate(group, spec.dtype, like, spec.axis)
         arrays += new_arrays
         views += new_views
         devices += [framework.device(like)] * len(group)
     for view in views:
         view.advise_huge_pages()
     labels = ["the result"] * len(arrays)
-    return Operands(framework, wanted.axis, arrays, labels, views, devices, wanted.sizes)
+    return Operands(framework, spec.axis, arrays, labels, views, devices, spec.sizes)
 
 
 def given_outputs(
-    sources: Operands, wanted: Wanted, arrays: list[Any], labels: list[str]
+    sources: Operands, spec: OutputSpec, arrays: list[Any], labels: list[str]
 ) -> Operands:
     """The caller's `out` arrays, once it is certain that every one can be written."""
     framework = sources.framework
     if not framework.accepts_out:
         raise ArgumentTypeError(f"{framework.name} arrays are immutable, so out cannot be used.")
     views = []
-    for array, shape, label in zip(arrays, wanted.shapes(sources), labels, strict=True):
+    for array, shape, label in zip(arrays, spec.shapes(sources), labels, strict=True):
         _require_framework(array, label, framework, sources.labels[0])
         if tuple(array.shape) != shape:
             raise ArgumentError(f"Expected {label} of shape {shape}, got {tuple(array.shape)}.")
-        if array.dtype != wanted.dtype:
+        if array.dtype != spec.dtype:
             raise ArgumentTypeError(
-                f"Expected {label} of dtype {dtype_name(wanted.dtype)}, "
+                f"Expected {label} of dtype {dtype_name(spec.dtype)}, "
                 f"got {dtype_name(array.dtype)}."
             )
-        view = framework.view(array, wanted.axis, label)
+        view = framework.view(array, spec.axis, label)
         if not view.writable:
             raise ArgumentError(f"Cannot write to {label}: it is read-only.")
         views.append(view)
     spaces = [framework.address_space(array) for array in sources.arrays + arrays]
     require_disjoint(sources.views, views, sources.labels + labels, spaces)
     devices = [framework.device(array) for array in arrays]
-    return Operands(framework, wanted.axis, arrays, labels, views, devices, wanted.sizes)
+    return Operands(framework, spec.axis, arrays, labels, views, devices, spec.sizes)
 
 
 def _require_framework(array: Any, label: str, expected: Framework, first_label: str) -> None:

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from pyshard import _C, devices
-from pyshard.head.backend import Side
+from pyshard.head.backend import Transposed
 from pyshard.resharding.frameworks import HOST, TORCH
-from pyshard.training import plain
+from pyshard.training import reference
 from pyshard.training.faults import refuse_capture
 
 _HUGE_PAGES_FROM = 4 << 20
@@ -34,7 +34,7 @@ def empty_like(tensor: Tensor) -> Tensor:
     return empty(tensor.shape, tensor.dtype, tensor.device)
 
 
-def moved(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+def to_device(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     """With no wait for a GPU. The caller may overwrite a host tensor as soon as this returns."""
     if not (tensor.is_cpu and device.type == "cuda") or tensor.requires_grad:
         return tensor.to(device, dtype)
@@ -66,7 +66,7 @@ class TorchBackend:
         self._queue: _C.Queue | None = None
         if devices.has_kernels(device.type, device.index):
             self._queue = _host_queue() if self.is_host else TORCH.queue(device.index)
-        self.runs_ahead = self._queue is not None and not self.is_host
+        self.is_async = self._queue is not None and not self.is_host
 
     def empty(self, shape: Sequence[int], dtype: str) -> Tensor:
         return torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
@@ -74,12 +74,14 @@ class TorchBackend:
     def zeros(self, shape: Sequence[int], dtype: str) -> Tensor:
         return self.empty(shape, dtype).zero_()
 
-    def multiply(self, left: Tensor, right: Tensor, out: Tensor, transposed: Side = None) -> None:
+    def matmul(
+        self, left: Tensor, right: Tensor, out: Tensor, transposed: Transposed = None
+    ) -> None:
         left = left.T if transposed == "left" else left
         torch.mm(left, right.T if transposed == "right" else right, out=out)
 
     def cast(self, array: Tensor, dtype: str) -> Tensor:
-        return moved(array, self.device, getattr(torch, dtype))
+        return to_device(array, self.device, getattr(torch, dtype))
 
     def from_host(self, array: NDArray[Any]) -> Tensor:
         return self.cast(torch.from_numpy(array), array.dtype.name)
@@ -96,12 +98,12 @@ class TorchBackend:
     def take_along(self, array: Tensor, index: Tensor, axis: int) -> Tensor:
         return array.gather(axis, index)
 
-    def highest(self, matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    def topk(self, matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
         values, columns = matrix.topk(count)
         return values, columns
 
-    def run(self, work: Any) -> None:
+    def run(self, op: Any) -> None:
         if self._queue is None:
-            plain.run(work)
+            reference.run(op)
         else:
-            _C.run_pass(work, to_dlpack, True, self._queue)
+            _C.run_op(op, to_dlpack, True, self._queue)

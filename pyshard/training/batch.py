@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from pyshard.head import batch
-from pyshard.training.backend import arithmetic_dtype, moved
+from pyshard.training.backend import arithmetic_dtype, to_device
 
 
 class Gatherer(batch.Gatherer):
@@ -22,6 +22,6 @@ class Gatherer(batch.Gatherer):
     def _converted(
         self, embeddings: Tensor, labels: Tensor, weight: Tensor
     ) -> tuple[Tensor, Tensor]:
-        labels = moved(labels, weight.device, torch.int64)
+        labels = to_device(labels, weight.device, torch.int64)
         embeddings = embeddings.detach().resolve_neg().to(arithmetic_dtype(weight.dtype))
         return embeddings.contiguous(), labels.flatten().contiguous()

@@ -15,8 +15,9 @@ from torch.optim import Optimizer
 from pyshard import private_api
 from pyshard.checkpoint.optimizer_state import our_name
 from pyshard.errors import ArgumentError, UnavailableError
-from pyshard.head.layer import class_buffers
+from pyshard.head.base import class_buffers
 from pyshard.head.state.heads import require_declared
+from pyshard.training.guards.ownership import as_plain
 from pyshard.training.head import PartialFC, resumable_state
 from pyshard.training.optimizers import (
     complete_state,
@@ -24,7 +25,6 @@ from pyshard.training.optimizers import (
     guard_state_dict,
     require_own_state,
 )
-from pyshard.training.ownership import as_plain
 from pyshard.training.wrappers import without_wrappers
 
 # Enough for `async_save`, which copies the state to the host first.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pyshard import private_api
-from pyshard.training.collectives import Ranks
+from pyshard.training.communicator import TorchCommunicator
 
 
 def is_dtensor(value: Any) -> bool:
@@ -29,14 +29,14 @@ def local(tensor: Any) -> Tensor:
     return part
 
 
-def split_over(tensors: Iterable[Any]) -> list[Ranks]:
+def sharding_groups(tensors: Iterable[Any]) -> list[TorchCommunicator]:
     """The groups whose ranks hold different parts of any of them, in the same order on all."""
     axes: dict[tuple[Any, int], None] = {}
     for tensor in filter(is_dtensor, tensors):
         for axis, placement in enumerate(tensor.placements):
             if not placement.is_replicate():
                 axes[tensor.device_mesh, axis] = None
-    return [Ranks.of(mesh.get_group(axis)) for mesh, axis in axes]
+    return [TorchCommunicator.from_group(mesh.get_group(axis)) for mesh, axis in axes]
 
 
 def norms(gradients: list[Any], order: float) -> list[Tensor]:
@@ -53,8 +53,8 @@ def norms(gradients: list[Any], order: float) -> list[Tensor]:
         parts = parts or [local(members[0]).new_zeros(1)]
         each = torch.stack([norm.double() for norm in private_api.norms(parts, order)])
         total = torch.linalg.vector_norm(each, order)
-        for ranks in split_over(members[:1]):
-            total = torch.linalg.vector_norm(ranks.gather(total), order)
+        for comm in sharding_groups(members[:1]):
+            total = torch.linalg.vector_norm(comm.all_gather(total), order)
         found.append(total.to(torch.promote_types(members[0].dtype, torch.float32)))
     return found
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pyshard.errors import UnavailableError
-from pyshard.head import passes
+from pyshard.head import ops
 from pyshard.head.faults import wrong_label
 from pyshard.head.shard import Shard
 
@@ -18,7 +18,7 @@ def refuse_capture(problem: str) -> None:
         raise UnavailableError(f"A CUDA graph cannot capture this step, since {problem}.")
 
 
-def mirrored(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def device_and_pinned_zeros(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Zeros on a GPU, and pinned ones that a copy can reach with nobody waiting for it."""
     refuse_capture("it is the first. Run a few steps before the capture")
     with torch.inference_mode(False):
@@ -28,11 +28,11 @@ def mirrored(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
         )
 
 
-class Faults:
-    """A `pyshard.head.faults.Faults`."""
+class TorchFaultFlag:
+    """A `pyshard.head.faults.TorchFaultFlag`."""
 
     def __init__(self, device: torch.device) -> None:
-        self.flag, self._mirror = mirrored(1, device)
+        self.flag, self._mirror = device_and_pinned_zeros(1, device)
         with torch.inference_mode(False):
             self.cause = torch.zeros(2, dtype=torch.int64, device=device)
 
@@ -46,9 +46,9 @@ class Faults:
         kind, label = self.cause.tolist()
         self.cause.zero_()
         self._mirror.copy_(self.flag.zero_())
-        if kind == passes.LABEL_FAULT:
+        if kind == ops.LABEL_FAULT:
             raise wrong_label(label, num_classes, "an earlier batch on the GPU had")
-        if kind == passes.CAPACITY_FAULT:
+        if kind == ops.CAPACITY_FAULT:
             raise UnavailableError(
                 "An earlier step drew more classes than it had room for, which happens once in "
                 "10 ** 15 steps. No step has changed anything since. Go on with another seed."
@@ -59,16 +59,16 @@ class Faults:
 _faults: Any = WeakIdKeyDictionary()
 
 
-def faults_of(shard: Shard[Any]) -> Faults | None:
+def faults_of(shard: Shard[Any]) -> TorchFaultFlag | None:
     """None unless the head has run on a GPU."""
-    found: Faults | None = _faults.get(shard)
+    found: TorchFaultFlag | None = _faults.get(shard)
     return found
 
 
-def faults_on(device: torch.device, shard: Shard[Any]) -> Faults:
+def faults_on(device: torch.device, shard: Shard[Any]) -> TorchFaultFlag:
     found = faults_of(shard)
     if found is None or found.flag.device != device:
-        earlier, found = found, Faults(device)
+        earlier, found = found, TorchFaultFlag(device)
         if earlier is not None:
             found.flag.copy_(earlier.flag)
             found.cause.copy_(earlier.cause)

@@ -8,33 +8,34 @@ from torch import Tensor, nn
 
 from pyshard.errors import ArgumentError, ArgumentTypeError
 from pyshard.head import sampling
-from pyshard.head.batch import Request
-from pyshard.head.layer import CENTRE_DTYPES, HeadLayer, class_buffers, own_shard
-from pyshard.head.loss import Loss
-from pyshard.head.search import Nearest
-from pyshard.head.shard import Shard, require_own, shard_of
-from pyshard.head.softmax import Allocators, Tiles, real_dtype
+from pyshard.head.base import CENTRE_DTYPES, BaseHead, class_buffers, own_shard
+from pyshard.head.batch import LocalBatch
+from pyshard.head.forward import Allocators, Tiling, accumulate_dtype_of
+from pyshard.head.loss import MarginSoftmax
+from pyshard.head.shard import Shard, require_same_classes, shard_of
+from pyshard.head.topk import TopK
 from pyshard.partition import Partition
 from pyshard.private_api import nncf_tracing
 from pyshard.resharding.dtypes import dtype_name
-from pyshard.training import ownership, replay
+from pyshard.training import recompute
 from pyshard.training.backend import TorchBackend, empty, written_natively
 from pyshard.training.batch import Gatherer
-from pyshard.training.collectives import Ranks
-from pyshard.training.ddp import require_excluded, require_excluded_in_time
+from pyshard.training.communicator import TorchCommunicator
 from pyshard.training.faults import faults_of, faults_on, refuse_capture
-from pyshard.training.margins import ArcFace, Margin, native_form
-from pyshard.training.placement import (
-    first_ranks,
+from pyshard.training.guards import ownership
+from pyshard.training.guards.ddp import require_excluded, require_excluded_in_time
+from pyshard.training.guards.placement import (
+    initial_communicator,
     refuse_other_saver,
     refuse_other_strategy,
     require_same_processes,
     require_unsharded,
 )
-from pyshard.training.recycler import Recycler
+from pyshard.training.guards.stock_optimizers import guard_stock_optimizers
+from pyshard.training.margins import ArcFace, Margin, kernel_parameters
+from pyshard.training.recycler import BufferPool
 from pyshard.training.shard import keep_gradient_sharded, mark
 from pyshard.training.softmax import CosineSoftmax
-from pyshard.training.stock_optimizers import guard_stock_optimizers
 
 _DTYPES = [getattr(torch, name) for name in CENTRE_DTYPES]
 
@@ -47,11 +48,11 @@ def _require_supported(dtype: Any) -> None:
         )
 
 
-def _recyclers() -> list[Recycler]:
-    return [Recycler() for _ in Allocators._fields]
+def _recyclers() -> list[BufferPool]:
+    return [BufferPool() for _ in Allocators._fields]
 
 
-class PartialFC(HeadLayer, nn.Module):
+class PartialFC(BaseHead, nn.Module):
     """A margin softmax over classes that are split across the ranks of a process group.
 
     `head(embeddings, labels)` is a collective call. It takes this rank's part of the batch, and
@@ -75,7 +76,7 @@ class PartialFC(HeadLayer, nn.Module):
 
     weight: nn.Parameter
     margin: Margin
-    _shard: Shard[Ranks]
+    _shard: Shard[TorchCommunicator]
     # Whether the ranks have yet to compare the centres that they loaded. Older pickles lack it.
     _unverified = False
 
@@ -104,7 +105,7 @@ class PartialFC(HeadLayer, nn.Module):
             logit_budget=logit_budget,
             label_smoothing=label_smoothing,
             ignore_index=ignore_index,
-            ranks=first_ranks(group),
+            comm=initial_communicator(group),
         )
         dtype = dtype or torch.get_default_dtype()
         _require_supported(dtype)
@@ -134,7 +135,7 @@ class PartialFC(HeadLayer, nn.Module):
         self._mark()
         if not self.weight.is_meta:
             with written_natively(self.weight) as weight:
-                sampling.draw_centres(weight, self._shard, TorchBackend(weight.device))
+                sampling.init_centres(weight, self._shard, TorchBackend(weight.device))
 
     def _mark(self) -> None:
         """Copying a module, or loading into it, can give it a new Parameter."""
@@ -143,19 +144,19 @@ class PartialFC(HeadLayer, nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # FSDP is stopped here, before it has mixed anything.
-        if name == "weight" and self._shard.ranks.size > 1:
+        if name == "weight" and self._shard.comm.world_size > 1:
             require_unsharded(value)
         super().__setattr__(name, value)
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Any:
         # DDP asks each module for them before it touches any.
-        if self._shard.ranks.size > 1:
+        if self._shard.comm.world_size > 1:
             require_excluded_in_time(self.weight)
         return super().named_parameters(*args, **kwargs)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         # Every Lightning strategy moves the module to its device before it trains.
-        if self._shard.ranks.size > 1:
+        if self._shard.comm.world_size > 1:
             refuse_other_strategy()
         super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
         self._draws()
@@ -177,54 +178,58 @@ class PartialFC(HeadLayer, nn.Module):
             details: Return `.loss`, and for this rank's samples `.losses`, `.cosines` and
                 `.predictions`.
         """
-        narrow = self._narrow_dtype()
+        compute_dtype = self._compute_dtype()
         with nncf_tracing(enabled=False):
-            return self._loss(self._request(embeddings, labels, weights, details), narrow)
+            return self._loss(
+                self._local_batch(embeddings, labels, weights, details), compute_dtype
+            )
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def topk(self, embeddings: Tensor, k: int) -> Nearest:
+    def topk(self, embeddings: Tensor, k: int) -> TopK:
         """Each embedding's k highest cosines over all ranks' classes, and those classes.
 
         A collective call. Nothing is sampled, and there is no margin and no gradient.
         """
-        narrow, device = self._narrow_dtype(), self.weight.device
+        compute_dtype, device = self._compute_dtype(), self.weight.device
         with nncf_tracing(enabled=False), torch.autocast(device.type, enabled=False):
-            return self._topk(embeddings, k, self._shard_on(device), TorchBackend(device), narrow)
+            return self._topk(
+                embeddings, k, self._shard_on(device), TorchBackend(device), compute_dtype
+            )
 
-    def _shard_on(self, device: torch.device) -> Shard[Ranks]:
+    def _shard_on(self, device: torch.device) -> Shard[TorchCommunicator]:
         shard = self._shard
-        return shard if shard.ranks.is_alone else replace(shard, ranks=shard.ranks.on(device))
+        return shard if shard.comm.is_alone else replace(shard, comm=shard.comm.on_device(device))
 
-    def _narrow_dtype(self) -> str:
+    def _compute_dtype(self) -> str:
         """That of the products, once the head is seen to be usable here."""
         weight, shard = self.weight, self._shard
         _require_supported(weight.dtype)
-        require_same_processes(shard.ranks, "head")
+        require_same_processes(shard.comm, "head")
         require_excluded(weight)
-        if shard.ranks.size > 1:
+        if shard.comm.world_size > 1:
             require_unsharded(weight)
             keep_gradient_sharded(weight)
         if shard_of(weight) is not shard:
             self._mark()
-        narrow, device = real_dtype(weight), weight.device.type
-        if narrow == "float32" and torch.is_autocast_enabled(device):
+        compute_dtype, device = accumulate_dtype_of(weight), weight.device.type
+        if compute_dtype == "float32" and torch.is_autocast_enabled(device):
             return dtype_name(torch.get_autocast_dtype(device))
-        return narrow
+        return compute_dtype
 
-    def _loss(self, request: Request, narrow: str) -> Any:
+    def _loss(self, local: LocalBatch, compute_dtype: str) -> Any:
         weight, margin = self.weight.contiguous(), self.margin
         device = weight.device
         backend = TorchBackend(device)
         # A head that has left its GPU must still raise what went wrong there.
-        faults = faults_on(device, self._shard) if backend.runs_ahead else faults_of(self._shard)
+        faults = faults_on(device, self._shard) if backend.is_async else faults_of(self._shard)
         draws = repeated = buffers = None
         if self.training:
             draws = self._draws()
-            repeated = replay.begin_pass(self, margin, draws, is_sampled=self._is_sampled)
+            repeated = recompute.begin_forward(self, margin, draws, is_sampled=self._is_sampled)
         if repeated:
-            draws, buffers = repeated.draws, replay.copies(repeated.margin_buffers)
+            draws, buffers = repeated.draws, recompute.copies(repeated.margin_buffers)
         batch = self._gather(
-            request,
+            local,
             weight,
             self._shard_on(device),
             backend,
@@ -233,24 +238,24 @@ class PartialFC(HeadLayer, nn.Module):
         )
         if self._unverified:
             self._unverified = False
-        embeddings = request.embeddings
+        embeddings = local.embeddings
         if batch.needs_gradient and not embeddings.requires_grad:
             embeddings = embeddings.detach().requires_grad_()  # The others wait for our share.
 
         has_backward = torch.is_grad_enabled()
         step = self._step(
             backend,
-            narrow,
-            of_embeddings=has_backward and batch.needs_gradient,
-            of_centres=has_backward and weight.requires_grad,
+            compute_dtype,
+            needs_embedding_grad=has_backward and batch.needs_gradient,
+            needs_centre_grad=has_backward and weight.requires_grad,
             predicts=batch.wants_details,
         )
-        loss = Loss(
-            Tiles(step, weight, self._sample(batch, draws, backend), batch.labels.shape[0]),
+        loss = MarginSoftmax(
+            Tiling(step, weight, self._sample(batch, draws, backend), batch.labels.shape[0]),
             batch,
-            native_form(margin, buffers),
+            kernel_parameters(margin, buffers),
             draws=None if repeated else draws,
-            faults=faults if backend.runs_ahead else None,
+            faults=faults if backend.is_async else None,
         )
         outputs = CosineSoftmax.apply(embeddings, weight, loss)  # type: ignore[no-untyped-call]
 
@@ -260,7 +265,7 @@ class PartialFC(HeadLayer, nn.Module):
                     return margin(cosines, norms)
                 return torch.func.functional_call(margin, buffers, (cosines, norms))
 
-        return loss.finish(outputs, apply_margin, details=request.details)
+        return loss.finish(outputs, apply_margin, details=local.details)
 
     def _allocators(self, backend: TorchBackend) -> Allocators:
         if not backend.is_host:
@@ -271,22 +276,22 @@ class PartialFC(HeadLayer, nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination[f"{prefix}draw"] = self._draws()
         ownership.record(destination, prefix, self._shard)
-        if self._shard.ranks.size > 1:
+        if self._shard.comm.world_size > 1:
             refuse_other_saver()
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
-        name, entry = f"{prefix}weight", state.pop(prefix + ownership.RECORD, None)
+        name, entry = f"{prefix}weight", state.pop(prefix + ownership.CLASS_RANGE_KEY, None)
         if isinstance(weight := state.get(name), Tensor):
             # torch's own list of errors would be raised only after the copy.
             if (found := ownership.recorded(weight, entry, metadata)) is not None:
-                require_own(found, self._shard, name, self._package)
+                require_same_classes(found, self._shard, name, self._package)
             state[name] = ownership.as_plain(weight)
         # Other trainers' heads have none.
         if (draw := state.pop(f"{prefix}draw", None)) is not None:
             self._draw.copy_(draw)
         super()._load_from_state_dict(state, prefix, metadata, *rest)
         self._mark()
-        if isinstance(weight, Tensor) and self._shard.ranks.size > 1:
+        if isinstance(weight, Tensor) and self._shard.comm.world_size > 1:
             self._unverified = True
 
     def __setstate__(self, state: Any) -> None:
@@ -301,14 +306,14 @@ class PartialFC(HeadLayer, nn.Module):
 def resumable_state(head: PartialFC) -> dict[str, Any]:
     """Its state dict for any world size, with the count of draws even if a subclass omits that."""
     state = {name: ownership.as_plain(value) for name, value in head.state_dict().items()}
-    state.pop(ownership.RECORD, None)
+    state.pop(ownership.CLASS_RANGE_KEY, None)
     return state | {"draw": head._draws()}  # noqa: SLF001
 
 
-def split(head: PartialFC, ranks: Ranks) -> None:
+def split(head: PartialFC, comm: TorchCommunicator) -> None:
     """Keep this rank's classes of a whole head. One on the meta device draws them, on the host."""
-    partition = Partition.balanced(head.num_classes, ranks.size)
-    shard = head._shard = replace(own_shard(head), partition=partition, ranks=ranks)  # noqa: SLF001
+    partition = Partition.balanced(head.num_classes, comm.world_size)
+    shard = head._shard = replace(own_shard(head), partition=partition, comm=comm)  # noqa: SLF001
     weight, classes = head.weight, shard.classes
     if weight.is_meta:
         if class_buffers(head) or any(each.is_meta for each in head.margin.state_dict().values()):
@@ -316,7 +321,7 @@ def split(head: PartialFC, ranks: Ranks) -> None:
         rows = empty((len(classes), head.embedding_size), weight.dtype, "cpu")
         head.weight = nn.Parameter(rows, weight.requires_grad)
         head.reset_parameters()
-    elif not ranks.is_alone:
+    elif not comm.is_alone:
         weight.grad = None
         for tensor in (weight, *map(head.get_buffer, class_buffers(head))):
             tensor.data = tensor.data[classes.start : classes.stop].clone()

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from pyshard import private_api
 from pyshard.errors import number
-from pyshard.head import margins, passes
+from pyshard.head import margins, ops
 
 OPERATORS = margins.Operators(
     # hardtanh is clamp, with a backward pass of one launch and not five.
@@ -82,13 +82,15 @@ class AdaFace(Margin):
         return angles.cos() - self.margin * (1 + quality)
 
 
-def native_form(margin: Margin, buffers: dict[str, Tensor] | None) -> passes.Margin | None:
-    """As `margins.native_form`. Any `buffers` stand in for the margin's own."""
+def kernel_parameters(
+    margin: Margin, buffers: dict[str, Tensor] | None
+) -> ops.MarginParameters | None:
+    """As `margins.kernel_parameters`. Any `buffers` stand in for the margin's own."""
     if private_api.has_hooks(margin) or type(margin).__call__ is not nn.Module.__call__:
         return None
     forward = getattr(margin.forward, "__func__", None)
     if not isinstance(margin, AdaFace) or forward is not AdaFace.forward:
-        return margins.native_form(margin)
+        return margins.kernel_parameters(margin)
     mean, std = margin.batch_mean, margin.batch_std
     if buffers is not None:
         mean, std = buffers["batch_mean"], buffers["batch_std"]
@@ -96,6 +98,6 @@ def native_form(margin: Margin, buffers: dict[str, Tensor] | None) -> passes.Mar
     if not (is_float32 and margins.are_numbers(margin.margin, margin.h, margin.momentum)):
         return None
     momentum = margin.momentum if margin.training else 0
-    return passes.Margin(
+    return ops.MarginParameters(
         m2=margin.margin, batch_mean=mean, batch_std=std, h=margin.h, momentum=momentum
     )

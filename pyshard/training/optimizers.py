@@ -12,18 +12,18 @@ from torch.optim import Optimizer
 from pyshard import private_api
 from pyshard.errors import ArgumentError, UnavailableError, WeightsError, number
 from pyshard.head import updates
-from pyshard.head.shard import Holding, Shard
+from pyshard.head.shard import ClassRange, Shard
 from pyshard.head.updates import Unsampled, require_known, state_names
 from pyshard.training import dtensors
 from pyshard.training.backend import TorchBackend, arithmetic_dtype, empty_like, written_natively
-from pyshard.training.collectives import Ranks
+from pyshard.training.communicator import TorchCommunicator
 from pyshard.training.faults import faults_of, refuse_capture
-from pyshard.training.ownership import RECORD, as_shard
-from pyshard.training.placement import refuse_other_saver
+from pyshard.training.guards.ownership import CLASS_RANGE_KEY, as_shard
+from pyshard.training.guards.placement import refuse_other_saver
 from pyshard.training.row_gradient import RowGradient, stored
-from pyshard.training.rows import Rows
+from pyshard.training.rows import GradientRows
 from pyshard.training.shard import shard_of
-from pyshard.training.skipping import SkipFlag, make_fusable, stacked
+from pyshard.training.skip_flag import SkipFlag, make_fusable, stacked
 
 Group = dict[str, Any]
 
@@ -33,7 +33,9 @@ _MUST_WAIT = (
 )
 
 
-def heads_with_gradient(optimizer: Optimizer) -> Iterator[tuple[Tensor, Shard[Ranks], Group]]:
+def heads_with_gradient(
+    optimizer: Optimizer,
+) -> Iterator[tuple[Tensor, Shard[TorchCommunicator], Group]]:
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             if (shard := shard_of(parameter)) and parameter.grad is not None:
@@ -59,7 +61,7 @@ def guard_state_dict(optimizer: Optimizer) -> None:
 
 def _shards_in(
     optimizer: Optimizer, saved: dict[str, Any]
-) -> Iterator[tuple[Tensor, Shard[Ranks], Any]]:
+) -> Iterator[tuple[Tensor, Shard[TorchCommunicator], Any]]:
     """Each head's weight and shard, and its index in a state dict of this optimizer."""
     for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=False):
         for weight, index in zip(group["params"], saved_group["params"], strict=False):
@@ -70,22 +72,24 @@ def _shards_in(
 def _mark_shards(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     require_own_state(optimizer)
     for weight, shard, index in _shards_in(optimizer, saved):
-        if shard.ranks.size == 1:
+        if shard.comm.world_size == 1:
             continue
         refuse_other_saver()
         entry = saved["state"].get(index, {})
         rows = [k for k, v in entry.items() if isinstance(v, Tensor) and v.shape == weight.shape]
         if rows:  # The dict that is there is the optimizer's own, and must not change.
-            holding = Holding.of(shard)
-            marked = {name: as_shard(entry[name], holding) for name in rows}
-            saved["state"][index] = entry | marked | {RECORD: list(holding)}
+            class_range = ClassRange.of(shard)
+            marked = {name: as_shard(entry[name], class_range) for name in rows}
+            saved["state"][index] = entry | marked | {CLASS_RANGE_KEY: list(class_range)}
 
 
-def _require_own_entry(entry: dict[str, Any], shard: Shard[Ranks]) -> None:
-    if RECORD in entry and (found := Holding(*entry[RECORD])) != Holding.of(shard):
+def _require_own_entry(entry: dict[str, Any], shard: Shard[TorchCommunicator]) -> None:
+    if CLASS_RANGE_KEY in entry and (found := ClassRange(*entry[CLASS_RANGE_KEY])) != ClassRange.of(
+        shard
+    ):
         raise WeightsError(
-            f"The optimizer's state is for {found}, but the head on rank {shard.ranks.rank} holds "
-            f"{Holding.of(shard)}. Each rank must save and load its own state dict. "
+            f"The optimizer's state is for {found}, but the head on rank {shard.comm.rank} holds "
+            f"{ClassRange.of(shard)}. Each rank must save and load its own state dict. "
             "pyshard.save_training_state and load_training_state do that, on any world size."
         )
 
@@ -93,9 +97,9 @@ def _require_own_entry(entry: dict[str, Any], shard: Shard[Ranks]) -> None:
 def require_own_state(optimizer: Optimizer) -> None:
     """Check and remove the record of its classes that a head's state has if it was just loaded."""
     for parameter, entry in optimizer.state.items():
-        if RECORD in entry and (shard := shard_of(parameter)):
+        if CLASS_RANGE_KEY in entry and (shard := shard_of(parameter)):
             _require_own_entry(entry, shard)
-            del entry[RECORD]
+            del entry[CLASS_RANGE_KEY]
 
 
 def complete_state(state: dict[str, Any], weight: Tensor, group: Group) -> None:
@@ -113,21 +117,21 @@ def step_counter(step: float, weight: Tensor, group: Group) -> Tensor:
     return torch.tensor(step, dtype=torch.float32, device=weight.device if is_on_device else "cpu")
 
 
-def _rows_of(gradient: Tensor, shard: Shard[Ranks]) -> Rows:
+def _rows_of(gradient: Tensor, shard: Shard[TorchCommunicator]) -> GradientRows:
     """A head's gradient, whether the head or the user made it. It shares the memory."""
     if isinstance(gradient, RowGradient):
         return gradient.rows
-    return Rows(stored(gradient), None, shard.ranks)
+    return GradientRows(stored(gradient), None, shard.comm)
 
 
 class _Head(NamedTuple):
     weight: Tensor
-    shard: Shard[Ranks]
+    shard: Shard[TorchCommunicator]
     group: Group
-    rows: Rows
+    rows: GradientRows
 
 
-class _Others(NamedTuple):
+class _OtherParameters(NamedTuple):
     """A group's parameters that have a gradient, and are no head's."""
 
     group: Group
@@ -200,16 +204,16 @@ class ShardedOptimizer(private_api.TakesFoundInf, Optimizer):
         gradients = [parameter.grad for each in others for parameter in each.parameters]
         values = [stored(dtensors.local(gradient)) for gradient in gradients]
         found_inf = self.found_inf
-        witnesses = _witnesses(heads, values)
-        backend = TorchBackend(witnesses[0].device)
+        finite_checks = _finite_checks(heads, values)
+        backend = TorchBackend(finite_checks[0].device)
         if self._skip is None or self._skip.device != backend.device:
             self._skip = SkipFlag(backend)
-        groups = [*(head.shard.ranks for head in heads), *dtensors.split_over(gradients)]
-        self._skip.decide(backend, witnesses, found_inf, dict.fromkeys(groups))
+        groups = [*(head.shard.comm for head in heads), *dtensors.sharding_groups(gradients)]
+        self._skip.decide(backend, finite_checks, found_inf, dict.fromkeys(groups))
 
         skip: Tensor | None = self._skip.value
-        if not (backend.runs_ahead and self._can_skip_on(backend.device, heads, others)):
-            if backend.runs_ahead:
+        if not (backend.is_async and self._can_skip_on(backend.device, heads, others)):
+            if backend.is_async:
                 refuse_capture(_MUST_WAIT)
             if self._skip.read():
                 return
@@ -218,12 +222,12 @@ class ShardedOptimizer(private_api.TakesFoundInf, Optimizer):
             self._update(head, backend, skip)
         if others:
             self._step_others(heads, skip)
-        if skip is None and backend.runs_ahead:
+        if skip is None and backend.is_async:
             self._can_skip_on(backend.device, heads, others)  # The new state is readied for that.
         elif skip is not None and found_inf is None:
             self._skip.poll()
 
-    def _with_gradients(self) -> tuple[list[_Head], list[_Others]]:
+    def _with_gradients(self) -> tuple[list[_Head], list[_OtherParameters]]:
         heads, others = [], []
         for group in self.param_groups:
             parameters = []
@@ -235,10 +239,12 @@ class ShardedOptimizer(private_api.TakesFoundInf, Optimizer):
                 else:
                     heads.append(_Head(parameter, shard, group, _rows_of(gradient, shard)))
             if parameters:
-                others.append(_Others(group, parameters))
+                others.append(_OtherParameters(group, parameters))
         return heads, others
 
-    def _can_skip_on(self, device: torch.device, heads: list[_Head], others: list[_Others]) -> bool:
+    def _can_skip_on(
+        self, device: torch.device, heads: list[_Head], others: list[_OtherParameters]
+    ) -> bool:
         """Whether the host can queue the whole step, and leave it to the device to skip it."""
         for weight, _, group, _ in heads:
             if weight.device != device or self._lacks_state(weight, group):
@@ -256,7 +262,10 @@ class ShardedOptimizer(private_api.TakesFoundInf, Optimizer):
         if weight.device != backend.device:
             backend = TorchBackend(weight.device)
         is_first_step = self._lacks_state(weight, group)
-        state, real = self._state_for_update(weight, group), arithmetic_dtype(weight.dtype)
+        state, accumulate_dtype = (
+            self._state_for_update(weight, group),
+            arithmetic_dtype(weight.dtype),
+        )
 
         gradient, factor = rows.unscaled()
         index = rows.index
@@ -265,7 +274,7 @@ class ShardedOptimizer(private_api.TakesFoundInf, Optimizer):
                 index = None
             elif rows.is_expanded and index is not None:
                 gradient = gradient[index.clamp_max(len(gradient) - 1)]
-            gradient = gradient.to(real).contiguous()
+            gradient = gradient.to(accumulate_dtype).contiguous()
         lr = group["lr"]
         is_lr_on_device = isinstance(lr, Tensor) and not lr.is_cpu
         with written_natively(weight) as centres:
@@ -281,7 +290,7 @@ class ShardedOptimizer(private_api.TakesFoundInf, Optimizer):
                 factor=factor,
                 unsampled=group["unsampled"],
                 is_first_step=is_first_step,
-                lr_on_device=lr.to(weight.device, real) if is_lr_on_device else None,
+                lr_on_device=lr.to(weight.device, accumulate_dtype) if is_lr_on_device else None,
                 skip=skip,
             )
 
@@ -323,11 +332,11 @@ class ShardedOptimizer(private_api.TakesFoundInf, Optimizer):
             self.found_inf = found_inf
 
 
-def _witnesses(heads: list[_Head], others: list[Tensor]) -> list[Tensor]:
+def _finite_checks(heads: list[_Head], others: list[Tensor]) -> list[Tensor]:
     """Numbers that are all finite only if the step is to be taken."""
     found = []
     for head in heads:
-        found += head.rows.witnesses()
+        found += head.rows.finite_checks()
         if head.weight.is_cuda and (faults := faults_of(head.shard)) is not None:
             found.append(faults.flag[0])
     if others:
@@ -336,7 +345,7 @@ def _witnesses(heads: list[_Head], others: list[Tensor]) -> list[Tensor]:
     return found
 
 
-def _scale(heads: list[Rows], others: list[Tensor], factor: Tensor) -> None:
+def _scale(heads: list[GradientRows], others: list[Tensor], factor: Tensor) -> None:
     for rows in heads:
         rows.scale(factor)
     for device in {values.device for values in others}:
@@ -397,7 +406,7 @@ def clip_grad_norm_(
     others += map(dtensors.local, split)
     for rows in heads:
         own = rows.norm(order)
-        norms += [own] if rows.ranks.is_alone else rows.ranks.gather(own).unbind()
+        norms += [own] if rows.comm.is_alone else rows.comm.all_gather(own).unbind()
     total: Tensor = norms[0] if len(norms) == 1 else torch.linalg.vector_norm(stacked(norms), order)
     if error_if_nonfinite and not total.isfinite():
         raise UnavailableError("The gradients' norm is not finite, so they cannot be clipped.")
@@ -407,5 +416,5 @@ def clip_grad_norm_(
     divisor = total + 1e-6
     _scale(heads, others, torch.div(limit, divisor).clamp_max_(1))
     for rows in heads:
-        rows.set_witness(divisor)
+        rows.set_finite_check(divisor)
     return total

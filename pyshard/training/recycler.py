@@ -9,7 +9,7 @@ from torch import Tensor
 from pyshard.head import recycler
 
 
-class Recycler(recycler.Recycler):
+class BufferPool(recycler.BufferPool):
     def empty(self, shape: Sequence[int], dtype_name: str) -> Tensor:
         """On the host."""
         dtype: torch.dtype = getattr(torch, dtype_name)

@@ -11,7 +11,7 @@ from pyshard.errors import ArgumentError, ArgumentTypeError
 from pyshard.partition import Partition, Run, plan
 from pyshard.resharding.arrays import sliced_concat
 from pyshard.training.backend import empty
-from pyshard.training.collectives import Message, Ranks
+from pyshard.training.communicator import Message, TorchCommunicator
 
 # What one rank sends and receives at a time, and so the most that it may need to stage.
 _BUFFER_BYTES = 64 << 20
@@ -26,18 +26,18 @@ def redistribute(
     than the group has: the others pass, or get, a tensor with no rows. The result is on the device
     of `local`, whichever devices the group's backend serves.
     """
-    ranks = Ranks.of(group)
+    comm = TorchCommunicator.from_group(group)
     if isinstance(local, Tensor):
-        ranks = ranks.on(local.device)
-    requests = ranks.together(lambda: _describe(local, source, target, ranks))
+        comm = comm.on_device(local.device)
+    requests = comm.run_on_all_ranks(lambda: _describe(local, source, target, comm))
     for rank, request in enumerate(requests):
         if request != requests[0]:
             raise ArgumentError(f"Rank 0 has {requests[0]}, but rank {rank} has {request}.")
 
     runs = plan(source, target)
     local = local.detach()
-    out = ranks.each(lambda: _new_shard(local, runs, target, ranks.rank))
-    _move_between_ranks(local, out, [run for run in runs if run.source != run.target], ranks)
+    out = comm.run_locally(lambda: _new_shard(local, runs, target, comm.rank))
+    _move_between_ranks(local, out, [run for run in runs if run.source != run.target], comm)
     return out
 
 
@@ -45,7 +45,7 @@ def _size(partition: Partition, rank: int) -> int:
     return partition.sizes[rank] if rank < partition.world_size else 0
 
 
-def _describe(local: Any, source: Any, target: Any, ranks: Ranks) -> str:
+def _describe(local: Any, source: Any, target: Any, comm: TorchCommunicator) -> str:
     """Checks this rank's arguments, and says what all ranks must agree on."""
     if not isinstance(local, Tensor) or local.ndim == 0:
         raise ArgumentTypeError("local must be a tensor, with classes along its first axis.")
@@ -56,14 +56,14 @@ def _describe(local: Any, source: Any, target: Any, ranks: Ranks) -> str:
     for name, partition in (("source", source), ("target", target)):
         if not isinstance(partition, Partition):
             raise ArgumentTypeError(f"{name} must be a Partition, got {type(partition).__name__}.")
-        if partition.world_size > ranks.size:
+        if partition.world_size > comm.world_size:
             raise ArgumentError(
-                f"{name} is for {partition.world_size} ranks, but the group has {ranks.size}."
+                f"{name} is for {partition.world_size} ranks, but the group has {comm.world_size}."
             )
-    if len(local) != _size(source, ranks.rank):
+    if len(local) != _size(source, comm.rank):
         raise ArgumentError(
             f"local has {len(local)} classes, but source gives this rank "
-            f"{_size(source, ranks.rank)}."
+            f"{_size(source, comm.rank)}."
         )
     return f"{local.dtype} rows of shape {tuple(local.shape[1:])}, from {source} to {target}"
 
@@ -81,7 +81,9 @@ def _new_shard(local: Tensor, runs: list[Run], target: Partition, rank: int) -> 
     return out
 
 
-def _move_between_ranks(local: Tensor, out: Tensor, runs: list[Run], ranks: Ranks) -> None:
+def _move_between_ranks(
+    local: Tensor, out: Tensor, runs: list[Run], comm: TorchCommunicator
+) -> None:
     row_bytes = math.prod(local.shape[1:]) * local.itemsize
     if not runs or not row_bytes:
         return
@@ -92,15 +94,15 @@ def _move_between_ranks(local: Tensor, out: Tensor, runs: list[Run], ranks: Rank
 
     sends, receives = [], []
     for run in runs:
-        if run.source == ranks.rank:
+        if run.source == comm.rank:
             sends.append(Message(run.target, local[run.start : run.stop]))
-        elif run.target == ranks.rank:
+        elif run.target == comm.rank:
             receives.append(Message(run.source, _room(run, out)))
 
-    ranks = ranks.connect()
+    comm = comm.connect()
     for start in range(0, longest, rows_at_once):
         stop = start + rows_at_once
-        ranks.exchange(_pieces(sends, start, stop), _pieces(receives, start, stop))
+        comm.exchange(_pieces(sends, start, stop), _pieces(receives, start, stop))
 
 
 def _pieces(messages: list[Message], start: int, stop: int) -> list[Message]:

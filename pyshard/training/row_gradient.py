@@ -15,22 +15,22 @@ from pyshard import private_api
 from pyshard.errors import ArgumentError
 from pyshard.training.backend import empty
 from pyshard.training.dtensors import is_dtensor
-from pyshard.training.rows import Rows
+from pyshard.training.rows import GradientRows
 
 aten = torch.ops.aten
 _PRIVATE = private_api.operators()
 
 
 class RowGradient(Tensor):
-    rows: Rows
+    rows: GradientRows
     __torch_function__ = private_api.no_torch_function()
 
-    def __new__(cls, rows: Rows, like: Tensor) -> "RowGradient":
+    def __new__(cls, rows: GradientRows, like: Tensor) -> "RowGradient":
         self: RowGradient = private_api.tensor_without_storage(cls, like.shape, like)
         self.rows = rows
         return self
 
-    def __init__(self, rows: Rows, like: Tensor) -> None:
+    def __init__(self, rows: GradientRows, like: Tensor) -> None:
         pass
 
     def dense(self) -> Tensor:
@@ -132,7 +132,7 @@ def _add(op: Any, total: Any, other: Any, alpha: float = 1) -> Any:
         index = _union(ours.index, theirs.index, len(result))
     is_dense = ours.is_dense or theirs.is_dense
 
-    def accumulate(values: Tensor, part: Rows, factor: float) -> Tensor:
+    def accumulate(values: Tensor, part: GradientRows, factor: float) -> Tensor:
         if part.index is None or part.is_expanded:
             return values.add_(part.values, alpha=factor)
         slots = part.index if index is None or is_dense else torch.searchsorted(index, part.index)
@@ -186,16 +186,16 @@ def _norm(op: Any, gradient: Tensor, order: float = 2, *args: Any, **options: An
     else:
         values = stored(gradient)
         norm = op(values if values.numel() else values.new_zeros(1, 1), order, *args, **options)
-    if isinstance(gradient, RowGradient) and not gradient.rows.ranks.is_alone:
+    if isinstance(gradient, RowGradient) and not gradient.rows.comm.is_alone:
         norm = _for_clipping(norm, order, gradient.rows)
     return norm.to(options.get("dtype") or gradient.dtype)
 
 
-def _for_clipping(norm: Tensor, order: float, rows: Rows) -> Tensor:
+def _for_clipping(norm: Tensor, order: float, rows: GradientRows) -> Tensor:
     """With one shard's norm, each rank would scale its copy of the backbone by another factor."""
     callers = private_api.calling_clippers()
     if "clip_grad_norm_" in callers:
-        whole: Tensor = torch.linalg.vector_norm(rows.ranks.gather(norm), order)
+        whole: Tensor = torch.linalg.vector_norm(rows.comm.all_gather(norm), order)
         return whole.reshape(norm.shape)
     if "_get_total_norm" in callers:  # One rank alone may call it, so it cannot be collective.
         raise ArgumentError(
@@ -209,12 +209,12 @@ def _unscale(op: Any, gradients: list[Tensor], found: Tensor, inverse: Tensor) -
     """GradScaler's check. One shard's overflow must make every rank skip, and lower its scale."""
     for gradient in gradients:
         if isinstance(gradient, RowGradient):
-            op([torch.stack(gradient.rows.witnesses()).float()], found, inverse)
+            op([torch.stack(gradient.rows.finite_checks()).float()], found, inverse)
             gradient.rows.scale(inverse)
     if others := [gradient for gradient in gradients if not isinstance(gradient, RowGradient)]:
         op(others, found, inverse)
-    for ranks in dict.fromkeys(g.rows.ranks for g in gradients if isinstance(g, RowGradient)):
-        ranks.share_flag(found)
+    for comm in dict.fromkeys(g.rows.comm for g in gradients if isinstance(g, RowGradient)):
+        comm.all_reduce_max(found)
 
 
 def _alias(op: Any, gradient: RowGradient) -> Tensor:

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from pyshard.head.gradients import expand
-from pyshard.head.passes import FactoredGradient
+from pyshard.head.backward import expand
+from pyshard.head.ops import FactoredGradient
 from pyshard.training.backend import TorchBackend
-from pyshard.training.collectives import Ranks
+from pyshard.training.communicator import TorchCommunicator
 
 
-class Rows:
+class GradientRows:
     """Shared by a gradient and its detached twins, as memory is between plain tensors.
 
     The backward pass also finds each row's norm. With those, checking the gradient for overflow and
@@ -21,10 +21,10 @@ class Rows:
         self,
         values: Tensor | FactoredGradient,
         index: Tensor | None,
-        ranks: Ranks,
+        comm: TorchCommunicator,
         row_norms: Tensor | None = None,
     ) -> None:
-        self.ranks = ranks
+        self.comm = comm
         self.replace(values, index)
         self._row_norms = row_norms
 
@@ -39,7 +39,7 @@ class Rows:
         self.is_expanded = is_expanded
         self._row_norms = None
         # A number that is finite only if all of those are.
-        self._witness: Tensor | None = None
+        self._finite_check: Tensor | None = None
         self._factor: Tensor | None = None
 
     @property
@@ -65,10 +65,10 @@ class Rows:
         nothing = self._like.new_empty(0, self._like.shape[1])
         self.replace(nothing, nothing.new_empty(0, dtype=torch.int64))
 
-    def clone(self) -> "Rows":
-        twin = Rows(self.values.clone(), self.index, self.ranks)
-        twin.is_expanded = self.is_expanded
-        return twin
+    def clone(self) -> "GradientRows":
+        copy = GradientRows(self.values.clone(), self.index, self.comm)
+        copy.is_expanded = self.is_expanded
+        return copy
 
     @property
     def is_dense(self) -> bool:
@@ -80,17 +80,17 @@ class Rows:
         norm: Tensor = torch.linalg.vector_norm(self._row_norms)
         return norm if self._factor is None else norm * self._factor.abs()
 
-    def witnesses(self) -> list[Tensor]:
+    def finite_checks(self) -> list[Tensor]:
         """Numbers that are all finite only if every value is. They are only to be read."""
         if self._row_norms is None:
             return [self.values.sum()]
-        if self._witness is None:
-            self._witness = self._row_norms.sum()
-        return [self._witness] if self._factor is None else [self._witness, self._factor]
+        if self._finite_check is None:
+            self._finite_check = self._row_norms.sum()
+        return [self._finite_check] if self._factor is None else [self._finite_check, self._factor]
 
-    def set_witness(self, number: Tensor) -> None:
+    def set_finite_check(self, number: Tensor) -> None:
         """Save finding one. The caller must not change it afterwards."""
-        self._witness = number.to(self._like.device)
+        self._finite_check = number.to(self._like.device)
 
     def scale(self, factor: Tensor) -> None:
         """Multiply by one number, which the caller must not change afterwards."""

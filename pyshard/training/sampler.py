@@ -10,8 +10,8 @@ from pyshard import private_api
 from pyshard.errors import ArgumentError, integer
 from pyshard.head.keys import key
 from pyshard.partition import Partition
-from pyshard.training.collectives import Ranks
-from pyshard.training.placement import require_same_processes
+from pyshard.training.communicator import TorchCommunicator
+from pyshard.training.guards.placement import require_same_processes
 
 
 class _Position(NamedTuple):
@@ -47,7 +47,7 @@ class ElasticBatchSampler(Sampler[list[int]]):
         self.seed = integer(seed, "seed")
         self.drop_last = drop_last
         self._carries_over = prefetches_across_epochs
-        self._ranks = Ranks.of(group)
+        self._comm = TorchCommunicator.from_group(group)
         if len(self) == 0:
             raise ArgumentError(
                 f"{num_samples} samples do not fill one batch of {global_batch_size}."
@@ -141,7 +141,7 @@ class ElasticBatchSampler(Sampler[list[int]]):
         vars(self).update(state)
 
     def __iter__(self) -> Iterator[list[int]]:
-        require_same_processes(self._ranks, "sampler")
+        require_same_processes(self._comm, "sampler")
         if private_api.is_called_by_accelerates_loader():
             raise ArgumentError(
                 "Accelerate's loader would divide each rank's samples among the ranks again, and "
@@ -173,7 +173,7 @@ class ElasticBatchSampler(Sampler[list[int]]):
         random.shuffle(order)
         for offset in self._offsets(self._start.offset):
             batch = order[offset : offset + self.global_batch_size]
-            own = Partition.balanced(len(batch), self._ranks.size).range(self._ranks.rank)
+            own = Partition.balanced(len(batch), self._comm.world_size).range(self._comm.rank)
             self._yielded += 1
             yield batch[own].tolist()
 

@@ -7,10 +7,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from pyshard import private_api
 from pyshard.head.shard import Shard, shard_of
-from pyshard.training.collectives import Ranks
-from pyshard.training.ownership import refuse_dcp
+from pyshard.training.communicator import TorchCommunicator
+from pyshard.training.guards.ownership import refuse_dcp
 from pyshard.training.row_gradient import RowGradient
-from pyshard.training.rows import Rows
+from pyshard.training.rows import GradientRows
 
 # Heads that were pickled whole name `Shard` as this module's.
 __all__ = ["Shard", "keep_gradient_sharded", "mark", "shard_of"]
@@ -18,9 +18,9 @@ __all__ = ["Shard", "keep_gradient_sharded", "mark", "shard_of"]
 _watched: Any = WeakIdKeyDictionary()
 
 
-def mark(parameter: Tensor, shard: Shard[Ranks]) -> None:
+def mark(parameter: Tensor, shard: Shard[TorchCommunicator]) -> None:
     shard.mark(parameter)
-    if shard.ranks.size > 1:
+    if shard.comm.world_size > 1:
         vars(parameter)[private_api.DCP_SAVE_HOOK] = refuse_dcp
     # `torch.load` would refuse them. A head marks its parameter again when it is unpickled.
     private_api.keep_out_of_pickles(parameter, ["pyshard", private_api.DCP_SAVE_HOOK])
@@ -35,4 +35,4 @@ def keep_gradient_sharded(weight: Tensor) -> None:
 def _as_row_gradient(weight: Tensor) -> None:
     gradient, shard = weight.grad, shard_of(weight)
     if shard and type(gradient) is Tensor and not (gradient.is_sparse or gradient.requires_grad):
-        weight.grad = RowGradient(Rows(gradient, None, shard.ranks), weight)
+        weight.grad = RowGradient(GradientRows(gradient, None, shard.comm), weight)

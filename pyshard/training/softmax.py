@@ -6,15 +6,17 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from pyshard.head.loss import Loss
-from pyshard.head.softmax import Saved
+from pyshard.head.forward import SavedTensors
+from pyshard.head.loss import MarginSoftmax
 from pyshard.training.row_gradient import RowGradient
-from pyshard.training.rows import Rows
+from pyshard.training.rows import GradientRows
 
 
 class CosineSoftmax(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, own_embeddings: Tensor, weight: Tensor, loss: Loss) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, own_embeddings: Tensor, weight: Tensor, loss: MarginSoftmax
+    ) -> tuple[Tensor, ...]:
         saved, outputs = loss.forward(weight)
         ctx.save_for_backward(*saved)
         ctx.loss = loss
@@ -23,11 +25,13 @@ class CosineSoftmax(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        loss, saved = ctx.loss, Saved(*ctx.saved_tensors)
+        loss, saved = ctx.loss, SavedTensors(*ctx.saved_tensors)
         d_embeddings, d_centres = loss.backward(
-            saved, d_outputs, of_centres=ctx.needs_input_grad[1]
+            saved, d_outputs, needs_centre_grad=ctx.needs_input_grad[1]
         )
         if d_centres is None:
             return d_embeddings, None, None
-        rows = Rows(d_centres.rows, loss.work.sample.index, loss.batch.ranks, d_centres.row_norms)
+        rows = GradientRows(
+            d_centres.rows, loss.tiling.sampled.index, loss.batch.comm, d_centres.row_norms
+        )
         return d_embeddings, RowGradient(rows, saved.weight), None

@@ -26,8 +26,8 @@ std::vector<std::pair<std::string, size_t>> load_all_kernels(int device) {
   return loaded;
 }
 
-void run(const Pass& pass, Stream stream) {
-  std::visit([&](const auto& each) { launch(each, stream); }, pass);
+void run(const Op& op, Stream stream) {
+  std::visit([&](const auto& each) { launch(each, stream); }, op);
 }
 #endif
 

@@ -46,7 +46,7 @@ T&& declval();
 template <class F, class... Arguments>
 using invoke_result_t = decltype(declval<F>()(declval<Arguments>()...));
 
-// core/pass.h names it, but only the host uses it.
+// core/op.h names it, but only the host uses it.
 template <class... Alternatives>
 class variant;
 

@@ -23,7 +23,7 @@ _HOST_PLATFORM = "cpu"
 _ALIGNMENT = 64  # JAX copies anything less aligned.
 
 
-class Recipe(NamedTuple):
+class JaxPlan(NamedTuple):
     """All that JAX compiles a computation for, besides its inputs' shapes."""
 
     runs: tuple[Run, ...]
@@ -65,16 +65,16 @@ class Jax(Framework):
     def finish(self, arrays: list[Any], like: Any) -> list[Any]:
         return [self.module.device_put(array, _only_device(like)) for array in arrays]
 
-    def compute(self, arrays: list[Any], recipe: Recipe) -> list[Any]:
+    def compute(self, arrays: list[Any], jax_plan: JaxPlan) -> list[Any]:
         """The results, from one computation on the device that all the arrays are on."""
-        self._require_kept(recipe.dtype)
+        self._require_kept(jax_plan.dtype)
         if self._narrowed(arrays[0].dtype) != arrays[0].dtype:
             raise ArgumentTypeError(
                 f"JAX would narrow the {arrays[0].dtype} inputs. Enable jax_enable_x64."
             )
         # Arrays that are not committed to their device would be taken to the default one.
         with self.module.default_device(_only_device(arrays[0])):
-            return list(_jitted_assemble()(arrays, recipe))
+            return list(_jitted_assemble()(arrays, jax_plan))
 
     def _narrowed(self, dtype: Any) -> Any:
         return self.module.dtypes.canonicalize_dtype(dtype)
@@ -99,26 +99,26 @@ def _jitted_assemble() -> Any:
     return sys.modules["jax"].jit(_assemble, static_argnums=1)
 
 
-def _assemble(arrays: list[Any], recipe: Recipe) -> list[Any]:
-    jax, axis = sys.modules["jax"], recipe.source_axis
+def _assemble(arrays: list[Any], jax_plan: JaxPlan) -> list[Any]:
+    jax, axis = sys.modules["jax"], jax_plan.source_axis
     source_dtype = arrays[0].dtype
-    arrays = [array.view(_carrier(source_dtype)) for array in arrays]
+    arrays = [array.view(_copy_dtype(source_dtype)) for array in arrays]
     # An empty slice gives a result with no runs its shape.
     nothing = jax.lax.slice_in_dim(arrays[0], 0, 0, axis=axis)
-    pieces = [[nothing] for _ in range(recipe.result_count)]
-    for run in recipe.runs:
+    pieces = [[nothing] for _ in range(jax_plan.result_count)]
+    for run in jax_plan.runs:
         piece = jax.lax.slice_in_dim(arrays[run.source], run.start, run.stop, axis=axis)
         pieces[run.target].append(piece)
 
     results = []
     for parts in pieces:
         joined = jax.numpy.concatenate(parts, axis)
-        moved = jax.numpy.moveaxis(joined, axis, recipe.result_axis)
-        results.append(_convert(moved.view(source_dtype), recipe.dtype))
+        moved = jax.numpy.moveaxis(joined, axis, jax_plan.result_axis)
+        results.append(_convert(moved.view(source_dtype), jax_plan.dtype))
     return results
 
 
-def _carrier(dtype: Any) -> Any:
+def _copy_dtype(dtype: Any) -> Any:
     """XLA may widen a narrow float just to copy it, which changes NaNs. It leaves integers be."""
     if dtype.name.startswith(("float16", "bfloat16", "float8_")):
         return np.dtype(f"u{dtype.itemsize}")

@@ -6,18 +6,18 @@ import torch.distributed as dist
 
 from pyshard import private_api
 from pyshard.errors import ArgumentError
-from pyshard.training.collectives import Ranks
+from pyshard.training.communicator import TorchCommunicator
 
 
 def _has_process_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def first_ranks(group: Any) -> Ranks:
+def initial_communicator(group: Any) -> TorchCommunicator:
     """Of a new head. Lightning takes a finished module, and sets up the process group later."""
     if group is None and not _has_process_group() and private_api.is_lightning_imported():
-        return Ranks(0, 1)
-    return Ranks.of(group)
+        return TorchCommunicator(0, 1)
+    return TorchCommunicator.from_group(group)
 
 
 def refuse_other_saver() -> None:
@@ -47,18 +47,18 @@ def _require_our_strategy(strategy: Any) -> None:
         )
 
 
-def require_same_processes(ranks: Ranks, name: str) -> None:
+def require_same_processes(comm: TorchCommunicator, name: str) -> None:
     """Without a group of its own, it must have been built for the default group as that is now."""
-    if ranks.group is not None:
+    if comm.group is not None:
         return
     if not _has_process_group():
-        if ranks.is_alone and private_api.is_lightning_imported():
-            Ranks.of()  # It raises what `first_ranks` has put off.
+        if comm.is_alone and private_api.is_lightning_imported():
+            TorchCommunicator.from_group()  # It raises what `initial_communicator` has put off.
         return
     now = dist.get_rank(), dist.get_world_size()
-    if now == (ranks.rank, ranks.size):
+    if now == (comm.rank, comm.world_size):
         return
-    if ranks.size == 1:
+    if comm.world_size == 1:
         raise ArgumentError(
             f"The {name} was built for one process, but this is rank {now[0]} of {now[1]}, so each "
             "rank would work alone. Build it after torch.distributed.init_process_group (in "
@@ -66,7 +66,7 @@ def require_same_processes(ranks: Ranks, name: str) -> None:
             "group of that rank alone."
         )
     raise ArgumentError(
-        f"The {name} was built for rank {ranks.rank} of {ranks.size}, but this is rank {now[0]} of "
+        f"The {name} was built for rank {comm.rank} of {comm.world_size}, but this is rank {now[0]} of "
         f"{now[1]}. Build a new one here. pyshard.save_training_state and load_training_state "
         "carry its state to any world size."
     )

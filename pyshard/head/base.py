@@ -4,15 +4,15 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 from typing import Any, ClassVar
 
+from pyshard.communicator import Communicator
 from pyshard.errors import ArgumentError, ArgumentTypeError, integer, number
-from pyshard.head import keys, sampling, search
+from pyshard.head import keys, sampling, topk
 from pyshard.head.backend import Backend
-from pyshard.head.batch import Gatherer, GlobalBatch, Request
-from pyshard.head.passes import Array
-from pyshard.head.search import Nearest
+from pyshard.head.batch import Gatherer, GlobalBatch, LocalBatch
+from pyshard.head.forward import Allocators, StepConfig, accumulate_dtype_of
+from pyshard.head.ops import Array
 from pyshard.head.shard import Shard
-from pyshard.head.softmax import Allocators, Step, real_dtype
-from pyshard.head.team import Team
+from pyshard.head.topk import TopK
 from pyshard.partition import Partition
 
 CENTRE_DTYPES = ("float32", "bfloat16", "float64")
@@ -26,7 +26,7 @@ def _require_no_filter(label_smoothing: float, margin: Any) -> None:
         )
 
 
-class HeadLayer(ABC):
+class BaseHead(ABC):
     """Each framework mixes this into its own kind of module."""
 
     # Where the framework's public names are.
@@ -56,7 +56,7 @@ class HeadLayer(ABC):
         logit_budget: int,
         label_smoothing: float,
         ignore_index: int | None,
-        ranks: Team,
+        comm: Communicator,
     ) -> None:
         self.embedding_size = integer(embedding_size, "embedding_size", 1)
         self.num_classes = integer(num_classes, "num_classes", 1)
@@ -71,10 +71,10 @@ class HeadLayer(ABC):
             )
         if margin is not None:
             _require_no_filter(self.label_smoothing, margin)
-        partition = Partition.balanced(num_classes, ranks.size)
+        partition = Partition.balanced(num_classes, comm.world_size)
         if (bits := integer(seed, "seed").bit_length()) > keys.MAX_SEED_BITS:
             raise ArgumentError(f"seed must have at most {keys.MAX_SEED_BITS} bits, got {bits}.")
-        self._shard: Shard[Any] = Shard(partition, ranks, integer(seed, "seed"))
+        self._shard: Shard[Any] = Shard(partition, comm, integer(seed, "seed"))
 
     @property
     def partition(self) -> Partition:
@@ -83,7 +83,7 @@ class HeadLayer(ABC):
     @property
     def rank(self) -> int:
         """`weight` holds the classes `partition.range(rank)`."""
-        return int(self._shard.ranks.rank)
+        return int(self._shard.comm.rank)
 
     def register_class_buffer(self, name: str, tensor: Array) -> None:
         """Add a buffer with a row for each of this rank's classes.
@@ -121,13 +121,13 @@ class HeadLayer(ABC):
     def _is_sampled(self) -> bool:
         return self.training and self.sample_rate < 1
 
-    def _request(self, embeddings: Any, labels: Any, weights: Any, details: bool) -> Request:
+    def _local_batch(self, embeddings: Any, labels: Any, weights: Any, details: bool) -> LocalBatch:
         purpose = "that are sampled" if self._is_sampled else "that are not sampled"
         if self.label_smoothing:
             purpose += f", with label_smoothing {self.label_smoothing}"
         if self.ignore_index is not None:
             purpose += f", ignoring {self.ignore_index}"
-        return Request(
+        return LocalBatch(
             embeddings=embeddings,
             labels=labels,
             weights=weights,
@@ -137,10 +137,12 @@ class HeadLayer(ABC):
             check=lambda: _require_no_filter(self.label_smoothing, self.margin),
         )
 
-    def _sample(self, batch: GlobalBatch, draws: Array, backend: Backend) -> sampling.Sample:
+    def _sample(
+        self, batch: GlobalBatch, draws: Array, backend: Backend
+    ) -> sampling.SampledClasses:
         if not self._is_sampled:
-            return sampling.Sample()
-        return sampling.draw_sample(
+            return sampling.SampledClasses()
+        return sampling.sample_classes(
             self._shard,
             backend,
             rate=self.sample_rate,
@@ -152,15 +154,15 @@ class HeadLayer(ABC):
     def _step(
         self,
         backend: Backend,
-        narrow: str,
+        compute_dtype: str,
         *,
-        of_embeddings: bool = False,
-        of_centres: bool = False,
+        needs_embedding_grad: bool = False,
+        needs_centre_grad: bool = False,
         predicts: bool = False,
-    ) -> Step:
-        """`of_embeddings` and `of_centres` say which gradients a backward pass may be asked for."""
+    ) -> StepConfig:
+        """`needs_embedding_grad` and `needs_centre_grad` say which gradients a backward pass may be asked for."""
         margin = self.margin
-        return Step(
+        return StepConfig(
             backend=backend,
             shard=self._shard,
             scale=margin.scale,
@@ -168,25 +170,25 @@ class HeadLayer(ABC):
             straight_through=bool(margin.straight_through),
             label_smoothing=self.label_smoothing,
             ignore_index=self.ignore_index,
-            real=real_dtype(self.weight),
-            narrow=narrow,
-            has_backward=of_embeddings or of_centres,
-            trains_centres=of_centres,
+            accumulate_dtype=accumulate_dtype_of(self.weight),
+            compute_dtype=compute_dtype,
+            has_backward=needs_embedding_grad or needs_centre_grad,
+            trains_centres=needs_centre_grad,
             logit_budget=self.logit_budget,
             allocate=self._allocators(backend),
             predicts=predicts,
         )
 
     def _topk(
-        self, embeddings: Any, k: Any, shard: Shard[Any], backend: Backend, narrow: str
-    ) -> Nearest:
+        self, embeddings: Any, k: Any, shard: Shard[Any], backend: Backend, compute_dtype: str
+    ) -> TopK:
         def check() -> None:
             if integer(k, "k", 1) > self.num_classes:
                 raise ArgumentError(f"k must be at most the {self.num_classes} classes, got {k}.")
 
         # The gatherer refuses what has no rows, on all ranks.
         size = embeddings.shape[0] if getattr(embeddings, "shape", None) else 0
-        request = Request(
+        local = LocalBatch(
             embeddings=embeddings,
             labels=backend.zeros([size], "int64"),
             ignore_index=0,
@@ -194,8 +196,8 @@ class HeadLayer(ABC):
             check=check,
         )
         weight = self.weight.detach().contiguous()
-        batch = self._gather(request, weight, shard, backend)
-        return search.topk(self._step(backend, narrow), batch, weight, int(k))
+        batch = self._gather(local, weight, shard, backend)
+        return topk.topk(self._step(backend, compute_dtype), batch, weight, int(k))
 
     def extra_repr(self) -> str:
         shard = f"rank {self.rank} of {self.partition.world_size}"
@@ -205,19 +207,19 @@ class HeadLayer(ABC):
 # What saving and loading need of a head. As its methods, these would be public.
 
 
-def own_shard(head: HeadLayer) -> Shard[Any]:
+def own_shard(head: BaseHead) -> Shard[Any]:
     return head._shard  # noqa: SLF001
 
 
-def class_buffers(head: HeadLayer) -> tuple[str, ...]:
+def class_buffers(head: BaseHead) -> tuple[str, ...]:
     return head._class_buffers  # noqa: SLF001
 
 
-def shared_entries(head: HeadLayer) -> tuple[str, ...]:
+def shared_entries(head: BaseHead) -> tuple[str, ...]:
     return head._shared  # noqa: SLF001
 
 
-def reseed(head: HeadLayer, seed: int) -> None:
+def reseed(head: BaseHead, seed: int) -> None:
     """Take samples as a head with that seed does."""
     if seed != own_shard(head).seed:
         head._shard = replace(own_shard(head), seed=seed)  # noqa: SLF001

@@ -1,4 +1,4 @@
-// From the records of pyshard/head/passes.py to the structs of the same names.
+// Converts the dataclasses of pyshard/head/ops.py to the structs of the same names.
 #include <pybind11/native_enum.h>
 #include <pybind11/stl.h>
 
@@ -11,19 +11,24 @@
 namespace pyshard {
 namespace {
 
-Scalar real_for(Scalar stored) { return stored == Scalar::kFloat64 ? stored : Scalar::kFloat32; }
-
-Precision checked_precision(Scalar stored, Scalar narrow) {
-  require(stored != Scalar::kOpaque && stored != Scalar::kFloat16 && narrow != Scalar::kOpaque &&
-              real_for(stored) == real_for(narrow),
-          "there is no kernel for these dtypes");
-  return {stored, narrow};
+Scalar accumulate_dtype_of(Scalar stored) {
+  return stored == Scalar::kFloat64 ? stored : Scalar::kFloat32;
 }
 
-// For a pass that does not touch the stored centres.
-Precision precision_for(Scalar narrow) { return checked_precision(real_for(narrow), narrow); }
+Precision checked_precision(Scalar stored, Scalar compute_dtype) {
+  require(stored != Scalar::kOpaque && stored != Scalar::kFloat16 &&
+              compute_dtype != Scalar::kOpaque &&
+              accumulate_dtype_of(stored) == accumulate_dtype_of(compute_dtype),
+          "there is no kernel for these dtypes");
+  return {stored, compute_dtype};
+}
 
-// What several passes take.
+// Returns the precision of an op that does not touch the stored centres.
+Precision precision_for(Scalar compute_dtype) {
+  return checked_precision(accumulate_dtype_of(compute_dtype), compute_dtype);
+}
+
+// Readers of the arguments that several ops share.
 
 KeyPrefix key_prefix(const Arguments& a) {
   const auto text = a.get<std::string>("key_prefix");
@@ -35,7 +40,7 @@ KeyPrefix key_prefix(const Arguments& a) {
 
 int64_t capacity_of(const Arguments& a) { return a.length(a.has("index") ? "index" : "weight"); }
 
-// For a pass that reads `count` slots from `first` on, of which the last may be padding.
+// Checks the centres of an op that reads `count` slots from `first` on, padding included.
 SampledCentres sampled_centres(const Arguments& a, int64_t first, int64_t count) {
   const int64_t rows = a.length("weight"), width = a.length("weight", 1);
   require(0 <= first && 0 <= count && count <= capacity_of(a) - first, "the slots do not exist");
@@ -44,8 +49,8 @@ SampledCentres sampled_centres(const Arguments& a, int64_t first, int64_t count)
   return {a.floats("weight", a.scalar("weight"), {rows, width}), index, rows, width};
 }
 
-// None of which is padding.
-const int64_t* own_slots(const Arguments& a, const SampledCentres& centres, int64_t samples) {
+// Reads each sample's slot, and checks that no slot is padding.
+const int64_t* label_slots(const Arguments& a, const SampledCentres& centres, int64_t samples) {
   const int64_t* slots = a.integers("slots", {samples});
   a.require_range("slots", slots, samples, kWrongLabel, capacity_of(a));
   for (int64_t i = 0; a.is_on_host() && i < samples; ++i) {
@@ -56,60 +61,62 @@ const int64_t* own_slots(const Arguments& a, const SampledCentres& centres, int6
   return slots;
 }
 
-Results results_of(const Arguments& a, Scalar real, int64_t samples) {
-  return {a.floats("results", real, {kResults, samples}), samples};
+SampleResults results_of(const Arguments& a, Scalar accumulate_dtype, int64_t samples) {
+  return {a.floats("results", accumulate_dtype, {kResults, samples}), samples};
 }
 
-Statistics statistics_of(const Arguments& a, Scalar real, int64_t ranks, int64_t samples) {
+RankStatistics statistics_of(const Arguments& a, Scalar accumulate_dtype, int64_t ranks,
+                             int64_t samples) {
   const int64_t rows = samples ? (a.length("statistics", 1) - 1) / samples : int64_t{kStatistics};
   require(rows == kCosineSum || rows == kBest || rows == kStatistics, "statistics do not fit");
-  return {a.floats("statistics", real, {ranks, 1 + rows * samples}), rows, samples};
+  return {a.floats("statistics", accumulate_dtype, {ranks, 1 + rows * samples}), rows, samples};
 }
 
 FactoredGradient factored_gradient(const Arguments& a, int64_t sampled, int64_t width) {
-  const Scalar narrow = a.scalar("products");
+  const Scalar compute_dtype = a.scalar("products");
   const int64_t padded = a.length("products"), labels = a.length("label_rows");
-  require(narrow != real_for(narrow) && sampled <= padded, "products do not fit");
+  require(compute_dtype != accumulate_dtype_of(compute_dtype) && sampled <= padded,
+          "products do not fit");
   const auto float32 = [&](const char* name, Arguments::Shape shape) {
     return reinterpret_cast<float*>(a.floats(name, Scalar::kFloat32, shape));
   };
   FactoredGradient g{};
-  g.products = a.floats("products", narrow, {padded, width});
-  g.centres = a.floats("centres", narrow, {padded, width});
+  g.products = a.floats("products", compute_dtype, {padded, width});
+  g.centres = a.floats("centres", compute_dtype, {padded, width});
   if (!a.is_on_host()) g.checksums = a.integers("checksums", {sampled});
   g.inverse_norms = float32("inverse_norms", {sampled});
-  g.common = a.optional_float32("common", {width});
+  g.smoothing_grad = a.optional_float32("smoothing_grad", {width});
   g.factors = float32("factors", {sampled, kFactors});
   g.label_rows = float32("label_rows", {labels, width});
-  g.label_places = a.integers("label_places", {sampled});
-  a.require_range("label_places", g.label_places, sampled, -1, labels);
+  g.label_positions = a.integers("label_positions", {sampled});
+  a.require_range("label_positions", g.label_positions, sampled, -1, labels);
   return g;
 }
 
-// Starts a pass that has a row of `matrix`, or a number, for each sample.
+// Starts an op that has a row of `matrix`, or a number, for each sample.
 template <class P>
-P sample_pass(const Arguments& a, const char* matrix, Precision precision) {
-  P pass{};
-  static_cast<SamplePass&>(pass) = {precision, a.length(matrix), a.length(matrix, 1)};
-  return pass;
+P sample_op(const Arguments& a, const char* matrix, Precision precision) {
+  P op{};
+  static_cast<SampleOp&>(op) = {precision, a.length(matrix), a.length(matrix, 1)};
+  return op;
 }
 
-char* rows_of(const Arguments& a, const char* name, const SamplePass& p, Scalar scalar) {
+char* rows_of(const Arguments& a, const char* name, const SampleOp& p, Scalar scalar) {
   return a.floats(name, scalar, {p.samples, p.width});
 }
 
-// Row `tile` of the peaks.
-char* tile_peaks(const Arguments& a, Scalar real, int64_t samples, int64_t tile) {
-  const int64_t tiles = a.length("peaks"), size = real == Scalar::kFloat64 ? 8 : 4;
+// Returns row `tile` of `row_max`.
+char* tile_row_max(const Arguments& a, Scalar accumulate_dtype, int64_t samples, int64_t tile) {
+  const int64_t tiles = a.length("row_max"), size = accumulate_dtype == Scalar::kFloat64 ? 8 : 4;
   require(0 <= tile && tile < tiles, "there is no such tile");
-  return a.floats("peaks", real, {tiles, samples}) + tile * samples * size;
+  return a.floats("row_max", accumulate_dtype, {tiles, samples}) + tile * samples * size;
 }
 
-TileProduct tile_product(const Arguments& a, const SamplePass& p, int64_t tile) {
+TileProduct tile_product(const Arguments& a, const SampleOp& p, int64_t tile) {
   if (!a.has("product")) return {};
-  const Scalar narrow = p.precision.narrow;
-  return {rows_of(a, "product", p, narrow), tile_peaks(a, real_for(narrow), p.samples, tile),
-          tile == 0};
+  const Scalar compute_dtype = p.precision.compute;
+  return {rows_of(a, "product", p, compute_dtype),
+          tile_row_max(a, accumulate_dtype_of(compute_dtype), p.samples, tile), tile == 0};
 }
 
 template <class P>
@@ -119,17 +126,17 @@ void read_logits(const Arguments& a, P& p) {
   p.padded = a.length("logits", 1);
   p.count = a.get<int64_t>("count");
   p.first_class = a.get<int64_t>("first_class");
-  p.logits = a.floats("logits", p.precision.narrow, {p.samples, p.padded});
+  p.logits = a.floats("logits", p.precision.compute, {p.samples, p.padded});
   require(0 < p.count && p.count <= p.padded && p.padded <= INT32_MAX, "count does not fit");
   require(p.padded % 8 == 0 && reinterpret_cast<uintptr_t>(p.logits) % 16 == 0,
           "the rows of logits are not aligned");
 }
 
-// The passes.
+// One reader for each op.
 
-Pass draw_centres(const Arguments& a) {
+Op init_centres(const Arguments& a) {
   const int64_t rows = a.length("out"), width = a.length("out", 1);
-  DrawCentres p{};
+  InitCentres p{};
   p.scalar = a.scalar("out");
   p.count = rows * width;
   p.first = a.get<int64_t>("first_class") * width;
@@ -139,8 +146,8 @@ Pass draw_centres(const Arguments& a) {
   return p;
 }
 
-Pass mark_sample(const Arguments& a) {
-  MarkSample p{};
+Op mark_classes(const Arguments& a) {
+  MarkClasses p{};
   p.first_class = a.get<int64_t>("first_class");
   p.num_classes = a.length("marks");
   p.num_labels = a.length("labels");
@@ -154,8 +161,8 @@ Pass mark_sample(const Arguments& a) {
   return p;
 }
 
-Pass list_sample(const Arguments& a) {
-  ListSample p{};
+Op list_classes(const Arguments& a) {
+  ListClasses p{};
   p.num_classes = a.length("marks");
   p.capacity = a.length("index");
   p.marks = a.bytes("marks", p.num_classes);
@@ -166,11 +173,11 @@ Pass list_sample(const Arguments& a) {
   return p;
 }
 
-Pass prepare_samples(const Arguments& a) {
-  const Precision precision = checked_precision(a.scalar("weight"), a.scalar("narrow_units"));
-  const Scalar real = real_for(precision.stored);
-  auto p = sample_pass<PrepareSamples>(a, "embeddings", precision);
-  p.embeddings = rows_of(a, "embeddings", p, real);
+Op prepare_batch(const Arguments& a) {
+  const Precision precision = checked_precision(a.scalar("weight"), a.scalar("normalized_compute"));
+  const Scalar accumulate_dtype = accumulate_dtype_of(precision.stored);
+  auto p = sample_op<PrepareBatch>(a, "embeddings", precision);
+  p.embeddings = rows_of(a, "embeddings", p, accumulate_dtype);
   p.labels = a.integers("labels", {p.samples});
   p.centres = sampled_centres(a, 0, 0);
   require(p.centres.width == p.width, "weight has the wrong shape");
@@ -182,14 +189,14 @@ Pass prepare_samples(const Arguments& a) {
   if (p.ignores) p.ignore_index = a.get<int64_t>("ignore_index");
   p.scale = a.get<double>("scale");
   p.slots = a.integers("slots", {p.samples});
-  p.units = rows_of(a, "units", p, real);
-  p.narrow_units = rows_of(a, "narrow_units", p, precision.narrow);
-  p.results = results_of(a, real, p.samples);
-  p.statistics = statistics_of(a, real, 1, p.samples);
+  p.normalized = rows_of(a, "normalized", p, accumulate_dtype);
+  p.normalized_compute = rows_of(a, "normalized_compute", p, precision.compute);
+  p.results = results_of(a, accumulate_dtype, p.samples);
+  p.statistics = statistics_of(a, accumulate_dtype, 1, p.samples);
   return p;
 }
 
-Pass gather_centres(const Arguments& a) {
+Op gather_centres(const Arguments& a) {
   GatherCentres p{};
   p.precision = checked_precision(a.scalar("weight"), a.scalar("out"));
   p.first_slot = a.get<int64_t>("first_slot");
@@ -197,24 +204,25 @@ Pass gather_centres(const Arguments& a) {
   p.centres = sampled_centres(a, p.first_slot, p.count);
   p.padded = a.length("out");
   require(p.count <= p.padded, "out is too short");
-  p.out = a.floats("out", p.precision.narrow, {p.padded, p.centres.width});
-  const Scalar real = real_for(p.precision.stored);
-  p.inverse_norms = a.optional_floats("inverse_norms", real, {capacity_of(a)});
+  p.out = a.floats("out", p.precision.compute, {p.padded, p.centres.width});
+  const Scalar accumulate_dtype = accumulate_dtype_of(p.precision.stored);
+  p.inverse_norms = a.optional_floats("inverse_norms", accumulate_dtype, {capacity_of(a)});
   p.checksums = a.optional_integers("checksums", {capacity_of(a)});
   return p;
 }
 
-Pass exponentiate(const Arguments& a) {
+Op exponentiate(const Arguments& a) {
   Exponentiate p{};
   read_logits(a, p);
-  const Scalar real = p.precision.stored;
+  const Scalar accumulate_dtype = p.precision.stored;
   p.first_slot = a.get<int64_t>("first_slot");
   p.sampled = a.optional_integers("sampled", {});
   p.scale = a.get<double>("scale");
   p.filter_threshold = a.get<double>("filter_threshold");
   p.slots = a.integers("slots", {p.samples});
-  if (a.has("peaks")) p.peaks = tile_peaks(a, real, p.samples, a.get<int64_t>("tile"));
-  if (a.has("statistics")) p.statistics = statistics_of(a, real, 1, p.samples);
+  if (a.has("row_max"))
+    p.row_max = tile_row_max(a, accumulate_dtype, p.samples, a.get<int64_t>("tile"));
+  if (a.has("statistics")) p.statistics = statistics_of(a, accumulate_dtype, 1, p.samples);
   if (a.has("index")) {
     p.index = a.integers("index", {a.length("index")});
     require(0 <= p.first_slot && p.first_slot <= a.length("index") - p.count, "index is too short");
@@ -222,8 +230,8 @@ Pass exponentiate(const Arguments& a) {
   return p;
 }
 
-Pass keep_nearest(const Arguments& a) {
-  KeepNearest p{};
+Op update_topk(const Arguments& a) {
+  UpdateTopK p{};
   read_logits(a, p);
   p.k = a.length("cosines", 1);
   require(p.k > 0, "cosines are empty");
@@ -232,20 +240,20 @@ Pass keep_nearest(const Arguments& a) {
   return p;
 }
 
-Pass combine_ranks(const Arguments& a) {
-  const Scalar real = real_for(a.scalar("results"));
+Op combine_ranks(const Arguments& a) {
+  const Scalar accumulate_dtype = accumulate_dtype_of(a.scalar("results"));
   CombineRanks p{};
-  static_cast<SamplePass&>(p) = {{real, real}, a.length("results", 1), 1};
+  static_cast<SampleOp&>(p) = {{accumulate_dtype, accumulate_dtype}, a.length("results", 1), 1};
   p.ranks = a.length("statistics");
-  p.statistics = statistics_of(a, real, p.ranks, p.samples);
-  p.results = results_of(a, real, p.samples);
+  p.statistics = statistics_of(a, accumulate_dtype, p.ranks, p.samples);
+  p.results = results_of(a, accumulate_dtype, p.samples);
   p.predictions = a.optional_integers("predictions", {p.samples});
   require(p.ranks > 0 && (!p.predictions || p.statistics.has_nearest()), "statistics do not fit");
   return p;
 }
 
-Margin margin_of(const Arguments& a) {
-  Margin m{};
+MarginParameters margin_of(const Arguments& a) {
+  MarginParameters m{};
   m.m1 = a.get<double>("m1");
   m.m2 = a.get<double>("m2");
   m.m3 = a.get<double>("m3");
@@ -257,26 +265,26 @@ Margin margin_of(const Arguments& a) {
   return m;
 }
 
-Pass cross_entropy(const Arguments& a) {
+Op cross_entropy(const Arguments& a) {
   CrossEntropy p{};
-  p.real = real_for(a.scalar("results"));
+  p.accumulate_dtype = accumulate_dtype_of(a.scalar("results"));
   p.samples = a.length("slots");
   p.ranks = a.length("statistics");
   p.rank = a.get<int64_t>("rank");
   p.own_start = a.get<int64_t>("own_start");
   p.own_stop = a.get<int64_t>("own_stop");
-  p.results = results_of(a, p.real, p.samples);
-  p.statistics = statistics_of(a, p.real, p.ranks, p.samples);
+  p.results = results_of(a, p.accumulate_dtype, p.samples);
+  p.statistics = statistics_of(a, p.accumulate_dtype, p.ranks, p.samples);
   p.labels = a.integers("labels", {p.samples});
   p.slots = a.integers("slots", {p.samples});
-  p.weights = a.optional_floats("weights", p.real, {p.samples});
-  p.targets = a.optional_floats("targets", p.real, {p.samples});
+  p.weights = a.optional_floats("weights", p.accumulate_dtype, {p.samples});
+  p.targets = a.optional_floats("targets", p.accumulate_dtype, {p.samples});
   if (!p.targets) p.margin = margin_of(a.nested("margin"));
   p.straight_through = a.get<bool>("straight_through");
   p.scale = a.get<double>("scale");
   p.label_smoothing = a.get<double>("label_smoothing");
-  p.loss = a.floats("loss", p.real, {});
-  p.largest = a.floats("largest", p.real, {});
+  p.loss = a.floats("loss", p.accumulate_dtype, {});
+  p.max_factor = a.floats("max_factor", p.accumulate_dtype, {});
   p.fault = a.optional_float32("fault", {});
   if (p.fault) p.cause = a.integers("cause", {kCauses});
   p.draws = a.optional_integers("draws", {});
@@ -285,107 +293,112 @@ Pass cross_entropy(const Arguments& a) {
   return p;
 }
 
-Pass next_tile(const Arguments& a) {
-  const Scalar narrow = a.scalar(a.has("weighed") ? "weighed" : "product"), real = real_for(narrow);
+Op tile_backward(const Arguments& a) {
+  const Scalar compute_dtype =
+                   a.scalar(a.has("scaled_embeddings") ? "scaled_embeddings" : "product"),
+               accumulate_dtype = accumulate_dtype_of(compute_dtype);
   const int64_t tile = a.get<int64_t>("tile");
-  auto p = sample_pass<NextTile>(a, "units", precision_for(narrow));
-  p.results = results_of(a, real, p.samples);
+  auto p = sample_op<TileBackward>(a, "normalized", precision_for(compute_dtype));
+  p.results = results_of(a, accumulate_dtype, p.samples);
   p.last = tile_product(a, p, tile - 1);
-  if (p.last.product) p.d_units = rows_of(a, "d_units", p, real);
-  p.units = rows_of(a, "units", p, real);
-  p.peaks = tile_peaks(a, real, p.samples, tile);
-  p.largest = a.floats("largest", real, {});
-  p.weighed = a.optional_floats("weighed", narrow, {p.samples, p.width});
+  if (p.last.product) p.d_normalized = rows_of(a, "d_normalized", p, accumulate_dtype);
+  p.normalized = rows_of(a, "normalized", p, accumulate_dtype);
+  p.row_max = tile_row_max(a, accumulate_dtype, p.samples, tile);
+  p.max_factor = a.floats("max_factor", accumulate_dtype, {});
+  p.scaled_embeddings = a.optional_floats("scaled_embeddings", compute_dtype, {p.samples, p.width});
   return p;
 }
 
-Pass project_centres(const Arguments& a) {
-  ProjectCentres p{};
+Op centres_backward(const Arguments& a) {
+  CentresBackward p{};
   p.precision = precision_for(a.scalar("product"));
-  const Scalar narrow = p.precision.narrow, real = p.precision.stored;
+  const Scalar compute_dtype = p.precision.compute, accumulate_dtype = p.precision.stored;
   const int64_t padded = a.length("product"), sampled = a.length("row_norms");
   p.first_slot = a.get<int64_t>("first_slot");
   p.count = a.get<int64_t>("count");
   p.width = a.length("product", 1);
   require(0 <= p.first_slot && 0 <= p.count && p.count <= min_of(padded, sampled - p.first_slot),
           "the slots do not exist");
-  p.centres = a.floats("centres", narrow, {padded, p.width});
-  p.inverse_norms = a.floats("inverse_norms", real, {sampled});
-  p.d_loss = a.floats("d_loss", real, {});
-  p.largest = a.floats("largest", real, {});
-  p.common = a.optional_floats("common", real, {p.width});
-  p.product = a.floats("product", narrow, {padded, p.width});
-  p.row_norms = a.floats("row_norms", real, {sampled});
-  if (narrow == real) return p;
+  p.centres = a.floats("centres", compute_dtype, {padded, p.width});
+  p.inverse_norms = a.floats("inverse_norms", accumulate_dtype, {sampled});
+  p.d_loss = a.floats("d_loss", accumulate_dtype, {});
+  p.max_factor = a.floats("max_factor", accumulate_dtype, {});
+  p.smoothing_grad = a.optional_floats("smoothing_grad", accumulate_dtype, {p.width});
+  p.product = a.floats("product", compute_dtype, {padded, p.width});
+  p.row_norms = a.floats("row_norms", accumulate_dtype, {sampled});
+  if (compute_dtype == accumulate_dtype) return p;
   const Arguments& factored = a.nested("factored");
-  p.factors = reinterpret_cast<float*>(factored.floats("factors", real, {sampled, kFactors}));
-  p.label_places = factored.integers("label_places", {sampled});
+  p.factors =
+      reinterpret_cast<float*>(factored.floats("factors", accumulate_dtype, {sampled, kFactors}));
+  p.label_positions = factored.integers("label_positions", {sampled});
   return p;
 }
 
-// What both passes at the end of the backward pass take.
+// Reads the arguments that the last two ops of the backward pass share.
 template <class P>
-P last_pass(const Arguments& a, Scalar narrow) {
-  auto p = sample_pass<P>(a, "units", checked_precision(a.scalar("weight"), narrow));
-  const Scalar real = real_for(narrow);
-  p.results = results_of(a, real, p.samples);
+P final_backward_op(const Arguments& a, Scalar compute_dtype) {
+  auto p = sample_op<P>(a, "normalized", checked_precision(a.scalar("weight"), compute_dtype));
+  const Scalar accumulate_dtype = accumulate_dtype_of(compute_dtype);
+  p.results = results_of(a, accumulate_dtype, p.samples);
   p.centres = sampled_centres(a, 0, 0);
   require(p.centres.width == p.width, "weight has the wrong shape");
-  p.slots = own_slots(a, p.centres, p.samples);
-  p.units = rows_of(a, "units", p, real);
-  p.d_loss = a.floats("d_loss", real, {});
-  p.d_cosines = a.optional_floats("d_cosines", real, {p.samples});
+  p.slots = label_slots(a, p.centres, p.samples);
+  p.normalized = rows_of(a, "normalized", p, accumulate_dtype);
+  p.d_loss = a.floats("d_loss", accumulate_dtype, {});
+  p.d_cosines = a.optional_floats("d_cosines", accumulate_dtype, {p.samples});
   return p;
 }
 
-Pass add_own_gradient(const Arguments& a) {
+Op add_positive_gradient(const Arguments& a) {
   const Arguments* factored = a.has("factored") ? &a.nested("factored") : nullptr;
-  const Scalar real = real_for(a.scalar("weight"));
-  auto p = last_pass<AddOwnGradient>(a, factored ? factored->scalar("products") : real);
+  const Scalar accumulate_dtype = accumulate_dtype_of(a.scalar("weight"));
+  auto p = final_backward_op<AddPositiveGradient>(
+      a, factored ? factored->scalar("products") : accumulate_dtype);
   const int64_t sampled = capacity_of(a);
   if (factored) {
     p.factored = factored_gradient(*factored, sampled, p.width);
     require(factored->length("label_rows") == p.samples, "label_rows has the wrong shape");
   } else {
-    p.rows = a.floats("rows", real, {sampled, p.width});
+    p.rows = a.floats("rows", accumulate_dtype, {sampled, p.width});
   }
-  p.row_norms = a.floats("row_norms", real, {sampled});
+  p.row_norms = a.floats("row_norms", accumulate_dtype, {sampled});
   return p;
 }
 
-Pass project_embeddings(const Arguments& a) {
-  const Scalar real = real_for(a.scalar("weight"));
-  auto p = last_pass<ProjectEmbeddings>(a, a.has("product") ? a.scalar("product") : real);
-  p.last = tile_product(a, p, a.length("peaks") - 1);
-  p.d_units = rows_of(a, "d_units", p, real);
-  p.centre_sum = a.optional_floats("centre_sum", real, {p.width});
-  p.d_norms = a.optional_floats("d_norms", real, {p.samples});
+Op embeddings_backward(const Arguments& a) {
+  const Scalar accumulate_dtype = accumulate_dtype_of(a.scalar("weight"));
+  auto p = final_backward_op<EmbeddingsBackward>(
+      a, a.has("product") ? a.scalar("product") : accumulate_dtype);
+  p.last = tile_product(a, p, a.length("row_max") - 1);
+  p.d_normalized = rows_of(a, "d_normalized", p, accumulate_dtype);
+  p.centre_sum = a.optional_floats("centre_sum", accumulate_dtype, {p.width});
+  p.d_norms = a.optional_floats("d_norms", accumulate_dtype, {p.samples});
   p.factor = a.get<double>("factor");
   return p;
 }
 
-Pass expand_gradient(const Arguments& a) {
+Op expand_gradient(const Arguments& a) {
   const Arguments& factored = a.nested("factored");
-  auto p = sample_pass<ExpandGradient>(a, "rows", precision_for(factored.scalar("products")));
+  auto p = sample_op<ExpandGradient>(a, "rows", precision_for(factored.scalar("products")));
   p.factored = factored_gradient(factored, p.samples, p.width);
   p.rows = reinterpret_cast<float*>(rows_of(a, "rows", p, Scalar::kFloat32));
   return p;
 }
 
-Pass flag_non_finite(const Arguments& a) {
+Op flag_non_finite(const Arguments& a) {
   FlagNonFinite p{};
-  p.real = real_for(a.scalar("values"));
+  p.accumulate_dtype = accumulate_dtype_of(a.scalar("values"));
   p.count = a.length("values");
-  p.values = a.floats("values", p.real, {p.count});
+  p.values = a.floats("values", p.accumulate_dtype, {p.count});
   p.found_inf = a.optional_float32("found_inf", {});
   p.skip = reinterpret_cast<float*>(a.floats("flags", Scalar::kFloat32, {2}));
   p.unreported = p.skip + 1;
   return p;
 }
 
-Pass prepare_update(const Arguments& a) {
+Op prepare_update(const Arguments& a) {
   PrepareUpdate p{};
-  p.real = real_for(a.scalar("coefficients"));
+  p.accumulate_dtype = accumulate_dtype_of(a.scalar("coefficients"));
   p.rule = a.get<Rule>("rule");
   p.lr = a.get<double>("lr");
   p.weight_decay = a.get<double>("weight_decay");
@@ -395,25 +408,27 @@ Pass prepare_update(const Arguments& a) {
   p.eps = a.get<double>("eps");
   p.nesterov = a.get<bool>("nesterov");
   p.maximize = a.get<bool>("maximize");
-  p.lr_on_device = a.optional_floats("lr_on_device", p.real, {});
-  p.factor = a.optional_floats("factor", p.real, {});
+  p.lr_on_device = a.optional_floats("lr_on_device", p.accumulate_dtype, {});
+  p.factor = a.optional_floats("factor", p.accumulate_dtype, {});
   p.skip = a.optional_float32("skip", {});
   p.step = a.optional_float32("step", {});
-  p.coefficients = a.floats("coefficients", p.real, {kCoefficients});
+  p.coefficients = a.floats("coefficients", p.accumulate_dtype, {kCoefficients});
   p.key = a.optional_integers("key", {});
   if (p.key) p.prefix = key_prefix(a);
   return p;
 }
 
-Pass update(const Arguments& a) {
+Op update(const Arguments& a) {
   const Arguments* factored = a.has("factored") ? &a.nested("factored") : nullptr;
-  const Scalar stored = a.scalar("weight"), real = real_for(stored);
+  const Scalar stored = a.scalar("weight"), accumulate_dtype = accumulate_dtype_of(stored);
   Update u{};
   u.rule = a.get<Rule>("rule");
-  u.precision = checked_precision(stored, factored ? factored->scalar("products") : real);
+  u.precision =
+      checked_precision(stored, factored ? factored->scalar("products") : accumulate_dtype);
   u.rows = a.length("weight");
   u.width = a.length("weight", 1);
-  constexpr const char* kNames[kMaxArrays] = {"weight", "first", "second", "peak"};
+  constexpr const char* kNames[kMaxArrays] = {"weight", "first_moment", "second_moment",
+                                              "max_second_moment"};
   for (int k = 0; k < kMaxArrays; ++k) {
     const bool is_used = k < array_count(u.rule);
     require(a.has(kNames[k]) == is_used, "the optimizer's state does not fit its rule");
@@ -424,32 +439,32 @@ Pass update(const Arguments& a) {
   if (factored) {
     u.factored = factored_gradient(*factored, u.sampled, u.width);
   } else {
-    u.gradient = a.floats("gradient", real, {u.sampled, u.width});
+    u.gradient = a.floats("gradient", accumulate_dtype, {u.sampled, u.width});
   }
   u.every_row = a.get<bool>("every_row");
-  u.coefficients = a.floats("coefficients", real, {kCoefficients});
+  u.coefficients = a.floats("coefficients", accumulate_dtype, {kCoefficients});
   u.skip = a.optional_float32("skip", {});
   u.key = a.optional_integers("key", {});
   u.first_class = a.get<int64_t>("first_class");
   return u;
 }
 
-void run_pass(const py::object& record, const py::object& to_dlpack, bool is_torch,
-              const Queue& queue) {
-  static const std::map<std::string_view, Pass (*)(const Arguments&)> kReaders = {
-      {"DrawCentres", draw_centres},
-      {"MarkSample", mark_sample},
-      {"ListSample", list_sample},
-      {"PrepareSamples", prepare_samples},
+void run_op(const py::object& record, const py::object& to_dlpack, bool is_torch,
+            const Queue& queue) {
+  static const std::map<std::string_view, Op (*)(const Arguments&)> kReaders = {
+      {"InitCentres", init_centres},
+      {"MarkClasses", mark_classes},
+      {"ListClasses", list_classes},
+      {"PrepareBatch", prepare_batch},
       {"GatherCentres", gather_centres},
       {"Exponentiate", exponentiate},
-      {"KeepNearest", keep_nearest},
+      {"UpdateTopK", update_topk},
       {"CombineRanks", combine_ranks},
       {"CrossEntropy", cross_entropy},
-      {"NextTile", next_tile},
-      {"ProjectCentres", project_centres},
-      {"AddOwnGradient", add_own_gradient},
-      {"ProjectEmbeddings", project_embeddings},
+      {"TileBackward", tile_backward},
+      {"CentresBackward", centres_backward},
+      {"AddPositiveGradient", add_positive_gradient},
+      {"EmbeddingsBackward", embeddings_backward},
       {"ExpandGradient", expand_gradient},
       {"FlagNonFinite", flag_non_finite},
       {"PrepareUpdate", prepare_update},
@@ -461,7 +476,7 @@ void run_pass(const py::object& record, const py::object& to_dlpack, bool is_tor
 
 }  // namespace
 
-void bind_passes(py::module_& module) {
+void bind_ops(py::module_& module) {
   py::native_enum<Rule>(module, "Rule", "enum.Enum")
       .value("PLAIN_SGD", Rule::kPlainSgd)
       .value("MOMENTUM_SGD", Rule::kMomentumSgd)
@@ -470,7 +485,7 @@ void bind_passes(py::module_& module) {
       .finalize();
   module.attr("CHUNK") = kChunk;
   module.attr("CLASS_BASE") = kClassBase;
-  module.def("run_pass", run_pass);
+  module.def("run_op", run_op);
 }
 
 }  // namespace pyshard

@@ -28,30 +28,30 @@ OTHER_RANK, IGNORED, WRONG_LABEL = -1, -2, -3
 
 # A rank's `statistics` are its count of sampled classes, or -1 if they were more than s, and then
 # these rows of B numbers. The rows from COSINE_SUM or from BEST on may be left out.
-#   PEAK, SUM    the exponentials of the other classes' logits add up to exp(PEAK) * SUM
+#   ROW_MAX, SUM_EXP    the exponentials of the other classes' logits add up to exp(ROW_MAX) * SUM_EXP
 #   COSINE       with the sample's own centre, or 0 if another rank has that
 #   COSINE_SUM   over all sampled classes
 #   BEST         the cosine of the nearest class, which is CLASS_HIGH * CLASS_BASE + CLASS_LOW,
 #                since one float32 could not hold every class's number
-PEAK, SUM, COSINE, COSINE_SUM, BEST, CLASS_HIGH, CLASS_LOW = range(STATISTICS := 7)
+ROW_MAX, SUM_EXP, COSINE, COSINE_SUM, BEST, CLASS_HIGH, CLASS_LOW = range(STATISTICS := 7)
 CLASS_BASE = _C.CLASS_BASE
 
 # The rows of `results`, [RESULTS, B], which are the same on every rank.
 #   NORM           of the embedding
 #   NEGATIVE_LSE   the log sum exp of the other classes' logits, or -inf if there are none
-#   OWN_COSINE     with the sample's own centre, before the margin
+#   POSITIVE_COSINE     with the sample's own centre, before the margin
 #   SAMPLE_LOSS    before the sample's weight
-NORM, NEGATIVE_LSE, OWN_COSINE, SAMPLE_LOSS = range(4)
-# Then the mean loss's derivatives: by NEGATIVE_LSE, times the scale; by OWN_COSINE; by that cosine
+NORM, NEGATIVE_LSE, POSITIVE_COSINE, SAMPLE_LOSS = range(4)
+# Then the mean loss's derivatives: by NEGATIVE_LSE, times the scale; by POSITIVE_COSINE; by that cosine
 # with its margin; and by the total of COSINE_SUM.
-LSE_SLOPE, COSINE_SLOPE, TARGET_SLOPE, SUM_SLOPE = range(4, RESULTS := 8)
+LSE_GRAD, COSINE_GRAD, TARGET_GRAD, SUM_GRAD = range(4, RESULTS := 8)
 
 # The kinds of fault.
 LABEL_FAULT, CAPACITY_FAULT = 1, 2
 
 
 @dataclass(slots=True, kw_only=True)
-class DrawCentres:
+class InitCentres:
     """Bell-shaped numbers, each a hash of `key` and of its place among all ranks' centres."""
 
     out: Array  # [n, D], as `weight`
@@ -61,7 +61,7 @@ class DrawCentres:
 
 
 @dataclass(slots=True, kw_only=True)
-class MarkSample:
+class MarkClasses:
     """Marks each class that is a label, or whose hash has its top 53 bits below `threshold`."""
 
     labels: Array  # int64. Those of no class of ours are ignored.
@@ -76,7 +76,7 @@ class MarkSample:
 
 
 @dataclass(slots=True, kw_only=True)
-class ListSample:
+class ListClasses:
     """The marked classes, as many as fit."""
 
     marks: Array
@@ -86,7 +86,7 @@ class ListSample:
 
 
 @dataclass(slots=True, kw_only=True)
-class PrepareSamples:
+class PrepareBatch:
     """Normalises the embeddings, finds each one's slot, and starts the statistics."""
 
     embeddings: Array  # [B, D]
@@ -99,8 +99,8 @@ class PrepareSamples:
     all_classes: int
     scale: float
     slots: Array  # [B] int64
-    units: Array  # [B, D]
-    narrow_units: Array
+    normalized: Array  # [B, D]
+    normalized_compute: Array
     results: Array
     statistics: Array  # [1, 1 + rows * B]
 
@@ -138,12 +138,12 @@ class Exponentiate:
     slots: Array
     scale: float
     filter_threshold: float
-    peaks: Array | None  # [tiles, B]: each row's highest logit, and at least -scale
+    row_max: Array | None  # [tiles, B]: each row's highest logit, and at least -scale
     statistics: Array | None
 
 
 @dataclass(slots=True, kw_only=True)
-class KeepNearest:
+class UpdateTopK:
     """Keeps each sample's k highest cosines so far, and of equal ones the lowest classes.
 
     A sample's are a binary heap, whose first entry is the farthest. Any equal numbers start it.
@@ -158,7 +158,7 @@ class KeepNearest:
 
 @dataclass(slots=True, kw_only=True)
 class CombineRanks:
-    """Fills in NEGATIVE_LSE and OWN_COSINE. Of classes that are equally near, the lowest wins."""
+    """Fills in NEGATIVE_LSE and POSITIVE_COSINE. Of classes that are equally near, the lowest wins."""
 
     statistics: Array  # [ranks, 1 + rows * B]
     results: Array
@@ -166,7 +166,7 @@ class CombineRanks:
 
 
 @dataclass(slots=True, kw_only=True)
-class Margin:
+class MarginParameters:
     """A built-in margin: cos(m1 * angle + m2) - m3, or with running statistics AdaFace's `m2`."""
 
     m1: float = 1
@@ -197,13 +197,13 @@ class CrossEntropy:
     slots: Array
     weights: Array | None  # [B]
     # Either a built-in margin, or the own cosines as a user's margin has left them.
-    margin: Margin | None
+    margin: MarginParameters | None
     targets: Array | None  # [B]
     straight_through: bool
     scale: float
     label_smoothing: float
     loss: Array  # One number
-    largest: Array  # One number above 0: no factor of `NextTile` on this rank is larger.
+    max_factor: Array  # One number above 0: no factor of `TileBackward` on this rank is larger.
     # None where the host has ruled faults out.
     fault: Array | None  # One float32: 0, or NaN
     cause: Array | None  # [2] int64: on the rank that caused it, its kind and the label
@@ -211,32 +211,32 @@ class CrossEntropy:
 
 
 @dataclass(slots=True, kw_only=True)
-class NextTile:
+class TileBackward:
     """The work on the samples between two tiles' products in the backward pass.
 
     The gradient of a tile's cosines is its exponentials, times a factor for each sample:
-    LSE_SLOPE * exp(peak - NEGATIVE_LSE). That is cheaper to apply to a product's result, or to its
+    LSE_GRAD * exp(peak - NEGATIVE_LSE). That is cheaper to apply to a product's result, or to its
     other operand. `d_loss` is left out until the end.
     """
 
     tile: int
     results: Array
-    peaks: Array
-    # Of the tile before: d_units += factors * product. The first one finds d_units unfilled.
+    row_max: Array
+    # Of the tile before: d_normalized += factors * product. The first one finds d_normalized unfilled.
     product: Array | None  # [B, D] narrow
-    d_units: Array | None
+    d_normalized: Array | None
     # Of this one: factors / largest * units. That is at most 1, so float16 neither overflows nor
     # loses it all.
-    units: Array
-    largest: Array
-    weighed: Array | None  # [B, D] narrow
+    normalized: Array
+    max_factor: Array
+    scaled_embeddings: Array | None  # [B, D] narrow
 
 
 @dataclass(slots=True, kw_only=True)
 class FactoredGradient:
     """The centres' gradient after 16-bit products, which the update reads as it is.
 
-    A row is `factors[0] * products + factors[1] * centres + inverse_norms * common`. A label's row
+    A row is `factors[0] * products + factors[1] * centres + inverse_norms * smoothing_grad`. A label's row
     has a large part that 16 bits would spoil, and is whole in `label_rows`.
     """
 
@@ -245,15 +245,15 @@ class FactoredGradient:
     centres: Array
     inverse_norms: Array
     checksums: Array | None
-    common: Array | None  # [D]
+    smoothing_grad: Array | None  # [D]
     factors: Array  # [s, 2]
     label_rows: Array  # [B, D]
-    label_places: Array  # [s] int64: in `label_rows`, or -1
+    label_positions: Array  # [s] int64: in `label_rows`, or -1
 
 
 @dataclass(slots=True, kw_only=True)
-class ProjectCentres:
-    """From the gradient of a tile's unit centres, `d_loss * largest * product + common`, to theirs.
+class CentresBackward:
+    """From the gradient of a tile's unit centres, `d_loss * max_factor * product + smoothing_grad`, to theirs.
 
     That takes the place of real `centres`, or for 16-bit ones goes into `factored`. A row's norm
     is finite only if the row is, so checking and clipping need not read the rows.
@@ -265,23 +265,23 @@ class ProjectCentres:
     product: Array  # [padded, D] narrow
     inverse_norms: Array  # [s]
     d_loss: Array
-    largest: Array
-    common: Array | None  # [D]
+    max_factor: Array
+    smoothing_grad: Array | None  # [D]
     row_norms: Array  # [s]
     factored: FactoredGradient | None
 
 
 @dataclass(slots=True, kw_only=True)
-class AddOwnGradient:
+class AddPositiveGradient:
     """Adds each sample's pull on its own centre to `rows` or `factored`, and keeps the norms right.
 
-    The pull is `d_loss * COSINE_SLOPE`, plus any `d_cosines` from a user's margin.
+    The pull is `d_loss * COSINE_GRAD`, plus any `d_cosines` from a user's margin.
     """
 
     weight: Array
     index: Array | None
     slots: Array
-    units: Array
+    normalized: Array
     results: Array
     d_loss: Array
     d_cosines: Array | None
@@ -291,26 +291,26 @@ class AddOwnGradient:
 
 
 @dataclass(slots=True, kw_only=True)
-class ProjectEmbeddings:
-    """Completes `d_units`, and turns it into this rank's share of the embeddings' gradient.
+class EmbeddingsBackward:
+    """Completes `d_normalized`, and turns it into this rank's share of the embeddings' gradient.
 
-    It adds the last tile's `product` as `NextTile` would, SUM_SLOPE * `centre_sum`, and the pull of
+    It adds the last tile's `product` as `TileBackward` would, SUM_GRAD * `centre_sum`, and the pull of
     the own centres. The share is multiplied by `factor`, but for the part from `d_norms`.
     """
 
     weight: Array
     index: Array | None
     slots: Array
-    units: Array
+    normalized: Array
     results: Array
-    peaks: Array
+    row_max: Array
     product: Array | None  # None if there are no tiles.
     centre_sum: Array | None  # [D]
     d_loss: Array
     d_cosines: Array | None
     d_norms: Array | None
     factor: float
-    d_units: Array
+    d_normalized: Array
 
 
 @dataclass(slots=True, kw_only=True)
@@ -375,9 +375,9 @@ class Update:
     coefficients: Array
     weight: Array
     # The rule's state, each like `weight`. AMSGrad's `peak` is the highest `second` so far.
-    first: Array | None = None
-    second: Array | None = None
-    peak: Array | None = None
+    first_moment: Array | None = None
+    second_moment: Array | None = None
+    max_second_moment: Array | None = None
     # One of these two is the gradient.
     gradient: Array | None  # [s, D]
     factored: FactoredGradient | None

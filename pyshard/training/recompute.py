@@ -11,7 +11,7 @@ from pyshard.errors import UnavailableError
 
 
 @dataclass(frozen=True)
-class Start:
+class ForwardState:
     """What a training pass changes, as it was before."""
 
     draws: Tensor
@@ -22,12 +22,12 @@ class Start:
 class _Passes:
     """One head's, in one call of `checkpoint`."""
 
-    starts: list[Start] = field(default_factory=list)
+    starts: list[ForwardState] = field(default_factory=list)
     # With `retain_graph`, each backward pass goes through them again.
     backward: int | None = None
     repeated: int = 0
 
-    def repeat_next(self, backward: int) -> Start | None:
+    def repeat_next(self, backward: int) -> ForwardState | None:
         if backward != self.backward:
             self.backward, self.repeated = backward, 0
         self.repeated += 1
@@ -42,9 +42,9 @@ def _passes_of(head: nn.Module, call: Any) -> _Passes:
     return _passes.setdefault(call, {}).setdefault(id(head), _Passes())
 
 
-def begin_pass(
+def begin_forward(
     head: nn.Module, margin: nn.Module, draws: Tensor, *, is_sampled: bool
-) -> Start | None:
+) -> ForwardState | None:
     """How the training pass that this one repeats began. None if it is a new one."""
     calls = private_api.checkpoint_calls()
     backward = private_api.running_backward()
@@ -60,9 +60,9 @@ def begin_pass(
                     "torch.utils.checkpoint, or checkpoint the backbone alone: with "
                     "logit_budget=0, the head keeps no logits anyway."
                 )
-            repeated = Start(draws, {})
+            repeated = ForwardState(draws, {})
     if calls.running:
-        start = repeated or Start(draws.clone(), copies(dict(margin.named_buffers())))
+        start = repeated or ForwardState(draws.clone(), copies(dict(margin.named_buffers())))
         for call in calls.running:
             _passes_of(head, call).starts.append(start)
     return repeated

@@ -17,15 +17,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pyshard import private_api
+from pyshard.communicator import Communicator
 from pyshard.errors import ArgumentError, UnavailableError
-from pyshard.head.team import Team
 from pyshard.partition import Partition
 
 Result = TypeVar("Result")
 
 # Freeing a gloo group just after a call can deadlock, as in torch 2.4: it holds the GIL while it
 # joins a thread that needs the GIL to free that call's tensors. So the last few are freed later.
-_dissolved: deque[Any] = deque(maxlen=8)
+_destroyed: deque[Any] = deque(maxlen=8)
 
 # For each group that has only NCCL, the way between its hosts.
 _gloo_beside: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -70,36 +70,36 @@ class Message(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Ranks(Team):
+class TorchCommunicator(Communicator):
     rank: int
-    size: int
+    world_size: int
     group: Any = None
     # Where this rank works. Without it, a tensor's own device counts.
     device: torch.device | None = field(default=None, compare=False)
 
     @staticmethod
-    def of(group: Any = None) -> "Ranks":
+    def from_group(group: Any = None) -> "TorchCommunicator":
         if dist.is_available() and dist.is_initialized():
             if (rank := dist.get_rank(group)) < 0:
                 raise ArgumentError("This process is not a member of the group that it passed.")
             _pause_at_exit()
-            return Ranks(rank, dist.get_world_size(group), group)
+            return TorchCommunicator(rank, dist.get_world_size(group), group)
         if os.environ.get("WORLD_SIZE", "1").strip() not in ("", "0", "1"):
             raise UnavailableError(
                 f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but there is no process group, so each "
                 "process would train alone. Call torch.distributed.init_process_group first. In "
                 "Lightning, build this in the module's setup or train_dataloader."
             )
-        return Ranks(0, 1)
+        return TorchCommunicator(0, 1)
 
-    def __deepcopy__(self, memo: Any) -> "Ranks":
+    def __deepcopy__(self, memo: Any) -> "TorchCommunicator":
         return self
 
-    def on(self, device: torch.device) -> "Ranks":
+    def on_device(self, device: torch.device) -> "TorchCommunicator":
         """The same ranks, whose calls go through `device` whichever GPU is the current one."""
         return replace(self, device=device)
 
-    def apart(self, timeout: timedelta) -> "Ranks":
+    def new_host_group(self, timeout: timedelta) -> "TorchCommunicator":
         """The same ranks in a new group on the host, whose calls meet no others. Collective."""
         if self.is_alone:
             return self
@@ -108,109 +108,109 @@ class Ranks(Team):
         group = dist.new_group(
             members, timeout=timeout, backend="gloo", use_local_synchronization=is_part
         )
-        return Ranks(dist.get_rank(group), self.size, group)
+        return TorchCommunicator(dist.get_rank(group), self.world_size, group)
 
-    def dissolve(self) -> None:
-        """Give up the result of `apart`, unless it has gone with the default group."""
+    def destroy(self) -> None:
+        """Give up the result of `new_host_group`, unless it has gone with the default group."""
         if not self.is_alone and dist.is_initialized():
             dist.destroy_process_group(self.group)
-            _dissolved.append(self.group)
+            _destroyed.append(self.group)
 
-    def gather(self, tensor: Tensor) -> Tensor:
+    def all_gather(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, along a new first axis."""
         if self.is_alone:
             return tensor[None]
         gather = _newest("all_gather_single", "all_gather_into_tensor")
-        with self._carrier(self.device or tensor.device) as carrier:
-            out = tensor.new_empty((self.size, *tensor.shape), device=carrier)
-            gather(out.view(-1), tensor.to(carrier).contiguous().view(-1), group=self.group)
+        with self._transport_device(self.device or tensor.device) as transport:
+            out = tensor.new_empty((self.world_size, *tensor.shape), device=transport)
+            gather(out.view(-1), tensor.to(transport).contiguous().view(-1), group=self.group)
         return out.to(tensor.device)
 
-    def gather_each(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def all_gather_coalesced(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """In one call."""
         words = [_as_bytes(tensor).view(torch.int32) for tensor in tensors]
-        parts = self.gather(torch.cat(words)).split([len(each) for each in words], dim=1)
+        parts = self.all_gather(torch.cat(words)).split([len(each) for each in words], dim=1)
         return [
-            _as_bytes(part.contiguous()).view(tensor.dtype).view(self.size, *tensor.shape)
+            _as_bytes(part.contiguous()).view(tensor.dtype).view(self.world_size, *tensor.shape)
             for part, tensor in zip(parts, tensors, strict=True)
         ]
 
-    def gather_integers(self, values: Sequence[int]) -> list[list[int]]:
+    def all_gather_integers(self, values: Sequence[int]) -> list[list[int]]:
         own = torch.tensor(values, dtype=torch.int64, device=_HOST)
         if "cpu" in self._backends():
-            rows = self.on(_HOST).gather(own)
+            rows = self.on_device(_HOST).all_gather(own)
         else:
             group = self.group or dist.group.WORLD
             if group not in _gloo_beside:
                 _gloo_beside[group] = private_api.gloo_beside(group)
-            rows = own.new_empty(self.size, len(values))
+            rows = own.new_empty(self.world_size, len(values))
             _gloo_beside[group].allgather([list(rows)], [own]).wait()
         found: list[list[int]] = rows.tolist()
         return found
 
-    def scatter_sum(self, tensor: Tensor) -> Tensor:
+    def _reduce_scatter_equal(self, tensor: Tensor) -> Tensor:
         """The sum over the ranks of their `tensor[rank]`."""
         scatter = _newest("reduce_scatter_single", "reduce_scatter_tensor")
-        with self._carrier(self.device or tensor.device) as carrier:
-            out = tensor.new_empty(tensor.shape[1:], device=carrier)
-            scatter(out.view(-1), tensor.to(carrier).contiguous().view(-1), group=self.group)
+        with self._transport_device(self.device or tensor.device) as transport:
+            out = tensor.new_empty(tensor.shape[1:], device=transport)
+            scatter(out.view(-1), tensor.to(transport).contiguous().view(-1), group=self.group)
         return out.to(tensor.device)
 
-    def sum_own_rows(self, tensor: Tensor, rows: Partition) -> Tensor:
+    def reduce_scatter(self, tensor: Tensor, rows: Partition) -> Tensor:
         sizes = rows.sizes
         if len(set(sizes)) == 1:
-            return self.scatter_sum(tensor.view(len(sizes), sizes[0], -1))
+            return self._reduce_scatter_equal(tensor.view(len(sizes), sizes[0], -1))
         padded = torch.nn.utils.rnn.pad_sequence(list(tensor.split(list(sizes))), batch_first=True)
-        return self.scatter_sum(padded)[: sizes[self.rank]]
+        return self._reduce_scatter_equal(padded)[: sizes[self.rank]]
 
-    def share_flag(self, flag: Tensor) -> None:
+    def all_reduce_max(self, flag: Tensor) -> None:
         """Set each float to the highest that any rank has there, such as 1 if any has 1."""
         if self.is_alone:
             return
-        with self._carrier(self.device or flag.device) as carrier:
-            carried = flag.to(carrier)
-            dist.all_reduce(carried, dist.ReduceOp.MAX, group=self.group)
-        if carried is not flag:
-            flag.copy_(carried)
+        with self._transport_device(self.device or flag.device) as transport:
+            staged = flag.to(transport)
+            dist.all_reduce(staged, dist.ReduceOp.MAX, group=self.group)
+        if staged is not flag:
+            flag.copy_(staged)
 
-    def gather_objects(self, value: Result) -> list[Result]:
-        values = [value] * self.size
+    def all_gather_objects(self, value: Result) -> list[Result]:
+        values = [value] * self.world_size
         if not self.is_alone:
             # torch sends objects from the host if it can, and otherwise from the current GPU.
-            with self._carrier(_HOST):
+            with self._transport_device(_HOST):
                 dist.all_gather_object(values, value, group=self.group)
         return values
 
-    def connect(self) -> "Ranks":
+    def connect(self) -> "TorchCommunicator":
         """The same ranks, ready for `exchange`. A collective call."""
         device, backends = self.device or _HOST, self._backends()
         # Both ends of a message must use the same backend, and gloo sends only host memory.
-        kinds_differ = len(set(self.gather_objects(device.type))) > 1
+        kinds_differ = len(set(self.all_gather_objects(device.type))) > 1
         if "cpu" in backends and (kinds_differ or backends.get(device.type) == "gloo"):
             device = _HOST
-        with self._carrier(device) as carrier:
-            if carrier != _HOST and backends[carrier.type] == "gloo":
+        with self._transport_device(device) as transport:
+            if transport != _HOST and backends[transport.type] == "gloo":
                 raise UnavailableError(
                     "gloo sends only host memory from rank to rank, but this group has no backend "
                     'for the CPU. Create it with backend="gloo" or "cpu:gloo,cuda:nccl".'
                 )
             # Every rank must take part in a group's first call to NCCL, and not all may exchange.
-            dist.all_reduce(torch.zeros(1, device=carrier), group=self.group)
-        return self.on(carrier)
+            dist.all_reduce(torch.zeros(1, device=transport), group=self.group)
+        return self.on_device(transport)
 
     def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
         """Needs the result of `connect`. Only the ranks that have messages need call it."""
         if not sends and not receives:
             return
-        with self._carrier(self.device or _HOST) as carrier:
+        with self._transport_device(self.device or _HOST) as transport:
             operations, arrivals = [], []
             for peer, rows in sends:
-                outgoing = rows.to(carrier).resolve_conj().resolve_neg().contiguous()
+                outgoing = rows.to(transport).resolve_conj().resolve_neg().contiguous()
                 operations.append(self._operation(dist.isend, peer, outgoing))
             for peer, room in receives:
                 incoming = room
-                if room.device != carrier:
-                    incoming = torch.empty_like(room, device=carrier)
+                if room.device != transport:
+                    incoming = torch.empty_like(room, device=transport)
                     arrivals.append((room, incoming))
                 operations.append(self._operation(dist.irecv, peer, incoming))
             for request in dist.batch_isend_irecv(operations):
@@ -235,7 +235,7 @@ class Ranks(Team):
         return None
 
     @contextmanager
-    def _carrier(self, device: torch.device) -> Iterator[torch.device]:
+    def _transport_device(self, device: torch.device) -> Iterator[torch.device]:
         """Where the group can send data that is on `device`. NCCL's GPU is current meanwhile."""
         global _latest_gpu
         backends = self._backends()

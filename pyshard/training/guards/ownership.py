@@ -21,12 +21,12 @@ from pyshard import private_api
 from pyshard.checkpoint.optimizer_state import OWN_CLASSES
 from pyshard.errors import ArgumentError
 from pyshard.head.keys import key
-from pyshard.head.shard import Holding, Shard
-from pyshard.training.placement import refuse_other_saver
+from pyshard.head.shard import ClassRange, Shard
+from pyshard.training.guards.placement import refuse_other_saver
 from pyshard.training.row_gradient import RowGradient
 
 # torch's `get_state_dict` wants every key to be the name of an attribute.
-RECORD = OWN_CLASSES
+CLASS_RANGE_KEY = OWN_CLASSES
 
 
 def refuse_dcp(*_: Any) -> NoReturn:
@@ -45,7 +45,7 @@ _COPIES = {"to", "cpu", "cuda", "clone", "detach", "contiguous", "float", "half"
 class ShardTensor(Tensor):
     """A rank's rows in a state dict. DCP is refused it, and it is pickled as a plain tensor."""
 
-    holding: Holding
+    class_range: ClassRange
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -57,7 +57,7 @@ class ShardTensor(Tensor):
             result = func(*args, **kwargs or {})
         is_copy = getattr(func, "__name__", "") in _COPIES and type(result) is Tensor
         if is_copy and args and isinstance(args[0], ShardTensor):
-            return as_shard(result, args[0].holding)
+            return as_shard(result, args[0].class_range)
         return result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -65,13 +65,13 @@ class ShardTensor(Tensor):
         return as_plain(self).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
-        return as_shard(copy.deepcopy(as_plain(self), memo), self.holding)
+        return as_shard(copy.deepcopy(as_plain(self), memo), self.class_range)
 
 
-def as_shard(rows: Tensor, holding: Holding) -> Tensor:
+def as_shard(rows: Tensor, class_range: ClassRange) -> Tensor:
     """It shares their memory."""
     tensor: ShardTensor = as_plain(rows).as_subclass(ShardTensor)
-    tensor.holding = holding
+    tensor.class_range = class_range
     return tensor
 
 
@@ -87,25 +87,25 @@ def as_plain(value: Any) -> Any:
 
 def record(state: dict[str, Any], prefix: str, shard: Shard[Any]) -> None:
     """Add to a state dict, in which the head at `prefix` has just put its weight."""
-    holding, weight = Holding.of(shard), state.get(f"{prefix}weight")
+    class_range, weight = ClassRange.of(shard), state.get(f"{prefix}weight")
     if (metadata := private_api.state_metadata(state).get(prefix[:-1])) is not None:
-        metadata[RECORD] = list(holding)
-    if shard.ranks.size > 1:
-        state[prefix + RECORD] = torch.tensor(holding, device="cpu")
+        metadata[CLASS_RANGE_KEY] = list(class_range)
+    if shard.comm.world_size > 1:
+        state[prefix + CLASS_RANGE_KEY] = torch.tensor(class_range, device="cpu")
         if type(weight) is Tensor:  # With `keep_vars`, it is the parameter itself.
-            state[f"{prefix}weight"] = as_shard(weight, holding)
+            state[f"{prefix}weight"] = as_shard(weight, class_range)
 
 
-def recorded(weight: Tensor, entry: Any, metadata: Mapping[str, Any]) -> Holding | None:
+def recorded(weight: Tensor, entry: Any, metadata: Mapping[str, Any]) -> ClassRange | None:
     """What a state dict says that its weight holds. Older ones and other trainers' say nothing."""
     if isinstance(weight, ShardTensor):
-        return weight.holding
+        return weight.class_range
     # A state dict that was averaged, or cast as a whole, has floats there, which may be rounded.
     is_exact = isinstance(entry, Tensor) and entry.dtype == torch.int64 and not entry.is_meta
-    match entry.tolist() if is_exact else metadata.get(RECORD):
+    match entry.tolist() if is_exact else metadata.get(CLASS_RANGE_KEY):
         # With another count of rows, someone has resharded the weight and left the record behind.
         case [int(start), int(stop), int(total)] if weight.shape[:1] == (stop - start,):
-            return Holding(start, stop, total)
+            return ClassRange(start, stop, total)
     return None
 
 

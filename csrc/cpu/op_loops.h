@@ -1,7 +1,7 @@
 // `Kernels::run`, for the instruction set of the including file.
 #pragma once
 
-#include "core/pass.h"
+#include "core/op.h"
 #include "cpu/head_loops.h"
 #include "cpu/sampling_loops.h"
 #include "cpu/update_loops.h"
@@ -9,8 +9,8 @@
 namespace pyshard::cpu {
 namespace {
 
-void run_pass(const Pass& pass, int64_t begin, int64_t end) {
-  std::visit([&](const auto& each) { run_range(each, begin, end); }, pass);
+void run_op(const Op& op, int64_t begin, int64_t end) {
+  std::visit([&](const auto& each) { run_range(each, begin, end); }, op);
 }
 
 }  // namespace

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pyshard.head import passes, updates
+from pyshard.head import ops, updates
 from pyshard.training.backend import TorchBackend
-from pyshard.training.collectives import Ranks
-from pyshard.training.faults import mirrored
+from pyshard.training.communicator import TorchCommunicator
+from pyshard.training.faults import device_and_pinned_zeros
 
 _PLAIN_TYPES = (nn.Parameter, Tensor)
 _FUSED_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -26,8 +26,8 @@ class SkipFlag:
 
     def __init__(self, backend: TorchBackend) -> None:
         self.device = backend.device
-        if backend.runs_ahead:
-            self._flags, self._mirror = mirrored(2, self.device)
+        if backend.is_async:
+            self._flags, self._mirror = device_and_pinned_zeros(2, self.device)
         else:
             self._flags = torch.zeros(2, dtype=torch.float32, device=self.device)
         # 1 if the latest step is to be skipped, or else 0.
@@ -37,18 +37,18 @@ class SkipFlag:
     def decide(
         self,
         backend: TorchBackend,
-        witnesses: Sequence[Tensor],
+        finite_checks: Sequence[Tensor],
         found_inf: Tensor | None,
-        groups: Iterable[Ranks],
+        groups: Iterable[TorchCommunicator],
     ) -> None:
         """A collective call. `found_inf` is GradScaler's, which skips with no warning."""
-        values = stacked(witnesses)
+        values = stacked(finite_checks)
         values = values if values.itemsize > 2 else values.float()
         if found_inf is not None:
             found_inf = found_inf.to(self.device, torch.float32)
-        backend.run(passes.FlagNonFinite(values=values, found_inf=found_inf, flags=self._flags))
-        for ranks in groups:
-            ranks.share_flag(self._flags)
+        backend.run(ops.FlagNonFinite(values=values, found_inf=found_inf, flags=self._flags))
+        for comm in groups:
+            comm.all_reduce_max(self._flags)
 
     def read(self) -> bool:
         """Wait for the device, warn of any skipped step, and tell whether the latest is one."""

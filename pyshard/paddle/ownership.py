@@ -7,24 +7,24 @@ import numpy as np
 from paddle import Tensor
 
 from pyshard.checkpoint.optimizer_state import OWN_CLASSES
-from pyshard.head.shard import Holding, Shard, require_own
+from pyshard.head.shard import ClassRange, Shard, require_same_classes
 from pyshard.paddle.tensors import from_numpy
 
 PACKAGE = "pyshard.paddle"
-RECORD = OWN_CLASSES
+CLASS_RANGE_KEY = OWN_CLASSES
 
 
-def is_record(key: Any) -> bool:
-    return isinstance(key, str) and key.rpartition(".")[2] == RECORD
+def is_class_range_key(key: Any) -> bool:
+    return isinstance(key, str) and key.rpartition(".")[2] == CLASS_RANGE_KEY
 
 
-def record_of(shard: Shard[Any]) -> Tensor:
-    return from_numpy(np.array(Holding.of(shard), np.int64))
+def class_range_tensor(shard: Shard[Any]) -> Tensor:
+    return from_numpy(np.array(ClassRange.of(shard), np.int64))
 
 
-def require_own_record(record: Any, shard: Shard[Any], name: str) -> None:
+def require_own_class_range(record: Any, shard: Shard[Any], name: str) -> None:
     """`record` is a tensor or an array."""
-    require_own(Holding(*record.tolist()), shard, name, PACKAGE)
+    require_same_classes(ClassRange(*record.tolist()), shard, name, PACKAGE)
 
 
 def entry(tensor: Tensor, name: str, load: Callable[[Any], None]) -> Tensor:

@@ -1,4 +1,4 @@
-// Threads that work on one row together. Each team's threads must all make the same calls.
+// Groups of threads that work on one row together. All threads of a group must make the same calls.
 #pragma once
 
 #include "cuda/runtime.cuh"
@@ -35,8 +35,8 @@ struct Warp {
     return value;
   }
 
-  // As the function of this name for one thread, in a fifth as many dependent loads.
-  __device__ static int64_t first_not_below(const int64_t* values, int64_t count, int64_t value) {
+  // Like the one-thread `lower_bound`, in a fifth as many dependent loads.
+  __device__ static int64_t lower_bound(const int64_t* values, int64_t count, int64_t value) {
     int64_t low = 0, high = count;
     while (low < high) {
       const int64_t stride = ceil_div(high - low, kWarp);
@@ -48,7 +48,7 @@ struct Warp {
   }
 };
 
-// Of whole warps.
+// A thread block, which must consist of whole warps.
 struct ThreadBlock {
   __device__ static int rank() { return threadIdx.x; }
   __device__ static int size() { return blockDim.x; }

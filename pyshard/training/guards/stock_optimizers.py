@@ -43,7 +43,7 @@ def _check_heads(optimizer: Optimizer) -> None:
         if getattr(optimizer, "found_inf", None) is None:
             refuse_capture("torch's own optimizers must wait for the GPU. Use pyshard.optim's")
             flag = values.sum().isfinite().logical_not().float()
-            shard.ranks.share_flag(flag)
+            shard.comm.all_reduce_max(flag)
             is_skipped |= bool(flag)
     if is_skipped:
         warn_of_skipped_step()
@@ -88,7 +88,9 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
         return None
     if not (shards := list(filter(None, map(shard_of, _parameters(optimizer))))):
         return None
-    if isinstance(optimizer, torch.optim.LBFGS) and any(each.ranks.size > 1 for each in shards):
+    if isinstance(optimizer, torch.optim.LBFGS) and any(
+        each.comm.world_size > 1 for each in shards
+    ):
         raise ArgumentError(
             "LBFGS sees only this rank's classes of the head, so each rank would take another "
             "step. Use another optimizer, or one process."

@@ -7,7 +7,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from pyshard import private_api
 from pyshard.errors import ArgumentError
-from pyshard.head.layer import HeadLayer, class_buffers
+from pyshard.head.base import BaseHead, class_buffers
 from pyshard.training.shard import shard_of
 
 Root = TypeVar("Root", bound=nn.Module)
@@ -28,7 +28,7 @@ def names_to_hide(root: nn.Module) -> list[str]:
     """Those of the centres and class buffers in a module."""
     names = [name for name, x in root.named_parameters(remove_duplicate=False) if shard_of(x)]
     for path, head in root.named_modules(remove_duplicate=False):
-        if isinstance(head, HeadLayer):
+        if isinstance(head, BaseHead):
             names += [f"{path}.{name}".lstrip(".") for name in class_buffers(head)]
     return names
 

@@ -1,0 +1,268 @@
+"""Cosines between the global batch and a rank's centres, a tile of classes at a time.
+
+The loss needs only two numbers for each sample: its cosine with its own centre, and the log of the
+sum of the exponentials of its other logits. `ops` explains the arrays.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from pyshard.head import ops, tiles
+from pyshard.head.backend import Backend
+from pyshard.head.batch import GlobalBatch
+from pyshard.head.ops import Array
+from pyshard.head.sampling import SampledClasses
+from pyshard.head.shard import Shard
+from pyshard.head.tiles import Tile
+
+ITEMSIZE = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+
+Allocator = Callable[[Sequence[int], str], Array]
+
+
+def accumulate_dtype_of(weight: Array) -> str:
+    """Of the arithmetic on these centres, outside the products."""
+    return "float64" if weight.element_size() == 8 else "float32"
+
+
+class Allocators(NamedTuple):
+    """For the arrays that grow with the sample."""
+
+    logits: Allocator
+    centres: Allocator
+    products: Allocator
+
+
+@dataclass(slots=True, kw_only=True)
+class StepConfig:
+    """All that is fixed about one forward pass and its backward pass."""
+
+    backend: Backend
+    shard: Shard[Any]
+    scale: float
+    filter_threshold: float
+    straight_through: bool
+    label_smoothing: float
+    ignore_index: int | None
+    accumulate_dtype: str
+    compute_dtype: str
+    has_backward: bool
+    trains_centres: bool
+    # Bytes of logits to keep for the backward pass, which computes the others again.
+    logit_budget: int
+    allocate: Allocators
+    # Whether to find each sample's nearest class.
+    predicts: bool
+
+
+class SavedTensors(NamedTuple):
+    """What the backward pass needs, and autograd may drop and make again."""
+
+    weight: Array
+    normalized: Array
+    normalized_compute: Array
+    # The exponentials of the first tiles, one after another.
+    kept_logits: Array
+    # The unit centres of every tile, or else memory for one tile's.
+    centres: Array
+    # None unless the backward pass has a use for them.
+    row_max: Array | None
+    inverse_norms: Array | None
+    checksums: Array | None
+
+
+@dataclass(slots=True, kw_only=True)
+class SoftmaxStatistics:
+    """What a forward pass finds out about each sample."""
+
+    slots: Array
+    results: Array
+    # This rank's, and in the end all ranks'.
+    per_rank: Array
+    max_factor: Array
+    predictions: Array | None = None
+    # With label smoothing, the sum of this rank's sampled unit centres.
+    centre_sum: Array | None = None
+
+
+class Tiling:
+    """A step's tiles, and where each has its centres and its logits."""
+
+    def __init__(
+        self, step: StepConfig, weight: Array, sampled: SampledClasses, batch_size: int
+    ) -> None:
+        self.step, self.sampled, self.batch_size = step, sampled, batch_size
+        self.width: int = weight.shape[1]
+        self.slots: int = (weight if sampled.index is None else sampled.index).shape[0]
+        self.tiles = tiles.cut(self.slots, batch_size, self.width, step.backend.is_host)
+        self.widest = self.tiles[0].padded if self.tiles else 0
+        self.is_factored = step.trains_centres and step.compute_dtype != step.accumulate_dtype
+        # That takes no more memory than the gradient, which is made of them or in their place.
+        self.keeps_centres = step.trains_centres or len(self.tiles) == 1
+        self.are_centres_overwritten = False
+
+        room = step.logit_budget // ITEMSIZE[step.compute_dtype] if step.has_backward else 0
+        kept = [tile for tile in self.tiles if (tile.start + tile.padded) * batch_size <= room]
+        self.kept_tiles, self.kept_slots = len(kept), sum(tile.padded for tile in kept)
+
+    def part(self, rows: Array, tile: Tile, *, of_all: bool) -> Array:
+        """The tile's rows of an array that is either for all tiles, or for each in turn."""
+        start = tile.start if of_all else 0
+        return rows if tile.padded == rows.shape[0] else rows[start : start + tile.padded]
+
+    def centres(self, tile: Tile, saved: SavedTensors) -> Array:
+        return self.part(saved.centres, tile, of_all=self.keeps_centres)
+
+    def gather(self, tile: Tile, saved: SavedTensors) -> Array:
+        """The tile's unit centres."""
+        centres = self.centres(tile, saved)
+        self.step.backend.run(
+            ops.GatherCentres(
+                weight=saved.weight,
+                index=self.sampled.index,
+                first_slot=tile.start,
+                count=tile.size,
+                out=centres,
+                inverse_norms=saved.inverse_norms,
+                checksums=saved.checksums,
+            )
+        )
+        return centres
+
+    def spare_logits(self) -> Array | None:
+        """Memory for the tiles whose logits are not kept to take turns in."""
+        if self.kept_tiles == len(self.tiles):
+            return None
+        return self.step.backend.empty([self.widest * self.batch_size], self.step.compute_dtype)
+
+    def logits(self, tile: Tile, saved: SavedTensors, spare: Array | None) -> Array:
+        memory, start = saved.kept_logits, tile.start * self.batch_size
+        if tile.number >= self.kept_tiles:
+            memory, start = spare, 0
+        size = tile.padded * self.batch_size
+        if size < memory.shape[0]:
+            memory = memory[start : start + size]
+        return memory.reshape([self.batch_size, tile.padded])
+
+    def exponentiate(
+        self,
+        tile: Tile,
+        saved: SavedTensors,
+        slots: Array,
+        centres: Array,
+        logits: Array,
+        statistics: Any,
+    ) -> None:
+        step = self.step
+        step.backend.matmul(saved.normalized_compute, centres, logits, transposed="right")
+        step.backend.run(
+            ops.Exponentiate(
+                logits=logits,
+                tile=tile.number,
+                first_slot=tile.start,
+                count=tile.size,
+                index=self.sampled.index if step.predicts else None,
+                sampled=self.sampled.count,
+                first_class=step.shard.classes.start,
+                slots=slots,
+                scale=step.scale,
+                filter_threshold=step.filter_threshold,
+                row_max=saved.row_max,
+                statistics=statistics,
+            )
+        )
+
+
+def start(
+    tiling: Tiling, weight: Array, embeddings: Array, labels: Array
+) -> tuple[SavedTensors, SoftmaxStatistics]:
+    """Allocate a forward pass's arrays, and do all that comes before its first tile."""
+    step, size, width = tiling.step, tiling.batch_size, tiling.width
+    backend, accumulate_dtype, compute_dtype = (
+        step.backend,
+        step.accumulate_dtype,
+        step.compute_dtype,
+    )
+    centres = tiles.padded(tiling.slots) if tiling.keeps_centres else tiling.widest
+    has_checksums = tiling.is_factored and not backend.is_host
+    saved = SavedTensors(
+        weight=weight,
+        normalized=backend.empty([size, width], accumulate_dtype),
+        normalized_compute=backend.empty([size, width], compute_dtype),
+        kept_logits=step.allocate.logits([tiling.kept_slots * size], compute_dtype),
+        centres=step.allocate.centres([centres, width], compute_dtype),
+        row_max=backend.empty([len(tiling.tiles), size], accumulate_dtype)
+        if step.has_backward
+        else None,
+        inverse_norms=backend.empty([tiling.slots], accumulate_dtype)
+        if step.trains_centres
+        else None,
+        checksums=backend.empty([tiling.slots], "int64") if has_checksums else None,
+    )
+    rows = ops.BEST if step.label_smoothing else ops.COSINE_SUM
+    stats = SoftmaxStatistics(
+        slots=backend.empty([size], "int64"),
+        results=backend.empty([ops.RESULTS, size], accumulate_dtype),
+        max_factor=backend.empty([1], accumulate_dtype),
+        per_rank=backend.empty(
+            [1, 1 + (ops.STATISTICS if step.predicts else rows) * size], accumulate_dtype
+        ),
+    )
+    backend.run(
+        ops.PrepareBatch(
+            embeddings=embeddings,
+            labels=labels,
+            ignore_index=step.ignore_index,
+            weight=weight,
+            index=tiling.sampled.index,
+            sampled=tiling.sampled.count,
+            first_class=step.shard.classes.start,
+            all_classes=step.shard.partition.num_classes,
+            scale=step.scale,
+            slots=stats.slots,
+            normalized=saved.normalized,
+            normalized_compute=saved.normalized_compute,
+            results=stats.results,
+            statistics=stats.per_rank,
+        )
+    )
+    return saved, stats
+
+
+def forward(
+    tiling: Tiling, weight: Array, batch: GlobalBatch
+) -> tuple[SavedTensors, SoftmaxStatistics]:
+    """A collective call."""
+    step, size = tiling.step, tiling.batch_size
+    backend = step.backend
+    saved, stats = start(tiling, weight, batch.embeddings, batch.labels)
+    if step.predicts:
+        stats.predictions = backend.empty([size], "int64")
+    if size == 0:
+        stats.per_rank = backend.zeros([batch.comm.world_size, 1], step.accumulate_dtype)
+        return saved, stats
+
+    if step.label_smoothing:
+        stats.centre_sum = backend.zeros([tiling.width], step.accumulate_dtype)
+    spare = tiling.spare_logits()
+    for tile in tiling.tiles:
+        centres, logits = tiling.gather(tile, saved), tiling.logits(tile, saved, spare)
+        tiling.exponentiate(tile, saved, stats.slots, centres, logits, stats.per_rank)
+        if stats.centre_sum is not None:
+            stats.centre_sum = stats.centre_sum + backend.column_sums(
+                centres, step.accumulate_dtype
+            )
+    if stats.centre_sum is not None:
+        # A sample's cosines add up to its product with the sum of the centres.
+        first = 1 + ops.COSINE_SUM * size
+        stats.per_rank[0, first : first + size] = (saved.normalized * stats.centre_sum).sum(1)
+
+    if not batch.comm.is_alone:
+        stats.per_rank = batch.comm.all_gather(stats.per_rank[0])
+    backend.run(
+        ops.CombineRanks(
+            statistics=stats.per_rank, results=stats.results, predictions=stats.predictions
+        )
+    )
+    return saved, stats
