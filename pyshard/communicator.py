@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from pyshard.errors import PyshardError
@@ -12,11 +13,25 @@ Array = Any
 Result = TypeVar("Result")
 
 
+@dataclass(frozen=True)
 class Communicator(ABC):
-    """The ranks that share a head. Every method is a collective call."""
+    """The ranks that share a head. Every method that communicates is a collective call."""
 
     rank: int
     world_size: int
+    # The framework's process group. None is the default group.
+    group: Any = None
+
+    def __deepcopy__(self, memo: Any) -> "Communicator":
+        return self
+
+    def to_pickle(self) -> Any:
+        """Return plain values for a pickle. A process group can only be shared, as by a copy."""
+        return (self.rank, self.world_size) if self.group is None else self
+
+    @classmethod
+    def from_pickle(cls, value: Any) -> Any:
+        return value if isinstance(value, cls) else cls(*value)
 
     @property
     def is_alone(self) -> bool:

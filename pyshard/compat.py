@@ -9,7 +9,7 @@ from pyshard.errors import warn
 from pyshard.head.batch import holds_every_label
 from pyshard.training.guards import ownership
 from pyshard.training.head import PartialFC
-from pyshard.training.margins import CombinedMargin, Margin
+from pyshard.training.margins.base import CombinedMargin, Margin
 
 __all__ = ["CombinedMarginLoss", "PartialFC_V2"]
 

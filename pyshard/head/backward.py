@@ -48,7 +48,9 @@ class _CentreGradientBuilder:
             [tiling.batch_size, tiling.width], step.compute_dtype
         )
         rows = tiles.padded(tiling.slots) if tiling.is_factored else tiling.widest
-        self._products = step.allocate.products([rows, tiling.width], step.compute_dtype)
+        self._products = backend.pooled(
+            step.pools.products, [rows, tiling.width], step.compute_dtype
+        )
         self._row_norms = backend.empty([tiling.slots], step.accumulate_dtype)
         # From label smoothing, the same for every unit centre.
         self._smoothing_grad = None
@@ -138,7 +140,7 @@ def backward(
     has_centres = tiling.keeps_centres and not tiling.are_centres_overwritten
     if tiling.are_centres_overwritten:  # By an earlier call's gradient.
         saved = saved._replace(
-            centres=step.allocate.centres(saved.centres.shape, step.compute_dtype)
+            centres=backend.pooled(step.pools.centres, saved.centres.shape, step.compute_dtype)
         )
     tiling.are_centres_overwritten |= needs_centre_grad and not tiling.is_factored
     product = (

@@ -4,13 +4,14 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 from typing import Any, ClassVar
 
+from pyshard import old_pickles
 from pyshard.communicator import Communicator
 from pyshard.errors import ArgumentError, ArgumentTypeError, integer, number
 from pyshard.head import keys, sampling, topk
-from pyshard.head.backend import Backend
-from pyshard.head.batch import Gatherer, GlobalBatch, LocalBatch
-from pyshard.head.forward import Allocators, StepConfig, accumulate_dtype_of
-from pyshard.head.ops import Array
+from pyshard.head.backend import Backend, BufferPools
+from pyshard.head.batch import GlobalBatch, LocalBatch, gather_batch
+from pyshard.head.forward import StepConfig, Tiling
+from pyshard.head.ops import Array, accumulate_dtype_of
 from pyshard.head.shard import Shard
 from pyshard.head.topk import TopK
 from pyshard.partition import Partition
@@ -32,8 +33,9 @@ class BaseHead(ABC):
     # Where the framework's public names are.
     _package: ClassVar[str]
     _margin_type: ClassVar[type]
+    _tensor_type: ClassVar[type]
+    _communicator_type: ClassVar[type[Communicator]]
 
-    _gather: Gatherer
     weight: Array
     margin: Any
     training: bool
@@ -75,6 +77,19 @@ class BaseHead(ABC):
         if (bits := integer(seed, "seed").bit_length()) > keys.MAX_SEED_BITS:
             raise ArgumentError(f"seed must have at most {keys.MAX_SEED_BITS} bits, got {bits}.")
         self._shard: Shard[Any] = Shard(partition, comm, integer(seed, "seed"))
+        self._pools = BufferPools.new()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave our private classes out, so that a pickle outlives their names."""
+        state, shard = dict(super().__getstate__()), self._shard  # type: ignore[call-overload]
+        del state["_pools"]
+        return state | {"_shard": (shard.partition.sizes, shard.comm.to_pickle(), shard.seed)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = old_pickles.upgrade_head(state)
+        sizes, comm, seed = state["_shard"]
+        shard = Shard(Partition(sizes), self._communicator_type.from_pickle(comm), seed)
+        super().__setstate__(state | {"_shard": shard, "_pools": BufferPools.new()})  # type: ignore[misc]
 
     @property
     def partition(self) -> Partition:
@@ -91,7 +106,7 @@ class BaseHead(ABC):
         It is saved, resharded and remapped with the centres, and DDP leaves it alone.
         """
         rows = len(self._shard.classes)
-        if not isinstance(tensor, self._gather.tensor_type):
+        if not isinstance(tensor, self._tensor_type):
             raise ArgumentTypeError(f"{name} must be a tensor, got {type(tensor).__name__}.")
         if tuple(tensor.shape[:1]) != (rows,) or 0 in tensor.shape[1:]:
             raise ArgumentError(
@@ -114,9 +129,6 @@ class BaseHead(ABC):
     def _mark(self) -> None:
         """Tell `weight` which shard it is."""
 
-    @abstractmethod
-    def _allocators(self, backend: Any) -> Allocators: ...
-
     @property
     def _is_sampled(self) -> bool:
         return self.training and self.sample_rate < 1
@@ -137,19 +149,34 @@ class BaseHead(ABC):
             check=lambda: _require_no_filter(self.label_smoothing, self.margin),
         )
 
-    def _sample(
-        self, batch: GlobalBatch, draws: Array, backend: Backend
-    ) -> sampling.SampledClasses:
-        if not self._is_sampled:
-            return sampling.SampledClasses()
-        return sampling.sample_classes(
-            self._shard,
+    def _tiling(
+        self,
+        batch: GlobalBatch,
+        backend: Backend,
+        compute_dtype: str,
+        draws: Array,
+        *,
+        is_grad_enabled: bool,
+    ) -> Tiling:
+        """Sample this step's classes, and cut them into tiles."""
+        step = self._step(
             backend,
-            rate=self.sample_rate,
-            draws=draws,
-            labels=batch.labels,
-            ignore_index=self.ignore_index,
+            compute_dtype,
+            needs_embedding_grad=is_grad_enabled and batch.needs_gradient,
+            needs_centre_grad=is_grad_enabled and backend.requires_grad(self.weight),
+            predicts=batch.wants_details,
         )
+        sampled = sampling.SampledClasses()
+        if self._is_sampled:
+            sampled = sampling.sample_classes(
+                self._shard,
+                backend,
+                rate=self.sample_rate,
+                draws=draws,
+                labels=batch.labels,
+                ignore_index=self.ignore_index,
+            )
+        return Tiling(step, self.weight, sampled, batch.labels.shape[0])
 
     def _step(
         self,
@@ -160,7 +187,6 @@ class BaseHead(ABC):
         needs_centre_grad: bool = False,
         predicts: bool = False,
     ) -> StepConfig:
-        """`needs_embedding_grad` and `needs_centre_grad` say which gradients a backward pass may be asked for."""
         margin = self.margin
         return StepConfig(
             backend=backend,
@@ -175,7 +201,7 @@ class BaseHead(ABC):
             has_backward=needs_embedding_grad or needs_centre_grad,
             trains_centres=needs_centre_grad,
             logit_budget=self.logit_budget,
-            allocate=self._allocators(backend),
+            pools=self._pools,
             predicts=predicts,
         )
 
@@ -196,7 +222,7 @@ class BaseHead(ABC):
             check=check,
         )
         weight = self.weight.detach().contiguous()
-        batch = self._gather(local, weight, shard, backend)
+        batch = gather_batch(local, weight, shard, backend)
         return topk.topk(self._step(backend, compute_dtype), batch, weight, int(k))
 
     def extra_repr(self) -> str:

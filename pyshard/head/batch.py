@@ -3,20 +3,18 @@
 The hosts first tell each other what they know already: the sizes, and whether anything is wrong.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from pyshard.communicator import Communicator
 from pyshard.errors import ArgumentError, ArgumentTypeError, PyshardError, WeightsError
-from pyshard.head.backend import Backend
-from pyshard.head.faults import FaultFlag, wrong_label
+from pyshard.head.backend import Backend, FaultFlag, wrong_label
 from pyshard.head.keys import key
-from pyshard.head.ops import Array
+from pyshard.head.ops import Array, accumulate_dtype_of
 from pyshard.head.shard import Shard
 from pyshard.partition import Partition
 from pyshard.resharding.dtypes import dtype_name
@@ -134,159 +132,140 @@ def _all_gather_rows(
     return [backend.concatenate([x[rank, :count] for rank, count in parts]) for x in gathered]
 
 
-class Gatherer(ABC):
-    """A framework's subclass knows its tensors."""
+def gather_batch(
+    local: LocalBatch,
+    weight: Array,
+    shard: Shard[Any],
+    backend: Backend,
+    *,
+    faults: FaultFlag | None = None,
+    unverified: int = 0,
+) -> GlobalBatch:
+    """A collective call. One rank's wrong batch raises the same error on all."""
+    comm, num_classes = shard.comm, shard.partition.num_classes
+    headers = _exchange_headers(local, weight, shard, backend, faults, unverified)
+    if faults is not None and any(each.has_seen_fault for each in headers):
+        comm.run_on_all_ranks(lambda: faults.report(num_classes))
 
-    tensor_type: ClassVar[type[Any]]
+    sizes = [each.size for each in headers]
+    accumulate_dtype = accumulate_dtype_of(weight)
+    arrays = list(backend.as_inputs(local.embeddings, local.labels, accumulate_dtype))
+    has_weights = any(each.has_weights for each in headers) and any(sizes)
+    if has_weights:
+        size = sizes[comm.rank]
+        if local.weights is None or size == 0:
+            arrays.append(backend.zeros([size], accumulate_dtype) + 1)
+        else:
+            weights = backend.cast(local.weights.detach(), accumulate_dtype).flatten().contiguous()
+            if not backend.is_readable(local.weights):
+                # Nothing waits to see a negative one. It becomes NaN, and the step is skipped.
+                weights = weights + 0 * weights.sqrt()
+            arrays.append(weights)
+    if comm.world_size > 1:
+        arrays = _all_gather_rows(arrays, sizes, comm, backend)
+    return GlobalBatch(
+        comm=comm,
+        sizes=sizes,
+        embeddings=arrays[0],
+        labels=arrays[1],
+        weights=arrays[2] if has_weights else None,
+        needs_gradient=any(each.needs_gradient for each in headers),
+        wants_details=any(each.wants_details for each in headers),
+    )
 
-    @abstractmethod
-    def _device(self, tensor: Array) -> Any: ...
 
-    @abstractmethod
-    def _is_on_host(self, tensor: Array) -> bool: ...
-
-    @abstractmethod
-    def _needs_gradient(self, embeddings: Array) -> bool: ...
-
-    @abstractmethod
-    def _converted(self, embeddings: Array, labels: Array, weight: Array) -> tuple[Array, Array]:
-        """Real embeddings with no gradient, and a vector of int64: compact, beside `weight`."""
-
-    def __call__(
-        self,
-        local: LocalBatch,
-        weight: Array,
-        shard: Shard[Any],
-        backend: Backend,
-        *,
-        faults: FaultFlag | None = None,
-        unverified: int = 0,
-    ) -> GlobalBatch:
-        """A collective call. One rank's wrong batch raises the same error on all."""
-        comm, num_classes = shard.comm, shard.partition.num_classes
-        headers = self._headers(local, weight, shard, backend, faults, unverified)
-        if faults is not None and any(each.has_seen_fault for each in headers):
-            comm.run_on_all_ranks(lambda: faults.report(num_classes))
-
-        sizes = [each.size for each in headers]
-        arrays = list(self._converted(local.embeddings, local.labels, weight))
-        has_weights = any(each.has_weights for each in headers) and any(sizes)
-        if has_weights:
-            accumulate_dtype, size = dtype_name(arrays[0].dtype), sizes[comm.rank]
-            if local.weights is None or size == 0:
-                arrays.append(backend.zeros([size], accumulate_dtype) + 1)
-            else:
-                weights = (
-                    backend.cast(local.weights.detach(), accumulate_dtype).flatten().contiguous()
-                )
-                if not self._can_read(local.weights, backend):
-                    # Nothing waits to see a negative one. It becomes NaN, and the step is skipped.
-                    weights = weights + 0 * weights.sqrt()
-                arrays.append(weights)
-        if comm.world_size > 1:
-            arrays = _all_gather_rows(arrays, sizes, comm, backend)
-        return GlobalBatch(
-            comm=comm,
-            sizes=sizes,
-            embeddings=arrays[0],
-            labels=arrays[1],
-            weights=arrays[2] if has_weights else None,
-            needs_gradient=any(each.needs_gradient for each in headers),
-            wants_details=any(each.wants_details for each in headers),
+def _exchange_headers(
+    local: LocalBatch,
+    weight: Array,
+    shard: Shard[Any],
+    backend: Backend,
+    faults: FaultFlag | None,
+    unverified: int,
+) -> list[BatchHeader]:
+    """A collective call, between the hosts alone."""
+    comm, num_classes = shard.comm, shard.partition.num_classes
+    settings = f"{num_classes} x {weight.shape[1]} {weight.dtype} centres {local.purpose}"
+    known = _fingerprint(settings), unverified, int(faults is not None and faults.is_seen())
+    try:
+        _check(local, weight, num_classes, backend)
+        own = BatchHeader(
+            *known,
+            size=local.embeddings.shape[0],
+            needs_gradient=int(backend.requires_grad(local.embeddings)),
+            has_weights=int(local.weights is not None),
+            wants_details=int(bool(local.details)),
         )
-
-    def _headers(
-        self,
-        local: LocalBatch,
-        weight: Array,
-        shard: Shard[Any],
-        backend: Backend,
-        faults: FaultFlag | None,
-        unverified: int,
-    ) -> list[BatchHeader]:
-        """A collective call, between the hosts alone."""
-        comm, num_classes = shard.comm, shard.partition.num_classes
-        settings = f"{num_classes} x {weight.shape[1]} {weight.dtype} centres {local.purpose}"
-        known = _fingerprint(settings), unverified, int(faults is not None and faults.is_seen())
-        try:
-            self._check(local, weight, num_classes, backend)
-            own = BatchHeader(
-                *known,
-                size=local.embeddings.shape[0],
-                needs_gradient=int(self._needs_gradient(local.embeddings)),
-                has_weights=int(local.weights is not None),
-                wants_details=int(bool(local.details)),
-            )
-        except PyshardError:
-            if comm.world_size == 1:
-                raise
-            own = BatchHeader(*known, is_refused=1)
+    except PyshardError:
         if comm.world_size == 1:
-            return [own]
+            raise
+        own = BatchHeader(*known, is_refused=1)
+    if comm.world_size == 1:
+        return [own]
 
-        headers = [BatchHeader(*row) for row in comm.all_gather_integers(own)]
-        if any(each.fingerprint != own.fingerprint for each in headers):
-            kinds = " and ".join(dict.fromkeys(comm.all_gather_objects(settings)))
-            raise ArgumentError(f"Every rank's head must be the same, but they have {kinds}.")
-        if any(each.is_refused for each in headers):
-            comm.run_on_all_ranks(lambda: self._check(local, weight, num_classes, backend))
-        _require_distinct_shards(headers)
-        return headers
+    headers = [BatchHeader(*row) for row in comm.all_gather_integers(own)]
+    if any(each.fingerprint != own.fingerprint for each in headers):
+        kinds = " and ".join(dict.fromkeys(comm.all_gather_objects(settings)))
+        raise ArgumentError(f"Every rank's head must be the same, but they have {kinds}.")
+    if any(each.is_refused for each in headers):
+        comm.run_on_all_ranks(lambda: _check(local, weight, num_classes, backend))
+    _require_distinct_shards(headers)
+    return headers
 
-    def _check(self, local: LocalBatch, weight: Array, num_classes: int, backend: Backend) -> None:
-        local.check()
-        self._check_samples(local.embeddings, local.labels, weight, num_classes)
-        if local.weights is not None:
-            self._check_weights(local.weights, local.embeddings.shape[0], backend)
-        # Otherwise the device checks them.
-        if local.labels.shape[0] and self._can_read(local.labels, backend):
-            _require_in_range(backend.to_host(local.labels), local.ignore_index, num_classes)
 
-    def _can_read(self, tensor: Array, backend: Backend) -> bool:
-        """Whether the host can have its values with no wait for a device that runs ahead."""
-        return not backend.is_async or self._is_on_host(tensor)
+def _check(local: LocalBatch, weight: Array, num_classes: int, backend: Backend) -> None:
+    local.check()
+    _check_samples(local.embeddings, local.labels, weight, num_classes, backend)
+    if local.weights is not None:
+        _check_weights(local.weights, local.embeddings.shape[0], backend)
+    # Otherwise the device checks them.
+    if local.labels.shape[0] and backend.is_readable(local.labels):
+        _require_in_range(backend.to_host(local.labels), local.ignore_index, num_classes)
 
-    def _check_weights(self, weights: Any, size: int, backend: Backend) -> None:
-        if not isinstance(weights, self.tensor_type):
-            raise ArgumentTypeError(f"weights must be a tensor, got {type(weights).__name__}.")
-        if (shape := tuple(weights.shape)) not in ((size,), (size, 1)):
+
+def _check_weights(weights: Any, size: int, backend: Backend) -> None:
+    if not isinstance(weights, backend.tensor_type):
+        raise ArgumentTypeError(f"weights must be a tensor, got {type(weights).__name__}.")
+    if (shape := tuple(weights.shape)) not in ((size,), (size, 1)):
+        raise ArgumentError(
+            f"weights must have shape ({size},), one for each embedding, got {shape}. To weigh "
+            "classes, pass class_weights[labels]."
+        )
+    if backend.requires_grad(weights):
+        raise ArgumentError("weights get no gradient from the head. Pass weights.detach().")
+    if size and backend.is_readable(weights):
+        values = backend.to_host(backend.cast(weights, "float32"))
+        if (values < 0).any():
             raise ArgumentError(
-                f"weights must have shape ({size},), one for each embedding, got {shape}. To weigh "
-                "classes, pass class_weights[labels]."
+                f"weights cannot be negative, but one is {values[values < 0][0]:g}."
             )
-        if self._needs_gradient(weights):
-            raise ArgumentError("weights get no gradient from the head. Pass weights.detach().")
-        if size and self._can_read(weights, backend):
-            values = backend.to_host(backend.cast(weights, "float32"))
-            if (values < 0).any():
-                raise ArgumentError(
-                    f"weights cannot be negative, but one is {values[values < 0][0]:g}."
-                )
 
-    def _check_samples(self, embeddings: Any, labels: Any, weight: Array, num_classes: int) -> None:
-        for name, tensor in (("embeddings", embeddings), ("labels", labels)):
-            if not isinstance(tensor, self.tensor_type):
-                raise ArgumentTypeError(f"{name} must be a tensor, got {type(tensor).__name__}.")
-        if embeddings.ndim != 2 or embeddings.shape[1] != weight.shape[1]:
-            raise ArgumentError(
-                f"embeddings must have shape (batch, {weight.shape[1]}), the head's embedding "
-                f"size, got {tuple(embeddings.shape)}."
+
+def _check_samples(
+    embeddings: Any, labels: Any, weight: Array, num_classes: int, backend: Backend
+) -> None:
+    for name, tensor in (("embeddings", embeddings), ("labels", labels)):
+        if not isinstance(tensor, backend.tensor_type):
+            raise ArgumentTypeError(f"{name} must be a tensor, got {type(tensor).__name__}.")
+    if embeddings.ndim != 2 or embeddings.shape[1] != weight.shape[1]:
+        raise ArgumentError(
+            f"embeddings must have shape (batch, {weight.shape[1]}), the head's embedding "
+            f"size, got {tuple(embeddings.shape)}."
+        )
+    if not _is_of_kind(embeddings.dtype, "float", "bfloat"):
+        raise ArgumentTypeError(f"embeddings must be floats, got {embeddings.dtype}.")
+    if (device := backend.device_of(embeddings)) != (own_device := backend.device_of(weight)):
+        raise ArgumentError(f"embeddings are on {device}, but the head is on {own_device}.")
+    size, shape = embeddings.shape[0], tuple(labels.shape)
+    if 0 not in shape and not _is_of_kind(labels.dtype, "int", "uint"):
+        problem = f"labels must be integers, got {labels.dtype}"
+        is_float = _is_of_kind(labels.dtype, "float", "bfloat")
+        if is_float and not holds_every_label(labels.dtype, num_classes):
+            raise ArgumentTypeError(
+                f"{problem}, which cannot tell {num_classes} classes apart. They may have been "
+                "rounded already, so keep them as int64 from the dataset on."
             )
-        if not _is_of_kind(embeddings.dtype, "float", "bfloat"):
-            raise ArgumentTypeError(f"embeddings must be floats, got {embeddings.dtype}.")
-        if (device := self._device(embeddings)) != (own_device := self._device(weight)):
-            raise ArgumentError(f"embeddings are on {device}, but the head is on {own_device}.")
-        size, shape = embeddings.shape[0], tuple(labels.shape)
-        if 0 not in shape and not _is_of_kind(labels.dtype, "int", "uint"):
-            problem = f"labels must be integers, got {labels.dtype}"
-            is_float = _is_of_kind(labels.dtype, "float", "bfloat")
-            if is_float and not holds_every_label(labels.dtype, num_classes):
-                raise ArgumentTypeError(
-                    f"{problem}, which cannot tell {num_classes} classes apart. They may have been "
-                    "rounded already, so keep them as int64 from the dataset on."
-                )
-            raise ArgumentTypeError(f"{problem}.")
-        if shape not in ((size,), (size, 1)):
-            raise ArgumentError(
-                f"labels must have shape ({size},), one for each embedding, got {shape}."
-            )
+        raise ArgumentTypeError(f"{problem}.")
+    if shape not in ((size,), (size, 1)):
+        raise ArgumentError(
+            f"labels must have shape ({size},), one for each embedding, got {shape}."
+        )

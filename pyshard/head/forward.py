@@ -4,12 +4,11 @@ The loss needs only two numbers for each sample: its cosine with its own centre,
 sum of the exponentials of its other logits. `ops` explains the arrays.
 """
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pyshard.head import ops, tiles
-from pyshard.head.backend import Backend
+from pyshard.head.backend import Backend, BufferPools
 from pyshard.head.batch import GlobalBatch
 from pyshard.head.ops import Array
 from pyshard.head.sampling import SampledClasses
@@ -17,21 +16,6 @@ from pyshard.head.shard import Shard
 from pyshard.head.tiles import Tile
 
 ITEMSIZE = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
-
-Allocator = Callable[[Sequence[int], str], Array]
-
-
-def accumulate_dtype_of(weight: Array) -> str:
-    """Of the arithmetic on these centres, outside the products."""
-    return "float64" if weight.element_size() == 8 else "float32"
-
-
-class Allocators(NamedTuple):
-    """For the arrays that grow with the sample."""
-
-    logits: Allocator
-    centres: Allocator
-    products: Allocator
 
 
 @dataclass(slots=True, kw_only=True)
@@ -51,7 +35,7 @@ class StepConfig:
     trains_centres: bool
     # Bytes of logits to keep for the backward pass, which computes the others again.
     logit_budget: int
-    allocate: Allocators
+    pools: BufferPools
     # Whether to find each sample's nearest class.
     predicts: bool
 
@@ -190,8 +174,8 @@ def start(
         weight=weight,
         normalized=backend.empty([size, width], accumulate_dtype),
         normalized_compute=backend.empty([size, width], compute_dtype),
-        kept_logits=step.allocate.logits([tiling.kept_slots * size], compute_dtype),
-        centres=step.allocate.centres([centres, width], compute_dtype),
+        kept_logits=backend.pooled(step.pools.logits, [tiling.kept_slots * size], compute_dtype),
+        centres=backend.pooled(step.pools.centres, [centres, width], compute_dtype),
         row_max=backend.empty([len(tiling.tiles), size], accumulate_dtype)
         if step.has_backward
         else None,

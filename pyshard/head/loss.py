@@ -7,9 +7,9 @@ import numpy as np
 
 from pyshard.errors import ArgumentError
 from pyshard.head import backward, forward, ops
+from pyshard.head.backend import FaultFlag
 from pyshard.head.backward import CentreGradient
 from pyshard.head.batch import GlobalBatch
-from pyshard.head.faults import FaultFlag
 from pyshard.head.forward import SavedTensors, SoftmaxStatistics, Tiling
 from pyshard.head.ops import Array
 

@@ -14,6 +14,9 @@ from pyshard.head import ops
 from pyshard.head.ops import Array
 from pyshard.resharding.dtypes import dtype_name
 
+# Copies of a margin's buffers, which a recomputed forward pass uses in place of the originals.
+Buffers = dict[str, Array] | None
+
 _EPSILON = {"float64": 2**-52, "float32": 2**-23, "float16": 2**-10, "bfloat16": 2**-7}
 
 
@@ -48,7 +51,7 @@ class Margin:
         self.straight_through = straight_through
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_built_in = type(self).__module__.startswith("pyshard.")
+        is_built_in = type(self).__module__.partition(".")[0] == "pyshard"
         settings = (*self._settings, "scale", "filter_threshold", "straight_through")
         is_setting = name in (*settings, "training") or name.startswith("_")
         is_number = isinstance(value, int | float) or getattr(value, "ndim", None) == 0
@@ -65,6 +68,10 @@ class Margin:
         Both have an entry for each sample of the global batch, and are the same on every rank.
         """
         return cosines
+
+    def _kernel_parameters(self, buffers: Buffers) -> ops.MarginParameters | None:
+        """Describe this class's `forward` to csrc/core/loss.h. A new margin may leave it out."""
+        return ops.MarginParameters()
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in settings_of(self).items() if value)
@@ -113,6 +120,11 @@ class CombinedMargin(Margin):
             targets = operators.subtract(operators.subtract(angles, turns, math.pi).cos(), turns, 2)
         return targets - self.m3 if self.m3 else targets
 
+    def _kernel_parameters(self, buffers: Buffers) -> ops.MarginParameters | None:
+        if not are_numbers(self.m1, self.m2, self.m3):
+            return None
+        return ops.MarginParameters(m1=self.m1, m2=self.m2, m3=self.m3)
+
 
 class ArcFace(CombinedMargin):
     _settings = ("margin", "m1", "m2", "m3")
@@ -146,14 +158,14 @@ class CosFace(CombinedMargin):
         super().__init__(scale, 1, 0, margin, filter_threshold=filter_threshold)
 
 
-def kernel_parameters(margin: Any) -> ops.MarginParameters | None:
-    """None if the margin has code or tensors of the user's, for which it takes autograd."""
-    forward = getattr(margin.forward, "__func__", None)
-    if forward is Margin.forward:
-        return ops.MarginParameters()
-    if forward is CombinedMargin.forward and are_numbers(margin.m1, margin.m2, margin.m3):
-        return ops.MarginParameters(m1=margin.m1, m2=margin.m2, m3=margin.m3)
-    return None
+def kernel_parameters(margin: Any, buffers: Buffers = None) -> ops.MarginParameters | None:
+    """Return the kernel's form of a margin, or None if autograd must run its `forward`."""
+    owner = next(kind for kind in type(margin).__mro__ if "_kernel_parameters" in vars(kind))
+    is_overridden = getattr(margin.forward, "__func__", None) is not vars(owner).get("forward")
+    if is_overridden or margin._is_intercepted():  # noqa: SLF001
+        return None
+    parameters: ops.MarginParameters | None = margin._kernel_parameters(buffers)  # noqa: SLF001
+    return parameters
 
 
 def are_numbers(*values: Any) -> bool:

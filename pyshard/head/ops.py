@@ -50,6 +50,11 @@ LSE_GRAD, COSINE_GRAD, TARGET_GRAD, SUM_GRAD = range(4, RESULTS := 8)
 LABEL_FAULT, CAPACITY_FAULT = 1, 2
 
 
+def accumulate_dtype_of(weight: Array) -> str:
+    """Return the dtype of all arithmetic on these centres outside the matrix products."""
+    return "float64" if weight.element_size() == 8 else "float32"
+
+
 @dataclass(slots=True, kw_only=True)
 class InitCentres:
     """Bell-shaped numbers, each a hash of `key` and of its place among all ranks' centres."""

@@ -7,8 +7,7 @@ from pyshard._C import Rule
 from pyshard.errors import ArgumentError, warn
 from pyshard.head import keys, ops
 from pyshard.head.backend import Backend
-from pyshard.head.forward import accumulate_dtype_of
-from pyshard.head.ops import Array, FactoredGradient
+from pyshard.head.ops import Array, FactoredGradient, accumulate_dtype_of
 from pyshard.head.shard import Shard
 
 Unsampled = Literal["decay", "frozen"]

@@ -12,8 +12,8 @@ from paddle import Tensor
 
 from pyshard import _C, devices
 from pyshard.errors import UnavailableError, warn
-from pyshard.head import ops, recycler
-from pyshard.head.backend import Transposed
+from pyshard.head import ops
+from pyshard.head.backend import MIN_POOLED_BYTES, BufferPool, Transposed
 from pyshard.paddle.tensors import from_numpy, to_device_of
 from pyshard.resharding.frameworks import HOST, PADDLE
 
@@ -50,6 +50,8 @@ def _require_usable(place: Any) -> None:
 class PaddleBackend:
     """A `pyshard.head.backend.Backend`, to be used inside `PADDLE.operating_on(like)`."""
 
+    tensor_type = Tensor
+
     def __init__(self, like: Tensor) -> None:
         self._like, place = like, like.place
         _require_usable(place)
@@ -65,12 +67,11 @@ class PaddleBackend:
     def zeros(self, shape: Sequence[int], dtype: str) -> Tensor:
         return paddle.zeros(list(shape), dtype)
 
-    def recycled(self, memory: recycler.BufferPool, shape: Sequence[int], dtype: str) -> Tensor:
-        """Like `empty`, in what the last step has left."""
+    def pooled(self, pool: BufferPool, shape: Sequence[int], dtype: str) -> Tensor:
         size = math.prod(shape) * np.dtype(dtype).itemsize if self.is_host else 0
-        if size < recycler.MIN_BYTES:
+        if size < MIN_POOLED_BYTES:
             return self.empty(shape, dtype)
-        return paddle.from_dlpack(memory.take(size).view(dtype).reshape(shape))
+        return paddle.from_dlpack(pool.take(size).view(dtype).reshape(shape))
 
     def matmul(
         self, left: Tensor, right: Tensor, out: Tensor, transposed: Transposed = None
@@ -80,6 +81,19 @@ class PaddleBackend:
             paddle.matmul(left, right, **sides, out=out)
         else:
             out[...] = paddle.matmul(left, right, **sides)
+
+    def device_of(self, tensor: Tensor) -> str:
+        return str(tensor.place)
+
+    def is_readable(self, tensor: Tensor) -> bool:
+        return True
+
+    def requires_grad(self, tensor: Tensor) -> bool:
+        return not tensor.stop_gradient
+
+    def as_inputs(self, embeddings: Tensor, labels: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
+        labels = self.cast(labels.detach(), "int64")
+        return embeddings.detach().astype(dtype).contiguous(), labels.flatten().contiguous()
 
     def cast(self, array: Tensor, dtype: str) -> Tensor:
         return to_device_of(array, self._like).astype(dtype)

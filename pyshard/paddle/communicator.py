@@ -1,7 +1,6 @@
 """One of Paddle's process groups, or the lack of one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import paddle
@@ -15,12 +14,7 @@ from pyshard.partition import Partition
 Result = TypeVar("Result")
 
 
-@dataclass(frozen=True)
 class PaddleCommunicator(Communicator):
-    rank: int
-    world_size: int
-    group: Any = None
-
     @staticmethod
     def from_group(group: Any = None) -> "PaddleCommunicator":
         if group is not None:
@@ -37,9 +31,6 @@ class PaddleCommunicator(Communicator):
                 "train alone. Call paddle.distributed.init_parallel_env first."
             )
         return PaddleCommunicator(dist.get_rank() if size > 1 else 0, size)
-
-    def __deepcopy__(self, memo: Any) -> "PaddleCommunicator":
-        return self
 
     def require_current(self) -> None:
         """Without a group of its own, it must be the default group as that is now."""

@@ -1,5 +1,7 @@
 """The classification layer, split by class across ranks."""
 
+import itertools
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -7,22 +9,22 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
-from pyshard.errors import ArgumentError, ArgumentTypeError
+from pyshard.errors import ArgumentError, ArgumentTypeError, UnavailableError
 from pyshard.head import sampling
 from pyshard.head.base import CENTRE_DTYPES, BaseHead
-from pyshard.head.batch import LocalBatch
-from pyshard.head.forward import Allocators, Tiling, accumulate_dtype_of
+from pyshard.head.batch import LocalBatch, gather_batch
+from pyshard.head.forward import SavedTensors
 from pyshard.head.loss import MarginSoftmax
-from pyshard.head.recycler import BufferPool
+from pyshard.head.margins import kernel_parameters
+from pyshard.head.ops import accumulate_dtype_of
 from pyshard.head.shard import Shard
 from pyshard.head.topk import TopK
 from pyshard.paddle import ownership, private_api, tensors
 from pyshard.paddle.backend import PaddleBackend
-from pyshard.paddle.batch import Gatherer
-from pyshard.paddle.centres import Centres, Parameter, mark
+from pyshard.paddle.centres import Centres, PaddleGradientRows, Parameter, mark
 from pyshard.paddle.communicator import PaddleCommunicator
-from pyshard.paddle.margins import ArcFace, Margin, kernel_parameters
-from pyshard.paddle.softmax import cosine_softmax
+from pyshard.paddle.margins import ArcFace, Margin
+from pyshard.paddle.tensors import concatenate
 from pyshard.resharding.dtypes import dtype_name
 from pyshard.resharding.frameworks import PADDLE
 
@@ -47,7 +49,10 @@ class PartialFC(BaseHead, private_api.PaddleStateEntries, nn.Layer):
     The arguments are those of `pyshard.PartialFC`, and a seed gives the same centres and samples.
     """
 
+    __module__ = "pyshard.paddle"
     _package = ownership.PACKAGE
+    _tensor_type = Tensor
+    _communicator_type = PaddleCommunicator
     _margin_type = Margin
 
     weight: Centres
@@ -83,8 +88,6 @@ class PartialFC(BaseHead, private_api.PaddleStateEntries, nn.Layer):
         )
         dtype = _supported(paddle.get_default_dtype() if dtype is None else dtype)
         private_api.keep_from_paddle_amp(self)
-        self._gather = Gatherer()
-        self._memory = [BufferPool() for _ in Allocators._fields]
         self._draw = 0
         self.margin = ArcFace() if margin is None else margin
         on_device = paddle.empty([1])
@@ -123,7 +126,6 @@ class PartialFC(BaseHead, private_api.PaddleStateEntries, nn.Layer):
     def __setstate__(self, state: Any) -> None:
         """A copy has a plain Parameter, and after pickling a plain Tensor."""
         super().__setstate__(state)
-        self._memory = [BufferPool() for _ in Allocators._fields]
         if not isinstance(self.weight, Parameter):
             self.weight = Parameter.from_tensor(self.weight, name=self.weight.name)
         self._mark()
@@ -175,31 +177,22 @@ class PartialFC(BaseHead, private_api.PaddleStateEntries, nn.Layer):
     def _loss(self, local: LocalBatch, compute_dtype: str) -> Any:
         weight, embeddings = self.weight, local.embeddings
         backend = PaddleBackend(weight)
-        batch = self._gather(local, weight, self._shard, backend)
-        sample = self._sample(batch, backend.from_host(np.array([self._draw], np.int64)), backend)
+        batch = gather_batch(local, weight, self._shard, backend)
+        draws = backend.from_host(np.array([self._draw], np.int64))
+        tiling = self._tiling(
+            batch, backend, compute_dtype, draws, is_grad_enabled=paddle.is_grad_enabled()
+        )
         if self.training:
             self._draw += 1
         if batch.needs_gradient and embeddings.stop_gradient:
             embeddings = embeddings.detach()
             embeddings.stop_gradient = False  # The others wait for our share.
 
-        has_backward = paddle.is_grad_enabled()
-        step = self._step(
-            backend,
-            compute_dtype,
-            needs_embedding_grad=has_backward and batch.needs_gradient,
-            needs_centre_grad=has_backward and not weight.stop_gradient,
-            predicts=batch.wants_details,
-        )
-        if local.details and self.training and step.has_backward:
+        if local.details and self.training and tiling.step.has_backward:
             weight.pending.is_awaited = True
-        tiling = Tiling(step, weight, sample, batch.labels.shape[0])
         loss = MarginSoftmax(tiling, batch, kernel_parameters(self.margin))
-        outputs = cosine_softmax(embeddings, weight, loss)
+        outputs = _apply_margin_softmax(embeddings, weight, loss)
         return loss.finish(outputs, self.margin, details=local.details)
-
-    def _allocators(self, backend: PaddleBackend) -> Allocators:
-        return Allocators(*[partial(backend.recycled, each) for each in self._memory])
 
     def _other_entries(self) -> dict[str, Tensor]:
         """Not buffers, which DataParallel would broadcast and `to` would cast."""
@@ -214,3 +207,84 @@ class PartialFC(BaseHead, private_api.PaddleStateEntries, nn.Layer):
 
     def _load_draw(self, value: Any) -> None:
         self._draw = int(value.item())
+
+
+def _apply_margin_softmax(embeddings: Tensor, weight: Centres, loss: MarginSoftmax) -> list[Tensor]:
+    """The outputs of `loss.forward`, as autograd knows them."""
+    with paddle.no_grad():
+        forward = loss.forward(weight.detach().contiguous())
+    results = _MarginSoftmaxFunction.apply(embeddings, weight, loss, lambda: forward)
+    passes = itertools.count()
+
+    def refuse_a_second_pass(_: Tensor) -> None:
+        """Paddle frees a PyLayer's context after one, and would crash in the next."""
+        if next(passes):
+            raise UnavailableError(
+                "Paddle can go back through the head only once, even with retain_graph. Add up "
+                "the losses, and call backward on their sum."
+            )
+
+    if not results.stop_gradient:
+        results.register_hook(refuse_a_second_pass)
+    return _parts(results)
+
+
+def _as_one(outputs: Sequence[Tensor]) -> Tensor:
+    """In Paddle 3.0, `paddle.grad` crashes on a PyLayer with several results."""
+    return outputs[0] if len(outputs) == 1 else concatenate([outputs[0].reshape([1]), *outputs[1:]])
+
+
+def _parts(results: Tensor) -> list[Tensor]:
+    """The reverse of `_as_one`."""
+    if results.ndim == 0:
+        return [results]
+    size = results.shape[0] // 2
+    return [results[0], results[1 : 1 + size], results[1 + size :]]
+
+
+class _MarginSoftmaxFunction(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        embeddings: Tensor,
+        weight: Centres,
+        loss: MarginSoftmax,
+        get_forward: Callable[[], tuple[SavedTensors, Sequence[Tensor]]],
+    ) -> Tensor:
+        ctx.saved, outputs = get_forward()  # Paddle would take a tuple of tensors for more inputs.
+        ctx.loss, ctx.embeddings_dtype = loss, embeddings.dtype
+        ctx.weight, ctx.version = weight, weight.inplace_version
+        ctx.needs_centre_grad = not weight.stop_gradient
+        return _as_one(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, d_results: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        weight: Centres = ctx.weight
+        weight.pending.is_awaited = False
+        if weight.inplace_version != ctx.version:
+            raise UnavailableError(
+                "The centres have changed since the forward pass, so its gradient is lost. Call "
+                "backward before the optimizer's step."
+            )
+        # `paddle.grad` stores no gradient, and must get None for those that it is not after.
+        wanted = private_api.inputs_of_paddle_grad()
+        needs_centre_grad = ctx.needs_centre_grad and (
+            wanted is None or any(each is weight for each in wanted)
+        )
+        with PADDLE.operating_on(weight):
+            d_embeddings, d_centres = ctx.loss.backward(
+                ctx.saved, _parts(d_results), needs_centre_grad=needs_centre_grad
+            )
+            if wanted is not None and all(each is weight for each in wanted):
+                d_embeddings = None
+            if d_embeddings is not None:
+                d_embeddings = d_embeddings.astype(ctx.embeddings_dtype)
+            if d_centres is None:
+                return d_embeddings, None
+            rows = PaddleGradientRows(
+                d_centres.rows, ctx.loss.tiling.sampled.index, d_centres.row_norms
+            )
+            if weight.pending.optimizers and wanted is None:
+                weight.pending.add(rows, weight)
+                return d_embeddings, None
+            return d_embeddings, rows.dense(weight.shape[0]).astype(weight.dtype)

@@ -3,10 +3,10 @@
 import paddle
 from paddle import nn
 
-from pyshard.head import margins, ops
+from pyshard.head import margins
 from pyshard.paddle import private_api
 
-OPERATORS = margins.Operators(
+_OPERATORS = margins.Operators(
     clip=paddle.clip,
     subtract=lambda x, y, factor: x - factor * y,
     floor_divide=lambda x, divisor: (x / divisor).floor(),
@@ -19,23 +19,27 @@ class Margin(margins.Margin, nn.Layer):
     The arguments are those of `pyshard.Margin`.
     """
 
-    _operators = OPERATORS
+    __module__ = "pyshard.paddle"
+    _operators = _OPERATORS
+
+    def _is_intercepted(self) -> bool:
+        """Whether a call runs more than `forward`, which the kernel would leave out."""
+        return private_api.has_paddle_hooks(self) or type(self).__call__ is not nn.Layer.__call__
 
 
 class CombinedMargin(margins.CombinedMargin, Margin):
     """cos(m1 * angle + m2) - m3."""
 
+    __module__ = "pyshard.paddle"
+
 
 class ArcFace(margins.ArcFace, CombinedMargin):
     """cos(angle + margin)."""
+
+    __module__ = "pyshard.paddle"
 
 
 class CosFace(margins.CosFace, CombinedMargin):
     """cos(angle) - margin."""
 
-
-def kernel_parameters(margin: Margin) -> ops.MarginParameters | None:
-    """As `margins.kernel_parameters`."""
-    if private_api.has_paddle_hooks(margin) or type(margin).__call__ is not nn.Layer.__call__:
-        return None
-    return margins.kernel_parameters(margin)
+    __module__ = "pyshard.paddle"

@@ -2,26 +2,178 @@
 
 import inspect
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
-from paddle import Tensor
+from paddle import Tensor, nn
 from paddle.optimizer import Optimizer
+from paddle.regularizer import L2Decay
 
 from pyshard.errors import ArgumentError, WeightsError
 from pyshard.head import updates
 from pyshard.head.updates import Unsampled
-from pyshard.paddle import clipping, ownership, private_api, tensors
-from pyshard.paddle.centres import Centres
-from pyshard.paddle.settings import Group, settings_of
-from pyshard.paddle.trained import HeadOptimizerState, ScaledRows
+from pyshard.paddle import ownership, private_api, tensors
+from pyshard.paddle.backend import PaddleBackend
+from pyshard.paddle.centres import Centres, PaddleGradientRows
 from pyshard.resharding.dtypes import dtype_name
 from pyshard.resharding.frameworks import PADDLE
 
+Group = dict[str, Any]
+Pairs = list[tuple[Tensor, Tensor]]
+
 _PREFIX = "pyshard_head"
+
+
+def _regularizer_of(optimizer: Optimizer, parameter: Tensor) -> Any:
+    """Momentum keeps a plain L2 decay elsewhere, and AdamW has none of its own."""
+    return getattr(parameter, "regularizer", None) or optimizer.regularization
+
+
+def settings_of(optimizer: Optimizer, group: Group, parameter: Tensor) -> dict[str, Any]:
+    """For another kind than Momentum, Adam or AdamW, only the learning rate."""
+
+    def setting(name: str) -> Any:
+        return private_api.paddle_setting(optimizer, group, name)
+
+    multiplier = getattr(parameter, "optimize_attr", {}).get("learning_rate", 1.0)
+    lr = float(optimizer.get_lr()) * float(multiplier)
+    regularizer = _regularizer_of(optimizer, parameter)
+    decay = 0.0
+    if isinstance(regularizer, L2Decay):
+        decay = private_api.paddle_l2_coefficient(regularizer)
+    if isinstance(optimizer, paddle.optimizer.Momentum):
+        return {
+            "lr": lr,
+            "momentum": float(setting("momentum")),
+            "dampening": 0,
+            "weight_decay": float(setting("regularization_coeff")) if not regularizer else decay,
+            "nesterov": bool(setting("use_nesterov")),
+            "maximize": False,
+        }
+    if isinstance(optimizer, paddle.optimizer.AdamW):
+        decays, ratio = setting("apply_decay_param_fun"), setting("lr_ratio")
+        decay = float(setting("weight_decay")) if not decays or decays(parameter.name) else 0.0
+        lr *= ratio(parameter) if ratio else 1
+    if isinstance(optimizer, paddle.optimizer.Adam | paddle.optimizer.AdamW):
+        return {
+            "lr": lr,
+            "betas": (float(setting("beta1")), float(setting("beta2"))),
+            "eps": float(setting("epsilon")),
+            "weight_decay": decay,
+            "amsgrad": bool(setting("amsgrad")),
+            "maximize": False,
+        }
+    return {"lr": lr}
+
+
+@dataclass
+class ScaledRows:
+    """This rank's part of a head's gradient in one step: `rows` times `factor`."""
+
+    rows: PaddleGradientRows
+    factor: Tensor
+
+
+class HeadOptimizerState:
+    def __init__(self, weight: Centres, group: Group, unsampled: Unsampled) -> None:
+        updates.require_known(unsampled)
+        self.weight, self.group, self.unsampled = weight, group, unsampled
+        # By torch's names.
+        self.state: dict[str, Tensor] = {}
+        self.step = 0
+
+    def require_supported(self, optimizer: Optimizer) -> None:
+        regularizer = _regularizer_of(optimizer, self.weight)
+        is_momentum = isinstance(optimizer, paddle.optimizer.Momentum)
+        if regularizer is not None and not (is_momentum and isinstance(regularizer, L2Decay)):
+            raise ArgumentError(
+                f"{type(optimizer).__name__} cannot apply {type(regularizer).__name__} to the "
+                "head. Put the head into a group of its own, with a number as weight_decay."
+            )
+
+    def gradient(self) -> ScaledRows | None:
+        weight = self.weight
+        if weight.stop_gradient:
+            return None
+        weight.pending.require_present(weight)
+        rows = weight.pending.for_update(weight, only_sampled=self.unsampled == "frozen")
+        return None if rows is None else ScaledRows(rows, weight.pending.factor(weight))
+
+    def complete_state(self, names: list[str]) -> list[Tensor]:
+        """Start from zero whatever is not there yet. The rest follows the centres, if they move."""
+        weight = self.weight
+        with PADDLE.operating_on(weight):
+            for name in names:
+                if name not in self.state:
+                    self.state[name] = tensors.empty(weight.shape, weight.dtype).zero_()
+                self.state[name] = tensors.to_device_of(self.state[name], weight).astype(
+                    weight.dtype
+                )
+        return [self.state[name] for name in names]
+
+    def update(self, optimizer: Optimizer, gradient: ScaledRows) -> None:
+        weight, factor = self.weight, gradient.factor
+        settings: dict[str, Any] = settings_of(optimizer, self.group, weight)
+        # Paddle's own kernel for the host ignores this setting.
+        if "betas" not in settings and not weight.place.is_cpu_place():
+            factor = factor * private_api.paddle_setting(optimizer, self.group, "rescale_grad")
+        with PADDLE.operating_on(weight):
+            backend = PaddleBackend(weight)
+            updates.update(
+                backend,
+                settings,
+                weight.pyshard,
+                weight=weight.detach(),
+                state=self.complete_state(updates.state_names(settings)),
+                step=backend.from_host(np.array([self.step], np.float32)),
+                gradient=gradient.rows.stored,
+                index=gradient.rows.classes,
+                factor=factor,
+                unsampled=self.unsampled,
+            )
+        if updates.counts_steps(settings, weight):
+            self.step += 1
+        PADDLE.mark_written(weight)
+
+
+class _HeadToClip(NamedTuple):
+    weight: Centres
+    gradient: ScaledRows
+    # Over all ranks.
+    norm: float
+
+
+def _require_known_clip(clip: Any) -> None:
+    if not isinstance(
+        clip, nn.ClipGradByGlobalNorm | nn.ClipGradByNorm | nn.ClipGradByValue | None
+    ):
+        raise ArgumentError(
+            f"{type(clip).__name__} cannot be applied to a head's shards. Use "
+            "paddle.nn.ClipGradByGlobalNorm, ClipGradByNorm or ClipGradByValue."
+        )
+
+
+def _clip_with_heads(clip: Any, heads: Sequence[_HeadToClip], pairs: Pairs) -> Pairs:
+    """`clip(pairs)`, as it would be with the heads among them. It changes their shares."""
+    heads = [head for head in heads if head.weight.need_clip]
+    if isinstance(clip, nn.ClipGradByValue):
+        for weight, gradient, _ in heads:
+            if not gradient.rows.is_empty:
+                ((_, values),) = clip([(weight, gradient.rows.times(gradient.factor).values)])
+                gradient.rows = PaddleGradientRows(values, gradient.rows.classes)
+                gradient.factor = paddle.ones_like(gradient.factor)
+        return list(clip(pairs))
+    # A gradient of one element has the norm of the whole head's, and shrinks as that should.
+    norms = [(h.weight.pending.proxy, paddle.full_like(h.gradient.factor, h.norm)) for h in heads]
+    clipped = list(clip([*pairs, *norms]))
+    for head, (_, norm) in zip(heads, clipped[len(pairs) :], strict=True):
+        if head.norm:
+            head.gradient.factor = head.gradient.factor * (norm / head.norm)
+    return clipped[: len(pairs)]
 
 
 def _with_proxies(parameters: Any, found: list[Centres]) -> Any:
@@ -80,7 +232,7 @@ class ShardedOptimizer(Optimizer):
         weight.regularizer = proxy.regularizer  # Paddle sets a group's on its parameters.
         head = HeadOptimizerState(weight, group, group.get("unsampled", unsampled))
         head.require_supported(self)
-        clipping.require_known(group["grad_clip"])
+        _require_known_clip(group["grad_clip"])
         rescale = private_api.paddle_setting(self, group, "rescale_grad")
         if rescale not in (None, 1) and weight.place.is_cpu_place():
             raise ArgumentError("On the host Paddle ignores rescale_grad. Scale the loss instead.")
@@ -121,15 +273,15 @@ class ShardedOptimizer(Optimizer):
         flag = _zero_unless_not_finite(each for group in groups for each in group["params"])
         if private_api.paddle_overflow(self):
             flag = flag + math.nan
-        stats = [flag.astype("float64")]
+        totals = [flag.astype("float64")]
         for head, gradient in zip(self._heads, gradients, strict=True):
             with PADDLE.operating_on(head.weight):
                 own = tensors.to_device_of(flag, head.weight).astype("float64").reshape([1])
                 if gradient is not None:
                     square = gradient.rows.squared_norm().astype("float64")
                     own = own + square * gradient.factor.astype("float64") ** 2
-                stats.append(head.weight.pyshard.comm.all_gather(own).sum())
-        squares = [total.item() for total in stats]
+                totals.append(head.weight.pyshard.comm.all_gather(own).sum())
+        squares = [total.item() for total in totals]
         return list(map(math.sqrt, squares[1:])) if all(map(math.isfinite, squares)) else None
 
     def _clip_of(self, group: Group, gradients: list[ScaledRows | None], norms: list[float]) -> Any:
@@ -137,12 +289,12 @@ class ShardedOptimizer(Optimizer):
         heads = []
         for head, gradient, norm in zip(self._heads, gradients, norms, strict=True):
             if gradient is not None and id(head.weight.pending.proxy) in members:
-                heads.append(clipping.Clipped(head.weight, gradient, norm))
+                heads.append(_HeadToClip(head.weight, gradient, norm))
         clip = group["grad_clip"]
         if clip is None or not heads:
             return clip
-        clipping.require_known(clip)
-        return partial(clipping.clip_with_heads, clip, heads)
+        _require_known_clip(clip)
+        return partial(_clip_with_heads, clip, heads)
 
     def minimize(
         self,
@@ -206,12 +358,16 @@ class Momentum(ShardedOptimizer, paddle.optimizer.Momentum):
     "frozen" they and their velocity are left alone, which is faster.
     """
 
+    __module__ = "pyshard.paddle"
+
 
 class AdamW(ShardedOptimizer, paddle.optimizer.AdamW):
     """`paddle.optimizer.AdamW`, for heads with or without other parameters.
 
     `unsampled` is as in Momentum.
     """
+
+    __module__ = "pyshard.paddle"
 
 
 def head_states(optimizer: Optimizer) -> list[HeadOptimizerState]:

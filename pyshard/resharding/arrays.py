@@ -1,17 +1,22 @@
 """Sliced concatenation and resharding of arrays in memory."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 from pyshard.errors import ArgumentError, ArgumentTypeError, OutOfRangeError, integer
-from pyshard.partition import Partition, Run, plan
+from pyshard.partition import Partition, Run, plan, require_no_empty_rank
 from pyshard.resharding import operands
 from pyshard.resharding.frameworks import CPU, JAX, TORCH
 from pyshard.resharding.frameworks.jax_arrays import JaxPlan
 from pyshard.resharding.mover import move
 from pyshard.resharding.operands import Operands, OutputSpec
 
+Weights = TypeVar("Weights", bound=Mapping[str, Any])
+
+_PADDLE_VARIABLE = re.compile(r"((?:[^.]*@)?)([0-9]{5})((?:\..*)?)", re.DOTALL)
 _ONLY_TORCH_CROSSES = "Move them to one device: only torch tensors are carried between devices."
 
 
@@ -83,7 +88,7 @@ def reshard(
     """
     arrays = _listed(shards, "shards")
     labels = [f"shard {i}" for i in range(len(arrays))]
-    return reshard_operands(
+    return _reshard_operands(
         operands.inputs(arrays, labels, class_axis, "class_axis"),
         to,
         out_class_axis,
@@ -93,7 +98,7 @@ def reshard(
     )
 
 
-def reshard_operands(
+def _reshard_operands(
     sources: Operands,
     to: Partition | int,
     out_class_axis: int | None = None,
@@ -199,3 +204,43 @@ def _fill(sources: Operands, targets: Operands, runs: Sequence[Run]) -> list[Any
     for array in targets.arrays:
         sources.framework.mark_written(array)
     return targets.arrays
+
+
+def rearrange_weight(
+    weight_dict: Weights, init_num_rank: int, new_num_rank: int
+) -> Weights | dict[str, Any]:
+    """Re-split variables named like `dist@fc@rank@00003.w_0` by Paddle's ceil rule.
+
+    Values are `[D, n]` or `[n]` arrays of any sizes, in any order, of one variable or several.
+    With equal rank counts or no entries, the result is `weight_dict` itself.
+    """
+    if not isinstance(weight_dict, Mapping):
+        raise ArgumentTypeError(f"weight_dict must be a dict, got {type(weight_dict).__name__}.")
+    old = integer(init_num_rank, "init_num_rank", 1)
+    new = integer(new_num_rank, "new_num_rank", 1)
+    if old == new or not weight_dict:
+        return weight_dict
+
+    variables: defaultdict[tuple[str, str], set[int]] = defaultdict(set)
+    for name in weight_dict:
+        match = _PADDLE_VARIABLE.fullmatch(name) if isinstance(name, str) else None
+        if not match:
+            raise ArgumentError(f"{name!r} has no five-digit rank, as dist@fc@rank@00003.w_0 has.")
+        if int(match[2]) >= old:
+            raise ArgumentError(f"{name!r} is beyond the {old} ranks of init_num_rank.")
+        variables[match[1], match[3]].add(int(match[2]))
+
+    jobs = []
+    for (prefix, suffix), ranks in sorted(variables.items()):
+        if len(ranks) != old:
+            missing = next(rank for rank in range(old) if rank not in ranks)
+            raise ArgumentError(f"{prefix}{missing:05d}{suffix} is missing from weight_dict.")
+        names = [f"{prefix}{rank:05d}{suffix}" for rank in range(old)]
+        sources = operands.inputs([weight_dict[name] for name in names], names, -1, "axis")
+        target = Partition.ceil(sum(sources.sizes), new)
+        jobs.append((prefix, suffix, sources, require_no_empty_rank(target, "arcface_paddle")))
+    return {
+        f"{prefix}{rank:05d}{suffix}": shard
+        for prefix, suffix, sources, target in jobs
+        for rank, shard in enumerate(_reshard_operands(sources, target))
+    }

@@ -1,5 +1,6 @@
 """torch as the head's backend: its memory, its BLAS, and our kernels or their plain twins."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,16 +11,12 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from pyshard import _C, devices
-from pyshard.head.backend import Transposed
+from pyshard.head.backend import MIN_POOLED_BYTES, BufferPool, Transposed
 from pyshard.resharding.frameworks import HOST, TORCH
 from pyshard.training import reference
 from pyshard.training.faults import refuse_capture
 
 _HUGE_PAGES_FROM = 4 << 20
-
-
-def arithmetic_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
 
 
 def empty(shape: Sequence[int], dtype: Any, device: Any) -> Tensor:
@@ -60,6 +57,8 @@ def _host_queue() -> _C.Queue:
 class TorchBackend:
     """A `pyshard.head.backend.Backend`. Autograd gives a backward pass its forward's stream."""
 
+    tensor_type = Tensor
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.is_host = device.type == "cpu"
@@ -74,11 +73,31 @@ class TorchBackend:
     def zeros(self, shape: Sequence[int], dtype: str) -> Tensor:
         return self.empty(shape, dtype).zero_()
 
+    def pooled(self, pool: BufferPool, shape: Sequence[int], dtype: str) -> Tensor:
+        size = math.prod(shape) * getattr(torch, dtype).itemsize if self.is_host else 0
+        if size < MIN_POOLED_BYTES:
+            return self.empty(shape, dtype)
+        return torch.from_numpy(pool.take(size)).view(getattr(torch, dtype)).view(*shape)
+
     def matmul(
         self, left: Tensor, right: Tensor, out: Tensor, transposed: Transposed = None
     ) -> None:
         left = left.T if transposed == "left" else left
         torch.mm(left, right.T if transposed == "right" else right, out=out)
+
+    def device_of(self, tensor: Tensor) -> torch.device:
+        return tensor.device
+
+    def is_readable(self, tensor: Tensor) -> bool:
+        return not self.is_async or tensor.is_cpu
+
+    def requires_grad(self, tensor: Tensor) -> bool:
+        return tensor.requires_grad
+
+    def as_inputs(self, embeddings: Tensor, labels: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
+        labels = self.cast(labels, "int64")
+        embeddings = embeddings.detach().resolve_neg().to(getattr(torch, dtype))
+        return embeddings.contiguous(), labels.flatten().contiguous()
 
     def cast(self, array: Tensor, dtype: str) -> Tensor:
         return to_device(array, self.device, getattr(torch, dtype))

@@ -71,9 +71,6 @@ class Message(NamedTuple):
 
 @dataclass(frozen=True)
 class TorchCommunicator(Communicator):
-    rank: int
-    world_size: int
-    group: Any = None
     # Where this rank works. Without it, a tensor's own device counts.
     device: torch.device | None = field(default=None, compare=False)
 
@@ -91,9 +88,6 @@ class TorchCommunicator(Communicator):
                 "Lightning, build this in the module's setup or train_dataloader."
             )
         return TorchCommunicator(0, 1)
-
-    def __deepcopy__(self, memo: Any) -> "TorchCommunicator":
-        return self
 
     def on_device(self, device: torch.device) -> "TorchCommunicator":
         """The same ranks, whose calls go through `device` whichever GPU is the current one."""

@@ -8,7 +8,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from pyshard.errors import UnavailableError
 from pyshard.head import ops
-from pyshard.head.faults import wrong_label
+from pyshard.head.backend import wrong_label
 from pyshard.head.shard import Shard
 
 
@@ -29,7 +29,7 @@ def device_and_pinned_zeros(size: int, device: torch.device) -> tuple[Tensor, Te
 
 
 class TorchFaultFlag:
-    """A `pyshard.head.faults.TorchFaultFlag`."""
+    """A `pyshard.head.backend.TorchFaultFlag`."""
 
     def __init__(self, device: torch.device) -> None:
         self.flag, self._mirror = device_and_pinned_zeros(1, device)

@@ -5,13 +5,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.utils.weak import WeakIdKeyDictionary
 
+from pyshard import private_api
 from pyshard.errors import ArgumentError, ArgumentTypeError
 from pyshard.head import sampling
 from pyshard.head.base import CENTRE_DTYPES, BaseHead, class_buffers, own_shard
-from pyshard.head.batch import LocalBatch
-from pyshard.head.forward import Allocators, Tiling, accumulate_dtype_of
+from pyshard.head.batch import LocalBatch, gather_batch
+from pyshard.head.forward import SavedTensors
 from pyshard.head.loss import MarginSoftmax
+from pyshard.head.margins import kernel_parameters
+from pyshard.head.ops import accumulate_dtype_of
 from pyshard.head.shard import Shard, require_same_classes, shard_of
 from pyshard.head.topk import TopK
 from pyshard.partition import Partition
@@ -19,11 +24,11 @@ from pyshard.private_api import nncf_tracing
 from pyshard.resharding.dtypes import dtype_name
 from pyshard.training import recompute
 from pyshard.training.backend import TorchBackend, empty, written_natively
-from pyshard.training.batch import Gatherer
 from pyshard.training.communicator import TorchCommunicator
 from pyshard.training.faults import faults_of, faults_on, refuse_capture
 from pyshard.training.guards import ownership
 from pyshard.training.guards.ddp import require_excluded, require_excluded_in_time
+from pyshard.training.guards.ownership import refuse_dcp
 from pyshard.training.guards.placement import (
     initial_communicator,
     refuse_other_saver,
@@ -32,10 +37,8 @@ from pyshard.training.guards.placement import (
     require_unsharded,
 )
 from pyshard.training.guards.stock_optimizers import guard_stock_optimizers
-from pyshard.training.margins import ArcFace, Margin, kernel_parameters
-from pyshard.training.recycler import BufferPool
-from pyshard.training.shard import keep_gradient_sharded, mark
-from pyshard.training.softmax import CosineSoftmax
+from pyshard.training.margins.base import ArcFace, Margin
+from pyshard.training.row_gradient import GradientRows, RowGradient
 
 _DTYPES = [getattr(torch, name) for name in CENTRE_DTYPES]
 
@@ -48,8 +51,52 @@ def _require_supported(dtype: Any) -> None:
         )
 
 
-def _recyclers() -> list[BufferPool]:
-    return [BufferPool() for _ in Allocators._fields]
+class _MarginSoftmaxFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, own_embeddings: Tensor, weight: Tensor, loss: MarginSoftmax
+    ) -> tuple[Tensor, ...]:
+        saved, outputs = loss.forward(weight)
+        ctx.save_for_backward(*saved)
+        ctx.loss = loss
+        return outputs
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        loss, saved = ctx.loss, SavedTensors(*ctx.saved_tensors)
+        d_embeddings, d_centres = loss.backward(
+            saved, d_outputs, needs_centre_grad=ctx.needs_input_grad[1]
+        )
+        if d_centres is None:
+            return d_embeddings, None, None
+        rows = GradientRows(
+            d_centres.rows, loss.tiling.sampled.index, loss.batch.comm, d_centres.row_norms
+        )
+        return d_embeddings, RowGradient(rows, saved.weight), None
+
+
+_watched: Any = WeakIdKeyDictionary()
+
+
+def _mark_parameter(parameter: Tensor, shard: Shard[TorchCommunicator]) -> None:
+    shard.mark(parameter)
+    if shard.comm.world_size > 1:
+        vars(parameter)[private_api.DCP_SAVE_HOOK] = refuse_dcp
+    # `torch.load` would refuse them. A head marks its parameter again when it is unpickled.
+    private_api.keep_out_of_pickles(parameter, ["pyshard", private_api.DCP_SAVE_HOOK])
+
+
+def _keep_gradient_sharded(weight: Tensor) -> None:
+    """Another term of the loss would make it a plain tensor, which knows of no other ranks."""
+    if weight.requires_grad and weight.is_leaf and weight not in _watched:
+        _watched[weight] = weight.register_post_accumulate_grad_hook(_as_row_gradient)
+
+
+def _as_row_gradient(weight: Tensor) -> None:
+    gradient, shard = weight.grad, shard_of(weight)
+    if shard and type(gradient) is Tensor and not (gradient.is_sparse or gradient.requires_grad):
+        weight.grad = RowGradient(GradientRows(gradient, None, shard.comm), weight)
 
 
 class PartialFC(BaseHead, nn.Module):
@@ -71,7 +118,10 @@ class PartialFC(BaseHead, nn.Module):
         ignore_index: Samples with this label do not count.
     """
 
+    __module__ = "pyshard"
     _package = "pyshard"
+    _tensor_type = Tensor
+    _communicator_type = TorchCommunicator
     _margin_type = Margin
 
     weight: nn.Parameter
@@ -109,8 +159,6 @@ class PartialFC(BaseHead, nn.Module):
         )
         dtype = dtype or torch.get_default_dtype()
         _require_supported(dtype)
-        self._gather = Gatherer()
-        self._memory = _recyclers()
         # Not a buffer, which DDP would broadcast and a subclass might leave out of its state.
         self._draw = torch.zeros((), dtype=torch.int64, device="cpu")
         self.weight = nn.Parameter(empty((len(self._shard.classes), embedding_size), dtype, device))
@@ -139,7 +187,7 @@ class PartialFC(BaseHead, nn.Module):
 
     def _mark(self) -> None:
         """Copying a module, or loading into it, can give it a new Parameter."""
-        mark(self.weight, self._shard)
+        _mark_parameter(self.weight, self._shard)
         guard_stock_optimizers()
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -208,7 +256,7 @@ class PartialFC(BaseHead, nn.Module):
         require_excluded(weight)
         if shard.comm.world_size > 1:
             require_unsharded(weight)
-            keep_gradient_sharded(weight)
+            _keep_gradient_sharded(weight)
         if shard_of(weight) is not shard:
             self._mark()
         compute_dtype, device = accumulate_dtype_of(weight), weight.device.type
@@ -228,7 +276,7 @@ class PartialFC(BaseHead, nn.Module):
             repeated = recompute.begin_forward(self, margin, draws, is_sampled=self._is_sampled)
         if repeated:
             draws, buffers = repeated.draws, recompute.copies(repeated.margin_buffers)
-        batch = self._gather(
+        batch = gather_batch(
             local,
             weight,
             self._shard_on(device),
@@ -242,22 +290,16 @@ class PartialFC(BaseHead, nn.Module):
         if batch.needs_gradient and not embeddings.requires_grad:
             embeddings = embeddings.detach().requires_grad_()  # The others wait for our share.
 
-        has_backward = torch.is_grad_enabled()
-        step = self._step(
-            backend,
-            compute_dtype,
-            needs_embedding_grad=has_backward and batch.needs_gradient,
-            needs_centre_grad=has_backward and weight.requires_grad,
-            predicts=batch.wants_details,
-        )
         loss = MarginSoftmax(
-            Tiling(step, weight, self._sample(batch, draws, backend), batch.labels.shape[0]),
+            self._tiling(
+                batch, backend, compute_dtype, draws, is_grad_enabled=torch.is_grad_enabled()
+            ),
             batch,
             kernel_parameters(margin, buffers),
             draws=None if repeated else draws,
             faults=faults if backend.is_async else None,
         )
-        outputs = CosineSoftmax.apply(embeddings, weight, loss)  # type: ignore[no-untyped-call]
+        outputs = _MarginSoftmaxFunction.apply(embeddings, weight, loss)  # type: ignore[no-untyped-call]
 
         def apply_margin(cosines: Tensor, norms: Tensor) -> Any:
             with torch.autocast(device.type, enabled=False):
@@ -266,11 +308,6 @@ class PartialFC(BaseHead, nn.Module):
                 return torch.func.functional_call(margin, buffers, (cosines, norms))
 
         return loss.finish(outputs, apply_margin, details=local.details)
-
-    def _allocators(self, backend: TorchBackend) -> Allocators:
-        if not backend.is_host:
-            return Allocators(backend.empty, backend.empty, backend.empty)
-        return Allocators(*[each.empty for each in self._memory])
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -295,8 +332,7 @@ class PartialFC(BaseHead, nn.Module):
             self._unverified = True
 
     def __setstate__(self, state: Any) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._memory = _recyclers()
+        super().__setstate__(state)
         self._mark()
 
 
@@ -325,4 +361,4 @@ def split(head: PartialFC, comm: TorchCommunicator) -> None:
         weight.grad = None
         for tensor in (weight, *map(head.get_buffer, class_buffers(head))):
             tensor.data = tensor.data[classes.start : classes.stop].clone()
-    mark(head.weight, shard)
+    _mark_parameter(head.weight, shard)

@@ -12,17 +12,16 @@ from torch.optim import Optimizer
 from pyshard import private_api
 from pyshard.errors import ArgumentError, UnavailableError, WeightsError, number
 from pyshard.head import updates
-from pyshard.head.shard import ClassRange, Shard
+from pyshard.head.ops import accumulate_dtype_of
+from pyshard.head.shard import ClassRange, Shard, shard_of
 from pyshard.head.updates import Unsampled, require_known, state_names
 from pyshard.training import dtensors
-from pyshard.training.backend import TorchBackend, arithmetic_dtype, empty_like, written_natively
+from pyshard.training.backend import TorchBackend, empty_like, written_natively
 from pyshard.training.communicator import TorchCommunicator
 from pyshard.training.faults import faults_of, refuse_capture
 from pyshard.training.guards.ownership import CLASS_RANGE_KEY, as_shard
 from pyshard.training.guards.placement import refuse_other_saver
-from pyshard.training.row_gradient import RowGradient, stored
-from pyshard.training.rows import GradientRows
-from pyshard.training.shard import shard_of
+from pyshard.training.row_gradient import GradientRows, RowGradient, stored
 from pyshard.training.skip_flag import SkipFlag, make_fusable, stacked
 
 Group = dict[str, Any]
@@ -262,10 +261,8 @@ class ShardedOptimizer(private_api.TakesFoundInf, Optimizer):
         if weight.device != backend.device:
             backend = TorchBackend(weight.device)
         is_first_step = self._lacks_state(weight, group)
-        state, accumulate_dtype = (
-            self._state_for_update(weight, group),
-            arithmetic_dtype(weight.dtype),
-        )
+        state = self._state_for_update(weight, group)
+        accumulate_dtype = getattr(torch, accumulate_dtype_of(weight))
 
         gradient, factor = rows.unscaled()
         index = rows.index
@@ -360,6 +357,7 @@ class SGD(ShardedOptimizer, torch.optim.SGD):
     in effect multiplies weight decay by the sample rate.
     """
 
+    __module__ = "pyshard.optim"
     _stock = torch.optim.SGD
 
     def __init__(
@@ -372,6 +370,7 @@ class SGD(ShardedOptimizer, torch.optim.SGD):
 class AdamW(ShardedOptimizer, torch.optim.AdamW):
     """`torch.optim.AdamW`, for heads with or without other parameters. `unsampled` is as in SGD."""
 
+    __module__ = "pyshard.optim"
     _stock = torch.optim.AdamW
 
     def __init__(

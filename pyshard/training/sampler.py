@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import Sampler
 
-from pyshard import private_api
+from pyshard import old_pickles, private_api
 from pyshard.errors import ArgumentError, integer
 from pyshard.head.keys import key
 from pyshard.partition import Partition
@@ -31,6 +31,8 @@ class ElasticBatchSampler(Sampler[list[int]]):
         prefetches_across_epochs: Whether your prefetcher still gives the batches that it holds
             when the next epoch begins. It is needed only if `advance` has not counted them by then.
     """
+
+    __module__ = "pyshard"
 
     def __init__(
         self,
@@ -129,16 +131,20 @@ class ElasticBatchSampler(Sampler[list[int]]):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no DataLoader, and starts at the first batch that this one's has not given."""
-        return vars(self) | {"_loader": None, "_start": self._handed_over, "_yielded": 0}
+        # Plain tuples, so that a pickle names none of our private classes.
+        return vars(self) | {
+            "_comm": self._comm.to_pickle(),
+            "_start": tuple(self._handed_over),
+            "_advanced": tuple(self._advanced),
+            "_yielded": 0,
+            "_loader": None,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_epoch" in state:  # As 0.1.0 pickled it.
-            count = state["_advanced"] if state["_is_told"] else state["_yielded"]
-            offset = state["_start"] + count * state["global_batch_size"]
-            position = _Position(state["_epoch"], offset)
-            state = state | {"_start": position, "_advanced": position, "_yielded": 0}
-            state["_carries_over"] = None
+        state = old_pickles.upgrade_sampler(state)
         vars(self).update(state)
+        self._comm = TorchCommunicator.from_pickle(state["_comm"])
+        self._start, self._advanced = _Position(*state["_start"]), _Position(*state["_advanced"])
 
     def __iter__(self) -> Iterator[list[int]]:
         require_same_processes(self._comm, "sampler")

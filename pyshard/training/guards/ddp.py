@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 from pyshard import private_api
 from pyshard.errors import ArgumentError
 from pyshard.head.base import BaseHead, class_buffers
-from pyshard.training.shard import shard_of
+from pyshard.head.shard import shard_of
 
 Root = TypeVar("Root", bound=nn.Module)
 

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from pyshard.errors import ArgumentError
+from pyshard.head.shard import shard_of
 from pyshard.head.updates import warn_of_skipped_step
 from pyshard.training.faults import refuse_capture
 from pyshard.training.optimizers import (
@@ -24,7 +25,6 @@ from pyshard.training.optimizers import (
     require_own_state,
 )
 from pyshard.training.row_gradient import RowGradient, stored
-from pyshard.training.shard import shard_of
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from pyshard.head import ops
-from pyshard.training.reference import backward, forward, loss, sampling, update
+from pyshard.training.reference import backward, forward, sampling, update
 
 IMPLEMENTATIONS: dict[type, Callable[[Any], None]] = {
     ops.InitCentres: sampling.init_centres,
@@ -23,7 +23,7 @@ IMPLEMENTATIONS: dict[type, Callable[[Any], None]] = {
     ops.Exponentiate: forward.exponentiate,
     ops.UpdateTopK: forward.update_topk,
     ops.CombineRanks: forward.combine_ranks,
-    ops.CrossEntropy: loss.cross_entropy,
+    ops.CrossEntropy: forward.cross_entropy,
     ops.TileBackward: backward.tile_backward,
     ops.CentresBackward: backward.centres_backward,
     ops.AddPositiveGradient: backward.add_positive_gradient,

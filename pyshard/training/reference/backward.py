@@ -4,13 +4,25 @@ import torch
 from torch import Tensor
 
 from pyshard.head import ops
-from pyshard.training.reference import vectors
+from pyshard.training.reference.forward import (
+    dot,
+    inverse_of_norm,
+    normalized_centres,
+    row_norms_of,
+    tile_factors,
+)
+
+
+def _normalize_backward(gradient: Tensor, normalized: Tensor, factors: Tensor) -> Tensor:
+    """From the gradient of unit vectors to the vectors', if `factors` are 1 / their norms."""
+    radial = dot(gradient, normalized)[:, None]
+    return torch.addcmul(gradient, normalized, radial, value=-1).mul_(factors[:, None])
 
 
 def _add_tile(op: ops.TileBackward | ops.EmbeddingsBackward, tile: int) -> None:
     assert op.product is not None
     assert op.d_normalized is not None
-    share = vectors.tile_factors(op.results, op.row_max[tile])[:, None] * op.product
+    share = tile_factors(op.results, op.row_max[tile])[:, None] * op.product
     op.d_normalized.copy_(share if tile == 0 else op.d_normalized + share)
 
 
@@ -18,7 +30,7 @@ def tile_backward(op: ops.TileBackward) -> None:
     if op.product is not None:
         _add_tile(op, op.tile - 1)
     if op.scaled_embeddings is not None:
-        factors = vectors.tile_factors(op.results, op.row_max[op.tile]) / op.max_factor
+        factors = tile_factors(op.results, op.row_max[op.tile]) / op.max_factor
         op.scaled_embeddings.copy_(factors[:, None] * op.normalized)
 
 
@@ -29,12 +41,12 @@ def centres_backward(op: ops.CentresBackward) -> None:
     d_normalized = of_product * op.product[: op.count].to(inverses.dtype)
     if op.smoothing_grad is not None:
         d_normalized += op.smoothing_grad
-    rows = vectors.tangent(d_normalized, normalized, inverses)
-    op.row_norms[tile] = vectors.norms(rows)
+    rows = _normalize_backward(d_normalized, normalized, inverses)
+    op.row_norms[tile] = row_norms_of(rows)
     if op.factored is None:
         op.centres[: op.count] = rows
         return
-    factors = [inverses * of_product, -inverses * vectors.dot(d_normalized, normalized)]
+    factors = [inverses * of_product, -inverses * dot(d_normalized, normalized)]
     op.factored.factors[tile] = torch.stack(factors, 1)
     op.factored.label_positions[tile] = -1
 
@@ -65,8 +77,8 @@ def _d_positive_cosines(op: ops.AddPositiveGradient | ops.EmbeddingsBackward) ->
 
 
 def add_positive_gradient(op: ops.AddPositiveGradient) -> None:
-    centres, inverses = vectors.normalized_centres(op.weight, op.index, op.slots)
-    positive_grads = vectors.tangent(op.normalized, centres, inverses * _d_positive_cosines(op))
+    centres, inverses = normalized_centres(op.weight, op.index, op.slots)
+    positive_grads = _normalize_backward(op.normalized, centres, inverses * _d_positive_cosines(op))
     samples = (op.slots >= 0).nonzero()[:, 0]
     slots, places = op.slots[samples].unique(return_inverse=True)
     if op.factored is None:
@@ -79,7 +91,7 @@ def add_positive_gradient(op: ops.AddPositiveGradient) -> None:
         )
         op.factored.label_rows[firsts] = rows
         op.factored.label_positions[slots] = firsts
-    op.row_norms[slots] = vectors.norms(rows)
+    op.row_norms[slots] = row_norms_of(rows)
 
 
 def embeddings_backward(op: ops.EmbeddingsBackward) -> None:
@@ -89,9 +101,9 @@ def embeddings_backward(op: ops.EmbeddingsBackward) -> None:
         _add_tile(op, len(op.row_max) - 1)
     if op.centre_sum is not None:
         op.d_normalized += op.results[ops.SUM_GRAD, :, None] * op.centre_sum
-    centres, _ = vectors.normalized_centres(op.weight, op.index, op.slots)
+    centres, _ = normalized_centres(op.weight, op.index, op.slots)
     d_normalized = op.d_loss * op.d_normalized + _d_positive_cosines(op)[:, None] * centres
-    factors = op.factor * vectors.inverse(op.results[ops.NORM])
-    op.d_normalized.copy_(vectors.tangent(d_normalized, op.normalized, factors))
+    factors = op.factor * inverse_of_norm(op.results[ops.NORM])
+    op.d_normalized.copy_(_normalize_backward(d_normalized, op.normalized, factors))
     if op.d_norms is not None:
         op.d_normalized += op.d_norms[:, None] * op.normalized

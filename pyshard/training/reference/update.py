@@ -8,7 +8,7 @@ from torch import Tensor
 from pyshard._C import Rule
 from pyshard.head import keys, ops
 from pyshard.training.reference.backward import factored_rows
-from pyshard.training.reference.hashes import hash32, hash64, pieces, signed
+from pyshard.training.reference.sampling import hash32, hash64, pieces, signed
 
 # What `PrepareUpdate` has worked out, by the names in `ops.COEFFICIENTS`.
 Coefficients = SimpleNamespace
