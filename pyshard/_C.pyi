@@ -1,4 +1,4 @@
-"""The native engine. Private: the Python layer validates arguments before they get here."""
+"""The native extension. It is private: the Python layer validates arguments before calling it."""
 
 from collections.abc import Callable, Sequence
 from enum import Enum
@@ -90,13 +90,13 @@ def uses_nvrtc() -> bool:
     """Whether each kernel is compiled when it is first launched."""
 
 def load_nvrtc(path: str, /) -> int:
-    """Give such a build its compiler, before any kernel is needed. Returns NVRTC's version."""
+    """Give an NVRTC build its compiler, before any kernel is needed. Returns NVRTC's version."""
 
 def load_all_kernels(device: int, /) -> list[tuple[str, int]]:
-    """Compile and load every kernel of such a build. Returns their names and argument sizes."""
+    """Compile and load every kernel with NVRTC. Returns their names and argument sizes."""
 
 def cuda_devices() -> list[str]:
-    """Their names. Raises RuntimeError, with CUDA's error, if no driver fits the build."""
+    """Return the GPUs' names. Raises RuntimeError with CUDA's error if no driver fits the build."""
 
 def probe(device: int, /) -> None:
     """Raises RuntimeError, with CUDA's error, if the kernels cannot run on the device."""

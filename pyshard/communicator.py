@@ -1,4 +1,4 @@
-"""Work that fails on all ranks or on none, in any framework's process group."""
+"""Collective calls over any framework's process group, and work that fails on all ranks or none."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Communicator(ABC):
-    """The ranks that share a head. Every method that communicates is a collective call."""
+    """This process's rank in a group. Every method that communicates is a collective call."""
 
     rank: int
     world_size: int
@@ -39,25 +39,25 @@ class Communicator(ABC):
 
     @abstractmethod
     def all_gather(self, array: Array, /) -> Array:
-        """Every rank's array, along a new first axis."""
+        """Stack every rank's array along a new first axis."""
 
     def all_gather_coalesced(self, arrays: Sequence[Array], /) -> list[Array]:
-        """`all_gather` for several contiguous arrays of 32 or 64 bits, none of them empty."""
+        """`all_gather` several contiguous, non-empty arrays of 32-bit or 64-bit elements."""
         return [self.all_gather(array) for array in arrays]
 
     @abstractmethod
     def all_gather_integers(self, values: Sequence[int], /) -> list[list[int]]:
-        """Every rank's, which are equally many. If the framework can, no device takes part."""
+        """Return every rank's equally long list, without using a GPU if the framework can."""
 
     @abstractmethod
     def all_gather_objects(self, value: Result, /) -> list[Result]: ...
 
     @abstractmethod
     def reduce_scatter(self, array: Array, rows: Partition, /) -> Array:
-        """This rank's rows of the sum of all ranks' arrays. It may overwrite `array`."""
+        """Sum the ranks' arrays, and return this rank's rows. `array` may be overwritten."""
 
     def run_on_all_ranks(self, work: Callable[[], Result]) -> list[Result]:
-        """Every rank's result. If the work fails anywhere, the same error is raised everywhere."""
+        """Return every rank's result of `work`. If it fails anywhere, all ranks raise the error."""
         if self.is_alone:
             return [work()]
         cause: Exception | None = None
@@ -76,13 +76,13 @@ class Communicator(ABC):
         return [result for result, _ in outcomes]
 
     def run_locally(self, work: Callable[[], Result]) -> Result:
-        """Like `run_on_all_ranks`, but the result is this rank's alone, and is not sent."""
+        """Like `run_on_all_ranks`, but return only this rank's result, which is not sent."""
         results: list[Result] = []
         self.run_on_all_ranks(lambda: results.append(work()))
         return results[0]
 
     def run_on_rank0(self, work: Callable[[], Result]) -> Result:
-        """Like `run_on_all_ranks`, but rank 0 alone does the work, and all get its result."""
+        """Like `run_on_all_ranks`, but only rank 0 does the work, and all get its result."""
         results: list[Any] = self.run_on_all_ranks(lambda: work() if self.rank == 0 else None)
         first: Result = results[0]
         return first

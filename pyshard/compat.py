@@ -1,4 +1,4 @@
-"""insightface's class names and signatures. In `train_v2.py`, change the two imports to these."""
+"""Drop-in replacements for insightface's classes. In `train_v2.py`, change the two imports."""
 
 from typing import Any
 
@@ -15,7 +15,15 @@ __all__ = ["CombinedMarginLoss", "PartialFC_V2"]
 
 
 class CombinedMarginLoss(CombinedMargin):
-    """With insightface's straight-through gradient."""
+    """insightface's margin, cos(m1 * angle + m2) - m3, with its straight-through gradient.
+
+    Args:
+        s: Multiplies every cosine to give a logit.
+        m1: Multiplies the angle. As in insightface, it is ignored if `m3` is set.
+        m2: Is added to the angle, in radians. It too is ignored if `m3` is set.
+        m3: Is subtracted from the cosine.
+        interclass_filtering_threshold: As `filter_threshold` in `pyshard.Margin`.
+    """
 
     def __init__(
         self, s: float, m1: float, m2: float, m3: float, interclass_filtering_threshold: float = 0
@@ -32,7 +40,7 @@ class CombinedMarginLoss(CombinedMargin):
 
 
 def _as_integers(labels: Tensor, num_classes: int) -> Tensor:
-    """Floats that may not be the true labels stay floats, which the head refuses on every rank."""
+    """Cast labels to int64, but leave floats that may be rounded for the head to refuse."""
     integers = labels.long()
     if not labels.is_floating_point():
         return integers
@@ -41,7 +49,17 @@ def _as_integers(labels: Tensor, num_classes: int) -> Tensor:
 
 
 class PartialFC_V2(PartialFC):
-    """Its state dict is `{"weight": [n, D]}`, and its loss is not capped at 69.08."""
+    """`pyshard.PartialFC` with insightface's signature and state dict, `{"weight": [n, D]}`.
+
+    Unlike insightface's, its loss is not capped at 69.08.
+
+    Args:
+        margin_loss: A `CombinedMarginLoss`, or any other `pyshard.Margin`.
+        embedding_size: The length of an embedding.
+        num_classes: The number of classes over all ranks.
+        sample_rate: The share of the negative classes that a training step uses.
+        fp16: On a GPU, compute the matrix products in float16.
+    """
 
     _version = 2
 

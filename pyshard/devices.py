@@ -1,4 +1,4 @@
-"""Whether our kernels run on a device. Where they cannot, the framework's own operators do."""
+"""Decides whether a device runs our kernels, or their references in the framework's operators."""
 
 import ctypes
 from contextlib import suppress
@@ -12,7 +12,7 @@ from pyshard.errors import warn
 
 @dataclass(frozen=True)
 class Obstacle:
-    """What keeps our kernels from a device."""
+    """Why our kernels cannot run on a device, and what the user can do about it."""
 
     reason: str
     remedy: str
@@ -64,7 +64,7 @@ def _dotted(version: int) -> str:
 
 @cache
 def obstacle(kind: str, index: int | None) -> Obstacle | None:
-    """For a device as torch names it, such as ("cuda", 0). Each is probed once."""
+    """Return what keeps our kernels from a device such as ("cuda", 0), or None. Probes once."""
     if kind == "cpu":
         return None
     if kind != "cuda":
@@ -140,7 +140,7 @@ _reported: set[Obstacle] = set()
 
 
 def has_kernels(kind: str, index: int | None) -> bool:
-    """Whether work on the device can be native. If not, the first caller gets a warning."""
+    """Whether our kernels run on the device. If not, the first caller gets a warning."""
     found = obstacle(kind, index)
     if found is None:
         return True

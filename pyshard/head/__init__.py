@@ -1,1 +1,1 @@
-"""What every framework's head shares. Nothing here imports a framework."""
+"""The mathematics of the Partial FC head, for any framework. Nothing here imports one."""

@@ -1,4 +1,4 @@
-"""What the head needs of a framework."""
+"""The interface between the head and a framework: memory, matrix products and native ops."""
 
 import weakref
 from collections.abc import Sequence
@@ -19,12 +19,13 @@ _ALIGNMENT = 64
 
 
 class BufferPool:
-    """Holds one block, which comes back once the last tensor that uses it is gone."""
+    """Keeps one large host buffer for the next step, as a framework's allocator does on a GPU."""
 
     def __init__(self) -> None:
         self._spare: NDArray[np.uint8] | None = None
 
     def take(self, size: int) -> NDArray[np.uint8]:
+        """Return aligned bytes, which go back to the pool when their last tensor is freed."""
         block, self._spare = self._spare, None
         if block is None or not size + _ALIGNMENT <= len(block) <= 2 * size:
             block = np.empty(size + size // 16, np.uint8)  # Samples vary a little in size.
@@ -46,7 +47,7 @@ class BufferPools(NamedTuple):
 
 
 class Backend(Protocol):
-    """A framework on one device and its current stream. Dtypes go by name, such as "float32"."""
+    """A framework on one device and its current stream. Dtypes are names, such as "float32"."""
 
     @property
     def tensor_type(self) -> type[Any]: ...
@@ -56,7 +57,7 @@ class Backend(Protocol):
 
     @property
     def is_async(self) -> bool:
-        """Whether a step leaves what it finds out on the device, so as never to wait for it."""
+        """Whether sizes and flags stay on the device, so that the host never waits for it."""
 
     def empty(self, shape: Sequence[int], dtype: str) -> Array: ...
 
@@ -66,10 +67,10 @@ class Backend(Protocol):
         """Like `empty`, but a large host array reuses the memory of the last step."""
 
     def matmul(self, left: Array, right: Array, out: Array, transposed: Transposed = None) -> None:
-        """A matrix product in the framework's BLAS, with at most one operand transposed."""
+        """Write a matrix product to `out`, with at most one operand transposed."""
 
     def run(self, op: Any) -> None:
-        """One of the records of `ops`."""
+        """Run one of the ops of `pyshard.head.ops`."""
 
     # What checking and gathering the batch needs to know of a user's tensor.
 
@@ -86,12 +87,12 @@ class Backend(Protocol):
     # The few operations on small arrays that frameworks spell differently.
 
     def cast(self, array: Array, dtype: str) -> Array:
-        """On this backend's device."""
+        """Convert an array to `dtype`, on this backend's device."""
 
     def from_host(self, array: NDArray[Any]) -> Array: ...
 
     def to_host(self, array: Array) -> NDArray[Any]:
-        """The only method that waits for the device."""
+        """Return an array's values. No other method waits for the device."""
 
     def concatenate(self, parts: Sequence[Array], axis: int = 0) -> Array: ...
 
@@ -100,27 +101,30 @@ class Backend(Protocol):
     def take_along(self, array: Array, index: Array, axis: int) -> Array: ...
 
     def topk(self, matrix: Array, count: int) -> tuple[Array, Array]:
-        """Of each row, in descending order, with their columns."""
+        """Return each row's largest values in descending order, and their columns."""
 
 
 class FaultFlag(Protocol):
-    """A head's flag on its device. While that is set, no step changes anything."""
+    """A flag that a GPU sets on finding a bad batch, for the host to raise an error later.
+
+    While the flag is set, no step changes anything. `ops.CrossEntropy` lists the causes.
+    """
 
     flag: Array
     cause: Array
 
     def publish(self) -> None:
-        """Have the device tell the host of the flag, once it gets to this point."""
+        """Queue a copy of the flag to the host, without waiting for it."""
 
     def is_seen(self) -> bool:
-        """Whether the host has been told by now that it is set. This does not wait."""
+        """Whether a set flag has reached the host by now. This does not wait."""
 
     def report(self, num_classes: int) -> None:
-        """Wait for the device, clear the flag, and raise if this rank caused it."""
+        """Wait for the device, clear the flag, and raise if this rank caused the fault."""
 
 
-def wrong_label(label: int, num_classes: int, holder: str) -> OutOfRangeError:
+def wrong_label(label: int, num_classes: int, where: str) -> OutOfRangeError:
     return OutOfRangeError(
-        f"Labels must be from 0 to {num_classes - 1}, but {holder} {label}. Is num_classes right? "
+        f"Labels must be from 0 to {num_classes - 1}, but {where} {label}. Is num_classes right? "
         "To leave samples out, set ignore_index."
     )

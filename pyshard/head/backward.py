@@ -1,4 +1,4 @@
-"""The backward pass of `softmax`, over the same tiles."""
+"""The backward pass of the softmax, over the same tiles as `forward`."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from pyshard.head.tiles import Tile
 
 
 class OutputGradients(NamedTuple):
-    """What autograd brings. The last two come only through a user's margin."""
+    """The gradients that autograd passes in. The last two come only from a user's margin."""
 
     d_loss: Array
     d_cosines: Array | None = None
@@ -18,13 +18,15 @@ class OutputGradients(NamedTuple):
 
 
 class CentreGradient(NamedTuple):
-    # With a row for each slot. It is factored after 16-bit products.
+    """The gradient of the sampled centres, and the norm of each of its rows."""
+
+    # A row for each slot. The rows are factored after 16-bit products.
     rows: Array | FactoredGradient
     row_norms: Array
 
 
 def expand(rows: Array | FactoredGradient, backend: Backend) -> Array:
-    """The gradient's rows as one real array."""
+    """Return a gradient's rows as one array, multiplying them out if they are factored."""
     if not isinstance(rows, FactoredGradient):
         return rows
     out = backend.empty([rows.factors.shape[0], rows.products.shape[1]], "float32")
@@ -33,7 +35,7 @@ def expand(rows: Array | FactoredGradient, backend: Backend) -> Array:
 
 
 class _CentreGradientBuilder:
-    """Puts the centres' gradient together, a tile at a time."""
+    """Builds the centres' gradient, a tile at a time."""
 
     def __init__(
         self,
@@ -52,7 +54,7 @@ class _CentreGradientBuilder:
             step.pools.products, [rows, tiling.width], step.compute_dtype
         )
         self._row_norms = backend.empty([tiling.slots], step.accumulate_dtype)
-        # From label smoothing, the same for every unit centre.
+        # Label smoothing adds the same gradient to every normalized centre.
         self._smoothing_grad = None
         if step.label_smoothing:
             d_sums = d_outputs.d_loss * stats.results[ops.SUM_GRAD]
@@ -71,7 +73,7 @@ class _CentreGradientBuilder:
             )
 
     def add_tile(self, tile: Tile, centres: Array, exponentials: Array) -> None:
-        """`scaled_embeddings` must be this tile's."""
+        """Add a tile's part. `ops.TileBackward` must have filled `scaled_embeddings` for it."""
         tiling, backend = self._tiling, self._tiling.step.backend
         product = tiling.part(self._products, tile, of_all=tiling.is_factored)
         backend.matmul(exponentials, self.scaled_embeddings, product, transposed="left")
@@ -91,9 +93,10 @@ class _CentreGradientBuilder:
         )
 
     def finish(self) -> CentreGradient:
+        """Add the positive classes' part, and return the gradient."""
         tiling, rows = self._tiling, None
         if self._factored is None:
-            # Through `data`, so that autograd does not take a change of them for one of `saved`.
+            # Through `data`, so that autograd does not count later writes as changes to `saved`.
             centres = self._saved.centres.data
             rows = centres[: tiling.slots] if tiling.slots else centres
         tiling.step.backend.run(
@@ -130,7 +133,7 @@ def backward(
     needs_embedding_grad: bool,
     needs_centre_grad: bool,
 ) -> tuple[Array | None, CentreGradient | None]:
-    """This rank's share of every embedding's gradient, and the gradient of its centres."""
+    """Return this rank's share of every embedding's gradient, and the gradient of its centres."""
     step, shape = tiling.step, [tiling.batch_size, tiling.width]
     backend = step.backend
     d_normalized = backend.empty(shape, step.accumulate_dtype) if needs_embedding_grad else None
@@ -138,7 +141,7 @@ def backward(
         return d_normalized, _zeros(tiling) if needs_centre_grad else None
 
     has_centres = tiling.keeps_centres and not tiling.are_centres_overwritten
-    if tiling.are_centres_overwritten:  # By an earlier call's gradient.
+    if tiling.are_centres_overwritten:  # An earlier call wrote its gradient there.
         saved = saved._replace(
             centres=backend.pooled(step.pools.centres, saved.centres.shape, step.compute_dtype)
         )

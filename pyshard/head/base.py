@@ -1,4 +1,4 @@
-"""What a head is in every framework: its arguments, its step, and the loss at the end of it."""
+"""The part of `PartialFC` that torch and Paddle share."""
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
@@ -28,9 +28,9 @@ def _require_no_filter(label_smoothing: float, margin: Any) -> None:
 
 
 class BaseHead(ABC):
-    """Each framework mixes this into its own kind of module."""
+    """A head's settings and the plan of its step. Each framework mixes this into its module."""
 
-    # Where the framework's public names are.
+    # The package of the framework's public names, for error messages.
     _package: ClassVar[str]
     _margin_type: ClassVar[type]
     _tensor_type: ClassVar[type]
@@ -43,7 +43,7 @@ class BaseHead(ABC):
     # Heads that were pickled by older releases lack these.
     label_smoothing: float = 0.0
     ignore_index: int | None = None
-    # The names of its other entries that are declared to be per class, and not to be.
+    # The state dict's entries that are declared to be per class, and to be shared.
     _class_buffers: tuple[str, ...] = ()
     _shared: tuple[str, ...] = ()
 
@@ -60,6 +60,7 @@ class BaseHead(ABC):
         ignore_index: int | None,
         comm: Communicator,
     ) -> None:
+        """Check and store the constructor's arguments, and split the classes over the ranks."""
         self.embedding_size = integer(embedding_size, "embedding_size", 1)
         self.num_classes = integer(num_classes, "num_classes", 1)
         self.sample_rate = number(sample_rate, "sample_rate", 0, 1)
@@ -93,17 +94,22 @@ class BaseHead(ABC):
 
     @property
     def partition(self) -> Partition:
+        """How the classes are split over the ranks."""
         return self._shard.partition
 
     @property
     def rank(self) -> int:
-        """`weight` holds the classes `partition.range(rank)`."""
+        """This process's rank in the head's group. It holds `partition.range(rank)`."""
         return int(self._shard.comm.rank)
 
     def register_class_buffer(self, name: str, tensor: Array) -> None:
         """Add a buffer with a row for each of this rank's classes.
 
-        It is saved, resharded and remapped with the centres, and DDP leaves it alone.
+        The buffer is saved, resharded and remapped with the centres, and DDP leaves it alone.
+
+        Args:
+            name: The buffer's attribute name, and its key in the state dict.
+            tensor: The first values, with as many rows as `weight` and no gradient.
         """
         rows = len(self._shard.classes)
         if not isinstance(tensor, self._tensor_type):
@@ -122,12 +128,16 @@ class BaseHead(ABC):
         self._class_buffers = (*self._class_buffers, name)
 
     def mark_shared(self, *names: str) -> None:
-        """Declare that these entries of the state dict are as long as a shard only by chance."""
+        """Declare that some entries are the same on all ranks, and not per class.
+
+        Args:
+            names: Keys of the state dict whose tensors are as long as `weight` only by chance.
+        """
         self._shared = (*self._shared, *names)
 
     @abstractmethod
     def _mark(self) -> None:
-        """Tell `weight` which shard it is."""
+        """Attach the shard to `weight`, where optimizers look for it."""
 
     @property
     def _is_sampled(self) -> bool:
@@ -212,7 +222,7 @@ class BaseHead(ABC):
             if integer(k, "k", 1) > self.num_classes:
                 raise ArgumentError(f"k must be at most the {self.num_classes} classes, got {k}.")
 
-        # The gatherer refuses what has no rows, on all ranks.
+        # `gather_batch` refuses a value with no rows, on all ranks.
         size = embeddings.shape[0] if getattr(embeddings, "shape", None) else 0
         local = LocalBatch(
             embeddings=embeddings,
@@ -230,7 +240,7 @@ class BaseHead(ABC):
         return f"{self.embedding_size}, {self.num_classes}, sample_rate={self.sample_rate}, {shard}"
 
 
-# What saving and loading need of a head. As its methods, these would be public.
+# Accessors for saving and loading. As methods of the head, they would be public.
 
 
 def own_shard(head: BaseHead) -> Shard[Any]:
@@ -246,7 +256,7 @@ def shared_entries(head: BaseHead) -> tuple[str, ...]:
 
 
 def reseed(head: BaseHead, seed: int) -> None:
-    """Take samples as a head with that seed does."""
+    """Make the head sample its classes as a head built with `seed` does."""
     if seed != own_shard(head).seed:
         head._shard = replace(own_shard(head), seed=seed)  # noqa: SLF001
     head._mark()  # noqa: SLF001

@@ -1,6 +1,6 @@
-"""From each rank's batch to the global one, with no wait for the device.
+"""Checks each rank's batch and gathers the global batch, without waiting for the device.
 
-The hosts first tell each other what they know already: the sizes, and whether anything is wrong.
+The hosts first exchange what they know already: the sizes, and whether any rank's input is wrong.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,20 +19,20 @@ from pyshard.head.shard import Shard
 from pyshard.partition import Partition
 from pyshard.resharding.dtypes import dtype_name
 
-# Up to here, a float has every whole number.
+# The largest whole number up to which each float dtype is exact.
 _EXACT_UP_TO = {"bfloat16": 2**8, "float16": 2**11, "float32": 2**24, "float64": 2**53}
 
 
 @dataclass(slots=True, kw_only=True)
 class LocalBatch:
-    """One rank's call. The arguments are as the user gave them, and not yet checked."""
+    """The arguments of one rank's call, as the user gave them and not yet checked."""
 
     embeddings: Any
     labels: Any
     weights: Any = None
     details: bool = False
     ignore_index: int | None = None
-    # What else all ranks must agree on, in words.
+    # A description of the other settings on which all ranks must agree.
     purpose: str
     # Raises if another argument is wrong.
     check: Callable[[], object]
@@ -40,8 +40,10 @@ class LocalBatch:
 
 @dataclass(slots=True, kw_only=True)
 class GlobalBatch:
+    """All ranks' samples, in rank order."""
+
     comm: Communicator
-    # Of each rank's part.
+    # The number of samples from each rank.
     sizes: list[int]
     embeddings: Array
     labels: Array
@@ -56,14 +58,14 @@ class GlobalBatch:
         return slice(start, start + self.sizes[self.comm.rank])
 
     def return_gradient(self, gradient: Array) -> Array:
-        """From this rank's share of every sample's gradient to the whole of its own samples'."""
+        """Sum the ranks' shares of the embeddings' gradient, and return this rank's rows."""
         if self.comm.world_size == 1 or not any(self.sizes):
             return gradient
         return self.comm.reduce_scatter(gradient, Partition(self.sizes))
 
 
 class BatchHeader(NamedTuple):
-    """What a host tells the others of its call."""
+    """What each host tells the others before the batch is gathered."""
 
     fingerprint: int  # A hash of the settings that all ranks must share.
     # A hash of the centres if they were just loaded from a state dict, or else 0.
@@ -78,7 +80,7 @@ class BatchHeader(NamedTuple):
 
 
 def holds_every_label(dtype: Any, num_classes: int) -> bool:
-    """For a dtype of floats, which skips whole numbers beyond some size."""
+    """Whether a float dtype represents every label exactly."""
     return num_classes - 1 <= _EXACT_UP_TO.get(dtype_name(dtype), 0)
 
 
@@ -115,7 +117,7 @@ def _require_distinct_shards(headers: Sequence[BatchHeader]) -> None:
 def _all_gather_rows(
     own: list[Array], sizes: list[int], comm: Communicator, backend: Backend
 ) -> list[Array]:
-    """A collective call. For each of this rank's arrays, all ranks' one after another."""
+    """Concatenate each array over the ranks, whose sizes may differ. A collective call."""
     size, longest = sizes[comm.rank], max(sizes)
     if longest == 0:
         return own
@@ -141,7 +143,7 @@ def gather_batch(
     faults: FaultFlag | None = None,
     unverified: int = 0,
 ) -> GlobalBatch:
-    """A collective call. One rank's wrong batch raises the same error on all."""
+    """Gather all ranks' samples. A collective call: one rank's wrong batch raises on all ranks."""
     comm, num_classes = shard.comm, shard.partition.num_classes
     headers = _exchange_headers(local, weight, shard, backend, faults, unverified)
     if faults is not None and any(each.has_seen_fault for each in headers):
@@ -158,7 +160,7 @@ def gather_batch(
         else:
             weights = backend.cast(local.weights.detach(), accumulate_dtype).flatten().contiguous()
             if not backend.is_readable(local.weights):
-                # Nothing waits to see a negative one. It becomes NaN, and the step is skipped.
+                # The host cannot see a negative weight. It becomes NaN, which skips the step.
                 weights = weights + 0 * weights.sqrt()
             arrays.append(weights)
     if comm.world_size > 1:
@@ -182,7 +184,7 @@ def _exchange_headers(
     faults: FaultFlag | None,
     unverified: int,
 ) -> list[BatchHeader]:
-    """A collective call, between the hosts alone."""
+    """Check this rank's input, and return every rank's header. A collective call, hosts only."""
     comm, num_classes = shard.comm, shard.partition.num_classes
     settings = f"{num_classes} x {weight.shape[1]} {weight.dtype} centres {local.purpose}"
     known = _fingerprint(settings), unverified, int(faults is not None and faults.is_seen())
@@ -217,7 +219,7 @@ def _check(local: LocalBatch, weight: Array, num_classes: int, backend: Backend)
     _check_samples(local.embeddings, local.labels, weight, num_classes, backend)
     if local.weights is not None:
         _check_weights(local.weights, local.embeddings.shape[0], backend)
-    # Otherwise the device checks them.
+    # Labels that the host cannot read are checked on the device.
     if local.labels.shape[0] and backend.is_readable(local.labels):
         _require_in_range(backend.to_host(local.labels), local.ignore_index, num_classes)
 

@@ -1,7 +1,7 @@
-"""Cosines between the global batch and a rank's centres, a tile of classes at a time.
+"""The forward pass of the softmax over a rank's centres, a tile of classes at a time.
 
-The loss needs only two numbers for each sample: its cosine with its own centre, and the log of the
-sum of the exponentials of its other logits. `ops` explains the arrays.
+The loss needs only two numbers for each sample: its cosine with the centre of its class, and the
+log-sum-exp of its negative logits. `ops` explains the arrays.
 """
 
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ ITEMSIZE = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 
 @dataclass(slots=True, kw_only=True)
 class StepConfig:
-    """All that is fixed about one forward pass and its backward pass."""
+    """The settings of one forward pass and its backward pass."""
 
     backend: Backend
     shard: Shard[Any]
@@ -41,14 +41,14 @@ class StepConfig:
 
 
 class SavedTensors(NamedTuple):
-    """What the backward pass needs, and autograd may drop and make again."""
+    """The tensors saved for the backward pass, which checkpointing may drop and recompute."""
 
     weight: Array
     normalized: Array
     normalized_compute: Array
     # The exponentials of the first tiles, one after another.
     kept_logits: Array
-    # The unit centres of every tile, or else memory for one tile's.
+    # The normalized centres of every tile, or else memory for one tile's.
     centres: Array
     # None unless the backward pass has a use for them.
     row_max: Array | None
@@ -58,20 +58,20 @@ class SavedTensors(NamedTuple):
 
 @dataclass(slots=True, kw_only=True)
 class SoftmaxStatistics:
-    """What a forward pass finds out about each sample."""
+    """The numbers that a forward pass computes for each sample."""
 
     slots: Array
     results: Array
-    # This rank's, and in the end all ranks'.
+    # `ops`' statistics: this rank's at first, and all ranks' after the all-gather.
     per_rank: Array
     max_factor: Array
     predictions: Array | None = None
-    # With label smoothing, the sum of this rank's sampled unit centres.
+    # With label smoothing, the sum of this rank's sampled centres, normalized.
     centre_sum: Array | None = None
 
 
 class Tiling:
-    """A step's tiles, and where each has its centres and its logits."""
+    """A step's tiles, and the memory in which each tile has its centres and its logits."""
 
     def __init__(
         self, step: StepConfig, weight: Array, sampled: SampledClasses, batch_size: int
@@ -82,7 +82,7 @@ class Tiling:
         self.tiles = tiles.cut(self.slots, batch_size, self.width, step.backend.is_host)
         self.widest = self.tiles[0].padded if self.tiles else 0
         self.is_factored = step.trains_centres and step.compute_dtype != step.accumulate_dtype
-        # That takes no more memory than the gradient, which is made of them or in their place.
+        # Keeping the centres costs no memory: the gradient refers to them, or overwrites them.
         self.keeps_centres = step.trains_centres or len(self.tiles) == 1
         self.are_centres_overwritten = False
 
@@ -91,7 +91,7 @@ class Tiling:
         self.kept_tiles, self.kept_slots = len(kept), sum(tile.padded for tile in kept)
 
     def part(self, rows: Array, tile: Tile, *, of_all: bool) -> Array:
-        """The tile's rows of an array that is either for all tiles, or for each in turn."""
+        """Return a tile's rows of an array that holds all tiles, or else each tile in turn."""
         start = tile.start if of_all else 0
         return rows if tile.padded == rows.shape[0] else rows[start : start + tile.padded]
 
@@ -99,7 +99,7 @@ class Tiling:
         return self.part(saved.centres, tile, of_all=self.keeps_centres)
 
     def gather(self, tile: Tile, saved: SavedTensors) -> Array:
-        """The tile's unit centres."""
+        """Gather and normalize a tile's centres, and return them."""
         centres = self.centres(tile, saved)
         self.step.backend.run(
             ops.GatherCentres(
@@ -115,7 +115,7 @@ class Tiling:
         return centres
 
     def spare_logits(self) -> Array | None:
-        """Memory for the tiles whose logits are not kept to take turns in."""
+        """Allocate the memory that the tiles whose logits are not kept use in turn."""
         if self.kept_tiles == len(self.tiles):
             return None
         return self.step.backend.empty([self.widest * self.batch_size], self.step.compute_dtype)
@@ -138,6 +138,7 @@ class Tiling:
         logits: Array,
         statistics: Any,
     ) -> None:
+        """Compute a tile's exponentiated logits, and add them to any `statistics`."""
         step = self.step
         step.backend.matmul(saved.normalized_compute, centres, logits, transposed="right")
         step.backend.run(
@@ -161,7 +162,7 @@ class Tiling:
 def start(
     tiling: Tiling, weight: Array, embeddings: Array, labels: Array
 ) -> tuple[SavedTensors, SoftmaxStatistics]:
-    """Allocate a forward pass's arrays, and do all that comes before its first tile."""
+    """Allocate the forward pass's arrays, and normalize the embeddings."""
     step, size, width = tiling.step, tiling.batch_size, tiling.width
     backend, accumulate_dtype, compute_dtype = (
         step.backend,
@@ -217,7 +218,7 @@ def start(
 def forward(
     tiling: Tiling, weight: Array, batch: GlobalBatch
 ) -> tuple[SavedTensors, SoftmaxStatistics]:
-    """A collective call."""
+    """Compute the softmax statistics over all ranks' sampled classes. A collective call."""
     step, size = tiling.step, tiling.batch_size
     backend = step.backend
     saved, stats = start(tiling, weight, batch.embeddings, batch.labels)

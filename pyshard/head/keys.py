@@ -1,8 +1,8 @@
-"""The seeds of the head's streams of random numbers."""
+"""Derives the keys of the head's random streams from its seed."""
 
 import hashlib
 
-# So that the text of a numbered key fits what csrc/core/keys.h can hash.
+# The limit keeps the text of a numbered key within what csrc/core/keys.h can hash.
 MAX_SEED_BITS = 256
 
 
@@ -11,15 +11,15 @@ def _digest(text: str) -> int:
 
 
 def key(*parts: object) -> int:
-    """64 bits that seed one stream. A release may never change them."""
+    """Hash the parts to the 64-bit key of one stream. A release must never change the result."""
     return _digest(repr(parts))
 
 
 def prefix(stream: str, seed: int) -> str:
-    """For a stream with a key for each step, which a device makes from its own count of steps."""
+    """Return the text from which a device derives each step's key, by adding its step count."""
     return f"({stream!r}, {seed}, "
 
 
 def numbered(key_prefix: str, number: int) -> int:
-    """The same as `key(stream, seed, number)`."""
+    """Return `key(stream, seed, number)` from a `prefix`, as csrc/core/keys.h does."""
     return _digest(f"{key_prefix}{number})")

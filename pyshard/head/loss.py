@@ -1,4 +1,4 @@
-"""One call of the head, from its batch and its sample to the loss, and back to the gradients."""
+"""Joins the softmax and the margin into the loss, in a form that any autograd can wrap."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from pyshard.head.batch import GlobalBatch
 from pyshard.head.forward import SavedTensors, SoftmaxStatistics, Tiling
 from pyshard.head.ops import Array
 
-# From the own cosines and the norms to the cosines with their margin.
+# Maps the positive cosines and the norms to the cosines with their margin.
 MarginFunction = Callable[[Array, Array], Array]
 
 
@@ -21,10 +21,11 @@ class Details(NamedTuple):
     """What the head returns with `details=True`. Only `loss` has a gradient.
 
     Attributes:
-        loss: The mean over all ranks' samples, as without `details`.
-        losses: That of each of this rank's samples, before any `weights`. 0 if it is ignored.
-        cosines: With each one's own centre, before the margin. 0 if it is ignored.
-        predictions: The class of each one's nearest centre, among those that the step looks at.
+        loss: The mean loss over all ranks' samples, as without `details`.
+        losses: The loss of each of this rank's samples, before any `weights`. 0 if it is ignored.
+        cosines: Each sample's cosine with its class's centre, before the margin. 0 if it is
+            ignored.
+        predictions: The class of each sample's nearest centre, among the sampled classes.
     """
 
     loss: Any
@@ -34,14 +35,15 @@ class Details(NamedTuple):
 
 
 class MarginSoftmax:
-    """A framework makes `forward` and `backward` an operator of its autograd, and then `finish`es.
+    """One call of the head. A framework wraps `forward` and `backward` as an autograd function.
 
-    With a built-in margin, that operator's one output is the loss. With a user's, its outputs are a
-    zero that stands for the loss, the own cosines and the norms, and autograd does the margin.
+    With a built-in margin, that function's one output is the loss. With a user's margin, its
+    outputs are a zero that stands for the loss, the positive cosines and the norms, and `finish`
+    applies the margin under autograd.
 
     Args:
-        margin: None for a user's.
-        draws: The count of training passes, if this is to be one more.
+        margin: The kernel's form of a built-in margin, or None for a user's margin.
+        draws: The count of training forward passes, if this call is to add one to it.
     """
 
     _stats: SoftmaxStatistics
@@ -60,7 +62,7 @@ class MarginSoftmax:
         self._backend = tiling.step.backend
 
     def forward(self, weight: Array) -> tuple[SavedTensors, tuple[Array, ...]]:
-        """A collective call."""
+        """Return the tensors to save and the autograd function's outputs. A collective call."""
         saved, self._stats = forward.forward(self.tiling, weight, self.batch)
         if self._margin is not None:
             return saved, (self._cross_entropy(None),)
@@ -70,7 +72,7 @@ class MarginSoftmax:
     def backward(
         self, saved: SavedTensors, d_outputs: Sequence[Array], *, needs_centre_grad: bool
     ) -> tuple[Array | None, CentreGradient | None]:
-        """A collective call. The gradients of this rank's embeddings, and of its centres."""
+        """Return the gradients of this rank's embeddings and centres. A collective call."""
         share, d_centres = backward.backward(
             self.tiling,
             saved,
@@ -82,13 +84,13 @@ class MarginSoftmax:
         return None if share is None else self.batch.return_gradient(share), d_centres
 
     def finish(self, outputs: Sequence[Array], margin: MarginFunction, *, details: bool) -> Any:
-        """What the head returns, from the outputs of `forward` as autograd knows them."""
+        """Turn the autograd function's outputs into the head's result."""
         loss = outputs[0]
         if self._margin is None:
             targets = self._targets(margin, outputs[1], outputs[2])
             loss = loss + self._cross_entropy(targets.detach().contiguous())
             if not self.tiling.step.straight_through:
-                # It adds nothing, and gives the targets their gradient.
+                # This term adds zero to the loss, and gives the targets their gradient.
                 surrogate = (targets * self._copy_of(ops.TARGET_GRAD)).sum()
                 loss = loss + (surrogate - surrogate.detach())
         if not details:
@@ -111,7 +113,7 @@ class MarginSoftmax:
         return self._stats.results[row].clone()
 
     def _targets(self, margin: MarginFunction, cosines: Array, norms: Array) -> Array:
-        """The margin does not see ignored samples, since it may keep statistics."""
+        """Apply a user's margin. It may keep statistics, so it is not shown ignored samples."""
         backend, step = self._backend, self.tiling.step
         is_counted = None
         if step.ignore_index is not None:

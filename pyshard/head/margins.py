@@ -1,8 +1,8 @@
-"""What is done to each sample's cosine with its own centre, to make the task harder.
+"""The margins' formulas, which change each sample's cosine with the centre of its class.
 
-Each framework mixes these classes into its own kind of module. The arithmetic uses only methods
-that all their tensors have, and `Operators`. It is what a user's subclass builds on: for the
-built-in margins themselves, the head runs csrc/core/loss.h.
+Each framework mixes these classes into its own kind of module, so `forward` uses only `Operators`
+and methods that all frameworks' tensors have. A user's subclass builds on `forward`. For the
+built-in margins themselves, the head runs the same formulas in csrc/core/loss.h.
 """
 
 import math
@@ -21,7 +21,7 @@ _EPSILON = {"float64": 2**-52, "float32": 2**-23, "float16": 2**-10, "bfloat16":
 
 
 class Operators(NamedTuple):
-    """What frameworks spell differently, or one of them can do in fewer launches."""
+    """The operators that frameworks spell differently, or that one does in fewer launches."""
 
     # (x, low, high)
     clip: Callable[[Array, float, float], Array]
@@ -31,15 +31,17 @@ class Operators(NamedTuple):
 
 
 def angles_of(cosines: Array, operators: Operators) -> Array:
-    """arccos, but with no gradient at the very ends, where the true one is infinite."""
+    """Return arccos, with no gradient at -1 and 1, where the true gradient is infinite."""
     limit = 1 - _EPSILON[dtype_name(cosines.dtype)]
     inner = operators.clip(cosines, -limit, limit).acos()
     return inner + (cosines.clip(-1, 1).acos() - inner).detach()
 
 
 class Margin:
+    """The settings that every margin has. Its `forward` leaves the cosines as they are."""
+
     _operators: ClassVar[Operators]
-    # The attributes that the built-in class reads, besides those that all have.
+    # The settings of a built-in class, besides those that every margin has.
     _settings: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
@@ -63,9 +65,14 @@ class Margin:
         super().__setattr__(name, value)
 
     def forward(self, cosines: Array, norms: Array) -> Array:
-        """The cosines with the margin applied. `norms` are those of the embeddings.
+        """Return the cosines with the margin applied.
 
-        Both have an entry for each sample of the global batch, and are the same on every rank.
+        Both arguments have an entry for each sample of the global batch, and are the same on every
+        rank.
+
+        Args:
+            cosines: Each sample's cosine with the centre of its class.
+            norms: The norm of each sample's embedding.
         """
         return cosines
 
@@ -82,7 +89,7 @@ def settings_of(margin: Margin) -> dict[str, Any]:
 
 
 def _alias(name: str) -> Any:
-    """A second name for a setting, to read and to assign to."""
+    """Return a property that is a second name for a setting."""
     return property(lambda self: getattr(self, name), lambda self, x: setattr(self, name, x))
 
 

@@ -1,13 +1,15 @@
-"""The passes between a step's matrix products, each as a record of its arguments.
+"""The ops between a step's matrix products, each as a dataclass of its arguments.
 
-A `Backend` runs them: natively, through the struct of the same name in csrc/core, or as plain twins
-in the framework's own operators. Every array is contiguous, and a pass allocates nothing.
+A `Backend` runs an op through the struct of the same name in csrc/core, or through its reference in
+the framework's operators. Every array is contiguous, and an op allocates nothing.
 
-B is the global batch, D the embedding size, and n this rank's classes. The sample has s slots. Its
-`index` lists the sampled classes in ascending order, and any slots left over hold n, as padding. An
-`index` of None is every class. An array is of the *real* type, float32 or float64, unless it is
-*narrow*, as the products' operands are. `weight` is the stored centres. `d_x` is the gradient of
-`x`.
+B is the global batch size, D the embedding size, and n the number of this rank's classes. The
+sampled classes lie in s *slots*. `index` lists them in ascending order, and any slots left over
+hold n, as padding. An `index` of None means every class. A sample's *positive* class is its label,
+and all others are its *negatives*.
+
+An array has the accumulate dtype, float32 or float64, unless it is marked *compute*: the dtype of
+the matrix products. `weight` is the stored centres, and `d_x` is the gradient of `x`.
 """
 
 from dataclasses import dataclass
@@ -18,32 +20,32 @@ from pyshard import _C
 # An array of the backend's framework.
 Array = Any
 
-# The classes whose marks are counted together.
+# How many classes' marks are counted together.
 CHUNK = _C.CHUNK
 # A vector is divided by its norm, or by this if that is less.
 MIN_NORM = 1e-12
 
-# What stands in place of a sample's slot, if its class is none of this rank's.
+# The slot of a sample whose class is not among this rank's.
 OTHER_RANK, IGNORED, WRONG_LABEL = -1, -2, -3
 
 # A rank's `statistics` are its count of sampled classes, or -1 if they were more than s, and then
 # these rows of B numbers. The rows from COSINE_SUM or from BEST on may be left out.
-#   ROW_MAX, SUM_EXP    the exponentials of the other classes' logits add up to exp(ROW_MAX) * SUM_EXP
-#   COSINE       with the sample's own centre, or 0 if another rank has that
-#   COSINE_SUM   over all sampled classes
-#   BEST         the cosine of the nearest class, which is CLASS_HIGH * CLASS_BASE + CLASS_LOW,
-#                since one float32 could not hold every class's number
+#   ROW_MAX, SUM_EXP   the exponentials of the negative logits add up to exp(ROW_MAX) * SUM_EXP
+#   COSINE             with the positive centre, or 0 if another rank has that centre
+#   COSINE_SUM         over all sampled classes
+#   BEST               the cosine of the nearest class. That is CLASS_HIGH * CLASS_BASE + CLASS_LOW,
+#                      since one float32 could not hold every class's number.
 ROW_MAX, SUM_EXP, COSINE, COSINE_SUM, BEST, CLASS_HIGH, CLASS_LOW = range(STATISTICS := 7)
 CLASS_BASE = _C.CLASS_BASE
 
 # The rows of `results`, [RESULTS, B], which are the same on every rank.
-#   NORM           of the embedding
-#   NEGATIVE_LSE   the log sum exp of the other classes' logits, or -inf if there are none
-#   POSITIVE_COSINE     with the sample's own centre, before the margin
-#   SAMPLE_LOSS    before the sample's weight
+#   NORM              of the embedding
+#   NEGATIVE_LSE      the log-sum-exp of the negative logits, or -inf if there are none
+#   POSITIVE_COSINE   with the positive centre, before the margin
+#   SAMPLE_LOSS       before the sample's weight
 NORM, NEGATIVE_LSE, POSITIVE_COSINE, SAMPLE_LOSS = range(4)
-# Then the mean loss's derivatives: by NEGATIVE_LSE, times the scale; by POSITIVE_COSINE; by that cosine
-# with its margin; and by the total of COSINE_SUM.
+# Then come the mean loss's derivatives: by NEGATIVE_LSE, times the scale; by POSITIVE_COSINE; by
+# the target, which is that cosine with its margin; and by the total of COSINE_SUM.
 LSE_GRAD, COSINE_GRAD, TARGET_GRAD, SUM_GRAD = range(4, RESULTS := 8)
 
 # The kinds of fault.
@@ -57,7 +59,7 @@ def accumulate_dtype_of(weight: Array) -> str:
 
 @dataclass(slots=True, kw_only=True)
 class InitCentres:
-    """Bell-shaped numbers, each a hash of `key` and of its place among all ranks' centres."""
+    """Fills the centres with near-normal numbers, each a hash of `key` and its global position."""
 
     out: Array  # [n, D], as `weight`
     first_class: int
@@ -69,7 +71,7 @@ class InitCentres:
 class MarkClasses:
     """Marks each class that is a label, or whose hash has its top 53 bits below `threshold`."""
 
-    labels: Array  # int64. Those of no class of ours are ignored.
+    labels: Array  # int64. Other ranks' classes are ignored.
     ignore_index: int | None
     first_class: int
     # These two give the hash's key, as in `keys.numbered`.
@@ -82,7 +84,7 @@ class MarkClasses:
 
 @dataclass(slots=True, kw_only=True)
 class ListClasses:
-    """The marked classes, as many as fit."""
+    """Lists the marked classes in `index`, as many as fit."""
 
     marks: Array
     counts: Array
@@ -92,7 +94,7 @@ class ListClasses:
 
 @dataclass(slots=True, kw_only=True)
 class PrepareBatch:
-    """Normalises the embeddings, finds each one's slot, and starts the statistics."""
+    """Normalizes the embeddings, finds the slot of each label, and starts the statistics."""
 
     embeddings: Array  # [B, D]
     labels: Array  # [B] int64
@@ -112,28 +114,28 @@ class PrepareBatch:
 
 @dataclass(slots=True, kw_only=True)
 class GatherCentres:
-    """The centres of `count` slots as unit vectors, and zeros for all padding."""
+    """Writes the normalized centres of `count` slots, and zeros for all padding."""
 
     weight: Array
     index: Array | None
     first_slot: int
     count: int
-    out: Array  # [padded, D] narrow
-    # These have an entry for every slot of the sample.
+    out: Array  # [padded, D] compute
+    # These have an entry for every slot.
     inverse_norms: Array | None
     checksums: Array | None  # int64: of each stored centre's bits
 
 
 @dataclass(slots=True, kw_only=True)
 class Exponentiate:
-    """Turns a tile's cosines into exp(scale * cosine - peak), and adds them to the statistics.
+    """Turns a tile's cosines into exp(scale * cosine - row_max), and adds them to the statistics.
 
-    The sample's own class and the padding become 0, and do not count. A cosine above a
-    `filter_threshold` that is not 0 counts as a cosine of 0, and becomes 0: it has no gradient.
-    For the nearest class, every cosine counts as it is, and of equal ones the first.
+    The positive class and the padding become 0, and do not count. A cosine above a non-zero
+    `filter_threshold` counts as a cosine of 0, and becomes 0, since it has no gradient. The search
+    for the nearest class takes every cosine as it is, and of equal cosines the first.
     """
 
-    logits: Array  # [B, padded] narrow
+    logits: Array  # [B, padded] compute
     tile: int
     first_slot: int
     count: int
@@ -149,21 +151,25 @@ class Exponentiate:
 
 @dataclass(slots=True, kw_only=True)
 class UpdateTopK:
-    """Keeps each sample's k highest cosines so far, and of equal ones the lowest classes.
+    """Keeps each sample's k highest cosines so far, and of equal cosines the lowest classes.
 
-    A sample's are a binary heap, whose first entry is the farthest. Any equal numbers start it.
+    Each row is a binary heap, whose root is the farthest class. A row of equal numbers is a valid
+    start.
     """
 
-    logits: Array  # [B, padded] narrow
+    logits: Array  # [B, padded] compute
     count: int
-    first_class: int  # Of the first column.
+    first_class: int  # The class of the first column.
     cosines: Array  # [B, k]
     classes: Array  # [B, k] int64
 
 
 @dataclass(slots=True, kw_only=True)
 class CombineRanks:
-    """Fills in NEGATIVE_LSE and POSITIVE_COSINE. Of classes that are equally near, the lowest wins."""
+    """Reduces the ranks' statistics to NEGATIVE_LSE, POSITIVE_COSINE and the predictions.
+
+    Of classes that are equally near, the lowest is predicted.
+    """
 
     statistics: Array  # [ranks, 1 + rows * B]
     results: Array
@@ -172,12 +178,12 @@ class CombineRanks:
 
 @dataclass(slots=True, kw_only=True)
 class MarginParameters:
-    """A built-in margin: cos(m1 * angle + m2) - m3, or with running statistics AdaFace's `m2`."""
+    """A built-in margin: cos(m1 * angle + m2) - m3, or with running statistics AdaFace of `m2`."""
 
     m1: float = 1
     m2: float = 0
     m3: float = 0
-    # One float32 each. The batch goes into them first, with the weight `momentum`.
+    # AdaFace's statistics, one float32 each. The batch enters them first, weighted by `momentum`.
     batch_mean: Array | None = None
     batch_std: Array | None = None
     h: float = 0
@@ -186,14 +192,15 @@ class MarginParameters:
 
 @dataclass(slots=True, kw_only=True)
 class CrossEntropy:
-    """The mean loss, and the rows of `results` from SAMPLE_LOSS on.
+    """Computes the mean loss, and the rows of `results` from SAMPLE_LOSS on.
 
-    A wrong label, or any rank's sample that did not fit, is a *fault*. From then until someone
-    clears `fault`, the losses are NaN, the slopes 0, and neither `draws` nor the margin changes.
+    A label out of range, or more sampled classes than slots on any rank, is a *fault*. From then
+    until the host clears `fault`, the losses are NaN, the gradients are 0, and neither `draws` nor
+    the margin's statistics change.
     """
 
     results: Array
-    statistics: Array  # Of all ranks.
+    statistics: Array  # [ranks, 1 + rows * B]
     rank: int
     # This rank's part of the batch.
     own_start: int
@@ -201,14 +208,14 @@ class CrossEntropy:
     labels: Array
     slots: Array
     weights: Array | None  # [B]
-    # Either a built-in margin, or the own cosines as a user's margin has left them.
+    # Either a built-in margin, or the positive cosines as a user's margin has left them.
     margin: MarginParameters | None
     targets: Array | None  # [B]
     straight_through: bool
     scale: float
     label_smoothing: float
     loss: Array  # One number
-    max_factor: Array  # One number above 0: no factor of `TileBackward` on this rank is larger.
+    max_factor: Array  # One number above 0, which bounds this rank's factors in `TileBackward`
     # None where the host has ruled faults out.
     fault: Array | None  # One float32: 0, or NaN
     cause: Array | None  # [2] int64: on the rank that caused it, its kind and the label
@@ -217,35 +224,35 @@ class CrossEntropy:
 
 @dataclass(slots=True, kw_only=True)
 class TileBackward:
-    """The work on the samples between two tiles' products in the backward pass.
+    """Accumulates the last tile's share of `d_normalized`, and scales the embeddings for this tile.
 
-    The gradient of a tile's cosines is its exponentials, times a factor for each sample:
-    LSE_GRAD * exp(peak - NEGATIVE_LSE). That is cheaper to apply to a product's result, or to its
+    The gradient of a tile's cosines is its exponentials times a factor for each sample, LSE_GRAD *
+    exp(row_max - NEGATIVE_LSE). That factor is cheaper to apply to a product's result, or to its
     other operand. `d_loss` is left out until the end.
     """
 
     tile: int
     results: Array
     row_max: Array
-    # Of the tile before: d_normalized += factors * product. The first one finds d_normalized unfilled.
-    product: Array | None  # [B, D] narrow
+    # For the last tile: d_normalized += factors * product. Tile 0's share overwrites it.
+    product: Array | None  # [B, D] compute
     d_normalized: Array | None
-    # Of this one: factors / largest * units. That is at most 1, so float16 neither overflows nor
-    # loses it all.
+    # For this tile: scaled_embeddings = factors / max_factor * normalized. That is at most 1, so
+    # float16 neither overflows nor underflows.
     normalized: Array
     max_factor: Array
-    scaled_embeddings: Array | None  # [B, D] narrow
+    scaled_embeddings: Array | None  # [B, D] compute
 
 
 @dataclass(slots=True, kw_only=True)
 class FactoredGradient:
-    """The centres' gradient after 16-bit products, which the update reads as it is.
+    """The centres' gradient after 16-bit products, in a form that the update reads directly.
 
-    A row is `factors[0] * products + factors[1] * centres + inverse_norms * smoothing_grad`. A label's row
-    has a large part that 16 bits would spoil, and is whole in `label_rows`.
+    A row is `factors[0] * products + factors[1] * centres + inverse_norms * smoothing_grad`. A
+    label's row has a large part that 16 bits would spoil, so `label_rows` holds it in full.
     """
 
-    products: Array  # [padded, D] narrow
+    products: Array  # [padded, D] compute
     # These three are as `GatherCentres` left them. Only a GPU's update has a use for the checksums.
     centres: Array
     inverse_norms: Array
@@ -258,16 +265,17 @@ class FactoredGradient:
 
 @dataclass(slots=True, kw_only=True)
 class CentresBackward:
-    """From the gradient of a tile's unit centres, `d_loss * max_factor * product + smoothing_grad`, to theirs.
+    """Takes the gradient of a tile's normalized centres back through the normalization.
 
-    That takes the place of real `centres`, or for 16-bit ones goes into `factored`. A row's norm
-    is finite only if the row is, so checking and clipping need not read the rows.
+    The incoming gradient is `d_loss * max_factor * product + smoothing_grad`. The result overwrites
+    `centres`, or after 16-bit products goes into `factored`. A row's norm is finite only if the row
+    is, so overflow checks and clipping need not read the rows.
     """
 
     first_slot: int
     count: int
-    centres: Array  # [padded, D] narrow
-    product: Array  # [padded, D] narrow
+    centres: Array  # [padded, D] compute
+    product: Array  # [padded, D] compute
     inverse_norms: Array  # [s]
     d_loss: Array
     max_factor: Array
@@ -278,9 +286,10 @@ class CentresBackward:
 
 @dataclass(slots=True, kw_only=True)
 class AddPositiveGradient:
-    """Adds each sample's pull on its own centre to `rows` or `factored`, and keeps the norms right.
+    """Adds each sample's gradient on its positive centre to `rows` or `factored`, and the norms.
 
-    The pull is `d_loss * COSINE_GRAD`, plus any `d_cosines` from a user's margin.
+    The gradient of the positive cosine is `d_loss * COSINE_GRAD`, plus any `d_cosines` from a
+    user's margin.
     """
 
     weight: Array
@@ -299,8 +308,8 @@ class AddPositiveGradient:
 class EmbeddingsBackward:
     """Completes `d_normalized`, and turns it into this rank's share of the embeddings' gradient.
 
-    It adds the last tile's `product` as `TileBackward` would, SUM_GRAD * `centre_sum`, and the pull of
-    the own centres. The share is multiplied by `factor`, but for the part from `d_norms`.
+    It adds the last tile's `product` as `TileBackward` would, SUM_GRAD * `centre_sum`, and the
+    positive centres' part. The share is multiplied by `factor`, except for the part from `d_norms`.
     """
 
     weight: Array
@@ -320,7 +329,7 @@ class EmbeddingsBackward:
 
 @dataclass(slots=True, kw_only=True)
 class ExpandGradient:
-    """Writes out the rows of a factored gradient."""
+    """Multiplies out the rows of a factored gradient."""
 
     factored: FactoredGradient
     rows: Array  # [s, D]
@@ -328,9 +337,9 @@ class ExpandGradient:
 
 @dataclass(slots=True, kw_only=True)
 class FlagNonFinite:
-    """Sets `flags[0]` to 1 if a value is not finite or a loss scaler has found one, or else to 0.
+    """Sets `flags[0]` to 1 if a value is not finite or `found_inf` is set, and otherwise to 0.
 
-    `flags[1]` counts the times that it was set with no scaler at work.
+    `flags[1]` counts the times that the flag was set with no loss scaler at work.
     """
 
     values: Array  # A vector
@@ -338,11 +347,11 @@ class FlagNonFinite:
     flags: Array  # [2] float32
 
 
-# What `PrepareUpdate` works out. With g = gradient_factor * gradient, for SGD plus decay * weight:
-#   first = keep_first * first + take_first * g
-#   second = keep_second * second + take_second * g ** 2
-#   SGD: weight -= lr * g, or with momentum lr * (gradient_share * g + momentum_share * first)
-#   AdamW: weight = decay * weight - lr * first / (root_correction * sqrt(second) + eps)
+# The coefficients of a step. With g = gradient_factor * gradient, for SGD plus decay * weight:
+#   m = first_moment = keep_first * first_moment + take_first * g
+#   v = second_moment = keep_second * second_moment + take_second * g ** 2
+#   SGD: weight -= lr * g, or with momentum lr * (gradient_share * g + momentum_share * m)
+#   AdamW: weight = decay * weight - lr * m / (root_correction * sqrt(v) + eps)
 COEFFICIENTS = (
     *("lr", "gradient_factor", "decay", "keep_first", "take_first", "keep_second", "take_second"),
     *("gradient_share", "momentum_share", "root_correction", "eps"),
@@ -351,7 +360,7 @@ COEFFICIENTS = (
 
 @dataclass(slots=True, kw_only=True)
 class PrepareUpdate:
-    """Counts a step unless it is skipped, and works out its numbers. The settings are torch's."""
+    """Counts a step unless it is skipped, and computes its coefficients from torch's settings."""
 
     rule: _C.Rule
     lr: float
@@ -374,12 +383,12 @@ class PrepareUpdate:
 
 @dataclass(slots=True, kw_only=True)
 class Update:
-    """One optimizer step. bfloat16 is rounded stochastically, by a hash of `key` and the class."""
+    """Takes one step. bfloat16 is rounded stochastically, by a hash of `key` and the class."""
 
     rule: _C.Rule
     coefficients: Array
     weight: Array
-    # The rule's state, each like `weight`. AMSGrad's `peak` is the highest `second` so far.
+    # The rule's state, each like `weight`. Only AMSGrad has the third.
     first_moment: Array | None = None
     second_moment: Array | None = None
     max_second_moment: Array | None = None

@@ -1,4 +1,4 @@
-"""The first centres, and each step's sample: hashes of the seed and the class, on any device."""
+"""Draws the first centres and each step's sampled classes, alike on any device and world size."""
 
 import math
 from dataclasses import dataclass
@@ -25,15 +25,15 @@ def init_centres(weight: Array, shard: Shard[Any], backend: Backend) -> None:
 
 @dataclass(slots=True)
 class SampledClasses:
-    """The classes that a step looks at, counted from this rank's first, as `ops` has them."""
+    """The classes that a step uses, counted from this rank's first. No `index` means all."""
 
     index: Array | None = None
-    # One int64: how many they are, if the index may end in padding.
+    # One int64: the number of classes, if `index` may end in padding.
     count: Array | None = None
 
 
 def capacity(num_classes: int, rate: float, batch_size: int) -> int:
-    """Room for every label, and for a count of drawn classes that fails once in 10 ** 15 steps."""
+    """Return how many slots hold the labels and the drawn classes in all but 1 of 10**15 steps."""
     mean = num_classes * rate
     # The constant is for a small mean, whose tail is longer than a bell's.
     most = mean + 8 * math.sqrt(mean * (1 - rate)) + 16 + batch_size
@@ -49,7 +49,7 @@ def sample_classes(
     labels: Array,
     ignore_index: int | None,
 ) -> SampledClasses:
-    """`draws` is on the device, and `labels` are those of the global batch."""
+    """Choose the global batch's `labels`, and each other class with probability `rate`."""
     classes = shard.classes
     if not classes:
         return SampledClasses(backend.empty([0], "int64"))

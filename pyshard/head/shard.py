@@ -1,4 +1,4 @@
-"""One rank's part of a head."""
+"""Says which of a head's classes a rank holds."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +13,8 @@ AnyCommunicator = TypeVar("AnyCommunicator", bound=Communicator)
 
 @dataclass(frozen=True)
 class Shard(Generic[AnyCommunicator]):
+    """One rank's part of a head: the partition, the rank's communicator, and the head's seed."""
+
     partition: Partition
     comm: AnyCommunicator
     seed: int
@@ -22,16 +24,17 @@ class Shard(Generic[AnyCommunicator]):
         return self.partition.range(self.comm.rank)
 
     def mark(self, parameter: Any) -> None:
-        """Tell an optimizer, which is given only the parameter, that it is this shard."""
+        """Attach this shard to a parameter, since an optimizer is given only the parameter."""
         vars(parameter)["pyshard"] = self
 
 
 def shard_of(parameter: Any) -> Shard[Any] | None:
+    """Return the shard of a head's centres, or None for any other parameter."""
     return getattr(parameter, "pyshard", None)
 
 
 class ClassRange(NamedTuple):
-    """The classes that a state dict has the centres of."""
+    """The classes whose centres a state dict holds."""
 
     start: int
     stop: int
@@ -48,7 +51,7 @@ class ClassRange(NamedTuple):
 
 
 def require_same_classes(found: ClassRange, shard: Shard[Any], name: str, package: str) -> None:
-    """`package` has the framework's public names."""
+    """Refuse a state dict of other classes. The error names `package`'s functions as a remedy."""
     own = ClassRange.of(shard)
     if found == own:
         return

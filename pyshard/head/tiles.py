@@ -1,4 +1,4 @@
-"""How a sample's classes are cut into tiles, so that only one tile's logits need exist at once."""
+"""Cuts the sampled classes into tiles, so that only one tile's logits need exist at once."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ _MAX_CLASSES = 32_768
 
 
 class Tile(NamedTuple):
-    """The `size` slots from `start` on, and their number with the padding."""
+    """The `size` slots from `start` on. `padded` is that size with the padding."""
 
     number: int
     start: int
@@ -29,7 +29,7 @@ def padded(size: int) -> int:
 
 
 def cut(slots: int, batch_size: int, width: int, is_host: bool) -> list[Tile]:
-    """Only the last tile has padding, and none is wider than the first."""
+    """Return the tiles. Only the last has padding, and none is wider than the first."""
     if batch_size == 0:
         return []
     elements = _HOST_ELEMENTS if is_host else _DEVICE_ELEMENTS

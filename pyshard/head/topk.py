@@ -1,4 +1,4 @@
-"""Each embedding's nearest centres, over all ranks' classes."""
+"""Finds each embedding's nearest centres, over all ranks' classes."""
 
 import math
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ _MAX_CANDIDATES = 1 << 22
 
 
 class TopK(NamedTuple):
-    """Both are [this rank's embeddings, k], from the nearest."""
+    """The result of `PartialFC.topk`. Both are [this rank's embeddings, k], nearest first."""
 
     cosines: Any
     classes: Any
@@ -28,7 +28,7 @@ def _merge(step: StepConfig, parts: list[TopK], k: int) -> TopK:
 
 
 def _local_topk(step: StepConfig, embeddings: Array, labels: Array, weight: Array, k: int) -> TopK:
-    """In no order. Where the rank has fewer than k, the other cosines are -inf."""
+    """Search this rank's classes. The result is unsorted, and padded with cosines of -inf."""
     backend, shape = step.backend, [embeddings.shape[0], k]
     tiling = forward.Tiling(step, weight, SampledClasses(), embeddings.shape[0])
     saved, stats = forward.start(tiling, weight, embeddings, labels)
@@ -57,7 +57,7 @@ def _local_topk(step: StepConfig, embeddings: Array, labels: Array, weight: Arra
 
 
 def topk(step: StepConfig, batch: GlobalBatch, weight: Array, k: int) -> TopK:
-    """A collective call. The batch has no labels but ignored ones."""
+    """Return the k nearest classes of this rank's embeddings. A collective call."""
     backend, comm, own = step.backend, batch.comm, batch.local_rows
     size = batch.embeddings.shape[0]
     rows = max(1, min(_MAX_ROWS, _MAX_CANDIDATES // (k * comm.world_size)))

@@ -1,4 +1,4 @@
-"""From an optimizer's settings to the centres' update. They go by torch's names everywhere."""
+"""The fused SGD and AdamW update of the centres. Settings have torch's names in any framework."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -24,7 +24,7 @@ def warn_of_skipped_step() -> None:
 
 
 def state_names(settings: Settings) -> list[str]:
-    """The per-class tensors that SGD or Adam keeps with these settings."""
+    """Return the names of the per-class tensors that SGD or Adam keeps with these settings."""
     if "betas" not in settings:
         return ["momentum_buffer"] if settings.get("momentum") else []
     if settings.get("amsgrad"):
@@ -37,12 +37,12 @@ def _rounds_stochastically(weight: Array) -> bool:
 
 
 def counts_steps(settings: Settings, weight: Array) -> bool:
-    """SGD does so only to vary its rounding."""
+    """Whether the update needs a step count. SGD needs one only to vary its rounding."""
     return "betas" in settings or _rounds_stochastically(weight)
 
 
 def _rule_of(settings: Settings, is_first_step: bool) -> tuple[Rule, dict[str, Any]]:
-    """With the settings that are particular to it."""
+    """Return the update rule, and the settings that only this rule has."""
     if "betas" in settings:
         betas = float(settings["betas"][0]), float(settings["betas"][1])
         rule = Rule.AMSGRAD if settings["amsgrad"] else Rule.ADAMW
@@ -70,7 +70,7 @@ def update(
     lr_on_device: Array | None = None,
     skip: Array | None = None,
 ) -> None:
-    """`state` is in the order of `state_names`. `ops.PrepareUpdate` explains the rest."""
+    """Take one step. `state` follows `state_names`, and `ops.PrepareUpdate` explains the rest."""
     rule, particular = _rule_of(settings, is_first_step)
     coefficients = backend.empty([len(ops.COEFFICIENTS)], accumulate_dtype_of(weight))
     key = backend.empty([1], "int64") if _rounds_stochastically(weight) else None

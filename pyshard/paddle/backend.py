@@ -1,4 +1,4 @@
-"""Paddle as the head's backend: its memory, its BLAS, and our kernels on its stream."""
+"""The head's `Backend` for Paddle: memory, matrix products, and our kernels on its stream."""
 
 import math
 from collections.abc import Sequence
@@ -125,7 +125,7 @@ class PaddleBackend:
 
 
 def _to_dlpack(array: Tensor) -> Any:
-    """Unlike `__dlpack__`, this never involves a stream."""
+    """Export a tensor. Unlike `__dlpack__`, this never involves a stream."""
     return paddle.utils.dlpack.to_dlpack(array if array.stop_gradient else array.detach())
 
 
@@ -134,7 +134,7 @@ def _run_natively(op: Any, queue: _C.Queue) -> None:
 
 
 def _on_host(record: Any, copies: dict[int, tuple[Tensor, Tensor]]) -> Any:
-    """The record with copies of its arrays. `copies` gets each array with its copy, by `id`."""
+    """Return an op with host copies of its arrays, and note each pair in `copies` by `id`."""
     fields = {}
     for name in record.__slots__:
         value = getattr(record, name)
@@ -148,7 +148,7 @@ def _on_host(record: Any, copies: dict[int, tuple[Tensor, Tensor]]) -> Any:
 
 
 def run_through_host(op: Any) -> None:
-    """For a GPU where our kernels cannot run."""
+    """Run an op on host copies of its arrays, for a GPU where our kernels cannot run."""
     copies: dict[int, tuple[Tensor, Tensor]] = {}
     _run_natively(_on_host(op, copies), _C.Queue())
     if not isinstance(op, _WRITE_THE_CENTRES):

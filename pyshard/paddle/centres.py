@@ -1,4 +1,11 @@
-"""The centres' Parameter: it hands out its gradient, and refuses what would use that wrongly."""
+"""The centres' Parameter and its sampled gradient, for which Paddle has no sparse enough form.
+
+While one of our optimizers has the centres, the backward pass leaves their gradient in a
+`PendingGradient`, and not in `grad`. That optimizer shows Paddle a *proxy* for the centres: a
+parameter of one element, which is never trained, and whose gradient is 1. GradScaler unscales the
+proxy's gradient with all the others, which leaves there the factor that the centres' gradient still
+lacks.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,11 +26,13 @@ from pyshard.resharding.frameworks import PADDLE
 
 
 class PaddleGradientRows(NamedTuple):
-    # The update takes either form as it is.
+    """Some rows of the centres' gradient. The other rows are zero."""
+
+    # The update reads either form directly.
     stored: Tensor | FactoredGradient
-    # Their classes, ascending, counted from this rank's first. None is all.
+    # The rows' classes, ascending, counted from this rank's first. None means all.
     classes: Tensor | None
-    # Of each row, where the backward pass has found them.
+    # Each row's norm, if the backward pass has computed it.
     norms: Tensor | None = None
 
     @property
@@ -77,17 +86,17 @@ def union(lists: Sequence[Tensor]) -> Tensor:
 
 
 def _dense(weight: Tensor) -> Tensor | None:
-    """What Paddle itself holds: from other terms of the loss, or from `PendingGradient.expand`."""
+    """Return the gradient that Paddle holds, from other terms of the loss or from `expand`."""
     return Tensor.grad.__get__(weight)
 
 
 class PendingGradient:
-    """It is the rows and the dense part together, times the factor."""
+    """The centres' gradient: its rows plus Paddle's dense part, times the proxy's factor."""
 
     def __init__(self, weight: Tensor) -> None:
         self.optimizers: WeakSet[Any] = WeakSet()
         self.rows: PaddleGradientRows | None = None
-        # Whether a pass that gave details has not been gone back through.
+        # Whether a forward pass that returned details still awaits its backward pass.
         self.is_awaited = False
         # The classes of the rows that have gone into the dense part. None is all.
         self._expanded: list[Tensor | None] = []
@@ -97,7 +106,7 @@ class PendingGradient:
             self.proxy.grad = paddle.ones([1], "float32")
 
     def __deepcopy__(self, memo: Any) -> None:
-        """A copy of the centres starts with none."""
+        """A copy of the centres starts with no gradient."""
 
     def factor(self, weight: Tensor) -> Tensor:
         return to_device_of(self.proxy.grad, weight).astype(accumulate_dtype_of(weight))
@@ -107,7 +116,7 @@ class PendingGradient:
         self.proxy.grad.fill_(1)
 
     def require_present(self, weight: Tensor) -> None:
-        """Unlike torch, Paddle lets `backward` pass on a tensor that has no gradient."""
+        """Raise if backward was called on a result that has no gradient, which Paddle allows."""
         if self.is_awaited and self.rows is None and _dense(weight) is None:
             self.is_awaited = False
             raise ArgumentError(
@@ -129,7 +138,7 @@ class PendingGradient:
         self.proxy.grad.fill_(1)
 
     def expand(self, weight: Tensor) -> None:
-        """Put all of it into the tensor that Paddle holds."""
+        """Move the whole gradient into the dense tensor that Paddle holds."""
         if not self.optimizers and self.rows is None:
             return
         with PADDLE.operating_on(weight), paddle.no_grad():
@@ -150,7 +159,7 @@ class PendingGradient:
         return whole if self.rows is None else whole.plus(self.rows)
 
     def for_update(self, weight: Tensor, *, only_sampled: bool) -> PaddleGradientRows | None:
-        """Without the factor. A row that another term of the loss moves counts as sampled."""
+        """Return the rows without the factor. Rows that other losses move count as sampled."""
         total = self._total(weight)
         sampled = self._expanded if self.rows is None else [*self._expanded, self.rows.classes]
         if total is None or total.classes is not None or total.is_empty or not only_sampled:
@@ -167,12 +176,14 @@ Parameter: Any = private_api.paddle_parameter_type()
 
 
 class Centres(private_api.PaddleGradientReads, Parameter):
+    """A head's Parameter, which refuses the uses of its gradient that would be wrong."""
+
     pyshard: Shard[PaddleCommunicator]
     pending: PendingGradient
 
     @property
     def grad(self) -> Tensor | None:
-        """Dense, from the first time that it is asked for until it is cleared."""
+        """The gradient, which stays dense from the first time it is read until it is cleared."""
         self.pending.expand(self)
         return Tensor.grad.__get__(self)
 
@@ -224,7 +235,7 @@ def _partial_norm(who: str) -> ArgumentError:
 def mark(parameter: Tensor, shard: Shard[PaddleCommunicator]) -> None:
     """Make a Parameter into `Centres`."""
     shard.mark(parameter)
-    # DataParallel goes by the first, and PLSC by the second.
+    # DataParallel reads `no_sync`, and PLSC reads `is_distributed`.
     parameter.no_sync = True
     parameter.is_distributed = not shard.comm.is_alone
     if not isinstance(parameter, Centres):

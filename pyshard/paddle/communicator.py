@@ -1,4 +1,4 @@
-"""One of Paddle's process groups, or the lack of one."""
+"""Collective calls over one of Paddle's process groups, or in a single process."""
 
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -33,11 +33,12 @@ class PaddleCommunicator(Communicator):
         return PaddleCommunicator(dist.get_rank() if size > 1 else 0, size)
 
     def require_current(self) -> None:
-        """Without a group of its own, it must be the default group as that is now."""
+        """Raise if this was made for another default process group than the present one."""
         if self.group is None and (now := PaddleCommunicator.from_group()) != self:
             raise ArgumentError(
                 f"The head was built for rank {self.rank} of {self.world_size}, but this is rank "
-                f"{now.rank} of {now.world_size}. Build it after paddle.distributed.init_parallel_env."
+                f"{now.rank} of {now.world_size}. Build it after "
+                "paddle.distributed.init_parallel_env."
             )
 
     def all_gather(self, tensor: Tensor) -> Tensor:

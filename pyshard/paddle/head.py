@@ -1,4 +1,4 @@
-"""The classification layer, split by class across ranks."""
+"""`PartialFC` for Paddle: the classification layer, split by class across ranks."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -102,10 +102,11 @@ class PartialFC(BaseHead, private_api.PaddleStateEntries, nn.Layer):
 
     @property
     def draw(self) -> int:
-        """How many training forwards there have been. Each has its own sample."""
+        """The number of training forward passes so far. Each pass samples other classes."""
         return self._draw
 
     def reset_parameters(self) -> None:
+        """Draw the centres from the head's seed again."""
         with PADDLE.operating_on(self.weight):
             sampling.init_centres(self.weight.detach(), self._shard, PaddleBackend(self.weight))
         PADDLE.mark_written(self.weight)
@@ -124,7 +125,7 @@ class PartialFC(BaseHead, private_api.PaddleStateEntries, nn.Layer):
             self._mark()
 
     def __setstate__(self, state: Any) -> None:
-        """A copy has a plain Parameter, and after pickling a plain Tensor."""
+        """Mark the centres again: a copy has a plain Parameter, and a pickle a plain Tensor."""
         super().__setstate__(state)
         if not isinstance(self.weight, Parameter):
             self.weight = Parameter.from_tensor(self.weight, name=self.weight.name)
@@ -138,6 +139,7 @@ class PartialFC(BaseHead, private_api.PaddleStateEntries, nn.Layer):
         weights: Tensor | None = None,
         details: bool = False,
     ) -> Any:
+        """Return the mean loss over all ranks' samples, as `pyshard.PartialFC.forward` does."""
         compute_dtype = self._compute_dtype()
         with PADDLE.operating_on(self.weight):
             return self._loss(
@@ -145,13 +147,13 @@ class PartialFC(BaseHead, private_api.PaddleStateEntries, nn.Layer):
             )
 
     def topk(self, embeddings: Tensor, k: int) -> TopK:
-        """As in `pyshard.PartialFC`."""
+        """Return each embedding's k nearest classes, as `pyshard.PartialFC.topk` does."""
         compute_dtype = self._compute_dtype()
         with PADDLE.operating_on(self.weight), paddle.no_grad():
             return self._topk(embeddings, k, self._shard, PaddleBackend(self.weight), compute_dtype)
 
     def _compute_dtype(self) -> str:
-        """That of the products, once the head is seen to be usable here."""
+        """Check that the head is usable here, and return the dtype of its matrix products."""
         weight = self.weight
         _supported(weight.dtype)
         self._shard.comm.require_current()
@@ -195,7 +197,7 @@ class PartialFC(BaseHead, private_api.PaddleStateEntries, nn.Layer):
         return loss.finish(outputs, self.margin, details=local.details)
 
     def _other_entries(self) -> dict[str, Tensor]:
-        """Not buffers, which DataParallel would broadcast and `to` would cast."""
+        """Return entries that are not buffers, which DataParallel broadcasts and `to` casts."""
         name, draw = self.full_name(), tensors.from_numpy(np.array(self._draw, np.int64))
         check = partial(ownership.require_own_class_range, shard=self._shard, name="weight")
         return {
@@ -210,7 +212,7 @@ class PartialFC(BaseHead, private_api.PaddleStateEntries, nn.Layer):
 
 
 def _apply_margin_softmax(embeddings: Tensor, weight: Centres, loss: MarginSoftmax) -> list[Tensor]:
-    """The outputs of `loss.forward`, as autograd knows them."""
+    """Run `loss.forward`, and return its outputs as part of autograd's graph."""
     with paddle.no_grad():
         forward = loss.forward(weight.detach().contiguous())
     results = _MarginSoftmaxFunction.apply(embeddings, weight, loss, lambda: forward)
@@ -230,12 +232,12 @@ def _apply_margin_softmax(embeddings: Tensor, weight: Centres, loss: MarginSoftm
 
 
 def _as_one(outputs: Sequence[Tensor]) -> Tensor:
-    """In Paddle 3.0, `paddle.grad` crashes on a PyLayer with several results."""
+    """Pack the outputs: in Paddle 3.0, `paddle.grad` crashes on a PyLayer with several."""
     return outputs[0] if len(outputs) == 1 else concatenate([outputs[0].reshape([1]), *outputs[1:]])
 
 
 def _parts(results: Tensor) -> list[Tensor]:
-    """The reverse of `_as_one`."""
+    """Unpack the result of `_as_one`."""
     if results.ndim == 0:
         return [results]
     size = results.shape[0] // 2

@@ -14,7 +14,7 @@ _OPERATORS = margins.Operators(
 
 
 class Margin(margins.Margin, nn.Layer):
-    """No margin: a normalised softmax. Subclass it, and override `forward`, for one of your own.
+    """A normalized softmax with no margin. For your own, subclass this and override `forward`.
 
     The arguments are those of `pyshard.Margin`.
     """
@@ -28,18 +28,18 @@ class Margin(margins.Margin, nn.Layer):
 
 
 class CombinedMargin(margins.CombinedMargin, Margin):
-    """cos(m1 * angle + m2) - m3."""
+    """The margin cos(m1 * angle + m2) - m3, with the arguments of `pyshard.CombinedMargin`."""
 
     __module__ = "pyshard.paddle"
 
 
 class ArcFace(margins.ArcFace, CombinedMargin):
-    """cos(angle + margin)."""
+    """The margin cos(angle + margin), with the arguments of `pyshard.ArcFace`."""
 
     __module__ = "pyshard.paddle"
 
 
 class CosFace(margins.CosFace, CombinedMargin):
-    """cos(angle) - margin."""
+    """The margin cos(angle) - margin, with the arguments of `pyshard.CosFace`."""
 
     __module__ = "pyshard.paddle"

@@ -1,4 +1,4 @@
-"""Paddle's Momentum and AdamW, with one fused pass for a head and no dense gradient."""
+"""Paddle's Momentum and AdamW, with a fused update for a head that needs no dense gradient."""
 
 import inspect
 import math
@@ -29,12 +29,12 @@ _PREFIX = "pyshard_head"
 
 
 def _regularizer_of(optimizer: Optimizer, parameter: Tensor) -> Any:
-    """Momentum keeps a plain L2 decay elsewhere, and AdamW has none of its own."""
+    """Return a parameter's regularizer. Momentum's plain L2 decay and AdamW's are not one."""
     return getattr(parameter, "regularizer", None) or optimizer.regularization
 
 
 def settings_of(optimizer: Optimizer, group: Group, parameter: Tensor) -> dict[str, Any]:
-    """For another kind than Momentum, Adam or AdamW, only the learning rate."""
+    """Return a parameter's settings by torch's names: just `lr` if not Momentum, Adam or AdamW."""
 
     def setting(name: str) -> Any:
         return private_api.paddle_setting(optimizer, group, name)
@@ -79,10 +79,12 @@ class ScaledRows:
 
 
 class HeadOptimizerState:
+    """One head's state in one of our optimizers, and its update."""
+
     def __init__(self, weight: Centres, group: Group, unsampled: Unsampled) -> None:
         updates.require_known(unsampled)
         self.weight, self.group, self.unsampled = weight, group, unsampled
-        # By torch's names.
+        # The per-class state, by torch's names.
         self.state: dict[str, Tensor] = {}
         self.step = 0
 
@@ -104,7 +106,7 @@ class HeadOptimizerState:
         return None if rows is None else ScaledRows(rows, weight.pending.factor(weight))
 
     def complete_state(self, names: list[str]) -> list[Tensor]:
-        """Start from zero whatever is not there yet. The rest follows the centres, if they move."""
+        """Return the state on the centres' device, with zeros for what is not there yet."""
         weight = self.weight
         with PADDLE.operating_on(weight):
             for name in names:
@@ -143,7 +145,7 @@ class HeadOptimizerState:
 class _HeadToClip(NamedTuple):
     weight: Centres
     gradient: ScaledRows
-    # Over all ranks.
+    # The gradient's norm over all ranks.
     norm: float
 
 
@@ -158,7 +160,7 @@ def _require_known_clip(clip: Any) -> None:
 
 
 def _clip_with_heads(clip: Any, heads: Sequence[_HeadToClip], pairs: Pairs) -> Pairs:
-    """`clip(pairs)`, as it would be with the heads among them. It changes their shares."""
+    """Return `clip(pairs)` as if the heads were among the pairs, and clip the heads too."""
     heads = [head for head in heads if head.weight.need_clip]
     if isinstance(clip, nn.ClipGradByValue):
         for weight, gradient, _ in heads:
@@ -177,7 +179,7 @@ def _clip_with_heads(clip: Any, heads: Sequence[_HeadToClip], pairs: Pairs) -> P
 
 
 def _with_proxies(parameters: Any, found: list[Centres]) -> Any:
-    """A list of parameters or of groups, for Paddle to see. The heads are added to `found`."""
+    """Replace the centres in a list of parameters or groups by proxies, and add them to `found`."""
     if isinstance(parameters, Tensor | Mapping) or not isinstance(parameters, Iterable):
         return parameters  # Paddle says what is wrong with it.
     result = []
@@ -213,7 +215,7 @@ def _zero_unless_not_finite(parameters: Iterable[Tensor]) -> Tensor:
 
 
 class ShardedOptimizer(Optimizer):
-    """It comes before one of Paddle's classes, which steps all parameters but the heads."""
+    """Updates the heads. The next base class is Paddle's, and steps all other parameters."""
 
     def __init__(self, *args: Any, unsampled: Unsampled = "decay", **kwargs: Any) -> None:
         updates.require_known(unsampled)
@@ -239,7 +241,7 @@ class ShardedOptimizer(Optimizer):
         return head
 
     def step(self) -> None:
-        """A collective call. If any rank has a non-finite gradient, all of them skip it."""
+        """Take a step. A collective call: if any rank's gradient is not finite, all skip it."""
         groups = private_api.paddle_groups(self)
         with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
             for head in self._heads:
@@ -269,7 +271,7 @@ class ShardedOptimizer(Optimizer):
     def _finite_norms(
         self, groups: list[Group], gradients: list[ScaledRows | None]
     ) -> list[float] | None:
-        """Of each head's gradient over all ranks. None if any gradient is not finite."""
+        """Return each head's gradient norm over all ranks, or None if a gradient is not finite."""
         flag = _zero_unless_not_finite(each for group in groups for each in group["params"])
         if private_api.paddle_overflow(self):
             flag = flag + math.nan
@@ -303,7 +305,7 @@ class ShardedOptimizer(Optimizer):
         parameters: Any = None,
         no_grad_set: Any = None,
     ) -> tuple[list[Any], list[Any]]:
-        """`step`. As in Paddle's dynamic mode, the backward pass must have run."""
+        """Call `step`. As in Paddle's dynamic mode, the backward pass must have run."""
         if parameters or no_grad_set:
             raise ArgumentError(
                 "minimize steps all of this optimizer's parameters. To leave some out, set their "
@@ -313,13 +315,13 @@ class ShardedOptimizer(Optimizer):
         return [], []
 
     def clear_grad(self, set_to_zero: bool = True) -> None:
-        """A head is left with no gradient in either case, and then does not move in a step."""
+        """Clear the gradients. A head's is dropped even with `set_to_zero`, so it does not move."""
         super().clear_grad(set_to_zero)
         for head in self._heads:
             head.weight.clear_gradient(set_to_zero)
 
     def state_dict(self) -> dict[str, Any]:
-        """Paddle's, with this rank's part of each head's state."""
+        """Return Paddle's state dict, with this rank's part of each head's state."""
         state = dict(super().state_dict())
         for number, head in enumerate(self._heads):
             own = {
@@ -330,6 +332,7 @@ class ShardedOptimizer(Optimizer):
         return state
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Load a `state_dict` that this rank saved on the same world size."""
         prefixes = [f"{_PREFIX}{number}." for number in range(len(self._heads))]
         for head, prefix in zip(self._heads, prefixes, strict=True):
             if prefix + ownership.CLASS_RANGE_KEY not in state_dict:
@@ -352,24 +355,26 @@ class ShardedOptimizer(Optimizer):
 
 
 class Momentum(ShardedOptimizer, paddle.optimizer.Momentum):
-    """`paddle.optimizer.Momentum`, for heads with or without other parameters.
+    """`paddle.optimizer.Momentum`, with a fused update for heads. It takes Paddle's arguments.
 
-    With `unsampled="decay"`, rows that were not sampled move as if their gradient were zero. With
-    "frozen" they and their velocity are left alone, which is faster.
+    Args:
+        unsampled: With "decay", classes that were not sampled move as if their gradient were zero.
+            With "frozen", they and their velocity are left alone, which is faster.
     """
 
     __module__ = "pyshard.paddle"
 
 
 class AdamW(ShardedOptimizer, paddle.optimizer.AdamW):
-    """`paddle.optimizer.AdamW`, for heads with or without other parameters.
+    """`paddle.optimizer.AdamW`, with a fused update for heads. It takes Paddle's arguments.
 
-    `unsampled` is as in Momentum.
+    Args:
+        unsampled: "decay" or "frozen", as in `Momentum`.
     """
 
     __module__ = "pyshard.paddle"
 
 
 def head_states(optimizer: Optimizer) -> list[HeadOptimizerState]:
-    """None for one of Paddle's own. As a method, this would be public."""
+    """Return the state of each head that one of our optimizers trains. Paddle's own have none."""
     return optimizer._heads if isinstance(optimizer, ShardedOptimizer) else []  # noqa: SLF001

@@ -1,4 +1,4 @@
-"""A state dict's record of which classes it holds, so that no rank loads another's."""
+"""Records in a state dict which classes it holds, so that no rank loads another rank's."""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,12 +23,12 @@ def class_range_tensor(shard: Shard[Any]) -> Tensor:
 
 
 def require_own_class_range(record: Any, shard: Shard[Any], name: str) -> None:
-    """`record` is a tensor or an array."""
+    """Raise unless `record`, a tensor or an array, is this shard's range of classes."""
     require_same_classes(ClassRange(*record.tolist()), shard, name, PACKAGE)
 
 
 def entry(tensor: Tensor, name: str, load: Callable[[Any], None]) -> Tensor:
-    """For a layer's state dict. `set_state_dict` then calls `load` with the stored value."""
+    """Make a tensor an entry of a state dict, which `set_state_dict` restores by calling `load`."""
     tensor.name = name
     tensor.set_value = load
     return tensor

@@ -1,4 +1,4 @@
-"""What the head uses of Paddle that Paddle does not promise to keep. Each has a test."""
+"""Every use of a private part of Paddle. Each has a test."""
 
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
@@ -17,18 +17,18 @@ Kind = TypeVar("Kind", bound=type)
 
 
 def paddle_parameter_type() -> Any:
-    """Its public name came after 3.0."""
+    """Return Paddle's Parameter class, which had no public name in 3.0."""
     return paddle.base.framework.EagerParamBase
 
 
 def paddle_autocast_dtype() -> str | None:
-    """None outside `auto_cast`."""
+    """Return the dtype of `auto_cast`, or None outside it."""
     tracer = paddle.base.framework._dygraph_tracer()
     return None if tracer._amp_level == paddle.base.core.AmpLevel.O0 else str(tracer._amp_dtype)
 
 
 def keep_from_paddle_amp(layer: Any) -> None:
-    """`amp.decorate` then leaves its parameters as they are."""
+    """Keep `amp.decorate` from casting a layer's parameters."""
     layer._cast_to_low_precision = False
 
 
@@ -37,7 +37,7 @@ def has_paddle_hooks(layer: Any) -> bool:
 
 
 def paddle_graph_break(kind: Kind) -> Kind:
-    """For a class of Layer: `to_static` runs it as it is, unless it must make one whole graph."""
+    """Make `to_static` run a Layer class eagerly, unless it must make one whole graph."""
     marker = getattr(paddle.jit, "marker", None)
     if marker is not None and hasattr(marker, "force_dynamic"):
         marker.force_dynamic(kind)
@@ -48,14 +48,14 @@ def paddle_graph_break(kind: Kind) -> Kind:
 
 
 def without_paddle_wrappers(value: Any) -> Any:
-    """What DataParallel, or fleet's `distributed_optimizer`, has wrapped."""
+    """Return what DataParallel, or fleet's `distributed_optimizer`, has wrapped."""
     if isinstance(value, paddle.DataParallel):
         return without_paddle_wrappers(value._layers)
     return value._inner_opt if type(value).__name__ == "HybridParallelOptimizer" else value
 
 
 def paddle_generator_states() -> list[tuple[Any, ...]]:
-    """As plain values: a device, a seed, an offset, and the bytes of the host's engine."""
+    """Return each generator's device, seed, offset and host engine, as plain values."""
     return [state.__getstate__() for state in paddle.get_rng_state()]
 
 
@@ -87,7 +87,7 @@ def calling_paddle_clip() -> Any:
 
 
 class PaddleStateEntries:
-    """For a Layer with entries that are neither parameters nor buffers. They come first.
+    """Gives a Layer state entries, listed first, that are neither parameters nor buffers.
 
     An outer layer calls neither its children's `state_dict` nor their `set_state_dict`. To load, it
     makes a state dict, and calls `set_value` on each entry.
@@ -112,7 +112,7 @@ class PaddleStateEntries:
 
 
 class PaddleGradientReads:
-    """For a Parameter that must know who reads its gradient by another name than `grad`."""
+    """Tells a Parameter when Paddle reads its gradient by another name than `grad`."""
 
     def _before_optimizer_reads(self) -> None:
         raise NotImplementedError
@@ -134,7 +134,7 @@ class PaddleGradientReads:
 
 
 def paddle_groups(optimizer: Any) -> list[dict[str, Any]]:
-    """Each has `params` and `grad_clip`. A plain list of parameters is one group."""
+    """Return the groups, each with `params` and `grad_clip`. A plain list is one group."""
     groups = optimizer._param_groups
     if groups and isinstance(groups[0], dict):
         return list(groups)
@@ -146,7 +146,7 @@ def _has_groups(optimizer: Any) -> bool:
 
 
 def paddle_setting(optimizer: Any, group: dict[str, Any], name: str) -> Any:
-    """By the name of the constructor's argument, or "regularization_coeff" for Momentum's decay."""
+    """Return a setting by its argument's name, or Momentum's decay as "regularization_coeff"."""
     # With groups, the attributes hold the settings of whichever was stepped last.
     if _has_groups(optimizer) and name in (settings := optimizer._default_dict | group):
         return settings[name]
@@ -158,13 +158,13 @@ def paddle_l2_coefficient(regularizer: Any) -> float:
 
 
 def paddle_scheduler(optimizer: Any) -> Any:
-    """None if its learning rate is a number."""
+    """Return the optimizer's scheduler, or None if its learning rate is a number."""
     return None if isinstance(optimizer._learning_rate, float) else optimizer._learning_rate
 
 
 @contextmanager
 def other_paddle_clips(optimizer: Any, clips: Sequence[Any]) -> Iterator[None]:
-    """For a while, each of `paddle_groups` has a callable, or None, in place of its `grad_clip`."""
+    """Replace each group's `grad_clip` by a callable or None, inside the context."""
     places = [(vars(optimizer), "_grad_clip")]
     if _has_groups(optimizer):
         places = [(group, "grad_clip") for group in optimizer._param_groups]
@@ -179,18 +179,18 @@ def other_paddle_clips(optimizer: Any, clips: Sequence[Any]) -> Iterator[None]:
 
 
 def paddle_overflow(optimizer: Any) -> bool | None:
-    """What GradScaler has found. None if none steps this optimizer."""
+    """Return whether GradScaler found an overflow, or None if no scaler steps this optimizer."""
     found = optimizer._get_auxiliary_var("found_inf")
     return None if found is None else bool(found)
 
 
 def report_paddle_overflow(optimizer: Any) -> None:
-    """GradScaler reads this after the step, to adjust its scale."""
+    """Tell GradScaler of an overflow, so that it lowers its scale after the step."""
     optimizer._set_auxiliary_var("found_inf", True)
 
 
 def paddle_accumulators(optimizer: Any, parameter: Any, *, create: bool = False) -> dict[str, Any]:
-    """The optimizer's own tensors for it, such as "velocity" and "master_weight"."""
+    """Return the optimizer's tensors for a parameter, such as "velocity" and "master_weight"."""
     # `set_state_dict` only holds what it is given, until the tensors are made.
     is_held = any(name.startswith(f"{parameter.name}_") for name in optimizer._accumulators_holder)
     if create or is_held:

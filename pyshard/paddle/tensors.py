@@ -1,4 +1,4 @@
-"""Paddle's tensors between devices, and as NumPy's arrays."""
+"""Allocates Paddle's tensors, moves them between devices, and views them as NumPy arrays."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +16,7 @@ _HUGE_PAGES_FROM = 4 << 20
 
 
 def empty(shape: Sequence[int], dtype: Any) -> Tensor:
-    """On the current place. On the host with huge pages, which cost less to fault in."""
+    """Like `paddle.empty`, with huge pages on the host: small pages are slow to fault in."""
     tensor = paddle.empty(list(shape), dtype)
     if tensor.place.is_cpu_place() and tensor.size * tensor.element_size() >= _HUGE_PAGES_FROM:
         PADDLE.view(tensor, 0, "a new tensor").advise_huge_pages()
@@ -29,19 +29,18 @@ def empty_on_host(shape: Sequence[int], dtype: Any) -> Tensor:
 
 
 def to_device_of(tensor: Tensor, other: Tensor) -> Tensor:
-    """On the device of `other`."""
     if str(tensor.place) == str(other.place):
         return tensor
     return tensor.cuda(other.place.gpu_device_id()) if other.place.is_gpu_place() else tensor.cpu()
 
 
 def concatenate(parts: Sequence[Tensor]) -> Tensor:
-    """Along the first axis. Paddle 3.0 refuses to, if all of them are empty."""
+    """Concatenate along the first axis, even if all parts are empty, which Paddle 3.0 refuses."""
     return paddle.concat(list(parts)) if any(part.shape[0] for part in parts) else parts[0]
 
 
 class _Memory:
-    """DLPack would make it read-only in Paddle 3.0, and NumPy would refuse bfloat16."""
+    """Shows NumPy a tensor's memory. DLPack is read-only in Paddle 3.0, and lacks bfloat16."""
 
     def __init__(self, tensor: Tensor) -> None:
         # It keeps the memory, whatever happens to the original.
@@ -57,13 +56,13 @@ class _Memory:
 
 
 def as_numpy(tensor: Tensor) -> NDArray[Any]:
-    """The same memory as a host tensor's."""
+    """View a host tensor as a NumPy array."""
     shape, dtype = tuple(tensor.shape), numpy_dtype(dtype_name(tensor.dtype))
     return np.empty(shape, dtype) if 0 in shape else np.asarray(_Memory(tensor)).view(dtype)
 
 
 def from_numpy(array: NDArray[Any]) -> Tensor:
-    """A copy, on the host."""
+    """Copy a NumPy array to a new host tensor."""
     tensor = empty_on_host(array.shape, array.dtype.name)
     as_numpy(tensor)[...] = array
     return tensor

@@ -1,1 +1,1 @@
-"""Arrays of any framework, in and out of the native mover."""
+"""Reshards arrays of any framework in memory, through the native mover."""

@@ -1,4 +1,4 @@
-"""Sliced concatenation and resharding of arrays in memory."""
+"""The public functions that concatenate and reshard arrays in memory."""
 
 import re
 from collections import defaultdict
@@ -21,11 +21,14 @@ _ONLY_TORCH_CROSSES = "Move them to one device: only torch tensors are carried b
 
 
 def sliced_concat(pieces: Iterable[tuple[Any, int, int]], *, axis: int = 0, out: Any = None) -> Any:
-    """Join `array[start:stop]` along `axis` for each `(array, start, stop)`, in one pass.
+    """Concatenate slices of arrays in one copy, and return the result.
 
-    The arrays share a framework (NumPy, torch, Paddle, JAX or CuPy), a dtype and a device. The
-    result is `out`, or a new array of their kind with no autograd history. Ranges are not clamped
-    and do not count from the end: `0 <= start <= stop <= length`.
+    Args:
+        pieces: `(array, start, stop)` for each slice. The arrays share a framework (NumPy, torch,
+            Paddle, JAX or CuPy), a dtype and a device. Ranges are not clamped and do not count from
+            the end: `0 <= start <= stop <= length`.
+        axis: The axis along which the arrays are sliced and joined.
+        out: An array to fill. By default the result is a new array, with no autograd history.
     """
     items = _listed(pieces, "pieces")
     labels = [f"piece {i}" for i in range(len(items))]
@@ -106,7 +109,7 @@ def _reshard_operands(
     out: Sequence[Any] | None = None,
     device: Any = None,
 ) -> list[Any]:
-    """`reshard`, for callers that have their own names for the shards."""
+    """Do `reshard` on checked inputs, which carry the caller's names for its errors."""
     target = to if isinstance(to, Partition) else Partition.balanced(sum(sources.sizes), to)
     runs = _plan(tuple(sources.sizes), target)
     axis = sources.axis
@@ -131,7 +134,7 @@ def _reshard_operands(
 
 @lru_cache(maxsize=4)
 def _plan(sizes: tuple[int, ...], target: Partition) -> Sequence[Run]:
-    """The centres and each part of their optimizer state take the same one."""
+    """Plan once for the centres and all parts of their optimizer state."""
     return tuple(plan(Partition(sizes), target))
 
 
@@ -144,13 +147,13 @@ def _listed(items: Any, name: str) -> list[Any]:
 
 
 def _is_collection(items: Any) -> bool:
-    """An array or a dict can be iterated too, but is a mistake."""
+    """Whether `items` can stand for a list. An array or a dict is iterable, but a mistake."""
     is_mistake = hasattr(items, "shape") or isinstance(items, Mapping)
     return isinstance(items, Iterable) and not is_mistake
 
 
 def _placements(sources: Operands, device: Any, count: int) -> list[Any]:
-    """An array on the device where all the results belong, or one for each result."""
+    """Return one array on the device of all the results, or one on each result's device."""
     if device is None:
         if sources.framework is TORCH:
             sources.require_one_device("Pass device= or out= to say where the results go.")
@@ -184,7 +187,7 @@ def _require_no_crossing(sources: Operands, targets: Operands, runs: Sequence[Ru
 def _create(
     sources: Operands, spec: OutputSpec, runs: Sequence[Run], likes: list[Any]
 ) -> list[Any]:
-    """New results, placed by `likes` as in `operands.fresh_outputs`."""
+    """Return new results, on the devices of `likes` as in `operands.fresh_outputs`."""
     if sources.framework is JAX and sources.devices[0] != CPU:
         jax_plan = JaxPlan(
             runs=tuple(runs),
@@ -209,10 +212,15 @@ def _fill(sources: Operands, targets: Operands, runs: Sequence[Run]) -> list[Any
 def rearrange_weight(
     weight_dict: Weights, init_num_rank: int, new_num_rank: int
 ) -> Weights | dict[str, Any]:
-    """Re-split variables named like `dist@fc@rank@00003.w_0` by Paddle's ceil rule.
+    """Reshard variables by Paddle's ceil rule, as arcface_paddle's function of this name does.
 
-    Values are `[D, n]` or `[n]` arrays of any sizes, in any order, of one variable or several.
     With equal rank counts or no entries, the result is `weight_dict` itself.
+
+    Args:
+        weight_dict: `[D, n]` or `[n]` arrays with names like `dist@fc@rank@00003.w_0`. They may
+            have any sizes, be in any order, and belong to several variables.
+        init_num_rank: The world size that the arrays are split for.
+        new_num_rank: The world size to split them for.
     """
     if not isinstance(weight_dict, Mapping):
         raise ArgumentTypeError(f"weight_dict must be a dict, got {type(weight_dict).__name__}.")

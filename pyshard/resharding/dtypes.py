@@ -1,4 +1,4 @@
-"""Dtypes by the name that all the frameworks share."""
+"""Converts between dtypes and the names that all frameworks share."""
 
 from functools import lru_cache
 from typing import Any
@@ -25,7 +25,7 @@ def dtype_name(dtype: Any) -> str:
 
 @lru_cache
 def _numpy_name(dtype: np.dtype[Any]) -> str:
-    """NumPy works the name out in Python each time, which is slow beside a small reshard."""
+    """Cache the name, which NumPy computes slowly enough to show in a small reshard."""
     return str(dtype)
 
 

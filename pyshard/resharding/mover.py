@@ -1,4 +1,4 @@
-"""Runs a plan: one native call for each device that has our kernels, and the twin elsewhere."""
+"""Runs a resharding plan: one native call for each device with our kernels, else the reference."""
 
 import math
 from collections import defaultdict
@@ -52,14 +52,14 @@ def _move_within(sources: Operands, targets: Operands, runs: Sequence[Run]) -> N
 
 
 def _move_across(sources: Operands, targets: Operands, run: Run) -> None:
-    """Only torch's tensors cross devices."""
+    """Move a run from one device to another, which only torch's tensors may do."""
     move_part = _stage_and_move if _is_native(targets, run.target) else reference.move
     for part in _bounded_parts(sources, run):
         move_part(sources, targets, part)
 
 
 def _stage_and_move(sources: Operands, targets: Operands, run: Run) -> None:
-    """torch carries the run to the target's device, and the engine puts it in place."""
+    """Have torch copy the run to the target's device, where a kernel puts it in place."""
     count, target = run.stop - run.start, targets.views[run.target]
     piece = sources.arrays[run.source].detach().narrow(sources.axis, run.start, count)
     staged = piece.to(targets.arrays[run.target].device)
@@ -72,7 +72,7 @@ def _stage_and_move(sources: Operands, targets: Operands, run: Run) -> None:
 
 
 def _bounded_parts(sources: Operands, run: Run) -> Iterator[Run]:
-    """`run`, in parts of which a temporary copy is small."""
+    """Cut a run into parts whose temporary copies are small."""
     source = sources.views[run.source]
     class_bytes = math.prod(source.shape[1:]) * source.itemsize
     if class_bytes == 0:
@@ -91,7 +91,7 @@ def copy(source: NDArray[Any], target: NDArray[Any]) -> None:
 def copy_on_all_threads(
     source: NDArray[Any], target: NDArray[Any], threads: int | None = None
 ) -> None:
-    """By default, as many as OMP_NUM_THREADS allows."""
+    """`target[...] = source` on several threads, by default all that OMP_NUM_THREADS allows."""
     _copy(source, target, _C.Queue(threads=threads))
 
 

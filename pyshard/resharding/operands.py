@@ -1,4 +1,4 @@
-"""The checked inputs and outputs of one in-memory operation."""
+"""Checks the inputs and outputs of an in-memory operation, and allocates its results."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -45,7 +45,7 @@ class Operands:
 
 @dataclass(slots=True)
 class OutputSpec:
-    """The results of an operation: how many classes each holds, along which axis, and as what."""
+    """The results' numbers of classes, the axis that holds the classes, and their dtype."""
 
     sizes: Sequence[int]
     axis: int
@@ -69,6 +69,7 @@ def checked_axis(axis: Any, ndim: int, name: str, label: str) -> int:
 
 
 def inputs(arrays: Sequence[Any], labels: list[str], axis: Any, axis_name: str) -> Operands:
+    """Check that arrays agree in framework, dtype and width. Errors call them by `labels`."""
     first = arrays[0]
     framework = framework_of(first, labels[0])
     dtype, ndim = first.dtype, first.ndim
@@ -121,7 +122,7 @@ def result_dtype(sources: Operands, dtype: Any) -> Any:
 
 
 def fresh_outputs(sources: Operands, spec: OutputSpec, likes: Sequence[Any]) -> Operands:
-    """New arrays, on the device of the one entry in `likes`, or each on that of its own."""
+    """Allocate the results, all on the device of a single `like`, or each on that of its own."""
     framework, shapes = sources.framework, spec.shapes(sources)
     groups = [shapes] if len(likes) == 1 else [[shape] for shape in shapes]
     arrays: list[Any] = []
@@ -141,7 +142,7 @@ def fresh_outputs(sources: Operands, spec: OutputSpec, likes: Sequence[Any]) -> 
 def given_outputs(
     sources: Operands, spec: OutputSpec, arrays: list[Any], labels: list[str]
 ) -> Operands:
-    """The caller's `out` arrays, once it is certain that every one can be written."""
+    """Check that every one of the caller's `out` arrays fits and can be written."""
     framework = sources.framework
     if not framework.accepts_out:
         raise ArgumentTypeError(f"{framework.name} arrays are immutable, so out cannot be used.")
@@ -177,9 +178,10 @@ def _require_framework(array: Any, label: str, expected: Framework, first_label:
 def require_disjoint(
     sources: Sequence[View], targets: Sequence[View], labels: list[str], spaces: list[Hashable]
 ) -> None:
-    """Interleaved arrays are not overlapping, and nor are those in different address spaces.
+    """Refuse a target that shares memory with a source, another target or itself.
 
-    `labels` and `spaces` are the sources' and then the targets'.
+    Interleaved arrays do not overlap, and nor do arrays in different address spaces. `labels` and
+    `spaces` list the sources and then the targets.
     """
     views = [*sources, *targets]
     numbers = {space: number for number, space in enumerate(spaces)}  # They can be sorted.
@@ -220,7 +222,7 @@ def _share_memory(a: View, b: View) -> bool:
 
 
 def _addresses(view: View) -> NDArray[Any]:
-    """An array over the view's addresses, which may be a device's: it must never be read."""
+    """Return an array over the view's addresses, which may be a GPU's and must never be read."""
     interface = {
         "version": 3,
         "data": (view.address, True),

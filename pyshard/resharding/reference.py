@@ -1,4 +1,4 @@
-"""The native move again, in the framework's own operators, for devices without our kernels.
+"""The native move's reference, in the framework's operators, for devices without our kernels.
 
 It gives the same bits. Only the payload of a NaN that is converted may differ.
 """
@@ -11,7 +11,7 @@ from pyshard.resharding.operands import Operands
 
 
 def move(sources: Operands, targets: Operands, run: Run) -> None:
-    """It may make temporary copies of the whole run, so keep runs short."""
+    """Copy one run. Temporary copies may be as large as the run, so keep runs short."""
     framework = sources.framework
     source, target = sources.arrays[run.source], targets.arrays[run.target]
     taken = _along(sources.axis, run.start, run.stop)
@@ -28,7 +28,7 @@ def _along(axis: int, start: int, stop: int) -> tuple[slice, ...]:
 
 
 def _converted(framework: Framework, values: Any, dtype: Any) -> Any:
-    """Through float32, as in the kernels. Left alone, some libraries round float64 only once."""
+    """Cast through float32, as the kernels do. Some libraries would round float64 only once."""
     if values.dtype == dtype:
         return values
     for step in (framework.dtype("float32"), dtype):

@@ -1,4 +1,4 @@
-"""torch as the head's backend: its memory, its BLAS, and our kernels or their plain twins."""
+"""The head's `Backend` for torch: memory, matrix products, and our kernels or their references."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ _HUGE_PAGES_FROM = 4 << 20
 
 
 def empty(shape: Sequence[int], dtype: Any, device: Any) -> Tensor:
-    """On the host, with huge pages: faulting in small ones costs more than a pass over them."""
+    """Like `torch.empty`, with huge pages on the host: small pages are slow to fault in."""
     tensor = torch.empty(tuple(shape), dtype=dtype, device=device)
     if tensor.is_cpu and tensor.nbytes >= _HUGE_PAGES_FROM:
         TORCH.view(tensor, 0, "a new tensor").advise_huge_pages()
@@ -32,7 +32,7 @@ def empty_like(tensor: Tensor) -> Tensor:
 
 
 def to_device(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """With no wait for a GPU. The caller may overwrite a host tensor as soon as this returns."""
+    """Like `tensor.to`, without waiting for a GPU. The caller may overwrite `tensor` at once."""
     if not (tensor.is_cpu and device.type == "cuda") or tensor.requires_grad:
         return tensor.to(device, dtype)
     refuse_capture("its labels or weights are on the host. Keep them on the GPU")
@@ -42,7 +42,7 @@ def to_device(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tenso
 
 @contextmanager
 def written_natively(tensor: Tensor) -> Iterator[Tensor]:
-    """`tensor`, or a contiguous copy that goes back into it. Autograd learns of the change."""
+    """Yield `tensor` in a contiguous form for a kernel to write, and then tell autograd."""
     contiguous = tensor.detach().contiguous()
     yield contiguous
     if not tensor.is_contiguous():

@@ -1,4 +1,4 @@
-"""One of torch's process groups, or the lack of one."""
+"""Collective calls over one of torch's process groups, or in a single process."""
 
 import atexit
 import os
@@ -27,7 +27,7 @@ Result = TypeVar("Result")
 # joins a thread that needs the GIL to free that call's tensors. So the last few are freed later.
 _destroyed: deque[Any] = deque(maxlen=8)
 
-# For each group that has only NCCL, the way between its hosts.
+# A gloo group for each group that has only NCCL, so that hosts can talk without a GPU.
 _gloo_beside: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 _HOST = torch.device("cpu")
@@ -57,13 +57,13 @@ def _newest(*names: str) -> Any:
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:
-    """Of a contiguous tensor. No backend knows every dtype."""
+    """View a contiguous tensor as bytes, since no backend knows every dtype."""
     # view(-1) could keep the stride of an axis of size 1, and view(dtype) would refuse that.
     return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
 class Message(NamedTuple):
-    """Rows to send to a rank of the group, or contiguous room for the rows that it sends."""
+    """A peer's rank, with the rows to send to it, or a contiguous tensor to receive its rows."""
 
     peer: int
     rows: Tensor
@@ -71,11 +71,12 @@ class Message(NamedTuple):
 
 @dataclass(frozen=True)
 class TorchCommunicator(Communicator):
-    # Where this rank works. Without it, a tensor's own device counts.
+    # The device that this rank works on. By default, each tensor's own device.
     device: torch.device | None = field(default=None, compare=False)
 
     @staticmethod
     def from_group(group: Any = None) -> "TorchCommunicator":
+        """Return this process's communicator in `group`, by default in all processes."""
         if dist.is_available() and dist.is_initialized():
             if (rank := dist.get_rank(group)) < 0:
                 raise ArgumentError("This process is not a member of the group that it passed.")
@@ -90,11 +91,11 @@ class TorchCommunicator(Communicator):
         return TorchCommunicator(0, 1)
 
     def on_device(self, device: torch.device) -> "TorchCommunicator":
-        """The same ranks, whose calls go through `device` whichever GPU is the current one."""
+        """Return a copy whose calls go through `device`, whichever GPU is the current one."""
         return replace(self, device=device)
 
     def new_host_group(self, timeout: timedelta) -> "TorchCommunicator":
-        """The same ranks in a new group on the host, whose calls meet no others. Collective."""
+        """Put the same ranks in a new gloo group, whose calls meet no others. Collective."""
         if self.is_alone:
             return self
         members = dist.get_process_group_ranks(self.group or dist.group.WORLD)
@@ -105,13 +106,12 @@ class TorchCommunicator(Communicator):
         return TorchCommunicator(dist.get_rank(group), self.world_size, group)
 
     def destroy(self) -> None:
-        """Give up the result of `new_host_group`, unless it has gone with the default group."""
+        """Destroy a group from `new_host_group`, unless it has gone with the default group."""
         if not self.is_alone and dist.is_initialized():
             dist.destroy_process_group(self.group)
             _destroyed.append(self.group)
 
     def all_gather(self, tensor: Tensor) -> Tensor:
-        """Every rank's tensor, along a new first axis."""
         if self.is_alone:
             return tensor[None]
         gather = _newest("all_gather_single", "all_gather_into_tensor")
@@ -121,7 +121,7 @@ class TorchCommunicator(Communicator):
         return out.to(tensor.device)
 
     def all_gather_coalesced(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """In one call."""
+        """Pack the tensors, so that one call gathers them all."""
         words = [_as_bytes(tensor).view(torch.int32) for tensor in tensors]
         parts = self.all_gather(torch.cat(words)).split([len(each) for each in words], dim=1)
         return [
@@ -143,7 +143,7 @@ class TorchCommunicator(Communicator):
         return found
 
     def _reduce_scatter_equal(self, tensor: Tensor) -> Tensor:
-        """The sum over the ranks of their `tensor[rank]`."""
+        """Return the sum over the ranks of their `tensor[self.rank]`."""
         scatter = _newest("reduce_scatter_single", "reduce_scatter_tensor")
         with self._transport_device(self.device or tensor.device) as transport:
             out = tensor.new_empty(tensor.shape[1:], device=transport)
@@ -158,7 +158,7 @@ class TorchCommunicator(Communicator):
         return self._reduce_scatter_equal(padded)[: sizes[self.rank]]
 
     def all_reduce_max(self, flag: Tensor) -> None:
-        """Set each float to the highest that any rank has there, such as 1 if any has 1."""
+        """Set each element, in place, to the largest that any rank has there."""
         if self.is_alone:
             return
         with self._transport_device(self.device or flag.device) as transport:
@@ -176,7 +176,7 @@ class TorchCommunicator(Communicator):
         return values
 
     def connect(self) -> "TorchCommunicator":
-        """The same ranks, ready for `exchange`. A collective call."""
+        """Return a copy that is ready for `exchange`. A collective call."""
         device, backends = self.device or _HOST, self._backends()
         # Both ends of a message must use the same backend, and gloo sends only host memory.
         kinds_differ = len(set(self.all_gather_objects(device.type))) > 1
@@ -193,7 +193,7 @@ class TorchCommunicator(Communicator):
         return self.on_device(transport)
 
     def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
-        """Needs the result of `connect`. Only the ranks that have messages need call it."""
+        """Send and receive, after `connect`. A rank with no messages need not call this."""
         if not sends and not receives:
             return
         with self._transport_device(self.device or _HOST) as transport:
@@ -217,7 +217,7 @@ class TorchCommunicator(Communicator):
         return dist.P2POp(call, _as_bytes(tensor), global_peer, self.group)
 
     def _backends(self) -> dict[str, str]:
-        """By kind of device. `get_backend` says only what the user typed, which may be nothing."""
+        """Return the backend for each device type. `get_backend` has only what the user typed."""
         return _parsed(dist.get_backend_config(self.group))  # Such as "cpu:gloo,cuda:nccl".
 
     def _known_gpu(self, device: torch.device) -> torch.device | None:
@@ -230,7 +230,7 @@ class TorchCommunicator(Communicator):
 
     @contextmanager
     def _transport_device(self, device: torch.device) -> Iterator[torch.device]:
-        """Where the group can send data that is on `device`. NCCL's GPU is current meanwhile."""
+        """Yield the device through which the group sends data on `device`, and make it current."""
         global _latest_gpu
         backends = self._backends()
         kind = next(kind for kind in (device.type, "cpu", *backends) if kind in backends)

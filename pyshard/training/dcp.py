@@ -1,4 +1,4 @@
-"""A head for torch.distributed.checkpoint, which would take a plain tensor for a replicated one."""
+"""Presents a head to torch.distributed.checkpoint, which takes plain tensors for replicated."""
 
 from typing import Any
 
@@ -41,7 +41,7 @@ _OPERATORS = (
 
 
 class _Rows(Tensor):
-    """The whole tensor's shape, and one rank's rows. DTensor cannot hold a balanced split."""
+    """A tensor with the global shape and one rank's rows. DTensor cannot hold a balanced split."""
 
     local: Tensor
     first: int
@@ -88,10 +88,14 @@ class _Rows(Tensor):
 
 
 def dcp_state_dict(head: PartialFC, optimizer: Optimizer | None = None) -> dict[str, Any]:
-    """The head and its optimizer state, for `dcp.save`, and for `dcp.load` on any world size.
+    """Return the head's state for `dcp.save`, and for `dcp.load` on any world size.
 
-    The entries share memory with the live tensors, so `dcp.load` restores them in place. The
-    optimizer's settings, and its state for other parameters, are not among them.
+    The entries share memory with the live tensors, so `dcp.load` restores them in place.
+
+    Args:
+        head: The head whose centres, buffers and count of draws to include.
+        optimizer: The optimizer that trains the head. Its state for the centres is included, but
+            not its settings or its state for other parameters.
     """
     if torch.__version__ < "2.5":  # It would save one rank's shard, and say nothing.
         raise UnavailableError("dcp_state_dict needs torch 2.5 or later. Use save_training_state.")

@@ -1,4 +1,4 @@
-"""A backbone that FSDP2 has sharded, whose parameters, gradients and state are DTensors."""
+"""Helpers for a backbone that FSDP2 has sharded, whose parameters and state are DTensors."""
 
 import copy
 import sys
@@ -17,20 +17,20 @@ def is_dtensor(value: Any) -> bool:
 
 
 def is_sharded(module: nn.Module) -> bool:
-    """After a forward pass, FSDP2 may show whole parameters until the state dict is asked for."""
+    """Whether FSDP2 has sharded a module, even while it shows whole parameters after a forward."""
     wrapper = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
     is_wrapped = any(isinstance(child, wrapper) for child in module.modules())
     return is_wrapped or any(map(is_dtensor, module.parameters()))
 
 
 def local(tensor: Any) -> Tensor:
-    """This rank's part, in the same memory. Gradients must be off."""
+    """Return this rank's part of a tensor, in the same memory. Gradients must be off."""
     part: Tensor = tensor.to_local() if is_dtensor(tensor) else tensor
     return part
 
 
 def sharding_groups(tensors: Iterable[Any]) -> list[TorchCommunicator]:
-    """The groups whose ranks hold different parts of any of them, in the same order on all."""
+    """Return the groups over which any of the tensors is sharded, in one order on all ranks."""
     axes: dict[tuple[Any, int], None] = {}
     for tensor in filter(is_dtensor, tensors):
         for axis, placement in enumerate(tensor.placements):
@@ -40,7 +40,7 @@ def sharding_groups(tensors: Iterable[Any]) -> list[TorchCommunicator]:
 
 
 def norms(gradients: list[Any], order: float) -> list[Tensor]:
-    """Numbers whose norm is that of all these DTensors. A collective call."""
+    """Return numbers whose norm is the norm of all these DTensors. A collective call."""
     alike: dict[Any, list[Any]] = {}
     found = []
     for gradient in gradients:
@@ -60,7 +60,7 @@ def norms(gradients: list[Any], order: float) -> list[Tensor]:
 
 
 def gathered(state: Any, *, is_wanted: bool) -> Any:
-    """A state dict with whole tensors on the host, on the ranks that want it. A collective call."""
+    """Gather a state dict's DTensors to the host of the ranks that want them. A collective call."""
     if is_dtensor(state):
         whole = state.full_tensor()
         return whole.cpu() if is_wanted else None
@@ -73,7 +73,7 @@ def gathered(state: Any, *, is_wanted: bool) -> Any:
 
 
 def like(whole: Any, model: Any) -> Any:
-    """`whole`, which every rank has, split as `model` is if that is a DTensor of its shape."""
+    """Shard `whole`, which every rank has, as `model` is, if that is a DTensor of its shape."""
     if not is_dtensor(model) or not isinstance(whole, Tensor) or whole.shape != model.shape:
         return whole
     from torch.distributed.tensor import DTensor, Replicate

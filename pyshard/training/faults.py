@@ -1,4 +1,4 @@
-"""What a GPU tells its host in passing, through pinned memory that the host reads when it likes."""
+"""Reports a bad batch from a GPU without a wait, through pinned memory that the host polls."""
 
 from typing import Any
 
@@ -13,13 +13,13 @@ from pyshard.head.shard import Shard
 
 
 def refuse_capture(problem: str) -> None:
-    """For work that a CUDA graph could not replay."""
+    """Raise if a CUDA graph is being captured, since it could not replay the caller's work."""
     if torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():
         raise UnavailableError(f"A CUDA graph cannot capture this step, since {problem}.")
 
 
 def device_and_pinned_zeros(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Zeros on a GPU, and pinned ones that a copy can reach with nobody waiting for it."""
+    """Allocate zeros on a GPU, and pinned zeros to which the GPU can copy them asynchronously."""
     refuse_capture("it is the first. Run a few steps before the capture")
     with torch.inference_mode(False):
         return (
@@ -29,7 +29,7 @@ def device_and_pinned_zeros(size: int, device: torch.device) -> tuple[Tensor, Te
 
 
 class TorchFaultFlag:
-    """A `pyshard.head.backend.TorchFaultFlag`."""
+    """A `pyshard.head.backend.FaultFlag` on one GPU."""
 
     def __init__(self, device: torch.device) -> None:
         self.flag, self._mirror = device_and_pinned_zeros(1, device)
@@ -55,17 +55,18 @@ class TorchFaultFlag:
             )
 
 
-# By shard, which a head and its weight both know. They are neither copied nor pickled with those.
+# Keyed by shard, which a head and its weight both know, so that no copy or pickle takes a flag.
 _faults: Any = WeakIdKeyDictionary()
 
 
 def faults_of(shard: Shard[Any]) -> TorchFaultFlag | None:
-    """None unless the head has run on a GPU."""
+    """Return the shard's flag, or None if the head has not run on a GPU."""
     found: TorchFaultFlag | None = _faults.get(shard)
     return found
 
 
 def faults_on(device: torch.device, shard: Shard[Any]) -> TorchFaultFlag:
+    """Return the shard's flag, after making it on `device` or moving it there."""
     found = faults_of(shard)
     if found is None or found.flag.device != device:
         earlier, found = found, TorchFaultFlag(device)

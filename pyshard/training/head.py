@@ -1,4 +1,4 @@
-"""The classification layer, split by class across ranks."""
+"""`PartialFC` for torch: the classification layer, split by class across ranks."""
 
 from dataclasses import replace
 from typing import Any
@@ -52,6 +52,8 @@ def _require_supported(dtype: Any) -> None:
 
 
 class _MarginSoftmaxFunction(torch.autograd.Function):
+    """Wraps a `MarginSoftmax` for autograd."""
+
     @staticmethod
     def forward(
         ctx: Any, own_embeddings: Tensor, weight: Tensor, loss: MarginSoftmax
@@ -83,12 +85,12 @@ def _mark_parameter(parameter: Tensor, shard: Shard[TorchCommunicator]) -> None:
     shard.mark(parameter)
     if shard.comm.world_size > 1:
         vars(parameter)[private_api.DCP_SAVE_HOOK] = refuse_dcp
-    # `torch.load` would refuse them. A head marks its parameter again when it is unpickled.
+    # `torch.load` would refuse these attributes. An unpickled head marks its parameter again.
     private_api.keep_out_of_pickles(parameter, ["pyshard", private_api.DCP_SAVE_HOOK])
 
 
 def _keep_gradient_sharded(weight: Tensor) -> None:
-    """Another term of the loss would make it a plain tensor, which knows of no other ranks."""
+    """Keep `weight.grad` a `RowGradient`, even if another term of the loss makes it dense."""
     if weight.requires_grad and weight.is_leaf and weight not in _watched:
         _watched[weight] = weight.register_post_accumulate_grad_hook(_as_row_gradient)
 
@@ -103,18 +105,24 @@ class PartialFC(BaseHead, nn.Module):
     """A margin softmax over classes that are split across the ranks of a process group.
 
     `head(embeddings, labels)` is a collective call. It takes this rank's part of the batch, and
-    returns the mean loss over all of it. The gradient of the embeddings is multiplied by the world
-    size, so that DDP's average gives the backbone what one process would get on the whole batch.
+    returns the mean loss over the whole batch. The gradient of the embeddings is multiplied by the
+    world size, so that DDP's average gives the backbone what one process would get on the whole
+    batch.
 
     Args:
-        margin: By default `ArcFace()`.
-        sample_rate: The share of the other classes that a training step looks at.
-        seed: Decides the first centres and the samples, whatever the world size and device.
-        group: By default all processes, or this one alone if there is no process group.
-        dtype: Of the centres. With bfloat16 the arithmetic is still float32, outside autocast.
+        embedding_size: The length of an embedding, and of a class's centre.
+        num_classes: The number of classes over all ranks.
+        margin: The margin, by default `ArcFace()`.
+        sample_rate: The share of the negative classes that a training step uses. The batch's labels
+            are always used.
+        seed: Decides the first centres and the sampled classes, whatever the world size and device.
+        group: The process group that shares the classes. By default all processes, or this one
+            alone if there is no process group.
+        dtype: The centres' dtype: float32, bfloat16 or float64. With bfloat16 the arithmetic is
+            still float32, outside autocast.
+        device: Where the centres are made.
         logit_budget: Bytes of logits to keep for the backward pass. The rest are computed again.
-        label_smoothing: This share of the target is spread evenly over the classes that a step
-            looks at.
+        label_smoothing: The share of the target that is spread evenly over the sampled classes.
         ignore_index: Samples with this label do not count.
     """
 
@@ -167,11 +175,11 @@ class PartialFC(BaseHead, nn.Module):
 
     @property
     def draw(self) -> int:
-        """How many training forwards there have been. Each has its own sample."""
+        """The number of training forward passes so far. Each pass samples other classes."""
         return int(self._draw)
 
     def _draws(self) -> Tensor:
-        """That count, on the centres' device. Kernels keep it, so a CUDA graph's replays count."""
+        """Return `draw` on the centres' device, where kernels count a graph's replays too."""
         device = self.weight.device
         if self._draw.device != device and device.type != "meta":
             refuse_capture("it is the first. Run a few steps before the capture")
@@ -180,13 +188,14 @@ class PartialFC(BaseHead, nn.Module):
         return self._draw
 
     def reset_parameters(self) -> None:
+        """Draw the centres from the head's seed again."""
         self._mark()
         if not self.weight.is_meta:
             with written_natively(self.weight) as weight:
                 sampling.init_centres(weight, self._shard, TorchBackend(weight.device))
 
     def _mark(self) -> None:
-        """Copying a module, or loading into it, can give it a new Parameter."""
+        """Mark `weight` again, since copying or loading a module can give it a new Parameter."""
         _mark_parameter(self.weight, self._shard)
         guard_stock_optimizers()
 
@@ -219,12 +228,15 @@ class PartialFC(BaseHead, nn.Module):
         weights: Tensor | None = None,
         details: bool = False,
     ) -> Any:
-        """The mean loss over all ranks' samples.
+        """Return the mean loss over all ranks' samples. A collective call.
 
         Args:
-            weights: One for each sample. The mean is then sum(weights * losses) / sum(weights).
-            details: Return `.loss`, and for this rank's samples `.losses`, `.cosines` and
-                `.predictions`.
+            embeddings: This rank's samples, [batch, embedding_size]. They need not be normalized.
+            labels: Each sample's class, from 0 to `num_classes - 1`.
+            weights: A weight for each sample. The mean is then sum(weights * losses) /
+                sum(weights).
+            details: Return a tuple with `.loss`, and for this rank's samples `.losses`, `.cosines`
+                and `.predictions`.
         """
         compute_dtype = self._compute_dtype()
         with nncf_tracing(enabled=False):
@@ -234,9 +246,13 @@ class PartialFC(BaseHead, nn.Module):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def topk(self, embeddings: Tensor, k: int) -> TopK:
-        """Each embedding's k highest cosines over all ranks' classes, and those classes.
+        """Return each embedding's nearest classes over all ranks, as `.cosines` and `.classes`.
 
-        A collective call. Nothing is sampled, and there is no margin and no gradient.
+        This is a collective call. Nothing is sampled, and there is no margin and no gradient.
+
+        Args:
+            embeddings: This rank's samples, [batch, embedding_size].
+            k: How many classes to return for each sample, nearest first.
         """
         compute_dtype, device = self._compute_dtype(), self.weight.device
         with nncf_tracing(enabled=False), torch.autocast(device.type, enabled=False):
@@ -249,7 +265,7 @@ class PartialFC(BaseHead, nn.Module):
         return shard if shard.comm.is_alone else replace(shard, comm=shard.comm.on_device(device))
 
     def _compute_dtype(self) -> str:
-        """That of the products, once the head is seen to be usable here."""
+        """Check that the head is usable here, and return the dtype of its matrix products."""
         weight, shard = self.weight, self._shard
         _require_supported(weight.dtype)
         require_same_processes(shard.comm, "head")
@@ -323,7 +339,7 @@ class PartialFC(BaseHead, nn.Module):
             if (found := ownership.recorded(weight, entry, metadata)) is not None:
                 require_same_classes(found, self._shard, name, self._package)
             state[name] = ownership.as_plain(weight)
-        # Other trainers' heads have none.
+        # Other trainers' heads have no count of draws.
         if (draw := state.pop(f"{prefix}draw", None)) is not None:
             self._draw.copy_(draw)
         super()._load_from_state_dict(state, prefix, metadata, *rest)
@@ -336,18 +352,18 @@ class PartialFC(BaseHead, nn.Module):
         self._mark()
 
 
-# What saving, loading and Lightning need of a head. As its methods, these would be public.
+# Helpers for saving, loading and Lightning. As methods of the head, they would be public.
 
 
 def resumable_state(head: PartialFC) -> dict[str, Any]:
-    """Its state dict for any world size, with the count of draws even if a subclass omits that."""
+    """Return the state dict for any world size, with `draw` even if a subclass omits that."""
     state = {name: ownership.as_plain(value) for name, value in head.state_dict().items()}
     state.pop(ownership.CLASS_RANGE_KEY, None)
     return state | {"draw": head._draws()}  # noqa: SLF001
 
 
 def split(head: PartialFC, comm: TorchCommunicator) -> None:
-    """Keep this rank's classes of a whole head. One on the meta device draws them, on the host."""
+    """Keep only this rank's classes of a whole head. A meta head draws them on the host."""
     partition = Partition.balanced(head.num_classes, comm.world_size)
     shard = head._shard = replace(own_shard(head), partition=partition, comm=comm)  # noqa: SLF001
     weight, classes = head.weight, shard.classes

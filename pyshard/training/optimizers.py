@@ -1,4 +1,4 @@
-"""torch's SGD and AdamW, with one fused pass for a head and no dense gradient."""
+"""torch's SGD and AdamW, with a fused update for a head that needs no dense gradient."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -52,7 +52,7 @@ _guarded: WeakSet[Optimizer] = WeakSet()
 
 
 def guard_state_dict(optimizer: Optimizer) -> None:
-    """From now on, DCP is refused the per-class tensors of its state dict, as it is the centres."""
+    """Mark the per-class tensors of the optimizer's state dicts, so that DCP refuses them."""
     if optimizer not in _guarded:
         _guarded.add(optimizer)
         optimizer.register_state_dict_post_hook(_mark_shards, prepend=True)
@@ -61,7 +61,7 @@ def guard_state_dict(optimizer: Optimizer) -> None:
 def _shards_in(
     optimizer: Optimizer, saved: dict[str, Any]
 ) -> Iterator[tuple[Tensor, Shard[TorchCommunicator], Any]]:
-    """Each head's weight and shard, and its index in a state dict of this optimizer."""
+    """Yield each head's weight, its shard, and its index in a state dict of this optimizer."""
     for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=False):
         for weight, index in zip(group["params"], saved_group["params"], strict=False):
             if shard := shard_of(weight):
@@ -94,7 +94,7 @@ def _require_own_entry(entry: dict[str, Any], shard: Shard[TorchCommunicator]) -
 
 
 def require_own_state(optimizer: Optimizer) -> None:
-    """Check and remove the record of its classes that a head's state has if it was just loaded."""
+    """Check that state which was just loaded is for this rank's classes, and drop that record."""
     for parameter, entry in optimizer.state.items():
         if CLASS_RANGE_KEY in entry and (shard := shard_of(parameter)):
             _require_own_entry(entry, shard)
@@ -102,7 +102,7 @@ def require_own_state(optimizer: Optimizer) -> None:
 
 
 def complete_state(state: dict[str, Any], weight: Tensor, group: Group) -> None:
-    """Start from zero whatever is not there yet."""
+    """Add zeros for the state that the optimizer does not have yet."""
     for name in state_names(group):
         if state.get(name) is None:
             state[name] = empty_like(weight).zero_()
@@ -111,13 +111,13 @@ def complete_state(state: dict[str, Any], weight: Tensor, group: Group) -> None:
 
 
 def step_counter(step: float, weight: Tensor, group: Group) -> Tensor:
-    """Our optimizers need it on the device, as torch's fused and capturable ones do."""
+    """Make a step count, on the device for our optimizers and torch's fused or capturable ones."""
     is_on_device = group.get("fused") or group.get("capturable") or "unsampled" in group
     return torch.tensor(step, dtype=torch.float32, device=weight.device if is_on_device else "cpu")
 
 
 def _rows_of(gradient: Tensor, shard: Shard[TorchCommunicator]) -> GradientRows:
-    """A head's gradient, whether the head or the user made it. It shares the memory."""
+    """Return the rows of a head's gradient, in the same memory, even if the user assigned it."""
     if isinstance(gradient, RowGradient):
         return gradient.rows
     return GradientRows(stored(gradient), None, shard.comm)
@@ -131,13 +131,15 @@ class _Head(NamedTuple):
 
 
 class _OtherParameters(NamedTuple):
-    """A group's parameters that have a gradient, and are no head's."""
+    """A group's parameters that have a gradient, and are not a head's centres."""
 
     group: Group
     parameters: list[Tensor]
 
 
 class ShardedOptimizer(private_api.TakesFoundInf, Optimizer):
+    """Updates the heads, and leaves all other parameters to torch's optimizer `_stock`."""
+
     _stock: type[Optimizer]
     _skip: SkipFlag | None = None
     # GradScaler sets it for the length of a step.
@@ -172,7 +174,7 @@ class ShardedOptimizer(private_api.TakesFoundInf, Optimizer):
         super().add_param_group(param_group)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As torch's, but `unsampled` stays as this optimizer was made."""
+        """Load this rank's state dict, as torch does. `unsampled` keeps its present value."""
         modes = [group["unsampled"] for group in self.param_groups]
         for _, shard, index in _shards_in(self, state_dict):
             _require_own_entry(state_dict["state"].get(index, {}), shard)
@@ -184,7 +186,11 @@ class ShardedOptimizer(private_api.TakesFoundInf, Optimizer):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """A collective call. If any rank has a non-finite gradient, all of them skip it."""
+        """Take a step. A collective call: if any rank's gradient is not finite, all skip it.
+
+        Args:
+            closure: As in torch, a function that computes the gradients and returns the loss.
+        """
         for group in self.param_groups:  # They are plain dicts, which anyone can change.
             require_known(group["unsampled"])
         guard_state_dict(self)
@@ -292,7 +298,7 @@ class ShardedOptimizer(private_api.TakesFoundInf, Optimizer):
             )
 
     def _state_for_update(self, weight: Tensor, group: Group) -> dict[str, Any]:
-        """Complete, and in the form that the kernel takes."""
+        """Return the head's complete state, in the form that the kernel takes."""
         state: dict[str, Any] = self.state[weight]
         complete_state(state, weight, group)
         for name in state_names(group):
@@ -310,7 +316,7 @@ class ShardedOptimizer(private_api.TakesFoundInf, Optimizer):
         return state
 
     def _step_others(self, heads: list[_Head], skip: Tensor | None) -> None:
-        """torch's own step. With `skip` it is the fused one, which takes that as `found_inf`."""
+        """Run torch's step. With `skip` that is the fused step, which takes it as `found_inf`."""
         gradients = [head.weight.grad for head in heads]
         choices = [group["fused"] for group in self.param_groups]
         found_inf = self.found_inf
@@ -330,7 +336,7 @@ class ShardedOptimizer(private_api.TakesFoundInf, Optimizer):
 
 
 def _finite_checks(heads: list[_Head], others: list[Tensor]) -> list[Tensor]:
-    """Numbers that are all finite only if the step is to be taken."""
+    """Return numbers that are all finite only if the step is to be taken."""
     found = []
     for head in heads:
         found += head.rows.finite_checks()
@@ -350,11 +356,13 @@ def _scale(heads: list[GradientRows], others: list[Tensor], factor: Tensor) -> N
 
 
 class SGD(ShardedOptimizer, torch.optim.SGD):
-    """`torch.optim.SGD`, for heads with or without other parameters.
+    """`torch.optim.SGD`, with a fused update for heads. It takes all of torch's arguments.
 
-    With `unsampled="decay"`, rows that were not sampled move as if their gradient were zero, as
-    they do in torch. With "frozen" they and their momentum are left alone, which is faster, and
-    in effect multiplies weight decay by the sample rate.
+    Args:
+        params: Parameters or groups, as in torch. They may mix heads and other modules.
+        unsampled: With "decay", classes that were not sampled move as if their gradient were zero,
+            as they do in torch. With "frozen", they and their momentum are left alone, which is
+            faster, and in effect multiplies weight decay by the sample rate.
     """
 
     __module__ = "pyshard.optim"
@@ -368,7 +376,12 @@ class SGD(ShardedOptimizer, torch.optim.SGD):
 
 
 class AdamW(ShardedOptimizer, torch.optim.AdamW):
-    """`torch.optim.AdamW`, for heads with or without other parameters. `unsampled` is as in SGD."""
+    """`torch.optim.AdamW`, with a fused update for heads. It takes all of torch's arguments.
+
+    Args:
+        params: Parameters or groups, as in torch. They may mix heads and other modules.
+        unsampled: "decay" or "frozen", as in `SGD`.
+    """
 
     __module__ = "pyshard.optim"
     _stock = torch.optim.AdamW
@@ -388,7 +401,17 @@ def clip_grad_norm_(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    """Like torch's, but a collective call whose norm counts all shards, of heads and of FSDP2."""
+    """Clip gradients by their norm over all shards, of heads and of FSDP2, and return that norm.
+
+    This is a collective call.
+
+    Args:
+        parameters: The parameters whose gradients are scaled in place.
+        max_norm: The largest norm to allow.
+        norm_type: The order of the norm, which may be `inf`.
+        error_if_nonfinite: Raise if the norm is not finite.
+        foreach: Has no effect. It is accepted because torch's function takes it.
+    """
     is_maximum = norm_type in (math.inf, "inf")
     order = math.inf if is_maximum else number(norm_type, "norm_type", math.ulp(0))
     parameters = [parameters] if isinstance(parameters, Tensor) else list(dict.fromkeys(parameters))

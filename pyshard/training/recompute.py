@@ -1,4 +1,4 @@
-"""Activation checkpointing runs a forward pass again, which must then be the same pass."""
+"""Makes a forward pass that activation checkpointing recomputes sample the same classes again."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +12,7 @@ from pyshard.errors import UnavailableError
 
 @dataclass(frozen=True)
 class ForwardState:
-    """What a training pass changes, as it was before."""
+    """The state that a training forward pass changes, as it was before the pass."""
 
     draws: Tensor
     margin_buffers: dict[str, Tensor]
@@ -20,7 +20,7 @@ class ForwardState:
 
 @dataclass
 class _Passes:
-    """One head's, in one call of `checkpoint`."""
+    """One head's forward passes in one call of `checkpoint`."""
 
     starts: list[ForwardState] = field(default_factory=list)
     # With `retain_graph`, each backward pass goes through them again.
@@ -45,7 +45,7 @@ def _passes_of(head: nn.Module, call: Any) -> _Passes:
 def begin_forward(
     head: nn.Module, margin: nn.Module, draws: Tensor, *, is_sampled: bool
 ) -> ForwardState | None:
-    """How the training pass that this one repeats began. None if it is a new one."""
+    """Return the state from which to recompute a forward pass, or None if this pass is new."""
     calls = private_api.checkpoint_calls()
     backward = private_api.running_backward()
     repeated = None

@@ -20,11 +20,17 @@ _BUFFER_BYTES = 64 << 20
 def redistribute(
     local: Tensor, source: Partition, target: Partition, *, group: Any = None
 ) -> Tensor:
-    """This rank's shard under `target`, from every rank's under `source`. A collective call.
+    """Reshard a tensor between live ranks, and return this rank's new shard. A collective call.
 
     Classes go straight from their old rank to their new one. A partition may be for fewer ranks
-    than the group has: the others pass, or get, a tensor with no rows. The result is on the device
-    of `local`, whichever devices the group's backend serves.
+    than the group has: the other ranks pass, or get, a tensor with no rows.
+
+    Args:
+        local: This rank's shard, with classes along the first axis. The result is on its device,
+            whichever devices the group's backend serves.
+        source: How the classes are split now.
+        target: How the classes are to be split.
+        group: The process group, by default all processes.
     """
     comm = TorchCommunicator.from_group(group)
     if isinstance(local, Tensor):
@@ -46,7 +52,7 @@ def _size(partition: Partition, rank: int) -> int:
 
 
 def _describe(local: Any, source: Any, target: Any, comm: TorchCommunicator) -> str:
-    """Checks this rank's arguments, and says what all ranks must agree on."""
+    """Check this rank's arguments, and describe what all ranks must agree on."""
     if not isinstance(local, Tensor) or local.ndim == 0:
         raise ArgumentTypeError("local must be a tensor, with classes along its first axis.")
     if local.layout != torch.strided or local.is_meta:
@@ -73,7 +79,7 @@ def _room(run: Run, out: Tensor) -> Tensor:
 
 
 def _new_shard(local: Tensor, runs: list[Run], target: Partition, rank: int) -> Tensor:
-    """With only the classes that stay on this rank filled in."""
+    """Allocate this rank's new shard, and copy in the classes that stay on the rank."""
     out = empty((_size(target, rank), *local.shape[1:]), local.dtype, local.device)
     for run in runs:
         if run.source == run.target == rank:

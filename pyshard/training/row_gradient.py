@@ -1,7 +1,8 @@
 """The gradient of a sampled head: a tensor in `.grad` that stores only the sampled rows.
 
-A sparse COO gradient would break clipping, weight decay and AdamW, and one kept outside `.grad`
-would escape unscaling. This one does those on its rows, and acts as a dense one for all else.
+A sparse COO gradient would break clipping, weight decay and AdamW, and a gradient kept outside
+`.grad` would escape unscaling. `RowGradient` does those on its rows, and acts as a dense tensor for
+all else.
 """
 
 import math
@@ -24,11 +25,11 @@ _PRIVATE = private_api.operators()
 
 
 class GradientRows:
-    """Shared by a gradient and its detached twins, as memory is between plain tensors.
+    """The storage of a `RowGradient`, which its detached aliases share.
 
-    The backward pass also finds each row's norm. With those, checking the gradient for overflow and
-    finding its norm read no row, and a factor can wait for the update to apply it. Whoever takes
-    `values` might change them, so that writes them out, applies the factor and drops the norms.
+    The backward pass also finds each row's norm. With those norms, checking for overflow and
+    clipping read no row, and a factor can wait for the update to apply it. A caller of `values`
+    might change the rows, so `values` writes them out, applies the factor and drops the norms.
     """
 
     def __init__(
@@ -52,13 +53,13 @@ class GradientRows:
         # Whether `values` has a row for every class all the same, since someone asked for a view.
         self.is_expanded = is_expanded
         self._row_norms = None
-        # A number that is finite only if all of those are.
+        # A number that is finite only if all the row norms are.
         self._finite_check: Tensor | None = None
         self._factor: Tensor | None = None
 
     @property
     def _like(self) -> Tensor:
-        """A tensor of the values' dtype and device, with rows as wide."""
+        """A tensor with the values' dtype, device and width."""
         values = self._values
         like: Tensor = values.label_rows if isinstance(values, FactoredGradient) else values
         return like
@@ -95,7 +96,7 @@ class GradientRows:
         return norm if self._factor is None else norm * self._factor.abs()
 
     def finite_checks(self) -> list[Tensor]:
-        """Numbers that are all finite only if every value is. They are only to be read."""
+        """Return read-only numbers that are all finite only if every value is."""
         if self._row_norms is None:
             return [self.values.sum()]
         if self._finite_check is None:
@@ -103,7 +104,7 @@ class GradientRows:
         return [self._finite_check] if self._factor is None else [self._finite_check, self._factor]
 
     def set_finite_check(self, number: Tensor) -> None:
-        """Save finding one. The caller must not change it afterwards."""
+        """Reuse a number that is finite only if all rows are. The caller must not change it."""
         self._finite_check = number.to(self._like.device)
 
     def scale(self, factor: Tensor) -> None:
@@ -116,7 +117,7 @@ class GradientRows:
             self._factor = factor if self._factor is None else self._factor * factor
 
     def unscaled(self) -> tuple[Tensor | FactoredGradient, Tensor | None]:
-        """The values as they are stored, only to be read, and the factor that they still lack."""
+        """Return the stored values, read-only, and the factor that they still lack."""
         return self._values, self._factor
 
 
@@ -149,7 +150,7 @@ class RowGradient(Tensor):
         return _add_rows(zeros, rows.index, rows.values)
 
     def expanded(self) -> Tensor:
-        """Like `dense`, but the gradient keeps this memory, and so sees changes to it."""
+        """Like `dense`, but the gradient keeps the dense memory, and so sees changes to it."""
         rows = self.rows
         rows.replace(self.dense(), rows.index, is_expanded=rows.index is not None)
         return rows.values
@@ -191,19 +192,19 @@ class RowGradient(Tensor):
 
 
 def stored(gradient: Tensor) -> Tensor:
-    """Memory that has all of a gradient's non-zero values."""
+    """Return the memory that holds all of a gradient's non-zero values."""
     if isinstance(gradient, RowGradient):
         return gradient.rows.values
     return private_api.sparse_values(gradient) if gradient.is_sparse else gradient
 
 
 def _add_rows(total: Tensor, places: Tensor, rows: Tensor, factor: float = 1) -> Tensor:
-    """A place past the end is padding, whose zeros may as well go to the last row."""
+    """Add `rows` at `places`. A place past the end is padding, whose zeros go to the last row."""
     return total.index_add_(0, places.clamp_max(len(total) - 1), rows.to(total.dtype), alpha=factor)
 
 
 def _union(first: Tensor, second: Tensor, num_classes: int) -> Tensor:
-    """Of two indices. On a GPU it ends in padding, since the host would wait to know its size."""
+    """Merge two indices. On a GPU the result is padded, since its size would need a wait."""
     both = torch.cat([first, second])
     if not both.is_cuda:
         unique: Tensor = both.unique()
@@ -300,7 +301,7 @@ def _norm(op: Any, gradient: Tensor, order: float = 2, *args: Any, **options: An
 
 
 def _for_clipping(norm: Tensor, order: float, rows: GradientRows) -> Tensor:
-    """With one shard's norm, each rank would scale its copy of the backbone by another factor."""
+    """Return the norm over all ranks if torch is clipping, so that all scale by one factor."""
     callers = private_api.calling_clippers()
     if "clip_grad_norm_" in callers:
         whole: Tensor = torch.linalg.vector_norm(rows.comm.all_gather(norm), order)
@@ -314,7 +315,7 @@ def _for_clipping(norm: Tensor, order: float, rows: GradientRows) -> Tensor:
 
 
 def _unscale(op: Any, gradients: list[Tensor], found: Tensor, inverse: Tensor) -> None:
-    """GradScaler's check. One shard's overflow must make every rank skip, and lower its scale."""
+    """Do GradScaler's check. One shard's overflow makes every rank skip, and lower its scale."""
     for gradient in gradients:
         if isinstance(gradient, RowGradient):
             op([torch.stack(gradient.rows.finite_checks()).float()], found, inverse)

@@ -1,4 +1,4 @@
-"""Batches that are the same on any world size, and resume where training stopped."""
+"""A batch sampler that gives the same batches on any world size, and resumes mid-epoch."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -21,15 +21,20 @@ class _Position(NamedTuple):
 
 
 class ElasticBatchSampler(Sampler[list[int]]):
-    """Pass it to a DataLoader as `batch_sampler`. Each pass is one shuffled epoch, or its rest.
+    """A DataLoader's `batch_sampler` that splits each shuffled global batch among the ranks.
 
-    A batch counts as trained once the DataLoader has handed it over, whatever the workers have
-    prefetched. If you prefetch beyond the DataLoader, call `advance` after each batch.
+    Each pass is one epoch, or after a resume the rest of one. A batch counts as trained once the
+    DataLoader has handed it over, whatever the workers have prefetched. If you prefetch beyond the
+    DataLoader, call `advance` after each batch.
 
     Args:
+        num_samples: The length of the dataset.
+        global_batch_size: The samples in one step, over all ranks.
+        seed: Decides the order of every epoch. All ranks must pass the same seed.
         drop_last: Leave out each epoch's last, smaller batch, which could leave ranks with none.
-        prefetches_across_epochs: Whether your prefetcher still gives the batches that it holds
-            when the next epoch begins. It is needed only if `advance` has not counted them by then.
+        group: The process group that shares each batch, by default all processes.
+        prefetches_across_epochs: Whether your prefetcher still gives the batches that it holds when
+            the next epoch begins. It is needed only if `advance` has not counted them by then.
     """
 
     __module__ = "pyshard"
@@ -72,13 +77,13 @@ class ElasticBatchSampler(Sampler[list[int]]):
         self._loader: private_api.LoaderProgress | None = None
 
     def _offsets(self, start: int) -> range:
-        """Of the epoch's batches from `start` on."""
+        """Return the offsets of the epoch's batches from `start` on."""
         size = self.global_batch_size
         stop = self.num_samples - size + 1 if self.drop_last else self.num_samples
         return range(start, stop, size)
 
     def _next_batch(self, position: _Position) -> _Position:
-        """The same position, unless that is the end of an epoch."""
+        """Return `position`, or the next epoch's start if `position` is an epoch's end."""
         return position if self._offsets(position.offset) else _Position(position.epoch + 1, 0)
 
     @property
@@ -111,7 +116,11 @@ class ElasticBatchSampler(Sampler[list[int]]):
         return self._next_batch(self._trained).epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Optional: epochs follow each other anyway. Just after a resume, it keeps the position."""
+        """Start an epoch. The call is optional, since epochs follow each other anyway.
+
+        Args:
+            epoch: Counted from 0. Just after a resume, the resumed epoch keeps its position.
+        """
         start, handed_over = _Position(integer(epoch, "epoch", 0), 0), self._handed_over
         if epoch == handed_over.epoch + 1 and self._goes_on_to_next_epoch():
             self._start_pass_at(start)
@@ -126,11 +135,11 @@ class ElasticBatchSampler(Sampler[list[int]]):
         self._advanced = _Position(epoch, offset + self.global_batch_size)
 
     def __len__(self) -> int:
-        """The batches in a whole epoch."""
+        """Return the number of batches in a whole epoch."""
         return len(self._offsets(0))
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has no DataLoader, and starts at the first batch that this one's has not given."""
+        """A copy has no DataLoader, and starts at the first batch not yet handed over."""
         # Plain tuples, so that a pickle names none of our private classes.
         return vars(self) | {
             "_comm": self._comm.to_pickle(),
@@ -184,10 +193,11 @@ class ElasticBatchSampler(Sampler[list[int]]):
             yield batch[own].tolist()
 
     def state_dict(self) -> dict[str, int]:
+        """Return the position of the next batch to train on, which is the same on all ranks."""
         return {**self._trained._asdict(), "num_samples": self.num_samples, "seed": self.seed}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        """The position is in samples, so the global batch size may differ from the saved run's."""
+        """Resume from a `state_dict`, with any world size and global batch size."""
         if state["num_samples"] != self.num_samples:
             raise ArgumentError(
                 f"The sampler was saved with {state['num_samples']} samples, and now has "

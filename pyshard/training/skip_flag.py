@@ -1,4 +1,4 @@
-"""Skipping an optimizer's step on all ranks, without the host having to know that it is skipped."""
+"""Skips an optimizer's step on all ranks, without the host having to wait for the decision."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -16,13 +16,13 @@ _FUSED_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
 def stacked(numbers: Sequence[Tensor]) -> Tensor:
-    """On the device of the first."""
+    """Stack numbers on the device of the first."""
     device = numbers[0].device
     return torch.stack([each if each.device == device else each.to(device) for each in numbers])
 
 
 class SkipFlag:
-    """One optimizer's, on one device."""
+    """One optimizer's flag on one device, which is set when a step is to be skipped."""
 
     def __init__(self, backend: TorchBackend) -> None:
         self.device = backend.device
@@ -41,7 +41,7 @@ class SkipFlag:
         found_inf: Tensor | None,
         groups: Iterable[TorchCommunicator],
     ) -> None:
-        """A collective call. `found_inf` is GradScaler's, which skips with no warning."""
+        """Set the flag, collectively. GradScaler's `found_inf` skips with no warning."""
         values = stacked(finite_checks)
         values = values if values.itemsize > 2 else values.float()
         if found_inf is not None:
@@ -75,7 +75,7 @@ def _layout(tensor: Tensor) -> torch.memory_format | None:
 
 
 def _is_fusable(parameter: Tensor, gradient: Any) -> bool:
-    """But for their layouts."""
+    """Whether torch's fused step takes this parameter and gradient, their layouts aside."""
     return (
         type(parameter) in _PLAIN_TYPES
         and type(gradient) is Tensor

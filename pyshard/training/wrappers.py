@@ -1,4 +1,4 @@
-"""What DDP, torch.compile, Accelerate and Fabric put around a module or an optimizer."""
+"""Removes what DDP, torch.compile, Accelerate and Fabric put around a module or an optimizer."""
 
 import sys
 from typing import Any
@@ -10,7 +10,7 @@ from pyshard import private_api
 
 
 def without_wrappers(value: Any) -> Any:
-    """So that a checkpoint does not depend on them."""
+    """Return the wrapped object, so that a checkpoint does not depend on the wrappers."""
     if isinstance(value, DataParallel | DistributedDataParallel):
         return without_wrappers(value.module)
     if isinstance(value, nn.Module) and (inner := private_api.compiled_module(value)) is not None:

@@ -1,4 +1,4 @@
-"""What the mover and its twin need from an array library."""
+"""The interface that the mover and its reference need from an array library."""
 
 import sys
 from abc import ABC, abstractmethod
@@ -16,7 +16,7 @@ UNREACHABLE = -2
 
 
 class Device(NamedTuple):
-    """As torch names it, whatever the framework."""
+    """A device as torch names it, whatever the framework."""
 
     kind: str
     ordinal: int | None
@@ -38,7 +38,7 @@ class Framework(ABC):
         return sys.modules[self.module_name]
 
     def view(self, array: Any, axis: int, label: str) -> _C.View:
-        """`array` for the engine, with `axis` first. Errors call it `label`."""
+        """Return the extension's view of `array`, with `axis` first. Errors call it `label`."""
         try:
             return self._view(array, axis)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
@@ -49,21 +49,21 @@ class Framework(ABC):
 
     @abstractmethod
     def device(self, array: Any) -> Device:
-        """Where an array is, once `view` has accepted it."""
+        """Return the device of an array that `view` has accepted."""
 
     @abstractmethod
     def empty(self, shape: Sequence[int], dtype: Any, like: Any) -> Any:
-        """Uninitialised memory on the device of `like`, for `finish` to turn into a result."""
+        """Allocate memory on the device of `like`, for `finish` to turn into a result."""
 
     def allocate(
         self, shapes: Sequence[tuple[int, ...]], dtype: Any, like: Any, axis: int
     ) -> tuple[list[Any], list[_C.View]]:
-        """Arrays as from `empty`, and their views."""
+        """Return arrays as from `empty`, and their views."""
         arrays = [self.empty(shape, dtype, like) for shape in shapes]
         return arrays, [self.view(array, axis, "the result") for array in arrays]
 
     def address_space(self, array: Any) -> Hashable:
-        """Equal for two arrays if their addresses can be compared."""
+        """Return a value that is equal for two arrays if their addresses can be compared."""
         return self.device(array)
 
     def dtype(self, name: str) -> Any:
@@ -78,7 +78,7 @@ class Framework(ABC):
         return arrays
 
     def mark_written(self, array: Any) -> None:  # noqa: B027
-        """Tell autograd that the engine wrote to an array of the caller's."""
+        """Tell autograd that a kernel wrote to an array of the caller's."""
 
     def stream(self, device: int) -> int:
         """The handle of the caller's current stream on a view's device."""
@@ -92,7 +92,7 @@ class Framework(ABC):
         return nullcontext()
 
     def detach(self, array: Any) -> Any:
-        """The same memory, unknown to autograd."""
+        """Return the same memory, unknown to autograd."""
         return array
 
     def cast(self, array: Any, dtype: Any) -> Any:

@@ -24,7 +24,7 @@ _ALIGNMENT = 64  # JAX copies anything less aligned.
 
 
 class JaxPlan(NamedTuple):
-    """All that JAX compiles a computation for, besides its inputs' shapes."""
+    """The static arguments for which JAX compiles a computation, besides its inputs' shapes."""
 
     runs: tuple[Run, ...]
     result_count: int
@@ -66,7 +66,7 @@ class Jax(Framework):
         return [self.module.device_put(array, _only_device(like)) for array in arrays]
 
     def compute(self, arrays: list[Any], jax_plan: JaxPlan) -> list[Any]:
-        """The results, from one computation on the device that all the arrays are on."""
+        """Return the results, from one computation on the device that all the arrays are on."""
         self._require_kept(jax_plan.dtype)
         if self._narrowed(arrays[0].dtype) != arrays[0].dtype:
             raise ArgumentTypeError(
@@ -119,7 +119,7 @@ def _assemble(arrays: list[Any], jax_plan: JaxPlan) -> list[Any]:
 
 
 def _copy_dtype(dtype: Any) -> Any:
-    """XLA may widen a narrow float just to copy it, which changes NaNs. It leaves integers be."""
+    """Copy small floats as integers: XLA may widen a float to copy it, which changes NaNs."""
     if dtype.name.startswith(("float16", "bfloat16", "float8_")):
         return np.dtype(f"u{dtype.itemsize}")
     return dtype

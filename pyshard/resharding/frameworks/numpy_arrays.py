@@ -1,4 +1,4 @@
-"""NumPy arrays cross by pointer: DLPack refuses bfloat16, big-endian and fractional strides."""
+"""NumPy arrays, by pointer: DLPack refuses bfloat16, big-endian and fractional strides."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager

@@ -103,7 +103,7 @@ def _require_plain(tensor: Any) -> None:
 
 
 def _view_on_other_device(tensor: Any, axis: int) -> _C.View:
-    """Not by DLPack, which knows only some kinds of device."""
+    """Describe a tensor's layout without DLPack, which knows only some kinds of device."""
     _require_plain(tensor)
     view = _C.View.unreachable(
         address=tensor.data_ptr(),

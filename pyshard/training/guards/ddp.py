@@ -1,4 +1,4 @@
-"""DDP would overwrite every rank's shard with rank 0's, and average their gradients."""
+"""Keeps DDP from overwriting every rank's shard with rank 0's, and averaging their gradients."""
 
 from typing import TypeVar
 
@@ -14,7 +14,11 @@ Root = TypeVar("Root", bound=nn.Module)
 
 
 def exclude_from_ddp(root: Root) -> Root:
-    """Call this on a module that has heads in it, before wrapping it in DDP. Returns `root`."""
+    """Make DDP leave the heads inside a module alone, and return the module.
+
+    Args:
+        root: The module that DDP is about to wrap.
+    """
     if isinstance(root, DistributedDataParallel):
         raise ArgumentError(
             "Call exclude_from_ddp before DDP wraps the module: by now it has overwritten the "
@@ -25,7 +29,7 @@ def exclude_from_ddp(root: Root) -> Root:
 
 
 def names_to_hide(root: nn.Module) -> list[str]:
-    """Those of the centres and class buffers in a module."""
+    """Return the names of the centres and class buffers in a module."""
     names = [name for name, x in root.named_parameters(remove_duplicate=False) if shard_of(x)]
     for path, head in root.named_modules(remove_duplicate=False):
         if isinstance(head, BaseHead):
@@ -34,6 +38,7 @@ def names_to_hide(root: nn.Module) -> list[str]:
 
 
 def require_excluded(weight: Tensor) -> None:
+    """Refuse centres that the DDP which is running this forward pass has overwritten."""
     if any(weight is parameter for parameter in private_api.parameters_of_running_ddp()):
         raise ArgumentError(
             "The head is inside a module that DDP wraps, and DDP has overwritten each rank's "
@@ -43,7 +48,7 @@ def require_excluded(weight: Tensor) -> None:
 
 
 def require_excluded_in_time(weight: Tensor) -> None:
-    """Or DDP's own check would report shards of different sizes, with no remedy."""
+    """Refuse centres that DDP is wrapping now. DDP's own error would give no remedy."""
     if any(weight is parameter for parameter in private_api.parameters_of_new_ddp()):
         raise ArgumentError(
             "DDP would overwrite each rank's centres with rank 0's. Call "

@@ -38,12 +38,12 @@ def refuse_dcp(*_: Any) -> NoReturn:
     )
 
 
-# What gives the same rows again.
+# The tensor methods whose result holds the same rows.
 _COPIES = {"to", "cpu", "cuda", "clone", "detach", "contiguous", "float", "half", "bfloat16"}
 
 
 class ShardTensor(Tensor):
-    """A rank's rows in a state dict. DCP is refused it, and it is pickled as a plain tensor."""
+    """A rank's rows in a state dict. It refuses DCP, and is pickled as a plain tensor."""
 
     class_range: ClassRange
 
@@ -69,14 +69,14 @@ class ShardTensor(Tensor):
 
 
 def as_shard(rows: Tensor, class_range: ClassRange) -> Tensor:
-    """It shares their memory."""
+    """Return a `ShardTensor` that shares the memory of `rows`."""
     tensor: ShardTensor = as_plain(rows).as_subclass(ShardTensor)
     tensor.class_range = class_range
     return tensor
 
 
 def as_plain(value: Any) -> Any:
-    """It shares the memory."""
+    """Return a `ShardTensor` or `RowGradient` as a plain tensor in the same memory."""
     if isinstance(value, RowGradient):  # torch's SGD starts its momentum as a clone of one.
         return value.expanded()
     if not isinstance(value, ShardTensor):
@@ -86,7 +86,7 @@ def as_plain(value: Any) -> Any:
 
 
 def record(state: dict[str, Any], prefix: str, shard: Shard[Any]) -> None:
-    """Add to a state dict, in which the head at `prefix` has just put its weight."""
+    """Record the shard's classes in a state dict, to which the head has just added its weight."""
     class_range, weight = ClassRange.of(shard), state.get(f"{prefix}weight")
     if (metadata := private_api.state_metadata(state).get(prefix[:-1])) is not None:
         metadata[CLASS_RANGE_KEY] = list(class_range)
@@ -97,7 +97,7 @@ def record(state: dict[str, Any], prefix: str, shard: Shard[Any]) -> None:
 
 
 def recorded(weight: Tensor, entry: Any, metadata: Mapping[str, Any]) -> ClassRange | None:
-    """What a state dict says that its weight holds. Older ones and other trainers' say nothing."""
+    """Return the classes that a state dict records. Older ones and other trainers' record none."""
     if isinstance(weight, ShardTensor):
         return weight.class_range
     # A state dict that was averaged, or cast as a whole, has floats there, which may be rounded.
@@ -110,7 +110,7 @@ def recorded(weight: Tensor, entry: Any, metadata: Mapping[str, Any]) -> ClassRa
 
 
 def digest(weight: Tensor) -> int:
-    """Equal for ranks that have loaded one shard. 0 if there is nothing to tell shards apart by."""
+    """Hash the centres, to find ranks that loaded the same shard. 0 if they are too uniform."""
     # Every row counts: ranks that began alike still share the rows that neither has sampled.
     integers = getattr(torch, f"int{8 * weight.itemsize}")
     sums = weight.detach().view(integers).sum(0, dtype=integers)

@@ -1,4 +1,4 @@
-"""Refuses a head whose ranks or whose parameter are no longer those that it was built with."""
+"""Refuses a head whose process group has changed, or that a wrapper would save or shard wrongly."""
 
 from typing import Any
 
@@ -14,14 +14,14 @@ def _has_process_group() -> bool:
 
 
 def initial_communicator(group: Any) -> TorchCommunicator:
-    """Of a new head. Lightning takes a finished module, and sets up the process group later."""
+    """Return a new head's communicator. Lightning sets up its process group after the module."""
     if group is None and not _has_process_group() and private_api.is_lightning_imported():
         return TorchCommunicator(0, 1)
     return TorchCommunicator.from_group(group)
 
 
 def refuse_other_saver() -> None:
-    """For a state dict with a shard in it."""
+    """Raise if a library that writes only rank 0's state dict is saving a shard."""
     if saver := private_api.calling_saver():
         raise ArgumentError(
             f"{saver} writes only rank 0's classes of the head and of its optimizer state, so the "
@@ -32,7 +32,7 @@ def refuse_other_saver() -> None:
 
 
 def refuse_other_strategy() -> None:
-    """For a head that is split over several ranks, before Lightning trains and saves it."""
+    """Raise if Lightning is about to train a sharded head with a strategy that cannot save it."""
     trainer = private_api.calling_trainer()
     if trainer is not None and trainer.state.fn == "fit" and trainer.checkpoint_callbacks:
         _require_our_strategy(trainer.strategy)
@@ -48,7 +48,7 @@ def _require_our_strategy(strategy: Any) -> None:
 
 
 def require_same_processes(comm: TorchCommunicator, name: str) -> None:
-    """Without a group of its own, it must have been built for the default group as that is now."""
+    """Raise if an object was built for another default process group than the present one."""
     if comm.group is not None:
         return
     if not _has_process_group():
@@ -66,14 +66,14 @@ def require_same_processes(comm: TorchCommunicator, name: str) -> None:
             "group of that rank alone."
         )
     raise ArgumentError(
-        f"The {name} was built for rank {comm.rank} of {comm.world_size}, but this is rank {now[0]} of "
-        f"{now[1]}. Build a new one here. pyshard.save_training_state and load_training_state "
-        "carry its state to any world size."
+        f"The {name} was built for rank {comm.rank} of {comm.world_size}, but this is rank "
+        f"{now[0]} of {now[1]}. Build a new one here. pyshard.save_training_state and "
+        "load_training_state carry its state to any world size."
     )
 
 
 def require_unsharded(weight: Any) -> None:
-    """For a head that is split over several ranks."""
+    """Raise if FSDP or DTensor has sharded centres that are already split by class."""
     if private_api.is_sharded_by_torch(weight):
         raise ArgumentError(
             "The head is already split by class, and FSDP or DTensor would mix the ranks' centres "

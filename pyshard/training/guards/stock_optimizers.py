@@ -1,8 +1,8 @@
 """Makes torch's own optimizers skip a step in which a head's gradient is not finite.
 
-Those never skip a step, and nothing tells a head which optimizer has it, so this is a hook on
-all optimizers. It does nothing to one without a head. The backward pass cannot do it instead:
-GradScaler, our optimizers and the user's own checks must still see an overflow.
+Nothing tells a head which optimizer has it, so this is a hook on all optimizers, which does nothing
+to those without a head. The backward pass cannot do the check instead: GradScaler, our optimizers
+and the user's own checks must still see an overflow.
 """
 
 from collections.abc import Callable
@@ -33,7 +33,7 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
 
 @torch.no_grad()
 def _check_heads(optimizer: Optimizer) -> None:
-    """A collective call. Gradients become dense, or on all ranks None, which skips the step."""
+    """Make the heads' gradients dense, or drop all gradients to skip the step. Collective."""
     is_skipped = False
     for weight, shard, _ in heads_with_gradient(optimizer):
         gradient = weight.grad
@@ -64,7 +64,7 @@ def _guarded(optimizer: Optimizer, closure: Callable[..., Any]) -> Callable[...,
 
 
 def _guarded_for_lbfgs(optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
-    """It mixes the loss and all the gradients into each update, so none may be non-finite."""
+    """Wrap LBFGS's closure. LBFGS mixes the loss and all gradients, so all must be finite."""
     losses: list[Any] = []
 
     def run() -> Any:
@@ -83,7 +83,7 @@ def _guarded_for_lbfgs(optimizer: Optimizer, closure: Callable[[], Any]) -> Call
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-    """`args` begins with the optimizer."""
+    """Guard a step that has a head. `args` begins with the optimizer."""
     if isinstance(optimizer, ShardedOptimizer):
         return None
     if not (shards := list(filter(None, map(shard_of, _parameters(optimizer))))):
@@ -108,5 +108,5 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
 
 @cache
 def guard_stock_optimizers() -> None:
-    """From now on, they get a head's gradient dense, and only if it is finite."""
+    """Install the hook, once for the process."""
     register_optimizer_step_pre_hook(_before_step)

@@ -16,7 +16,10 @@ _EPSILON = 1e-3
 class AdaFace(Margin):
     """A margin that follows image quality, as the embedding's norm shows it (Kim et al., 2022).
 
+    `scale` and `filter_threshold` are those of `Margin`.
+
     Args:
+        margin: The margin of a sample whose norm is average.
         h: How many margins one standard deviation of the norm is worth.
         momentum: The weight of each global batch in the running statistics of the norm.
     """

@@ -1,4 +1,4 @@
-"""The margins as torch's modules."""
+"""The base class of torch's margins, and the margins of the form cos(m1 * angle + m2) - m3."""
 
 import torch
 from torch import nn
@@ -15,12 +15,12 @@ _OPERATORS = margins.Operators(
 
 
 class Margin(margins.Margin, nn.Module):
-    """No margin: a normalised softmax. Subclass it, and override `forward`, for one of your own.
+    """A normalized softmax with no margin. For your own, subclass this and override `forward`.
 
     Args:
         scale: Multiplies every cosine to give a logit.
         filter_threshold: A cosine with another class's centre that is above this counts as 0, and
-            has no gradient. It protects against one person listed as two classes. 0 is off.
+            has no gradient. That protects against one person listed as two classes. 0 turns it off.
         straight_through: The backward pass takes the margin for a constant, as insightface does.
     """
 
@@ -33,18 +33,32 @@ class Margin(margins.Margin, nn.Module):
 
 
 class CombinedMargin(margins.CombinedMargin, Margin):
-    """cos(m1 * angle + m2) - m3."""
+    """The margin cos(m1 * angle + m2) - m3. The other arguments are those of `Margin`.
+
+    Args:
+        m1: Multiplies the angle, as in SphereFace.
+        m2: Is added to the angle, in radians, as in ArcFace.
+        m3: Is subtracted from the cosine, as in CosFace.
+    """
 
     __module__ = "pyshard"
 
 
 class ArcFace(margins.ArcFace, CombinedMargin):
-    """cos(angle + margin)."""
+    """The margin cos(angle + margin). The other arguments are those of `Margin`.
+
+    Args:
+        margin: Is added to the angle, in radians.
+    """
 
     __module__ = "pyshard"
 
 
 class CosFace(margins.CosFace, CombinedMargin):
-    """cos(angle) - margin."""
+    """The margin cos(angle) - margin. The other arguments are those of `Margin`.
+
+    Args:
+        margin: Is subtracted from the cosine.
+    """
 
     __module__ = "pyshard"

@@ -1,7 +1,7 @@
-"""A twin of every native pass, in torch's own operators.
+"""A reference for every native op, in torch's own operators.
 
-They run on a device where our kernels cannot, and are the reference for the kernels in tests. They
-use float64 only for a float64 head. Unlike the kernels, some of them wait for the device.
+The references run on a device where our kernels cannot, and tests compare the kernels with them.
+They use float64 only for a float64 head. Unlike the kernels, some of them wait for the device.
 """
 
 from collections.abc import Callable
@@ -36,7 +36,7 @@ IMPLEMENTATIONS: dict[type, Callable[[Any], None]] = {
 
 
 def run(op: Any) -> None:
-    # Through `data`, autograd sees no more of a twin's writes than of a kernel's.
+    # Through `data`, autograd sees no more of a reference's writes than of a kernel's.
     fields = {name: getattr(op, name) for name in op.__slots__}
     arrays = {name: value.data for name, value in fields.items() if isinstance(value, Tensor)}
     with torch.no_grad(), torch.autocast(next(iter(arrays.values())).device.type, enabled=False):

@@ -1,4 +1,4 @@
-"""The twins of the passes around the backward pass's products."""
+"""References for the ops of the backward pass."""
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from pyshard.training.reference.forward import (
 
 
 def _normalize_backward(gradient: Tensor, normalized: Tensor, factors: Tensor) -> Tensor:
-    """From the gradient of unit vectors to the vectors', if `factors` are 1 / their norms."""
+    """Take a gradient back through a normalization, whose `factors` are 1 / the norms."""
     radial = dot(gradient, normalized)[:, None]
     return torch.addcmul(gradient, normalized, radial, value=-1).mul_(factors[:, None])
 

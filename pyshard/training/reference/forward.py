@@ -1,4 +1,4 @@
-"""The twins of the passes around the forward pass's products."""
+"""References for the ops of the forward pass, with the margins and the cross-entropy."""
 
 import math
 
@@ -26,7 +26,7 @@ def inverse_of_norm(lengths: Tensor) -> Tensor:
 
 
 def _centres_at(weight: Tensor, index: Tensor | None, slots: Tensor) -> tuple[Tensor, Tensor]:
-    """These slots' centres in the real type, and whether each has one. Those without are zero."""
+    """Return the slots' centres in the accumulate dtype, zero for padding, and which exist."""
     accumulate_dtype = torch.promote_types(weight.dtype, torch.float32)
     if len(weight) == 0 or (index is not None and len(index) == 0):
         zeros = weight.new_zeros(len(slots), weight.shape[1], dtype=accumulate_dtype)
@@ -40,14 +40,14 @@ def _centres_at(weight: Tensor, index: Tensor | None, slots: Tensor) -> tuple[Te
 def normalized_centres(
     weight: Tensor, index: Tensor | None, slots: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """These slots' centres as unit vectors, and the inverses of their norms, or else zeros."""
+    """Return the slots' normalized centres and inverse norms, both zero for padding."""
     centres, exists = _centres_at(weight, index, slots)
     inverses = torch.where(exists, inverse_of_norm(row_norms_of(centres)), 0)
     return centres * inverses[:, None], inverses
 
 
 def _statistic_rows(statistics: Tensor, size: int) -> Tensor:
-    """A view of them as [ranks, rows, B], without the counts."""
+    """View the statistics as [ranks, rows, B], without the counts."""
     return torch.unflatten(statistics[:, 1:], 1, (-1, size))
 
 
@@ -144,7 +144,7 @@ def exponentiate(op: ops.Exponentiate) -> None:
 
 
 def update_topk(op: ops.UpdateTopK) -> None:
-    """Its heaps are sorted."""
+    """Keep each row sorted, which is one valid order of a heap."""
     size, k = op.cosines.shape
     columns = torch.arange(op.count, device=op.classes.device).expand(size, -1)
     cosines = torch.cat([op.cosines.flip(1), op.logits[:, : op.count].to(op.cosines)], 1)
@@ -167,7 +167,7 @@ def combine_ranks(op: ops.CombineRanks) -> None:
 
 
 def _angles(cosines: Tensor) -> tuple[Tensor, Tensor]:
-    """With their slopes, which are 0 at the very ends."""
+    """Return the angles and their derivatives, which are 0 at cosines of -1 and 1."""
     is_at_end = cosines.abs() >= 1 - torch.finfo(cosines.dtype).eps
     derivatives = torch.where(is_at_end, 0, -((1 - cosines) * (1 + cosines)).rsqrt())
     return cosines.clamp(-1, 1).acos(), derivatives
@@ -205,7 +205,7 @@ def _adaface(
 
 
 def _targets(op: ops.CrossEntropy, is_counted: Tensor) -> tuple[Tensor, Tensor]:
-    """The own cosines with their margin, and the slopes of that."""
+    """Return the positive cosines with their margin, and the margin's derivatives."""
     cosines, margin = op.results[ops.POSITIVE_COSINE], op.margin
     if margin is None:
         assert op.targets is not None
@@ -231,7 +231,7 @@ def _record_fault(op: ops.CrossEntropy) -> bool:
 
 
 def _write_losses(op: ops.CrossEntropy, shares: Tensor, is_counted: Tensor) -> None:
-    """`shares` are the samples' weights in the mean."""
+    """Write each sample's loss and gradients. `shares` are the samples' weights in the mean."""
     results, scale, smoothing = op.results, op.scale, op.label_smoothing * op.scale
     targets, derivatives = _targets(op, is_counted)
     excess = results[ops.NEGATIVE_LSE] - scale * targets

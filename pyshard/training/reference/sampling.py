@@ -1,4 +1,4 @@
-"""The twins that draw random numbers. They give exactly the kernels' centres and samples."""
+"""References for the random ops, with the hashes of csrc/core/random.h, bit for bit."""
 
 import math
 from collections.abc import Iterator
@@ -24,11 +24,12 @@ def signed(bits: int) -> int:
 
 
 def shift_right(bits: Tensor, places: int) -> Tensor:
-    """With zeros coming in, where `>>` would copy the sign."""
+    """Shift zeros in, where `>>` would copy the sign."""
     return (bits >> places) & ((1 << (64 - places)) - 1)
 
 
 def hash64(key: int, counters: Tensor) -> Tensor:
+    """Compute SplitMix64 on int64 tensors, whose products wrap around."""
     x = (counters + 1) * signed(0x9E37_79B9_7F4A_7C15) + signed(key)
     x = (x ^ shift_right(x, 30)) * signed(0xBF58_476D_1CE4_E5B9)
     x = (x ^ shift_right(x, 27)) * signed(0x94D0_49BB_1331_11EB)
@@ -36,7 +37,7 @@ def hash64(key: int, counters: Tensor) -> Tensor:
 
 
 def hash32(x: Tensor) -> Tensor:
-    """Of the low 32 bits."""
+    """Hash the low 32 bits."""
     x = x & LOW_32
     x = ((x ^ (x >> 16)) * 0x7FEB_352D) & LOW_32
     x = ((x ^ (x >> 15)) * 0x846C_A68B) & LOW_32

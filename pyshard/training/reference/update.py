@@ -1,4 +1,4 @@
-"""The twins of the optimizer's step, with the kernel's noise for stochastic rounding."""
+"""References for the optimizer's step, with the kernel's noise for stochastic rounding."""
 
 from types import SimpleNamespace
 
@@ -70,7 +70,7 @@ def _gradient_at(op: ops.Update, slots: Tensor) -> Tensor:
 
 
 def _gradient_of(op: ops.Update, rows: Tensor) -> Tensor:
-    """Zero for the rows that have none."""
+    """Return the gradient of `rows`, which is zero for those that were not sampled."""
     if op.index is None:
         return _gradient_at(op, rows)
     if len(op.index) == 0:
@@ -124,7 +124,7 @@ def _adamw(
 
 
 def _noise(op: ops.Update, rows: Tensor) -> dict[str, Tensor]:
-    """For each array, numbers whose low 16 bits are random."""
+    """Return numbers for each array whose low 16 bits are random."""
     columns = torch.arange(op.weight.shape[1], device=rows.device)
     assert op.key is not None
     key = int(op.key) % 2**64
