@@ -28,7 +28,7 @@ class BufferPool:
         """Return aligned bytes, which go back to the pool when their last tensor is freed."""
         block, self._spare = self._spare, None
         if block is None or not size + _ALIGNMENT <= len(block) <= 2 * size:
-            block = np.empty(size + size // 16, np.uint8)  # Samples vary a little in size.
+            block = np.empty(size + size // 16, np.uint8)  # The sampled classes vary in number.
         view = block[-block.ctypes.data % _ALIGNMENT :][:size]
         weakref.finalize(view, setattr, self, "_spare", block)
         return view

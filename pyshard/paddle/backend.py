@@ -1,4 +1,4 @@
-"""The head's `Backend` for Paddle: memory, matrix products, and our kernels on its stream."""
+"""Paddle as the head's `Backend`, and helpers that allocate, move and view its tensors."""
 
 import math
 from collections.abc import Sequence
@@ -10,16 +10,17 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from pyshard import _C, devices
+from pyshard import _C, devices, private_api
 from pyshard.errors import UnavailableError, warn
 from pyshard.head import ops
 from pyshard.head.backend import MIN_POOLED_BYTES, BufferPool, Transposed
-from pyshard.paddle.tensors import from_numpy, to_device_of
+from pyshard.resharding.dtypes import dtype_name, numpy_dtype
 from pyshard.resharding.frameworks import HOST, PADDLE
 
 # `matmul` takes `out` from this release on.
 _HAS_OUT = (int(paddle.version.major), int(paddle.version.minor)) >= (3, 2)
 _WRITE_THE_CENTRES = (ops.InitCentres, ops.Update)
+_HUGE_PAGES_FROM = 4 << 20
 
 _reported: set[devices.Obstacle] = set()
 
@@ -156,3 +157,56 @@ def run_through_host(op: Any) -> None:
     for array, copy in copies.values():
         if 0 not in array.shape:  # Paddle cannot assign to a tensor with no axes.
             array.reshape([-1])[...] = to_device_of(copy, array).reshape([-1])
+
+
+def empty(shape: Sequence[int], dtype: Any) -> Tensor:
+    """Like `paddle.empty`, with huge pages on the host: small pages are slow to fault in."""
+    tensor = paddle.empty(list(shape), dtype)
+    if tensor.place.is_cpu_place() and tensor.size * tensor.element_size() >= _HUGE_PAGES_FROM:
+        PADDLE.view(tensor, 0, "a new tensor").advise_huge_pages()
+    return tensor
+
+
+def empty_on_host(shape: Sequence[int], dtype: Any) -> Tensor:
+    with private_api.paddle_place_guard(paddle, paddle.CPUPlace()):
+        return empty(shape, dtype)
+
+
+def to_device_of(tensor: Tensor, other: Tensor) -> Tensor:
+    if str(tensor.place) == str(other.place):
+        return tensor
+    return tensor.cuda(other.place.gpu_device_id()) if other.place.is_gpu_place() else tensor.cpu()
+
+
+def concatenate(parts: Sequence[Tensor]) -> Tensor:
+    """Concatenate along the first axis, even if all parts are empty, which Paddle 3.0 refuses."""
+    return paddle.concat(list(parts)) if any(part.shape[0] for part in parts) else parts[0]
+
+
+class _Memory:
+    """Shows NumPy a tensor's memory. DLPack is read-only in Paddle 3.0, and lacks bfloat16."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        # It keeps the memory, whatever happens to the original.
+        self._tensor = tensor.detach()
+        view = PADDLE.view(tensor, 0, "a tensor") if tensor.ndim else None
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (view.address if view else tensor.data_ptr(), False),
+            "shape": tuple(tensor.shape),
+            "strides": tuple(view.strides) if view else None,
+            "typestr": f"|V{tensor.element_size()}",
+        }
+
+
+def as_numpy(tensor: Tensor) -> NDArray[Any]:
+    """View a host tensor as a NumPy array."""
+    shape, dtype = tuple(tensor.shape), numpy_dtype(dtype_name(tensor.dtype))
+    return np.empty(shape, dtype) if 0 in shape else np.asarray(_Memory(tensor)).view(dtype)
+
+
+def from_numpy(array: NDArray[Any]) -> Tensor:
+    """Copy a NumPy array to a new host tensor."""
+    tensor = empty_on_host(array.shape, array.dtype.name)
+    as_numpy(tensor)[...] = array
+    return tensor

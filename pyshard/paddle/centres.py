@@ -19,9 +19,8 @@ from pyshard.head.backward import expand
 from pyshard.head.ops import FactoredGradient, accumulate_dtype_of
 from pyshard.head.shard import Shard
 from pyshard.paddle import private_api
-from pyshard.paddle.backend import PaddleBackend
+from pyshard.paddle.backend import PaddleBackend, concatenate, to_device_of
 from pyshard.paddle.communicator import PaddleCommunicator
-from pyshard.paddle.tensors import concatenate, to_device_of
 from pyshard.resharding.frameworks import PADDLE
 
 

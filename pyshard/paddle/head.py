@@ -19,12 +19,11 @@ from pyshard.head.margins import kernel_parameters
 from pyshard.head.ops import accumulate_dtype_of
 from pyshard.head.shard import Shard
 from pyshard.head.topk import TopK
-from pyshard.paddle import ownership, private_api, tensors
-from pyshard.paddle.backend import PaddleBackend
+from pyshard.paddle import ownership, private_api
+from pyshard.paddle.backend import PaddleBackend, concatenate, empty, from_numpy
 from pyshard.paddle.centres import Centres, PaddleGradientRows, Parameter, mark
 from pyshard.paddle.communicator import PaddleCommunicator
 from pyshard.paddle.margins import ArcFace, Margin
-from pyshard.paddle.tensors import concatenate
 from pyshard.resharding.dtypes import dtype_name
 from pyshard.resharding.frameworks import PADDLE
 
@@ -95,7 +94,7 @@ class PartialFC(BaseHead, private_api.PaddleStateEntries, nn.Layer):
             on_device = on_device.to(device)
             self.margin.to(device)
         with PADDLE.operating_on(on_device):
-            centres = tensors.empty([len(self._shard.classes), self.embedding_size], dtype)
+            centres = empty([len(self._shard.classes), self.embedding_size], dtype)
         name = f"{self.full_name()}@rank@{self.rank:05}.w"
         self.weight = Parameter.from_tensor(centres, name=name)
         self.reset_parameters()
@@ -198,7 +197,7 @@ class PartialFC(BaseHead, private_api.PaddleStateEntries, nn.Layer):
 
     def _other_entries(self) -> dict[str, Tensor]:
         """Return entries that are not buffers, which DataParallel broadcasts and `to` casts."""
-        name, draw = self.full_name(), tensors.from_numpy(np.array(self._draw, np.int64))
+        name, draw = self.full_name(), from_numpy(np.array(self._draw, np.int64))
         check = partial(ownership.require_own_class_range, shard=self._shard, name="weight")
         return {
             ownership.CLASS_RANGE_KEY: ownership.entry(

@@ -16,8 +16,8 @@ from paddle.regularizer import L2Decay
 from pyshard.errors import ArgumentError, WeightsError
 from pyshard.head import updates
 from pyshard.head.updates import Unsampled
-from pyshard.paddle import ownership, private_api, tensors
-from pyshard.paddle.backend import PaddleBackend
+from pyshard.paddle import ownership, private_api
+from pyshard.paddle.backend import PaddleBackend, empty, from_numpy, to_device_of
 from pyshard.paddle.centres import Centres, PaddleGradientRows
 from pyshard.resharding.dtypes import dtype_name
 from pyshard.resharding.frameworks import PADDLE
@@ -111,10 +111,8 @@ class HeadOptimizerState:
         with PADDLE.operating_on(weight):
             for name in names:
                 if name not in self.state:
-                    self.state[name] = tensors.empty(weight.shape, weight.dtype).zero_()
-                self.state[name] = tensors.to_device_of(self.state[name], weight).astype(
-                    weight.dtype
-                )
+                    self.state[name] = empty(weight.shape, weight.dtype).zero_()
+                self.state[name] = to_device_of(self.state[name], weight).astype(weight.dtype)
         return [self.state[name] for name in names]
 
     def update(self, optimizer: Optimizer, gradient: ScaledRows) -> None:
@@ -278,7 +276,7 @@ class ShardedOptimizer(Optimizer):
         totals = [flag.astype("float64")]
         for head, gradient in zip(self._heads, gradients, strict=True):
             with PADDLE.operating_on(head.weight):
-                own = tensors.to_device_of(flag, head.weight).astype("float64").reshape([1])
+                own = to_device_of(flag, head.weight).astype("float64").reshape([1])
                 if gradient is not None:
                     square = gradient.rows.squared_norm().astype("float64")
                     own = own + square * gradient.factor.astype("float64") ** 2
@@ -326,7 +324,7 @@ class ShardedOptimizer(Optimizer):
         for number, head in enumerate(self._heads):
             own = {
                 ownership.CLASS_RANGE_KEY: ownership.class_range_tensor(head.weight.pyshard),
-                "step": tensors.from_numpy(np.array([head.step], np.int64)),
+                "step": from_numpy(np.array([head.step], np.int64)),
             }
             state |= {f"{_PREFIX}{number}.{k}": v for k, v in (own | head.state).items()}
         return state
@@ -362,8 +360,6 @@ class Momentum(ShardedOptimizer, paddle.optimizer.Momentum):
             With "frozen", they and their velocity are left alone, which is faster.
     """
 
-    __module__ = "pyshard.paddle"
-
 
 class AdamW(ShardedOptimizer, paddle.optimizer.AdamW):
     """`paddle.optimizer.AdamW`, with a fused update for heads. It takes Paddle's arguments.
@@ -371,8 +367,6 @@ class AdamW(ShardedOptimizer, paddle.optimizer.AdamW):
     Args:
         unsampled: "decay" or "frozen", as in `Momentum`.
     """
-
-    __module__ = "pyshard.paddle"
 
 
 def head_states(optimizer: Optimizer) -> list[HeadOptimizerState]:

@@ -8,7 +8,7 @@ from paddle import Tensor
 
 from pyshard.checkpoint.optimizer_state import OWN_CLASSES
 from pyshard.head.shard import ClassRange, Shard, require_same_classes
-from pyshard.paddle.tensors import from_numpy
+from pyshard.paddle.backend import from_numpy
 
 PACKAGE = "pyshard.paddle"
 CLASS_RANGE_KEY = OWN_CLASSES

@@ -1,4 +1,4 @@
-"""The head's `Backend` for torch: memory, matrix products, and our kernels or their references."""
+"""torch as the head's `Backend`, and the flag through which a GPU reports a bad batch."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,12 +9,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
+from torch.utils.weak import WeakIdKeyDictionary
 
 from pyshard import _C, devices
-from pyshard.head.backend import MIN_POOLED_BYTES, BufferPool, Transposed
+from pyshard.errors import UnavailableError
+from pyshard.head import ops
+from pyshard.head.backend import MIN_POOLED_BYTES, BufferPool, Transposed, wrong_label
+from pyshard.head.shard import Shard
 from pyshard.resharding.frameworks import HOST, TORCH
 from pyshard.training import reference
-from pyshard.training.faults import refuse_capture
 
 _HUGE_PAGES_FROM = 4 << 20
 
@@ -126,3 +129,68 @@ class TorchBackend:
             reference.run(op)
         else:
             _C.run_op(op, to_dlpack, True, self._queue)
+
+
+def refuse_capture(problem: str) -> None:
+    """Raise if a CUDA graph is being captured, since it could not replay the caller's work."""
+    if torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():
+        raise UnavailableError(f"A CUDA graph cannot capture this step, since {problem}.")
+
+
+def device_and_pinned_zeros(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Allocate zeros on a GPU, and pinned zeros to which the GPU can copy them asynchronously."""
+    refuse_capture("it is the first. Run a few steps before the capture")
+    with torch.inference_mode(False):
+        return (
+            torch.zeros(size, dtype=torch.float32, device=device),
+            torch.zeros(size, dtype=torch.float32, device="cpu", pin_memory=True),
+        )
+
+
+class TorchFaultFlag:
+    """A `FaultFlag` on one GPU, with a copy in pinned memory that the host polls."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.flag, self._mirror = device_and_pinned_zeros(1, device)
+        with torch.inference_mode(False):
+            self.cause = torch.zeros(2, dtype=torch.int64, device=device)
+
+    def publish(self) -> None:
+        self._mirror.copy_(self.flag, non_blocking=True)
+
+    def is_seen(self) -> bool:
+        return self._mirror.item() != 0
+
+    def report(self, num_classes: int) -> None:
+        kind, label = self.cause.tolist()
+        self.cause.zero_()
+        self._mirror.copy_(self.flag.zero_())
+        if kind == ops.LABEL_FAULT:
+            raise wrong_label(label, num_classes, "an earlier batch on the GPU had")
+        if kind == ops.CAPACITY_FAULT:
+            raise UnavailableError(
+                "An earlier step drew more classes than it had room for, which happens once in "
+                "10 ** 15 steps. No step has changed anything since. Go on with another seed."
+            )
+
+
+# Keyed by shard, which a head and its weight both know, so that no copy or pickle takes a flag.
+_faults: Any = WeakIdKeyDictionary()
+
+
+def faults_of(shard: Shard[Any]) -> TorchFaultFlag | None:
+    """Return the shard's flag, or None if the head has not run on a GPU."""
+    found: TorchFaultFlag | None = _faults.get(shard)
+    return found
+
+
+def faults_on(device: torch.device, shard: Shard[Any]) -> TorchFaultFlag:
+    """Return the shard's flag, after making it on `device` or moving it there."""
+    found = faults_of(shard)
+    if found is None or found.flag.device != device:
+        earlier, found = found, TorchFaultFlag(device)
+        if earlier is not None:
+            found.flag.copy_(earlier.flag)
+            found.cause.copy_(earlier.cause)
+        _faults[shard] = found
+    return found

@@ -23,9 +23,15 @@ from pyshard.partition import Partition
 from pyshard.private_api import nncf_tracing
 from pyshard.resharding.dtypes import dtype_name
 from pyshard.training import recompute
-from pyshard.training.backend import TorchBackend, empty, written_natively
+from pyshard.training.backend import (
+    TorchBackend,
+    empty,
+    faults_of,
+    faults_on,
+    refuse_capture,
+    written_natively,
+)
 from pyshard.training.communicator import TorchCommunicator
-from pyshard.training.faults import faults_of, faults_on, refuse_capture
 from pyshard.training.guards import ownership
 from pyshard.training.guards.ddp import require_excluded, require_excluded_in_time
 from pyshard.training.guards.ownership import refuse_dcp

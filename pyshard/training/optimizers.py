@@ -16,9 +16,14 @@ from pyshard.head.ops import accumulate_dtype_of
 from pyshard.head.shard import ClassRange, Shard, shard_of
 from pyshard.head.updates import Unsampled, require_known, state_names
 from pyshard.training import dtensors
-from pyshard.training.backend import TorchBackend, empty_like, written_natively
+from pyshard.training.backend import (
+    TorchBackend,
+    empty_like,
+    faults_of,
+    refuse_capture,
+    written_natively,
+)
 from pyshard.training.communicator import TorchCommunicator
-from pyshard.training.faults import faults_of, refuse_capture
 from pyshard.training.guards.ownership import CLASS_RANGE_KEY, as_shard
 from pyshard.training.guards.placement import refuse_other_saver
 from pyshard.training.row_gradient import GradientRows, RowGradient, stored

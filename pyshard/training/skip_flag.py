@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from pyshard.head import ops, updates
-from pyshard.training.backend import TorchBackend
+from pyshard.training.backend import TorchBackend, device_and_pinned_zeros
 from pyshard.training.communicator import TorchCommunicator
-from pyshard.training.faults import device_and_pinned_zeros
 
 _PLAIN_TYPES = (nn.Parameter, Tensor)
 _FUSED_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)

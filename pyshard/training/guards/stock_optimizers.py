@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from pyshard.errors import ArgumentError
 from pyshard.head.shard import shard_of
 from pyshard.head.updates import warn_of_skipped_step
-from pyshard.training.faults import refuse_capture
+from pyshard.training.backend import refuse_capture
 from pyshard.training.optimizers import (
     ShardedOptimizer,
     guard_state_dict,
