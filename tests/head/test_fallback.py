@@ -1,4 +1,4 @@
-"""Where our kernels cannot run, the plain twins train the same head, after one warning."""
+"""Where our kernels cannot run, the references train the same head, after one warning."""
 
 import warnings
 
@@ -62,7 +62,7 @@ def test_a_build_without_cuda(monkeypatch, capsys):
     monkeypatch.setattr(_C, "uses_nvrtc", lambda: False)
     monkeypatch.setattr(_C, "why_no_cuda", lambda: "no nvcc was found")
     monkeypatch.setattr(_C, "cuda_devices", refuse)
-    monkeypatch.delattr(_C, "run_pass")
+    monkeypatch.delattr(_C, "run_op")
     assert_same_run(result := train("cuda"), expected)
     (warning,) = result[2]
     assert "because no nvcc was found. For the fast path" in warning
@@ -114,7 +114,7 @@ def train_plainly(classes):
 
 
 @pytest.mark.parametrize("classes", [2, 300])
-def test_the_twins_on_three_ranks_of_which_one_may_have_no_class(classes):
+def test_the_references_on_three_ranks_of_which_one_may_have_no_class(classes):
     for plainly, natively in zip(
         run_ranks(3, train_plainly, classes), run_ranks(3, train, "cpu", classes), strict=True
     ):

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import pyshard
 from pyshard import AdaFace, Margin, PartialFC, PyshardError, PyshardWarning, optim
 from pyshard.head import sampling
-from pyshard.training.faults import Faults
+from pyshard.training.backend import TorchFaultFlag
 from tests import standin
 from tests.ranks import run_ranks
 from tests.training.reference import batch, sampled_classes
@@ -272,7 +272,7 @@ def test_a_wrong_label_stops_every_update_until_it_is_raised(monkeypatch, lag, m
     labels[2] = label
     assert run.step((x, labels)).isnan()
     with monkeypatch.context() as patch:
-        patch.setattr(Faults, "is_seen", lambda _: False)
+        patch.setattr(TorchFaultFlag, "is_seen", lambda _: False)
         for _ in range(lag):
             assert run.step(run.batch(2)).isnan()
     with pytest.raises(IndexError, match=f"0 to 299, but an earlier batch on the GPU had {label}."):
@@ -298,11 +298,11 @@ def test_a_wrong_label_gives_torchs_optimizers_nothing_to_learn_and_stops_a_save
 
 def hear_late(run, message):
     """Only rank 0's host has heard of the fault by the next call."""
-    is_seen = Faults.is_seen
-    Faults.is_seen = lambda faults: dist.get_rank() == 0 and is_seen(faults)
+    is_seen = TorchFaultFlag.is_seen
+    TorchFaultFlag.is_seen = lambda faults: dist.get_rank() == 0 and is_seen(faults)
     with pytest.raises(PyshardError, match=message) as caught:
         run.step(run.batch())
-    Faults.is_seen = is_seen
+    TorchFaultFlag.is_seen = is_seen
     return str(caught.value)
 
 
