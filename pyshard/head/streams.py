@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pyshard.head.passes import Array
+from pyshard.head.ops import Array
 
 
 def seed(value: int) -> None:

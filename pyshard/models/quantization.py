@@ -28,7 +28,7 @@ from pyshard.models.modules import summary
 from pyshard.models.names import suggestion
 from pyshard.models.stored import RECORDED_CONFIG, Stored, reading
 from pyshard.private_api import NNCF_HOOKS, add_state_dict_hook, is_recomputing_outside_nncf
-from pyshard.training.collectives import Ranks
+from pyshard.training.communicator import TorchCommunicator
 from pyshard.training.state.inventory import device_of
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -163,11 +163,11 @@ def quantize(model: Model, data: Any, *, group: Any = None, **nncf_options: Any)
         group: The ranks that hold this model. By default all.
         nncf_options: For `nncf.quantize`. `subset_size` counts batches.
     """
-    ranks = Ranks.of(group).on(device_of(model))
-    ranks.together(lambda: _check(model, nncf_options))
+    ranks = TorchCommunicator.from_group(group).on_device(device_of(model))
+    ranks.run_on_all_ranks(lambda: _check(model, nncf_options))
     # Ranks that calibrated on their own data could disagree on a quantizer's sign, which DDP's
     # broadcast does not repair.
-    calibrations = ranks.together(
+    calibrations = ranks.run_on_all_ranks(
         lambda: _calibrate(model, data, nncf_options) if ranks.rank == 0 else ("", {})
     )
     config, state = calibrations[0]

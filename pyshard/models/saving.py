@@ -12,7 +12,7 @@ from pyshard.errors import ArgumentError, StorageError, storage_errors
 from pyshard.models.modules import is_quantized, summary
 from pyshard.storage.local.staging import FileStaging
 from pyshard.storage.paths import locate
-from pyshard.training.collectives import Ranks
+from pyshard.training.communicator import TorchCommunicator
 from pyshard.training.head import PartialFC
 from pyshard.training.state.inventory import device_of
 from pyshard.training.state.saving import save_training_state
@@ -25,8 +25,8 @@ def save_module(module: nn.Module, path: Path) -> None:
     if isinstance(module, PartialFC):
         save_training_state(path, {"head": module})
     else:
-        ranks = Ranks.of().on(device_of(module))
-        ranks.on_first(lambda: _write(module, path))
+        ranks = TorchCommunicator.from_group().on_device(device_of(module))
+        ranks.run_on_rank0(lambda: _write(module, path))
 
 
 def _write(module: nn.Module, path: Path) -> None:

@@ -40,9 +40,9 @@ class Team(Protocol):
     def rank(self) -> int: ...
 
     @property
-    def size(self) -> int: ...
+    def world_size(self) -> int: ...
 
-    def together(self, work: Callable[[], Result], /) -> list[Result]:
+    def run_on_all_ranks(self, work: Callable[[], Result], /) -> list[Result]:
         """Every rank's result. If the work fails anywhere, the same error is raised everywhere."""
 
 
@@ -152,7 +152,7 @@ def write(snapshot: Snapshot, destination: Location, team: Team) -> Iterator[Wri
                 staging.invite(token)
             return token, snapshot.layout()
 
-        beginnings = team.together(begin)
+        beginnings = team.run_on_all_ranks(begin)
         _require_alike([layout for _, layout in beginnings])
         token, _ = beginnings[0]
 
@@ -160,8 +160,8 @@ def write(snapshot: Snapshot, destination: Location, team: Team) -> Iterator[Wri
             if team.rank != 0:
                 drafts.append(_join(staging, token))
 
-        team.together(join)
-        receipts = team.together(lambda: _write_shards(snapshot, drafts[0], token, team))
+        team.run_on_all_ranks(join)
+        receipts = team.run_on_all_ranks(lambda: _write_shards(snapshot, drafts[0], token, team))
         yield Written(
             staging=staging, draft=drafts[0], token=token, receipts=receipts, release=stack.close
         )
@@ -182,15 +182,17 @@ def commit(
             written.staging.commit({entry["file"]: entry["size"] for entry in entries})
             written.release()
 
-    team.together(commit_on_first_rank)
+    team.run_on_all_ranks(commit_on_first_rank)
 
 
 def rehearse(destination: Location, team: Team) -> None:
     """A collective call, in which every rank writes a few bytes, and nothing is committed."""
-    shard = OwnShard(Partition.balanced(team.size, team.size), {"weight": zeros((1, 1), "float32")})
+    shard = OwnShard(
+        Partition.balanced(team.world_size, team.world_size), {"weight": zeros((1, 1), "float32")}
+    )
     snapshot = Snapshot(shards={"head": shard}, random_streams=None, shared=None)
     with write(snapshot, destination, team) as written:
-        team.together(written.release)
+        team.run_on_all_ranks(written.release)
 
 
 def _require_ours(location: Location) -> None:
@@ -225,7 +227,7 @@ def _join(staging: Staging, token: str) -> Draft:
 def _write_shards(snapshot: Snapshot, draft: Draft, token: str, team: Team) -> _Receipt:
     files = {}
     for index, shard in enumerate(snapshot.shards.values()):
-        files[native.shard_name(index, team.rank, team.size, token)] = shard.tensors
+        files[native.shard_name(index, team.rank, team.world_size, token)] = shard.tensors
     with Reader() as reader:
         sink = Sink(draft, reader, Meter())
         entries = native.write_files(files, sink)

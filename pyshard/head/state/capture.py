@@ -17,7 +17,7 @@ from pyshard.checkpoint.operations.snapshot import (
 )
 from pyshard.checkpoint.optimizer_state import HeadState, OptimizerState, our_name
 from pyshard.errors import ArgumentError, listed
-from pyshard.head.layer import HeadLayer, class_buffers, own_shard
+from pyshard.head.base import BaseHead, class_buffers, own_shard
 from pyshard.head.state import heads
 from pyshard.head.state.inventory import Inventory
 from pyshard.storage.paths import PathLike, locate
@@ -26,7 +26,7 @@ from pyshard.storage.paths import PathLike, locate
 def save(path: PathLike, inventory: Inventory) -> None:
     """A collective call."""
     ranks = inventory.ranks
-    destination = ranks.each(lambda: locate(path, "path"))
+    destination = ranks.run_locally(lambda: locate(path, "path"))
     snapshot = capture(inventory)
     with write(snapshot, destination, ranks) as written:
         commit(snapshot, written, ranks)
@@ -35,7 +35,7 @@ def save(path: PathLike, inventory: Inventory) -> None:
 def capture(inventory: Inventory) -> Snapshot:
     """A collective call. Tensors on the host are not copied."""
     ranks = inventory.ranks
-    ranks.each(inventory.check_for_saving)
+    ranks.run_locally(inventory.check_for_saving)
     inventory.require_no_stray_shards()
     gathered = inventory.gather_sharded()
 
@@ -47,10 +47,10 @@ def capture(inventory: Inventory) -> Snapshot:
             random_streams=inventory.trees.inert(inventory.random_streams(), RNG),
         )
 
-    return ranks.each(snapshot)
+    return ranks.run_locally(snapshot)
 
 
-def _shard(head: HeadLayer, inventory: Inventory) -> OwnShard:
+def _shard(head: BaseHead, inventory: Inventory) -> OwnShard:
     key, trees = inventory.optimizer_of(head), inventory.trees
     state = {} if key is None else inventory.optimizer_entry(inventory.optimizers[key], head.weight)
     rows = {name: value for name, value in state.items() if trees.is_tensor(value) and value.ndim}
@@ -111,7 +111,7 @@ def _shared(
     )
 
 
-def _with_buffers(head: Head, live: HeadLayer, inventory: Inventory) -> Head:
+def _with_buffers(head: Head, live: BaseHead, inventory: Inventory) -> Head:
     buffers = inventory.head_entries(live)
     for name in ("weight", *class_buffers(live)):
         buffers.pop(name, None)

@@ -9,12 +9,12 @@ from pyshard.checkpoint.streaming.lazy import LazyArray, Slice
 from pyshard.checkpoint.streaming.views import reshaped
 from pyshard.errors import ArgumentError, listed, warn
 from pyshard.head import margins
-from pyshard.head.layer import HeadLayer, class_buffers, shared_entries
+from pyshard.head.base import BaseHead, class_buffers, shared_entries
 
 _PLAIN = (bool, int, float, str)
 
 
-def settings_of(head: HeadLayer) -> dict[str, Any]:
+def settings_of(head: BaseHead) -> dict[str, Any]:
     """What decides its loss, and is chosen by the user's code and not by the checkpoint."""
     # ArcFace and CosFace are CombinedMargin with particular numbers.
     kind = next(kind for kind in type(head.margin).__mro__ if "forward" in vars(kind))
@@ -26,7 +26,7 @@ def settings_of(head: HeadLayer) -> dict[str, Any]:
     return settings
 
 
-def warn_of_other_settings(name: str, head: HeadLayer, saved: Mapping[str, Any]) -> None:
+def warn_of_other_settings(name: str, head: BaseHead, saved: Mapping[str, Any]) -> None:
     own = settings_of(head)
     names = [key for key in own if type(saved.get(key)) in _PLAIN and saved[key] != own[key]]
     if "margin" in names:  # Then its numbers mean other things.
@@ -43,7 +43,7 @@ def warn_of_changes(subject: str, changes: Mapping[str, tuple[Any, Any]]) -> Non
         )
 
 
-def require_declared(head: HeadLayer, entries: Mapping[str, Any]) -> None:
+def require_declared(head: BaseHead, entries: Mapping[str, Any]) -> None:
     """Of the head's `entries`, one that is as long as its shard may be per class, or may not."""
     declared = {"weight", *class_buffers(head), *shared_entries(head)}
     for name, value in entries.items():
@@ -65,7 +65,7 @@ class Entries(NamedTuple):
     unused: list[str]
 
 
-def match_entries(head: HeadLayer, own: Mapping[str, Any], stored: Head) -> Entries:
+def match_entries(head: BaseHead, own: Mapping[str, Any], stored: Head) -> Entries:
     """`own` is from `Inventory.head_entries`."""
     places = [name for name in own if name != "weight"]
     rows, per_class = head.partition.range(head.rank), class_buffers(head)

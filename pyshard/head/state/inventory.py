@@ -9,13 +9,13 @@ from typing import Any, ClassVar
 
 from pyshard.checkpoint.formats.common.keys import KeyPath, dotted, nodes
 from pyshard.checkpoint.operations.snapshot import RNG
+from pyshard.communicator import Communicator
 from pyshard.errors import ArgumentError, ArgumentTypeError, listed
-from pyshard.head.layer import HeadLayer, own_shard
-from pyshard.head.passes import Array
+from pyshard.head.base import BaseHead, own_shard
+from pyshard.head.ops import Array
 from pyshard.head.shard import shard_of
 from pyshard.head.state import heads
 from pyshard.head.state.trees import Trees
-from pyshard.head.team import Team
 from pyshard.private_api import is_sharded_by_torch
 
 
@@ -24,7 +24,7 @@ class Inventory(ABC):
 
     framework: ClassVar[str]
     trees: ClassVar[Trees]
-    _head_type: ClassVar[type[HeadLayer]]
+    _head_type: ClassVar[type[BaseHead]]
     _parameter_type: ClassVar[type]
     _module_type: ClassVar[type]
     _optimizer_type: ClassVar[type]
@@ -63,7 +63,7 @@ class Inventory(ABC):
                     self.heads[f"{key}.{name}"] = child
 
         if self.heads and group is None:
-            self.ranks: Team = own_shard(next(iter(self.heads.values()))).ranks
+            self.ranks: Communicator = own_shard(next(iter(self.heads.values()))).comm
         else:
             self.ranks = self._ranks_of(group)
 
@@ -75,7 +75,7 @@ class Inventory(ABC):
         """Under each of their dotted paths."""
 
     @abstractmethod
-    def _ranks_of(self, group: Any) -> Team: ...
+    def _ranks_of(self, group: Any) -> Communicator: ...
 
     @abstractmethod
     def parameters_of(self, optimizer: Any) -> list[Array]:
@@ -120,9 +120,9 @@ class Inventory(ABC):
                 f"state holds {listed(nested)} in a list or a dict. Make each an entry."
             )
         for name, head in self.heads.items():
-            if (head.rank, head.partition.world_size) != (self.ranks.rank, self.ranks.size):
+            if (head.rank, head.partition.world_size) != (self.ranks.rank, self.ranks.world_size):
                 raise ArgumentError(f"The head {name!r} is split over another process group.")
-            if self.ranks.size > 1:
+            if self.ranks.world_size > 1:
                 heads.require_declared(head, self.head_entries(head))
             if len(trainers := self._optimizers_with(head.weight)) > 1:
                 raise ArgumentError(
@@ -143,9 +143,9 @@ class Inventory(ABC):
 
     def require_no_stray_shards(self) -> None:
         """A collective call. Outside the heads, all ranks get rank 0's tensors."""
-        if self.ranks.size == 1:
+        if self.ranks.world_size == 1:
             return
-        first, *others = self.ranks.together(self._checksums_like_centres)
+        first, *others = self.ranks.run_on_all_ranks(self._checksums_like_centres)
         for name, checksum in first.items():
             if all(other.get(name, checksum) != checksum for other in others):
                 raise ArgumentError(

@@ -8,7 +8,7 @@ from pyshard.checkpoint.opened import Checkpoint, Opened, Source, opened_expecti
 from pyshard.checkpoint.operations import steps
 from pyshard.checkpoint.operations.one_save import Hold, on_one_save
 from pyshard.errors import AmbiguousError, ArgumentError, ChangedError, CheckpointError
-from pyshard.head.layer import class_buffers
+from pyshard.head.base import class_buffers
 from pyshard.head.state.inventory import Inventory
 from pyshard.head.state.restoration import AnyInventory, Options, Restoration
 from pyshard.storage.paths import locate
@@ -34,14 +34,14 @@ def load(
 
     def attempt(hold: Hold) -> dict[str, Any] | None:
         nonlocal missing_ok
-        plan = ranks.each(lambda: prepare(hold))
-        _require_one_save(ranks.gather_objects(None if plan is None else plan.identity))
+        plan = ranks.run_locally(lambda: prepare(hold))
+        _require_one_save(ranks.all_gather_objects(None if plan is None else plan.identity))
         if plan is None:
             return None
         missing_ok = False  # If this fails part of the way, the run cannot start afresh.
-        return ranks.each(plan.apply)
+        return ranks.run_locally(plan.apply)
 
-    return on_one_save([path], attempt, lambda flag: any(ranks.gather_objects(flag)))
+    return on_one_save([path], attempt, lambda flag: any(ranks.all_gather_objects(flag)))
 
 
 def _open(path: Source, inventory: Inventory, missing_ok: bool, options: Options) -> Opened | None:

@@ -7,7 +7,7 @@ from typing import Any
 from pyshard.checkpoint.contents import Head
 from pyshard.checkpoint.optimizer_state import OptimizerState, our_name, plain_settings
 from pyshard.errors import listed
-from pyshard.head.passes import Array
+from pyshard.head.ops import Array
 from pyshard.head.state.heads import warn_of_changes
 
 

@@ -20,8 +20,8 @@ from pyshard.checkpoint.streaming.lazy import LazyArray, Slice
 from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.errors import CheckpointError, PyshardError, listed, require_allowed, warn
 from pyshard.head import keys, streams
-from pyshard.head.layer import reseed
-from pyshard.head.softmax import ITEMSIZE
+from pyshard.head.base import reseed
+from pyshard.head.forward import ITEMSIZE
 from pyshard.head.state import heads, module_parts, optimizers
 from pyshard.head.state.inventory import Inventory
 from pyshard.head.state.module_parts import Shapes
@@ -385,7 +385,7 @@ class Restoration(ABC, Generic[AnyInventory]):
 
     def _load_random_streams(self) -> None:
         stored, ranks = self._contents.state[RNG], self._inventory.ranks
-        is_same_size = len(stored) == ranks.size
+        is_same_size = len(stored) == ranks.world_size
         old = self._trees.materialise(stored[ranks.rank if is_same_size else 0])
         if is_same_size and self._inventory.framework in old:
             self._restore_streams(old)
@@ -393,7 +393,7 @@ class Restoration(ABC, Generic[AnyInventory]):
         # New streams, which follow from the old ones.
         generator = next(old[name] for name in _FRAMEWORKS if name in old)
         _, python_words, _ = old["python"]
-        seed = keys.key(generator.tolist(), python_words.tolist(), ranks.size, ranks.rank)
+        seed = keys.key(generator.tolist(), python_words.tolist(), ranks.world_size, ranks.rank)
         self._seed_framework(seed)
         if is_same_size:
             streams.restore(old)

@@ -22,7 +22,7 @@ from pyshard.checkpoint.streaming.lazy import InMemory, LazyArray
 from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.checkpoint.streaming.source import MAX_NESTING
 from pyshard.errors import ArgumentTypeError, CheckpointError
-from pyshard.head.passes import Array
+from pyshard.head.ops import Array
 
 ARRAY = Global("numpy", "asarray")
 SIZE = Global("torch", "Size")

@@ -17,10 +17,10 @@ from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.errors import ArgumentError, CheckpointError
 from pyshard.head.state.optimizers import pair_up
 from pyshard.storage.store import Location
-from pyshard.training.collectives import Ranks
+from pyshard.training.communicator import TorchCommunicator
+from pyshard.training.guards.ownership import ShardTensor
 from pyshard.training.head import PartialFC
 from pyshard.training.optimizers import group_of
-from pyshard.training.ownership import ShardTensor
 from pyshard.training.state import optimizer_state
 from pyshard.training.state.inventory import parameters_of
 from pyshard.training.state.loading import load_training_state
@@ -66,9 +66,9 @@ def save(
     for index, _ in enumerate(rest.pop("optimizer_states", ())):
         state[_optimizer_key(index)] = optimizers[index]
     state |= {name: rest[name] for name in ("epoch", "global_step") if name in rest}
-    Ranks.of().each(lambda: _require_only_live_heads(model, rest, heads))
+    TorchCommunicator.from_group().run_locally(lambda: _require_only_live_heads(model, rest, heads))
     file = io.BytesIO()
-    Ranks.of().each(lambda: torch.save(rest, file))
+    TorchCommunicator.from_group().run_locally(lambda: torch.save(rest, file))
     state[_REST] = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
     save_training_state(path, state)  # type: ignore[arg-type]
 
@@ -112,8 +112,8 @@ class SavedFolder:
 
     def __init__(self, path: Location, heads: Heads) -> None:
         self._heads = heads
-        self._ranks = Ranks.of()
-        self._source = self._ranks.each(lambda: opened(path))
+        self._ranks = TorchCommunicator.from_group()
+        self._source = self._ranks.run_locally(lambda: opened(path))
         if _REST not in self._source.contents.state:
             raise CheckpointError(
                 f"{path} was not saved by Lightning, so it has no Trainer's state. To start from "
@@ -122,7 +122,7 @@ class SavedFolder:
 
     def load(self, *, weights_only: bool) -> dict[str, Any]:
         """Fills the heads, and returns what Lightning would have saved on this rank."""
-        checkpoint = self._ranks.each(lambda: self._read_shared(weights_only))
+        checkpoint = self._ranks.run_locally(lambda: self._read_shared(weights_only))
         if self._heads:
             load_training_state(Checkpoint(self._source), _named(self._heads))
         for name, head in self._heads.items():
@@ -156,7 +156,7 @@ class SavedFolder:
                 for index, (optimizer, state) in enumerate(zip(optimizers, states, strict=False)):
                     self._load_optimizer(optimizer, state, _optimizer_key(index), reader)
 
-        self._ranks.each(load_all)
+        self._ranks.run_locally(load_all)
 
     def _load_optimizer(self, optimizer: Optimizer, state: Any, key: str, reader: Reader) -> None:
         source = self._source

@@ -2,9 +2,9 @@
 
 from torch import nn
 
-from pyshard.head.layer import own_shard
+from pyshard.head.base import own_shard
 from pyshard.head.state.heads import require_declared
-from pyshard.training.collectives import Ranks
+from pyshard.training.communicator import TorchCommunicator
 from pyshard.training.head import PartialFC, split
 
 
@@ -14,9 +14,9 @@ def heads_in(module: nn.Module) -> dict[str, PartialFC]:
 
 def split_heads(module: nn.Module) -> None:
     """Over all ranks, if they were built for one process."""
-    ranks = Ranks.of()
+    ranks = TorchCommunicator.from_group()
     for head in heads_in(module).values():
-        own = own_shard(head).ranks
+        own = own_shard(head).comm
         if own.group is not None or not own.is_alone:
             continue
         if not ranks.is_alone:

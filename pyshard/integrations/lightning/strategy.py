@@ -16,8 +16,8 @@ from pyshard.extras import import_optional
 from pyshard.integrations.lightning import checkpoints
 from pyshard.integrations.lightning.heads import heads_in, split_heads
 from pyshard.storage.paths import is_url, locate
-from pyshard.training.collectives import Ranks
-from pyshard.training.ddp import exclude_from_ddp, names_to_hide
+from pyshard.training.communicator import TorchCommunicator
+from pyshard.training.guards.ddp import exclude_from_ddp, names_to_hide
 from pyshard.training.head import PartialFC
 from pyshard.training.rng import capture_streams, restore_streams
 from pyshard.training.sampler import ElasticBatchSampler
@@ -85,7 +85,7 @@ class _Requeue(Callback):
         self._has_come = True
 
     def on_train_batch_end(self, *_: Any, **__: Any) -> None:
-        flags = Ranks.of().gather_integers([int(self._has_come)])
+        flags = TorchCommunicator.from_group().all_gather_integers([int(self._has_come)])
         if any(flag for (flag,) in flags) and callable(self._handler):
             self._handler(self._number, None)
             self._has_come = False  # The other ranks' copies of the signal have come by now.
@@ -134,7 +134,9 @@ class PartialFCStrategy(DDPStrategy):
 
     def setup(self, trainer: Any) -> None:
         if trainer.ckpt_path is None and private_api.requested_checkpoint() == "last":
-            Ranks.of().on_first(lambda: _require_no_last_checkpoint(trainer))
+            TorchCommunicator.from_group().run_on_rank0(
+                lambda: _require_no_last_checkpoint(trainer)
+            )
         split_heads(self._module)
         exclude_from_ddp(self._module)
         if trainer.state.fn == "fit" and self._heads:
@@ -180,7 +182,9 @@ class PartialFCStrategy(DDPStrategy):
         if storage_options is not None:
             raise ArgumentError("storage_options is not used here. Configure fsspec instead.")
         path = locate(filepath, "filepath")
-        if Ranks.of().on_first(lambda: path.exists() and not path.is_folder()):
+        if TorchCommunicator.from_group().run_on_rank0(
+            lambda: path.exists() and not path.is_folder()
+        ):
             raise ExistsError(
                 f"{path} is a file, and PartialFCStrategy's checkpoints are folders. Move it away, "
                 "or give ModelCheckpoint another dirpath."
@@ -190,7 +194,7 @@ class PartialFCStrategy(DDPStrategy):
     def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         path = locate(checkpoint_path, "ckpt_path")
         is_fitting = self._module.trainer.state.fn == "fit"
-        if Ranks.of().on_first(path.is_folder):
+        if TorchCommunicator.from_group().run_on_rank0(path.is_folder):
             is_trusted = self._trust or kwargs.get("weights_only") is False
             streams = capture_streams(self.root_device)
             self._folder = checkpoints.SavedFolder(path, self._heads)

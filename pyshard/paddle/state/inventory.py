@@ -10,9 +10,9 @@ from paddle.optimizer.lr import LRScheduler
 from pyshard.errors import ArgumentError
 from pyshard.head.state.inventory import Inventory
 from pyshard.paddle import private_api
-from pyshard.paddle.collectives import Ranks
+from pyshard.paddle.communicator import PaddleCommunicator
 from pyshard.paddle.head import PartialFC
-from pyshard.paddle.record import RECORD, is_record
+from pyshard.paddle.ownership import CLASS_RANGE_KEY, is_class_range_key
 from pyshard.paddle.state import optimizer_state, streams
 from pyshard.paddle.state.trees import TREES
 
@@ -34,7 +34,7 @@ class PaddleInventory(Inventory):
         known = self.modules | self.optimizers
         others = {key: self.state_of(key) for key in self.objects if key not in known}
         for key, value in (others | self.values).items():
-            if isinstance(value, Mapping) and any(map(is_record, value)):
+            if isinstance(value, Mapping) and any(map(is_class_range_key, value)):
                 raise ArgumentError(
                     f"state[{key!r}] holds one rank's part of a head or of its optimizer, which "
                     "cannot be resharded there. Put the head and the optimizer themselves into "
@@ -44,8 +44,8 @@ class PaddleInventory(Inventory):
     def _descendants(self, module: nn.Layer) -> Iterable[tuple[str, Any]]:
         return list(module.named_sublayers(remove_duplicate=False))
 
-    def _ranks_of(self, group: Any) -> Ranks:
-        return Ranks.of(group)
+    def _ranks_of(self, group: Any) -> PaddleCommunicator:
+        return PaddleCommunicator.from_group(group)
 
     def parameters_of(self, optimizer: Optimizer) -> list[Tensor]:
         return [member.parameter for member in optimizer_state.members(optimizer)]
@@ -57,7 +57,7 @@ class PaddleInventory(Inventory):
         return optimizer_state.entry_of(optimizer, optimizer_state.member_of(optimizer, parameter))
 
     def head_entries(self, head: PartialFC) -> dict[str, Any]:
-        return {name: value for name, value in head.state_dict().items() if name != RECORD}
+        return {name: value for name, value in head.state_dict().items() if name != CLASS_RANGE_KEY}
 
     def random_streams(self) -> dict[str, Any]:
         return streams.capture()

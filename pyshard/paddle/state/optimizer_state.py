@@ -17,11 +17,9 @@ from pyshard.head.shard import shard_of
 from pyshard.head.state import optimizers
 from pyshard.head.updates import state_names
 from pyshard.paddle import private_api
-from pyshard.paddle.optimizers import trained_heads
-from pyshard.paddle.settings import Group, settings_of
+from pyshard.paddle.backend import from_numpy
+from pyshard.paddle.optimizers import Group, HeadOptimizerState, head_states, settings_of
 from pyshard.paddle.state.trees import TREES, assign
-from pyshard.paddle.tensors import from_numpy
-from pyshard.paddle.trained import TrainedHead
 
 # These take a head's state from any trainer. Others need one of their own kind.
 PORTABLE = Momentum | Adam | AdamW
@@ -41,11 +39,11 @@ class Member(NamedTuple):
     parameter: Tensor
     group: Group
     # If it is a head's weight, in one of our optimizers.
-    trained: TrainedHead | None
+    trained: HeadOptimizerState | None
 
 
 def members(optimizer: Optimizer) -> list[Member]:
-    heads = {id(head.weight.pending.stand_in): head for head in trained_heads(optimizer)}
+    heads = {id(head.weight.pending.proxy): head for head in head_states(optimizer)}
     result = []
     for group in private_api.paddle_groups(optimizer):
         for parameter in group["params"]:

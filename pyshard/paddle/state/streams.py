@@ -7,7 +7,7 @@ import paddle
 
 from pyshard.head import streams
 from pyshard.paddle import private_api
-from pyshard.paddle.tensors import from_numpy
+from pyshard.paddle.backend import from_numpy
 
 
 def capture() -> dict[str, Any]:

@@ -11,7 +11,7 @@ from pyshard.checkpoint.streaming.reader import Reader
 from pyshard.checkpoint.streaming.tensors import read_into
 from pyshard.errors import CheckpointError
 from pyshard.head.state.trees import ARRAY, Trees
-from pyshard.paddle.tensors import as_numpy, beside, empty_on_host
+from pyshard.paddle.backend import as_numpy, empty_on_host, to_device_of
 from pyshard.resharding.frameworks import PADDLE
 
 # Paddle has no wider unsigned integers, and takes "uint16" to mean bfloat16.
@@ -66,7 +66,7 @@ class _PaddleTrees(Trees):
 def like(value: Tensor, target: Tensor) -> Tensor:
     """With the device, dtype and shape of `target`."""
     with PADDLE.operating_on(target):
-        value = beside(value, target).astype(target.dtype)
+        value = to_device_of(value, target).astype(target.dtype)
         return value if value.shape == target.shape else value.reshape(target.shape)
 
 

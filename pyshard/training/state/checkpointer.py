@@ -27,8 +27,8 @@ from pyshard.errors import (
 from pyshard.head.state.capture import capture
 from pyshard.storage.lock import FolderLock
 from pyshard.storage.paths import PathLike, locate
-from pyshard.training.collectives import Ranks
-from pyshard.training.placement import require_same_processes
+from pyshard.training.communicator import TorchCommunicator
+from pyshard.training.guards.placement import require_same_processes
 from pyshard.training.preemption import HeldSignal
 from pyshard.training.state.background import BackgroundSave
 from pyshard.training.state.host_copy import HostMemory
@@ -60,11 +60,11 @@ class Checkpointer:
 
     def __init__(self, path: PathLike, *, keep: int = 3, group: Any = None) -> None:
         self._keep = integer(keep, "keep", 1)
-        self._given_ranks = Ranks.of(group)
-        self._ranks = self._given_ranks.apart(_PATIENCE)
-        self._background_ranks = self._given_ranks.apart(_PATIENCE)
+        self._given_ranks = TorchCommunicator.from_group(group)
+        self._ranks = self._given_ranks.new_host_group(_PATIENCE)
+        self._background_ranks = self._given_ranks.new_host_group(_PATIENCE)
         try:
-            self._root = self._ranks.each(lambda: locate(path, "path").resolved())
+            self._root = self._ranks.run_locally(lambda: locate(path, "path").resolved())
             self._check_writing()
         except PyshardError:
             self._leave_groups()
@@ -88,7 +88,7 @@ class Checkpointer:
         folder = self._root / "write-check"
         with suppress(ExistsError):  # Another job, such as one that evaluates, is checking it now.
             rehearse(folder, self._ranks)
-        self._ranks.on_first(folder.remove_if_empty)
+        self._ranks.run_on_rank0(folder.remove_if_empty)
 
     def __enter__(self) -> Self:
         return self
@@ -112,7 +112,7 @@ class Checkpointer:
 
     def _leave_groups(self) -> None:
         for ranks in (self._ranks, self._background_ranks):
-            ranks.dissolve()
+            ranks.destroy()
 
     def _require_open(self) -> HostMemory:
         if self._memory is None:
@@ -126,7 +126,7 @@ class Checkpointer:
         own = [self._signal.has_come, not self._signal.can_hear, has_failed]
         own += [name == call for name in _CALLS]
         flags = torch.tensor(own, dtype=torch.float32, device="cpu")
-        self._ranks.share_flag(flags)
+        self._ranks.all_reduce_max(flags)
         has_come, is_deaf, has_failed, *are_called = map(bool, flags.tolist())
         if len(calls := list(compress(_CALLS, are_called))) > 1:
             raise ArgumentError(
@@ -151,7 +151,7 @@ class Checkpointer:
                 raise
 
         if not self._is_writing:
-            self._ranks.on_first(claim)
+            self._ranks.run_on_rank0(claim)
             self._is_writing = True
 
     @property
@@ -178,14 +178,14 @@ class Checkpointer:
         self.wait()
         number = self._agreed(step)
         self._claim_folder()
-        inventory = self._ranks.each(lambda: TorchInventory(state, self._ranks.group))
+        inventory = self._ranks.run_locally(lambda: TorchInventory(state, self._ranks.group))
         snapshot = capture(inventory)
-        snapshot = self._ranks.each(lambda: memory.copy(snapshot, inventory.device))
+        snapshot = self._ranks.run_locally(lambda: memory.copy(snapshot, inventory.device))
         self._running = BackgroundSave(partial(self._write, number, snapshot))
         memory.pin_after(self._running.join)
 
     def _agreed(self, step: Any) -> int:
-        numbers = self._ranks.together(lambda: integer(step, "step", 0))
+        numbers = self._ranks.run_on_all_ranks(lambda: integer(step, "step", 0))
         if len(set(numbers)) > 1:
             raise ArgumentError(f"All ranks must pass one step, but they pass {listed(numbers)}.")
         return numbers[0]
@@ -194,11 +194,11 @@ class Checkpointer:
         ranks, writer = self._background_ranks, self._writer
         outcome = f"Step {step} was not saved."
         try:
-            run = ranks.each(lambda: writer.begin(step) if writer else None)
+            run = ranks.run_locally(lambda: writer.begin(step) if writer else None)
             with write(snapshot, steps.folder_of(self._root, step), ranks) as written:
                 commit(snapshot, written, ranks, run)
             outcome = f"Step {step} was saved, but older ones were not removed."
-            ranks.each(lambda: writer.finish(step, self._keep) if writer else None)
+            ranks.run_locally(lambda: writer.finish(step, self._keep) if writer else None)
         except PyshardError as error:
             error.args = (f"{outcome} {error}",)
             raise
@@ -229,7 +229,7 @@ class Checkpointer:
         number = None if step is None else self._agreed(step)
         load = partial(load_training_state, state=state, group=self._ranks.group, strict=strict)
         while True:
-            committed = self._ranks.on_first(lambda: steps.committed(self._root))
+            committed = self._ranks.run_on_rank0(lambda: steps.committed(self._root))
             try:
                 values, self._parent, self._damaged = self._load(load, number, committed)
             except (BadFileError, ChangedError, NotFoundError):
@@ -241,14 +241,14 @@ class Checkpointer:
 
     def _has_moved_on(self, committed: list[int]) -> bool:
         """Whether the run's writer has saved again, and so may have removed what was being read."""
-        return self._ranks.on_first(lambda: steps.committed(self._root)) != committed
+        return self._ranks.run_on_rank0(lambda: steps.committed(self._root)) != committed
 
     def _load(
         self, load: Callable[..., _Values], step: int | None, committed: list[int]
     ) -> tuple[_Values, int | None, set[int]]:
         """The plain values, the step that they are from, and the later steps that are damaged."""
         root = self._root
-        present = self._ranks.on_first(lambda: steps.present(root))
+        present = self._ranks.run_on_rank0(lambda: steps.present(root))
         if step not in (None, *present):
             others = f" It has: {listed(present)}." if present else ""
             raise NotFoundError(f"{root} has no step {step}.{others}")
@@ -257,7 +257,7 @@ class Checkpointer:
                 raise ChangedError(f"The steps in {root} were removed while they were being read.")
             return load(root, missing_ok=True), None, set()
         if step is None:
-            self._ranks.on_first(lambda: steps.require_one_run(root, present))
+            self._ranks.run_on_rank0(lambda: steps.require_one_run(root, present))
         *newer, oldest = reversed(present) if step is None else [step]
         for index, number in enumerate(newer):
             try:

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from pyshard.head.layer import own_shard
+from pyshard.head.base import own_shard
 from pyshard.head.state.inventory import Inventory
 from pyshard.training import dtensors
-from pyshard.training.collectives import Ranks
-from pyshard.training.faults import faults_of
+from pyshard.training.backend import faults_of
+from pyshard.training.communicator import TorchCommunicator
 from pyshard.training.head import PartialFC, resumable_state
 from pyshard.training.rng import capture_streams
 from pyshard.training.state.trees import TREES
@@ -51,12 +51,12 @@ class TorchInventory(Inventory):
     _optimizer_type = Optimizer
     _scheduler_type = LRScheduler
 
-    ranks: Ranks
+    ranks: TorchCommunicator
 
     def __init__(self, state: Mapping[str, Any], group: Any) -> None:
         super().__init__(state, group)
         self.device = device_of(*self.heads.values(), *self.modules.values())
-        self.ranks = self.ranks.on(self.device)
+        self.ranks = self.ranks.on_device(self.device)
 
     def _without_wrappers(self, value: Any) -> Any:
         return without_wrappers(value)
@@ -64,8 +64,8 @@ class TorchInventory(Inventory):
     def _descendants(self, module: nn.Module) -> Iterable[tuple[str, Any]]:
         return list(module.named_modules(remove_duplicate=False))
 
-    def _ranks_of(self, group: Any) -> Ranks:
-        return Ranks.of(group)
+    def _ranks_of(self, group: Any) -> TorchCommunicator:
+        return TorchCommunicator.from_group(group)
 
     def check_for_saving(self) -> None:
         super().check_for_saving()
