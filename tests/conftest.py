@@ -60,7 +60,7 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a GPU, or `make test` with torch's CPU build, for the stand-in")
-        devices.probe(0)  # Or the plain twins would pass these tests in the kernels' place.
+        devices.probe(0)  # Or the references would pass these tests in the kernels' place.
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ TESTS = [
     "tests/resharding/test_kernels.py",
     "tests/resharding/test_refusals.py",
     "tests/resharding/test_threads.py",
-    "tests/head/test_twins.py",
+    "tests/head/test_ops.py",
     "tests/training/test_optimizers.py",
     "tests/checkpoint/test_remap.py",
     "tests/standin/test_standin.py",

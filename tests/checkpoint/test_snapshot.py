@@ -16,8 +16,8 @@ from pyshard.checkpoint.streaming.lazy import InMemory
 from pyshard.storage.paths import locate
 
 class Alone:
-    rank, size = 0, 1
-    def together(self, work):
+    rank, world_size = 0, 1
+    def run_on_all_ranks(self, work):
         return [work()]
 
 shard = OwnShard(Partition.balanced(3, 1), {"weight": InMemory(np.eye(3, 2))})

@@ -8,7 +8,7 @@ from paddle import nn
 from paddle.nn import functional
 
 from pyshard.head import sampling
-from pyshard.head.layer import own_shard
+from pyshard.head.base import own_shard
 from pyshard.paddle.backend import PaddleBackend
 from tests.paddle.data import CLASSES, WIDTH, arrays
 
@@ -50,7 +50,7 @@ def next_sample(head, labels):
     """The classes that a head on one rank will look at."""
     options = {"rate": head.sample_rate, "labels": labels, "ignore_index": None}
     draws, backend = paddle.to_tensor([head.draw]), PaddleBackend(head.weight)
-    return sampling.draw_sample(own_shard(head), backend, draws=draws, **options).index.numpy()
+    return sampling.sample_classes(own_shard(head), backend, draws=draws, **options).index.numpy()
 
 
 def parameter_like(tensor, dtype=None):

@@ -15,9 +15,9 @@ from paddle.distributed.fleet.utils import recompute
 
 import pyshard
 from pyshard import _C, PyshardError, PyshardWarning, devices
-from pyshard.head import recycler, tiles
-from pyshard.head.passes import FactoredGradient
-from pyshard.paddle import ArcFace, CombinedMargin, CosFace, Margin, Momentum, PartialFC, tensors
+from pyshard.head import tiles
+from pyshard.head.ops import FactoredGradient
+from pyshard.paddle import ArcFace, CombinedMargin, CosFace, Margin, Momentum, PartialFC
 from pyshard.paddle import backend as backends
 from pyshard.resharding.frameworks import PADDLE
 from tests.paddle.data import CLASSES, WIDTH
@@ -79,7 +79,7 @@ def test_float64_and_the_filter():
 @pytest.mark.parametrize("budget", [0, 1024 * 37 * 4, 1 << 30])
 def test_any_budget_for_logits_gives_the_same_over_several_tiles(monkeypatch, budget, has_out):
     monkeypatch.setattr(tiles, "_HOST_ELEMENTS", 1)
-    monkeypatch.setattr(recycler, "MIN_BYTES", 1024)
+    monkeypatch.setattr(backends, "MIN_POOLED_BYTES", 1024)
     monkeypatch.setattr(backends, "_HAS_OUT", has_out)
     head = PartialFC(13, 5000, sample_rate=0.6, logit_budget=budget)
     check_against_the_formula(head, size=37)
@@ -270,7 +270,7 @@ def test_mixed_precision_leaves_the_centres_as_they_are():
 
 
 def test_a_steps_memory_is_used_again_without_the_garbage_collector(monkeypatch):
-    monkeypatch.setattr(recycler, "MIN_BYTES", 1024)
+    monkeypatch.setattr(backends, "MIN_POOLED_BYTES", 1024)
     head = PartialFC(WIDTH, CLASSES)
     optimizer = Momentum(0.1, 0.9, head.parameters())
     blocks = []
@@ -280,7 +280,7 @@ def test_a_steps_memory_is_used_again_without_the_garbage_collector(monkeypatch)
             head(*batch(step)).backward()
             optimizer.step()
             optimizer.clear_grad()
-            blocks.append([weakref.ref(memory._spare) for memory in head._memory])
+            blocks.append([weakref.ref(memory._spare) for memory in head._pools])
     finally:
         gc.enable()
     assert all(first() is second() is not None for first, second in zip(*blocks, strict=True))
@@ -291,16 +291,16 @@ def test_a_steps_memory_is_used_again_without_the_garbage_collector(monkeypatch)
 def test_16_bit_products_train_as_in_torch(monkeypatch, batches, is_read):
     """Only on a GPU does Paddle have them, so here they are rounded from float32."""
 
-    def multiply(_, left, right, out, transposed=None):
+    def matmul(_, left, right, out, transposed=None):
         sides = {"transpose_x": transposed == "left", "transpose_y": transposed == "right"}
         product = paddle.matmul(left.astype("float32"), right.astype("float32"), **sides)
-        tensors.as_numpy(out)[...] = product.numpy()
+        backends.as_numpy(out)[...] = product.numpy()
 
-    monkeypatch.setattr(backends.PaddleBackend, "multiply", multiply)
+    monkeypatch.setattr(backends.PaddleBackend, "matmul", matmul)
     monkeypatch.setattr(
         backends.PaddleBackend, "recycled", lambda self, _, *like: self.empty(*like)
     )
-    monkeypatch.setattr(PartialFC, "_narrow_dtype", lambda _: "bfloat16")
+    monkeypatch.setattr(PartialFC, "_compute_dtype", lambda _: "bfloat16")
     head, expected = (
         kind(WIDTH, CLASSES, sample_rate=0.5) for kind in (PartialFC, pyshard.PartialFC)
     )
@@ -339,7 +339,7 @@ def test_the_kernels_get_paddles_stream_on_the_centres_gpu(monkeypatch):
     monkeypatch.setattr(devices, "obstacle", lambda kind, ordinal: None)
     monkeypatch.setattr(PADDLE, "stream", lambda ordinal: 100 + ordinal)
     monkeypatch.setattr(_C, "Queue", lambda *where: where)
-    monkeypatch.setattr(_C, "run_pass", lambda *args: queues.append(args[-1]))
+    monkeypatch.setattr(_C, "run_op", lambda *args: queues.append(args[-1]))
     backends.PaddleBackend(on_a_gpu()).run(None)
     assert queues == [(3, 103)]
 

@@ -8,7 +8,7 @@ from paddle.regularizer import L1Decay, L2Decay
 import pyshard.paddle
 from pyshard import PyshardError, PyshardWarning
 from pyshard.paddle import AdamW, Momentum, PartialFC
-from pyshard.paddle.rows import Rows
+from pyshard.paddle.centres import PaddleGradientRows
 from tests.paddle.data import CLASSES, WIDTH
 from tests.paddle.support import (
     assert_close,
@@ -80,7 +80,7 @@ class Run:
 
 @pytest.fixture
 def never_dense(monkeypatch):
-    monkeypatch.delattr(Rows, "dense")
+    monkeypatch.delattr(PaddleGradientRows, "dense")
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

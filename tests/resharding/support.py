@@ -1,4 +1,4 @@
-"""Ways to reach the plain twin, and values that tell one rounding from another."""
+"""Ways to reach the reference, and values that tell one rounding from another."""
 
 from contextlib import contextmanager
 from unittest import mock
@@ -16,7 +16,7 @@ NO_KERNEL_IMAGE = 209
 
 @contextmanager
 def plain_operators():
-    """The twin does all the moving, on any device."""
+    """The reference does all the moving, on any device."""
     with (
         mock.patch.object(mover, "has_kernels", return_value=False),
         mock.patch.object(_C, "move", side_effect=AssertionError("a kernel ran")),

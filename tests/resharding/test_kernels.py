@@ -1,4 +1,4 @@
-"""The same cases on every SIMD level and on a GPU, against the plain twin."""
+"""The same cases on every SIMD level and on a GPU, against the reference."""
 
 import itertools
 import math
@@ -31,7 +31,7 @@ def random(shape, dtype, device):
     return torch.randint(0, 256, shape, device=device).to(dtype)
 
 
-def by_twin(function, *args, **options):
+def by_reference(function, *args, **options):
     with plain_operators():
         return function(*args, **options)
 
@@ -40,13 +40,15 @@ def by_twin(function, *args, **options):
 @pytest.mark.parametrize(
     ("source", "target"), [*itertools.permutations(FLOATS, 2), *((t, t) for t in WIDTHS)], ids=str
 )
-def test_every_layout_and_type_matches_the_twin(device, source, target, axis, out_axis):
+def test_every_layout_and_type_matches_the_reference(device, source, target, axis, out_axis):
     for sizes, width in [([100, 0, 1, 150], 507), ([128, 64, 192], 128), ([3, 2], 1), ([0], 4)]:
         whole = random((sum(sizes), width), source, device)
         shards = [x.movedim(0, axis).contiguous() for x in whole.split(sizes)]
         options = {"class_axis": axis, "out_class_axis": out_axis, "dtype": target}
         result = reshard(shards, 3, **options)
-        for actual, expected in zip(result, by_twin(reshard, shards, 3, **options), strict=True):
+        for actual, expected in zip(
+            result, by_reference(reshard, shards, 3, **options), strict=True
+        ):
             assert actual.is_contiguous()
             assert torch.equal(actual, expected)
         # The two share a plan, which must be right too.
@@ -58,7 +60,7 @@ def test_conversions_round_as_torch_does(device, source, target):
     values = torch.from_numpy(hard_to_round(dtype_name(source)).view(np.uint8)).view(source)
     through = values.float() if target.itemsize == 2 else values
     (actual,) = reshard([values.to(device)], 1, dtype=target)
-    (plain,) = by_twin(reshard, [values.to(device)], 1, dtype=target)
+    (plain,) = by_reference(reshard, [values.to(device)], 1, dtype=target)
     assert_same_bits(as_numpy(actual.cpu()), as_numpy(plain.cpu()))
     assert_same_bits(as_numpy(actual.cpu()), as_numpy(through.to(target)))
 
@@ -168,7 +170,7 @@ def check_any_strides(data, where):
 
     options = {"class_axis": axis, "out_class_axis": out_axis, "dtype": target}
     reshard(map(where.wrap, shards), to, out=map(where.wrap, out), **options)
-    for actual, expected in zip(out, by_twin(reshard, shards, to, **options), strict=True):
+    for actual, expected in zip(out, by_reference(reshard, shards, to, **options), strict=True):
         assert actual.tobytes() == expected.tobytes()
     for array, before in zip(out, saved, strict=True):
         array[...] = before
@@ -177,14 +179,14 @@ def check_any_strides(data, where):
 
 @settings(max_examples=300, suppress_health_check=list(HealthCheck))
 @given(data=st.data())
-def test_any_strides_match_the_twin(host_backend, data):
+def test_any_strides_match_the_reference(host_backend, data):
     check_any_strides(data, ON_HOST)
 
 
 @pytest.mark.standin
 @settings(max_examples=300, suppress_health_check=list(HealthCheck))
 @given(data=st.data())
-def test_any_strides_match_the_twin_in_the_cuda_kernel(cupy, data):
+def test_any_strides_match_the_reference_in_the_cuda_kernel(cupy, data):
     check_any_strides(data, ON_STANDIN)
 
 
@@ -199,7 +201,7 @@ def test_sliced_permuted_and_expanded_tensors(device):
             pieces = [(x, 1, 3), (x, 0, 3)]
             expected = torch.cat([x.narrow(axis, 1, 2), x.narrow(axis, 0, 3)], axis)
             assert torch.equal(sliced_concat(pieces, axis=axis), expected)
-            assert torch.equal(by_twin(sliced_concat, pieces, axis=axis), expected)
+            assert torch.equal(by_reference(sliced_concat, pieces, axis=axis), expected)
 
 
 def test_more_regions_than_one_launch_holds(device):

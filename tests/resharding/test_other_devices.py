@@ -12,7 +12,7 @@ from pyshard.partition import Run
 from pyshard.resharding.frameworks import TORCH, UNREACHABLE
 from tests import standin
 from tests.ranks import run_ranks
-from tests.resharding.test_twin import check_a_device_without_kernels
+from tests.resharding.test_reference import check_a_device_without_kernels
 
 
 def reshard_on_another_device():

@@ -23,7 +23,7 @@ from pyshard import (
     compat,
     optim,
 )
-from pyshard.training import replay
+from pyshard.training import recompute
 from tests.notices import allow
 from tests.ranks import run_ranks
 from tests.training.reference import batch
@@ -128,12 +128,12 @@ def test_activation_checkpointing_changes_nothing_on_two_ranks():
 
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_what_is_kept_for_a_checkpoint_goes_with_its_graph(reentrant):
-    before = set(replay._passes)
+    before = set(recompute._passes)
     loss = checkpoint(PartialFC(8, 50), *batch(4, 8, 50), use_reentrant=reentrant)
-    assert len(set(replay._passes) - before) == 1
+    assert len(set(recompute._passes) - before) == 1
     loss.backward()
     del loss
-    assert set(replay._passes) <= before
+    assert set(recompute._passes) <= before
 
 
 def test_another_librarys_checkpointing_is_refused_where_it_would_differ():

@@ -19,7 +19,7 @@ import pyshard
 from pyshard import AdaFace, PartialFC, Partition, PyshardError, optim, redistribute
 from pyshard.errors import UnavailableError
 from pyshard.models import ModuleConfig, create_module, quantize, save_modules
-from pyshard.training.collectives import Message, Ranks
+from pyshard.training.communicator import Message, TorchCommunicator
 from tests import standin
 from tests.ranks import run_ranks
 from tests.training.reference import batch
@@ -41,7 +41,7 @@ def own_gpu():
 
 
 def without_shortcuts(function, *args):
-    with mock.patch.object(Ranks, "is_alone", False):
+    with mock.patch.object(TorchCommunicator, "is_alone", False):
         return function(*args)
 
 
@@ -57,16 +57,16 @@ def rows_of(whole, partition, rank):
 def make_each_call(place):
     gpu = own_gpu()
     device = gpu if place == "gpu" else torch.device("cpu")
-    ranks = Ranks.of().on(gpu)
-    rank, size = ranks.rank, ranks.size
+    ranks = TorchCommunicator.from_group().on_device(gpu)
+    rank, size = ranks.rank, ranks.world_size
     with mock.patch.object(dist, "all_gather_object", wraps=dist.all_gather_object) as call:
-        assert ranks.together(lambda: rank) == list(range(size))
+        assert ranks.run_on_all_ranks(lambda: rank) == list(range(size))
     call.assert_called_once()
 
-    gathered = ranks.gather(torch.full([6], rank, device=device)[::2])
+    gathered = ranks.all_gather(torch.full([6], rank, device=device)[::2])
     summed = ranks.scatter_sum(torch.arange(size, device=device).float()[:, None] + 1)
     flag = torch.tensor(float(rank == size - 1), device=device)
-    ranks.share_flag(flag)
+    ranks.all_reduce_max(flag)
     # NCCL has no int16.
     sent = torch.full([3, 2], rank, dtype=torch.int16, device=device).T
     received = torch.empty(2, 3, dtype=torch.int16, device=device)
@@ -89,8 +89,8 @@ def test_each_call_goes_through_the_gpu_that_the_ranks_are_bound_to(backend, pla
 
 
 def test_a_binding_is_copied_but_not_compared():
-    ranks, gpu = Ranks(1, 2), torch.device("cuda", 1)
-    bound = ranks.on(gpu)
+    ranks, gpu = TorchCommunicator(1, 2), torch.device("cuda", 1)
+    bound = ranks.on_device(gpu)
     assert len({ranks, bound}) == 1
     assert ranks.device is None
     assert copy.deepcopy(bound).device == pickle.loads(pickle.dumps(bound)).device == gpu
@@ -248,7 +248,7 @@ def test_redistribute_follows_a_subgroups_own_backend_and_ranks():
 
 def gather_in_a_group_that_knows_its_gpu():
     group = dist.new_group(device_id=own_gpu())
-    return Ranks.of(group).gather_objects(dist.get_rank())
+    return TorchCommunicator.from_group(group).all_gather_objects(dist.get_rank())
 
 
 def test_host_data_goes_through_the_gpu_that_torch_was_given():

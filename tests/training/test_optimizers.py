@@ -8,8 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from pyshard import PartialFC, PyshardError, PyshardWarning, dcp_state_dict, optim
-from pyshard.training.row_gradient import RowGradient
-from pyshard.training.rows import Rows
+from pyshard.training.row_gradient import GradientRows, RowGradient
 from tests.conftest import GPU
 from tests.training.reference import batch, sampled_classes
 
@@ -27,10 +26,10 @@ def give_gradient(head, step, share=0.3):
     generator = torch.Generator().manual_seed(step)
     index = (torch.rand(len(head.weight), generator=generator) < share).nonzero()[:, 0]
     values = torch.randn(len(index), head.embedding_size, generator=generator)
-    rows = Rows(
+    rows = GradientRows(
         values.to(head.weight.device, torch.promote_types(head.weight.dtype, torch.float32)),
         None if share == 1 else index.to(head.weight.device),
-        head._shard.ranks,
+        head._shard.comm,
     )
     head.weight.grad = RowGradient(rows, head.weight)
     return head.weight.grad + 0

@@ -9,8 +9,8 @@ from torch.nn.functional import cross_entropy, normalize, one_hot
 from torch.testing import assert_close
 
 from pyshard import AdaFace, ArcFace, CosFace, Margin, PartialFC, PyshardError
-from pyshard.head import search, tiles
-from pyshard.training.collectives import Ranks
+from pyshard.head import tiles, topk
+from pyshard.training.communicator import TorchCommunicator
 from tests.ranks import run_ranks
 from tests.training.reference import batch, sampled_classes
 
@@ -94,7 +94,7 @@ def step(classes):
     weights = weights if len(weights) else None
     found = head(embeddings.requires_grad_(), labels, weights=weights, details=is_last)
     (found.loss if is_last else found).backward()
-    with mock.patch.object(search, "_MAX_ROWS", 4):
+    with mock.patch.object(topk, "_MAX_ROWS", 4):
         nearest = head.topk(embeddings, min(classes, 60))
     own = embeddings.grad / head.partition.world_size, head.weight.grad + 0, *nearest
     return [each.detach() for each in found] if is_last else None, own
@@ -103,7 +103,9 @@ def step(classes):
 def count_collectives(**options):
     head = PartialFC(WIDTH, CLASSES, label_smoothing=options.pop("label_smoothing", 0))
     head(*batch(4, WIDTH, CLASSES))
-    with mock.patch.object(Ranks, "gather", autospec=True, side_effect=Ranks.gather) as gather:
+    with mock.patch.object(
+        TorchCommunicator, "all_gather", autospec=True, side_effect=TorchCommunicator.all_gather
+    ) as gather:
         head(*batch(4, WIDTH, CLASSES), **options)
     return gather.call_count
 

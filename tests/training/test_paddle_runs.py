@@ -14,7 +14,7 @@ import pyshard
 import pyshard.paddle
 from pyshard import PartialFC, PyshardWarning, load_training_state
 from pyshard.checkpoint.backbones import families, networks
-from pyshard.head.layer import own_shard
+from pyshard.head.base import own_shard
 from pyshard.models import create_module, load_backbone
 from tests.checkpoint.cases import said
 from tests.checkpoint.full_runs import (

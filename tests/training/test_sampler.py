@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from pyshard import ElasticBatchSampler
 from pyshard.head.keys import key
-from pyshard.training.collectives import Ranks
+from pyshard.training.communicator import TorchCommunicator
 from tests.checkpoint.cases import DATA
 from tests.ranks import CONTEXT
 
@@ -18,7 +18,7 @@ SAFELY = {"multiprocessing_context": CONTEXT}
 
 def on_rank(rank, world_size, *args, **options):
     sampler = ElasticBatchSampler(*args, **options)
-    sampler._ranks = Ranks(rank, world_size)
+    sampler._comm = TorchCommunicator(rank, world_size)
     return sampler
 
 

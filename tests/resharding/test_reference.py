@@ -12,7 +12,7 @@ import torch
 from pyshard import _C, PyshardError, reshard, sliced_concat
 from pyshard.errors import PyshardWarning
 from pyshard.resharding import mover
-from pyshard.resharding.overlap import require_disjoint
+from pyshard.resharding.operands import require_disjoint
 from tests import standin
 from tests.resharding.support import (
     FLOAT_NAMES,
