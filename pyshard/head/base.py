@@ -33,7 +33,7 @@ class BaseHead(ABC):
     # The package of the framework's public names, for error messages.
     _package: ClassVar[str]
     _margin_type: ClassVar[type]
-    _tensor_type: ClassVar[type]
+    _tensor_type: ClassVar[type[Any]]
     _communicator_type: ClassVar[type[Communicator]]
 
     weight: Array
@@ -82,7 +82,9 @@ class BaseHead(ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave our private classes out, so that a pickle outlives their names."""
-        state, shard = dict(super().__getstate__()), self._shard  # type: ignore[call-overload]
+        module: Any = super()
+        state: dict[str, Any] = dict(module.__getstate__())
+        shard = self._shard
         del state["_pools"]
         return state | {"_shard": (shard.partition.sizes, shard.comm.to_pickle(), shard.seed)}
 
