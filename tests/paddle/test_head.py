@@ -298,7 +298,7 @@ def test_16_bit_products_train_as_in_torch(monkeypatch, batches, is_read):
 
     monkeypatch.setattr(backends.PaddleBackend, "matmul", matmul)
     monkeypatch.setattr(
-        backends.PaddleBackend, "recycled", lambda self, _, *like: self.empty(*like)
+        backends.PaddleBackend, "pooled", lambda self, _, *like: self.empty(*like)
     )
     monkeypatch.setattr(PartialFC, "_compute_dtype", lambda _: "bfloat16")
     head, expected = (
