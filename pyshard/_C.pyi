@@ -1,4 +1,4 @@
-"""The native engine. Private: the Python layer validates arguments before they get here."""
+"""The native extension. It is private: the Python layer validates arguments before calling it."""
 
 from collections.abc import Callable, Sequence
 from enum import Enum
@@ -48,7 +48,7 @@ class Queue:
     def __init__(
         self, device: int = -1, stream: int = 0, threads: int | None = None, openmp: bool = False
     ) -> None:
-        """With `openmp`, passes run on the framework's own threads, which are that many."""
+        """With `openmp`, ops run on the framework's own threads, which are that many."""
 
 def move(
     sources: Sequence[View], targets: Sequence[View], runs: Sequence[Segment], queue: Queue
@@ -67,10 +67,8 @@ class Rule(Enum):
 CHUNK: int
 CLASS_BASE: int
 
-def run_pass(
-    record: Any, to_dlpack: Callable[[Any], object], is_torch: bool, queue: Queue, /
-) -> None:
-    """Run one of the records of `pyshard.head.passes`, whose arrays `to_dlpack` exports."""
+def run_op(op: Any, to_dlpack: Callable[[Any], object], is_torch: bool, queue: Queue, /) -> None:
+    """Run one of the ops of `pyshard.head.ops`, whose arrays `to_dlpack` exports."""
 
 def read_spans(fd: int, offsets: ArrayLike, buffer: NDArray[Any]) -> bool:
     """Fill equal parts of the buffer from these file offsets. False if the file ends too soon."""
@@ -92,13 +90,13 @@ def uses_nvrtc() -> bool:
     """Whether each kernel is compiled when it is first launched."""
 
 def load_nvrtc(path: str, /) -> int:
-    """Give such a build its compiler, before any kernel is needed. Returns NVRTC's version."""
+    """Give an NVRTC build its compiler, before any kernel is needed. Returns NVRTC's version."""
 
 def load_all_kernels(device: int, /) -> list[tuple[str, int]]:
-    """Compile and load every kernel of such a build. Returns their names and argument sizes."""
+    """Compile and load every kernel with NVRTC. Returns their names and argument sizes."""
 
 def cuda_devices() -> list[str]:
-    """Their names. Raises RuntimeError, with CUDA's error, if no driver fits the build."""
+    """Return the GPUs' names. Raises RuntimeError with CUDA's error if no driver fits the build."""
 
 def probe(device: int, /) -> None:
     """Raises RuntimeError, with CUDA's error, if the kernels cannot run on the device."""

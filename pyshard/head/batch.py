@@ -1,40 +1,38 @@
-"""From each rank's batch to the global one, with no wait for the device.
+"""Checks each rank's batch and gathers the global batch, without waiting for the device.
 
-The hosts first tell each other what they know already: the sizes, and whether anything is wrong.
+The hosts first exchange what they know already: the sizes, and whether any rank's input is wrong.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from pyshard.communicator import Communicator
 from pyshard.errors import ArgumentError, ArgumentTypeError, PyshardError, WeightsError
-from pyshard.head.backend import Backend
-from pyshard.head.faults import Faults, wrong_label
+from pyshard.head.backend import Backend, FaultFlag, wrong_label
 from pyshard.head.keys import key
-from pyshard.head.passes import Array
+from pyshard.head.ops import Array, accumulate_dtype_of
 from pyshard.head.shard import Shard
-from pyshard.head.team import Team
 from pyshard.partition import Partition
 from pyshard.resharding.dtypes import dtype_name
 
-# Up to here, a float has every whole number.
+# The largest whole number up to which each float dtype is exact.
 _EXACT_UP_TO = {"bfloat16": 2**8, "float16": 2**11, "float32": 2**24, "float64": 2**53}
 
 
 @dataclass(slots=True, kw_only=True)
-class Request:
-    """One rank's call. The arguments are as the user gave them, and not yet checked."""
+class LocalBatch:
+    """The arguments of one rank's call, as the user gave them and not yet checked."""
 
     embeddings: Any
     labels: Any
     weights: Any = None
     details: bool = False
     ignore_index: int | None = None
-    # What else all ranks must agree on, in words.
+    # A description of the other settings on which all ranks must agree.
     purpose: str
     # Raises if another argument is wrong.
     check: Callable[[], object]
@@ -42,8 +40,10 @@ class Request:
 
 @dataclass(slots=True, kw_only=True)
 class GlobalBatch:
-    ranks: Team
-    # Of each rank's part.
+    """All ranks' samples, in rank order."""
+
+    comm: Communicator
+    # The number of samples from each rank.
     sizes: list[int]
     embeddings: Array
     labels: Array
@@ -53,19 +53,19 @@ class GlobalBatch:
     wants_details: bool
 
     @property
-    def own(self) -> slice:
-        start = sum(self.sizes[: self.ranks.rank])
-        return slice(start, start + self.sizes[self.ranks.rank])
+    def local_rows(self) -> slice:
+        start = sum(self.sizes[: self.comm.rank])
+        return slice(start, start + self.sizes[self.comm.rank])
 
     def return_gradient(self, gradient: Array) -> Array:
-        """From this rank's share of every sample's gradient to the whole of its own samples'."""
-        if self.ranks.size == 1 or not any(self.sizes):
+        """Sum the ranks' shares of the embeddings' gradient, and return this rank's rows."""
+        if self.comm.world_size == 1 or not any(self.sizes):
             return gradient
-        return self.ranks.sum_own_rows(gradient, Partition(self.sizes))
+        return self.comm.reduce_scatter(gradient, Partition(self.sizes))
 
 
-class Header(NamedTuple):
-    """What a host tells the others of its call."""
+class BatchHeader(NamedTuple):
+    """What each host tells the others before the batch is gathered."""
 
     fingerprint: int  # A hash of the settings that all ranks must share.
     # A hash of the centres if they were just loaded from a state dict, or else 0.
@@ -80,7 +80,7 @@ class Header(NamedTuple):
 
 
 def holds_every_label(dtype: Any, num_classes: int) -> bool:
-    """For a dtype of floats, which skips whole numbers beyond some size."""
+    """Whether a float dtype represents every label exactly."""
     return num_classes - 1 <= _EXACT_UP_TO.get(dtype_name(dtype), 0)
 
 
@@ -101,7 +101,7 @@ def _require_in_range(labels: NDArray[Any], ignore_index: int | None, num_classe
                 raise wrong_label(label, num_classes, "the batch has")
 
 
-def _require_distinct_shards(headers: Sequence[Header]) -> None:
+def _require_distinct_shards(headers: Sequence[BatchHeader]) -> None:
     first_with: dict[int, int] = {}
     for rank, header in enumerate(headers):
         if header.unverified and first_with.setdefault(header.unverified, rank) != rank:
@@ -114,9 +114,11 @@ def _require_distinct_shards(headers: Sequence[Header]) -> None:
             )
 
 
-def _all_rows(own: list[Array], sizes: list[int], ranks: Team, backend: Backend) -> list[Array]:
-    """A collective call. For each of this rank's arrays, all ranks' one after another."""
-    size, longest = sizes[ranks.rank], max(sizes)
+def _all_gather_rows(
+    own: list[Array], sizes: list[int], comm: Communicator, backend: Backend
+) -> list[Array]:
+    """Concatenate each array over the ranks, whose sizes may differ. A collective call."""
+    size, longest = sizes[comm.rank], max(sizes)
     if longest == 0:
         return own
     if size < longest:
@@ -125,164 +127,147 @@ def _all_rows(own: list[Array], sizes: list[int], ranks: Team, backend: Backend)
             if size:
                 array[:size] = rows
         own = padded
-    gathered = ranks.gather_each(own)
+    gathered = comm.all_gather_coalesced(own)
     if min(sizes) == longest:
         return [array.flatten(0, 1) for array in gathered]
     parts = [(rank, count) for rank, count in enumerate(sizes) if count]
     return [backend.concatenate([x[rank, :count] for rank, count in parts]) for x in gathered]
 
 
-class Gatherer(ABC):
-    """A framework's subclass knows its tensors."""
+def gather_batch(
+    local: LocalBatch,
+    weight: Array,
+    shard: Shard[Any],
+    backend: Backend,
+    *,
+    faults: FaultFlag | None = None,
+    unverified: int = 0,
+) -> GlobalBatch:
+    """Gather all ranks' samples. A collective call: one rank's wrong batch raises on all ranks."""
+    comm, num_classes = shard.comm, shard.partition.num_classes
+    headers = _exchange_headers(local, weight, shard, backend, faults, unverified)
+    if faults is not None and any(each.has_seen_fault for each in headers):
+        comm.run_on_all_ranks(lambda: faults.report(num_classes))
 
-    tensor_type: ClassVar[type[Any]]
+    sizes = [each.size for each in headers]
+    accumulate_dtype = accumulate_dtype_of(weight)
+    arrays = list(backend.as_inputs(local.embeddings, local.labels, accumulate_dtype))
+    has_weights = any(each.has_weights for each in headers) and any(sizes)
+    if has_weights:
+        size = sizes[comm.rank]
+        if local.weights is None or size == 0:
+            arrays.append(backend.zeros([size], accumulate_dtype) + 1)
+        else:
+            weights = backend.cast(local.weights.detach(), accumulate_dtype).flatten().contiguous()
+            if not backend.is_readable(local.weights):
+                # The host cannot see a negative weight. It becomes NaN, which skips the step.
+                weights = weights + 0 * weights.sqrt()
+            arrays.append(weights)
+    if comm.world_size > 1:
+        arrays = _all_gather_rows(arrays, sizes, comm, backend)
+    return GlobalBatch(
+        comm=comm,
+        sizes=sizes,
+        embeddings=arrays[0],
+        labels=arrays[1],
+        weights=arrays[2] if has_weights else None,
+        needs_gradient=any(each.needs_gradient for each in headers),
+        wants_details=any(each.wants_details for each in headers),
+    )
 
-    @abstractmethod
-    def _device(self, tensor: Array) -> Any: ...
 
-    @abstractmethod
-    def _is_on_host(self, tensor: Array) -> bool: ...
-
-    @abstractmethod
-    def _needs_gradient(self, embeddings: Array) -> bool: ...
-
-    @abstractmethod
-    def _converted(self, embeddings: Array, labels: Array, weight: Array) -> tuple[Array, Array]:
-        """Real embeddings with no gradient, and a vector of int64: compact, beside `weight`."""
-
-    def __call__(
-        self,
-        request: Request,
-        weight: Array,
-        shard: Shard[Any],
-        backend: Backend,
-        *,
-        faults: Faults | None = None,
-        unverified: int = 0,
-    ) -> GlobalBatch:
-        """A collective call. One rank's wrong batch raises the same error on all."""
-        ranks, num_classes = shard.ranks, shard.partition.num_classes
-        headers = self._headers(request, weight, shard, backend, faults, unverified)
-        if faults is not None and any(each.has_seen_fault for each in headers):
-            ranks.together(lambda: faults.report(num_classes))
-
-        sizes = [each.size for each in headers]
-        arrays = list(self._converted(request.embeddings, request.labels, weight))
-        has_weights = any(each.has_weights for each in headers) and any(sizes)
-        if has_weights:
-            real, size = dtype_name(arrays[0].dtype), sizes[ranks.rank]
-            if request.weights is None or size == 0:
-                arrays.append(backend.zeros([size], real) + 1)
-            else:
-                weights = backend.cast(request.weights.detach(), real).flatten().contiguous()
-                if not self._can_read(request.weights, backend):
-                    # Nothing waits to see a negative one. It becomes NaN, and the step is skipped.
-                    weights = weights + 0 * weights.sqrt()
-                arrays.append(weights)
-        if ranks.size > 1:
-            arrays = _all_rows(arrays, sizes, ranks, backend)
-        return GlobalBatch(
-            ranks=ranks,
-            sizes=sizes,
-            embeddings=arrays[0],
-            labels=arrays[1],
-            weights=arrays[2] if has_weights else None,
-            needs_gradient=any(each.needs_gradient for each in headers),
-            wants_details=any(each.wants_details for each in headers),
+def _exchange_headers(
+    local: LocalBatch,
+    weight: Array,
+    shard: Shard[Any],
+    backend: Backend,
+    faults: FaultFlag | None,
+    unverified: int,
+) -> list[BatchHeader]:
+    """Check this rank's input, and return every rank's header. A collective call, hosts only."""
+    comm, num_classes = shard.comm, shard.partition.num_classes
+    settings = f"{num_classes} x {weight.shape[1]} {weight.dtype} centres {local.purpose}"
+    known = _fingerprint(settings), unverified, int(faults is not None and faults.is_seen())
+    try:
+        _check(local, weight, num_classes, backend)
+        own = BatchHeader(
+            *known,
+            size=local.embeddings.shape[0],
+            needs_gradient=int(backend.requires_grad(local.embeddings)),
+            has_weights=int(local.weights is not None),
+            wants_details=int(bool(local.details)),
         )
+    except PyshardError:
+        if comm.world_size == 1:
+            raise
+        own = BatchHeader(*known, is_refused=1)
+    if comm.world_size == 1:
+        return [own]
 
-    def _headers(
-        self,
-        request: Request,
-        weight: Array,
-        shard: Shard[Any],
-        backend: Backend,
-        faults: Faults | None,
-        unverified: int,
-    ) -> list[Header]:
-        """A collective call, between the hosts alone."""
-        ranks, num_classes = shard.ranks, shard.partition.num_classes
-        settings = f"{num_classes} x {weight.shape[1]} {weight.dtype} centres {request.purpose}"
-        known = _fingerprint(settings), unverified, int(faults is not None and faults.is_seen())
-        try:
-            self._check(request, weight, num_classes, backend)
-            own = Header(
-                *known,
-                size=request.embeddings.shape[0],
-                needs_gradient=int(self._needs_gradient(request.embeddings)),
-                has_weights=int(request.weights is not None),
-                wants_details=int(bool(request.details)),
-            )
-        except PyshardError:
-            if ranks.size == 1:
-                raise
-            own = Header(*known, is_refused=1)
-        if ranks.size == 1:
-            return [own]
+    headers = [BatchHeader(*row) for row in comm.all_gather_integers(own)]
+    if any(each.fingerprint != own.fingerprint for each in headers):
+        kinds = " and ".join(dict.fromkeys(comm.all_gather_objects(settings)))
+        raise ArgumentError(f"Every rank's head must be the same, but they have {kinds}.")
+    if any(each.is_refused for each in headers):
+        comm.run_on_all_ranks(lambda: _check(local, weight, num_classes, backend))
+    _require_distinct_shards(headers)
+    return headers
 
-        headers = [Header(*row) for row in ranks.gather_integers(own)]
-        if any(each.fingerprint != own.fingerprint for each in headers):
-            kinds = " and ".join(dict.fromkeys(ranks.gather_objects(settings)))
-            raise ArgumentError(f"Every rank's head must be the same, but they have {kinds}.")
-        if any(each.is_refused for each in headers):
-            ranks.together(lambda: self._check(request, weight, num_classes, backend))
-        _require_distinct_shards(headers)
-        return headers
 
-    def _check(self, request: Request, weight: Array, num_classes: int, backend: Backend) -> None:
-        request.check()
-        self._check_samples(request.embeddings, request.labels, weight, num_classes)
-        if request.weights is not None:
-            self._check_weights(request.weights, request.embeddings.shape[0], backend)
-        # Otherwise the device checks them.
-        if request.labels.shape[0] and self._can_read(request.labels, backend):
-            _require_in_range(backend.to_host(request.labels), request.ignore_index, num_classes)
+def _check(local: LocalBatch, weight: Array, num_classes: int, backend: Backend) -> None:
+    local.check()
+    _check_samples(local.embeddings, local.labels, weight, num_classes, backend)
+    if local.weights is not None:
+        _check_weights(local.weights, local.embeddings.shape[0], backend)
+    # Labels that the host cannot read are checked on the device.
+    if local.labels.shape[0] and backend.is_readable(local.labels):
+        _require_in_range(backend.to_host(local.labels), local.ignore_index, num_classes)
 
-    def _can_read(self, tensor: Array, backend: Backend) -> bool:
-        """Whether the host can have its values with no wait for a device that runs ahead."""
-        return not backend.runs_ahead or self._is_on_host(tensor)
 
-    def _check_weights(self, weights: Any, size: int, backend: Backend) -> None:
-        if not isinstance(weights, self.tensor_type):
-            raise ArgumentTypeError(f"weights must be a tensor, got {type(weights).__name__}.")
-        if (shape := tuple(weights.shape)) not in ((size,), (size, 1)):
+def _check_weights(weights: Any, size: int, backend: Backend) -> None:
+    if not isinstance(weights, backend.tensor_type):
+        raise ArgumentTypeError(f"weights must be a tensor, got {type(weights).__name__}.")
+    if (shape := tuple(weights.shape)) not in ((size,), (size, 1)):
+        raise ArgumentError(
+            f"weights must have shape ({size},), one for each embedding, got {shape}. To weigh "
+            "classes, pass class_weights[labels]."
+        )
+    if backend.requires_grad(weights):
+        raise ArgumentError("weights get no gradient from the head. Pass weights.detach().")
+    if size and backend.is_readable(weights):
+        values = backend.to_host(backend.cast(weights, "float32"))
+        if (values < 0).any():
             raise ArgumentError(
-                f"weights must have shape ({size},), one for each embedding, got {shape}. To weigh "
-                "classes, pass class_weights[labels]."
+                f"weights cannot be negative, but one is {values[values < 0][0]:g}."
             )
-        if self._needs_gradient(weights):
-            raise ArgumentError("weights get no gradient from the head. Pass weights.detach().")
-        if size and self._can_read(weights, backend):
-            values = backend.to_host(backend.cast(weights, "float32"))
-            if (values < 0).any():
-                raise ArgumentError(
-                    f"weights cannot be negative, but one is {values[values < 0][0]:g}."
-                )
 
-    def _check_samples(self, embeddings: Any, labels: Any, weight: Array, num_classes: int) -> None:
-        for name, tensor in (("embeddings", embeddings), ("labels", labels)):
-            if not isinstance(tensor, self.tensor_type):
-                raise ArgumentTypeError(f"{name} must be a tensor, got {type(tensor).__name__}.")
-        if embeddings.ndim != 2 or embeddings.shape[1] != weight.shape[1]:
-            raise ArgumentError(
-                f"embeddings must have shape (batch, {weight.shape[1]}), the head's embedding "
-                f"size, got {tuple(embeddings.shape)}."
+
+def _check_samples(
+    embeddings: Any, labels: Any, weight: Array, num_classes: int, backend: Backend
+) -> None:
+    for name, tensor in (("embeddings", embeddings), ("labels", labels)):
+        if not isinstance(tensor, backend.tensor_type):
+            raise ArgumentTypeError(f"{name} must be a tensor, got {type(tensor).__name__}.")
+    if embeddings.ndim != 2 or embeddings.shape[1] != weight.shape[1]:
+        raise ArgumentError(
+            f"embeddings must have shape (batch, {weight.shape[1]}), the head's embedding "
+            f"size, got {tuple(embeddings.shape)}."
+        )
+    if not _is_of_kind(embeddings.dtype, "float", "bfloat"):
+        raise ArgumentTypeError(f"embeddings must be floats, got {embeddings.dtype}.")
+    if (device := backend.device_of(embeddings)) != (own_device := backend.device_of(weight)):
+        raise ArgumentError(f"embeddings are on {device}, but the head is on {own_device}.")
+    size, shape = embeddings.shape[0], tuple(labels.shape)
+    if 0 not in shape and not _is_of_kind(labels.dtype, "int", "uint"):
+        problem = f"labels must be integers, got {labels.dtype}"
+        is_float = _is_of_kind(labels.dtype, "float", "bfloat")
+        if is_float and not holds_every_label(labels.dtype, num_classes):
+            raise ArgumentTypeError(
+                f"{problem}, which cannot tell {num_classes} classes apart. They may have been "
+                "rounded already, so keep them as int64 from the dataset on."
             )
-        if not _is_of_kind(embeddings.dtype, "float", "bfloat"):
-            raise ArgumentTypeError(f"embeddings must be floats, got {embeddings.dtype}.")
-        if (device := self._device(embeddings)) != (own_device := self._device(weight)):
-            raise ArgumentError(f"embeddings are on {device}, but the head is on {own_device}.")
-        size, shape = embeddings.shape[0], tuple(labels.shape)
-        if 0 not in shape and not _is_of_kind(labels.dtype, "int", "uint"):
-            problem = f"labels must be integers, got {labels.dtype}"
-            is_float = _is_of_kind(labels.dtype, "float", "bfloat")
-            if is_float and not holds_every_label(labels.dtype, num_classes):
-                raise ArgumentTypeError(
-                    f"{problem}, which cannot tell {num_classes} classes apart. They may have been "
-                    "rounded already, so keep them as int64 from the dataset on."
-                )
-            raise ArgumentTypeError(f"{problem}.")
-        if shape not in ((size,), (size, 1)):
-            raise ArgumentError(
-                f"labels must have shape ({size},), one for each embedding, got {shape}."
-            )
+        raise ArgumentTypeError(f"{problem}.")
+    if shape not in ((size,), (size, 1)):
+        raise ArgumentError(
+            f"labels must have shape ({size},), one for each embedding, got {shape}."
+        )

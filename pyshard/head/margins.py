@@ -1,8 +1,8 @@
-"""What is done to each sample's cosine with its own centre, to make the task harder.
+"""The margins' formulas, which change each sample's cosine with the centre of its class.
 
-Each framework mixes these classes into its own kind of module. The arithmetic uses only methods
-that all their tensors have, and `Operators`. It is what a user's subclass builds on: for the
-built-in margins themselves, the head runs csrc/core/loss.h.
+Each framework mixes these classes into its own kind of module, so `forward` uses only `Operators`
+and methods that all frameworks' tensors have. A user's subclass builds on `forward`. For the
+built-in margins themselves, the head runs the same formulas in csrc/core/loss.h.
 """
 
 import math
@@ -10,15 +10,18 @@ from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 from pyshard.errors import ArgumentError, listed, number
-from pyshard.head import passes
-from pyshard.head.passes import Array
+from pyshard.head import ops
+from pyshard.head.ops import Array
 from pyshard.resharding.dtypes import dtype_name
+
+# Copies of a margin's buffers, which a recomputed forward pass uses in place of the originals.
+Buffers = dict[str, Array] | None
 
 _EPSILON = {"float64": 2**-52, "float32": 2**-23, "float16": 2**-10, "bfloat16": 2**-7}
 
 
 class Operators(NamedTuple):
-    """What frameworks spell differently, or one of them can do in fewer launches."""
+    """The operators that frameworks spell differently, or that one does in fewer launches."""
 
     # (x, low, high)
     clip: Callable[[Array, float, float], Array]
@@ -28,15 +31,17 @@ class Operators(NamedTuple):
 
 
 def angles_of(cosines: Array, operators: Operators) -> Array:
-    """arccos, but with no gradient at the very ends, where the true one is infinite."""
+    """Return arccos, with no gradient at -1 and 1, where the true gradient is infinite."""
     limit = 1 - _EPSILON[dtype_name(cosines.dtype)]
     inner = operators.clip(cosines, -limit, limit).acos()
     return inner + (cosines.clip(-1, 1).acos() - inner).detach()
 
 
 class Margin:
+    """The settings that every margin has. Its `forward` leaves the cosines as they are."""
+
     _operators: ClassVar[Operators]
-    # The attributes that the built-in class reads, besides those that all have.
+    # The settings of a built-in class, besides those that every margin has.
     _settings: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
@@ -48,7 +53,7 @@ class Margin:
         self.straight_through = straight_through
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_built_in = type(self).__module__.startswith("pyshard.")
+        is_built_in = type(self).__module__.partition(".")[0] == "pyshard"
         settings = (*self._settings, "scale", "filter_threshold", "straight_through")
         is_setting = name in (*settings, "training") or name.startswith("_")
         is_number = isinstance(value, int | float) or getattr(value, "ndim", None) == 0
@@ -60,11 +65,20 @@ class Margin:
         super().__setattr__(name, value)
 
     def forward(self, cosines: Array, norms: Array) -> Array:
-        """The cosines with the margin applied. `norms` are those of the embeddings.
+        """Return the cosines with the margin applied.
 
-        Both have an entry for each sample of the global batch, and are the same on every rank.
+        Both arguments have an entry for each sample of the global batch, and are the same on every
+        rank.
+
+        Args:
+            cosines: Each sample's cosine with the centre of its class.
+            norms: The norm of each sample's embedding.
         """
         return cosines
+
+    def _kernel_parameters(self, buffers: Buffers) -> ops.MarginParameters | None:
+        """Describe this class's `forward` to csrc/core/loss.h. A new margin may leave it out."""
+        return ops.MarginParameters()
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in settings_of(self).items() if value)
@@ -75,7 +89,7 @@ def settings_of(margin: Margin) -> dict[str, Any]:
 
 
 def _alias(name: str) -> Any:
-    """A second name for a setting, to read and to assign to."""
+    """Return a property that is a second name for a setting."""
     return property(lambda self: getattr(self, name), lambda self, x: setattr(self, name, x))
 
 
@@ -113,6 +127,11 @@ class CombinedMargin(Margin):
             targets = operators.subtract(operators.subtract(angles, turns, math.pi).cos(), turns, 2)
         return targets - self.m3 if self.m3 else targets
 
+    def _kernel_parameters(self, buffers: Buffers) -> ops.MarginParameters | None:
+        if not are_numbers(self.m1, self.m2, self.m3):
+            return None
+        return ops.MarginParameters(m1=self.m1, m2=self.m2, m3=self.m3)
+
 
 class ArcFace(CombinedMargin):
     _settings = ("margin", "m1", "m2", "m3")
@@ -146,14 +165,14 @@ class CosFace(CombinedMargin):
         super().__init__(scale, 1, 0, margin, filter_threshold=filter_threshold)
 
 
-def native_form(margin: Any) -> passes.Margin | None:
-    """None if the margin has code or tensors of the user's, for which it takes autograd."""
-    forward = getattr(margin.forward, "__func__", None)
-    if forward is Margin.forward:
-        return passes.Margin()
-    if forward is CombinedMargin.forward and are_numbers(margin.m1, margin.m2, margin.m3):
-        return passes.Margin(m1=margin.m1, m2=margin.m2, m3=margin.m3)
-    return None
+def kernel_parameters(margin: Any, buffers: Buffers = None) -> ops.MarginParameters | None:
+    """Return the kernel's form of a margin, or None if autograd must run its `forward`."""
+    owner = next(kind for kind in type(margin).__mro__ if "_kernel_parameters" in vars(kind))
+    is_overridden = getattr(margin.forward, "__func__", None) is not vars(owner).get("forward")
+    if is_overridden or margin._is_intercepted():  # noqa: SLF001
+        return None
+    parameters: ops.MarginParameters | None = margin._kernel_parameters(buffers)  # noqa: SLF001
+    return parameters
 
 
 def are_numbers(*values: Any) -> bool:

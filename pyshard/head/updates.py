@@ -1,15 +1,14 @@
-"""From an optimizer's settings to the centres' update. They go by torch's names everywhere."""
+"""The fused SGD and AdamW update of the centres. Settings have torch's names in any framework."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from pyshard._C import Rule
 from pyshard.errors import ArgumentError, warn
-from pyshard.head import keys, passes
+from pyshard.head import keys, ops
 from pyshard.head.backend import Backend
-from pyshard.head.passes import Array, FactoredGradient
+from pyshard.head.ops import Array, FactoredGradient, accumulate_dtype_of
 from pyshard.head.shard import Shard
-from pyshard.head.softmax import real_dtype
 
 Unsampled = Literal["decay", "frozen"]
 Settings = Mapping[str, Any]
@@ -25,7 +24,7 @@ def warn_of_skipped_step() -> None:
 
 
 def state_names(settings: Settings) -> list[str]:
-    """The per-class tensors that SGD or Adam keeps with these settings."""
+    """Return the names of the per-class tensors that SGD or Adam keeps with these settings."""
     if "betas" not in settings:
         return ["momentum_buffer"] if settings.get("momentum") else []
     if settings.get("amsgrad"):
@@ -38,12 +37,12 @@ def _rounds_stochastically(weight: Array) -> bool:
 
 
 def counts_steps(settings: Settings, weight: Array) -> bool:
-    """SGD does so only to vary its rounding."""
+    """Whether the update needs a step count. SGD needs one only to vary its rounding."""
     return "betas" in settings or _rounds_stochastically(weight)
 
 
 def _rule_of(settings: Settings, is_first_step: bool) -> tuple[Rule, dict[str, Any]]:
-    """With the settings that are particular to it."""
+    """Return the update rule, and the settings that only this rule has."""
     if "betas" in settings:
         betas = float(settings["betas"][0]), float(settings["betas"][1])
         rule = Rule.AMSGRAD if settings["amsgrad"] else Rule.ADAMW
@@ -71,12 +70,12 @@ def update(
     lr_on_device: Array | None = None,
     skip: Array | None = None,
 ) -> None:
-    """`state` is in the order of `state_names`. `passes.PrepareUpdate` explains the rest."""
+    """Take one step. `state` follows `state_names`, and `ops.PrepareUpdate` explains the rest."""
     rule, particular = _rule_of(settings, is_first_step)
-    coefficients = backend.empty([len(passes.COEFFICIENTS)], real_dtype(weight))
+    coefficients = backend.empty([len(ops.COEFFICIENTS)], accumulate_dtype_of(weight))
     key = backend.empty([1], "int64") if _rounds_stochastically(weight) else None
     backend.run(
-        passes.PrepareUpdate(
+        ops.PrepareUpdate(
             rule=rule,
             lr=float(settings["lr"]) if lr_on_device is None else 0,
             weight_decay=float(settings["weight_decay"]),
@@ -93,11 +92,13 @@ def update(
     )
     factored = gradient if isinstance(gradient, FactoredGradient) else None
     backend.run(
-        passes.Update(
+        ops.Update(
             rule=rule,
             coefficients=coefficients,
             weight=weight,
-            **dict(zip(("first", "second", "peak"), state, strict=False)),
+            **dict(
+                zip(("first_moment", "second_moment", "max_second_moment"), state, strict=False)
+            ),
             gradient=gradient if factored is None else None,
             factored=factored,
             index=index,

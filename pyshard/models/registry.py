@@ -37,7 +37,7 @@ from pyshard.models.module_config import ModuleConfig, as_module_config, get_cla
 from pyshard.models.modules import freeze, is_quantized, require_no_head
 from pyshard.storage.local.staging import FileStaging
 from pyshard.storage.paths import is_url, locate, shown
-from pyshard.training.collectives import Ranks
+from pyshard.training.communicator import TorchCommunicator
 from pyshard.training.head import PartialFC
 from pyshard.training.rng import capture_streams, restore_streams
 from pyshard.training.state.inventory import device_of
@@ -268,8 +268,8 @@ def _save_module(module: nn.Module, path: Path) -> None:
     if isinstance(module, PartialFC):
         save_training_state(path, {"head": module})
     else:
-        ranks = Ranks.of().on(device_of(module))
-        ranks.on_first(lambda: _write_state_dict(module, path))
+        ranks = TorchCommunicator.from_group().on_device(device_of(module))
+        ranks.run_on_rank0(lambda: _write_state_dict(module, path))
 
 
 def _write_state_dict(module: nn.Module, path: Path) -> None:

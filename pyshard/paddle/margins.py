@@ -3,10 +3,10 @@
 import paddle
 from paddle import nn
 
-from pyshard.head import margins, passes
+from pyshard.head import margins
 from pyshard.paddle import private_api
 
-OPERATORS = margins.Operators(
+_OPERATORS = margins.Operators(
     clip=paddle.clip,
     subtract=lambda x, y, factor: x - factor * y,
     floor_divide=lambda x, divisor: (x / divisor).floor(),
@@ -14,28 +14,32 @@ OPERATORS = margins.Operators(
 
 
 class Margin(margins.Margin, nn.Layer):
-    """No margin: a normalised softmax. Subclass it, and override `forward`, for one of your own.
+    """A normalized softmax with no margin. For your own, subclass this and override `forward`.
 
     The arguments are those of `pyshard.Margin`.
     """
 
-    _operators = OPERATORS
+    __module__ = "pyshard.paddle"
+    _operators = _OPERATORS
+
+    def _is_intercepted(self) -> bool:
+        """Whether a call runs more than `forward`, which the kernel would leave out."""
+        return private_api.has_paddle_hooks(self) or type(self).__call__ is not nn.Layer.__call__
 
 
 class CombinedMargin(margins.CombinedMargin, Margin):
-    """cos(m1 * angle + m2) - m3."""
+    """The margin cos(m1 * angle + m2) - m3, with the arguments of `pyshard.CombinedMargin`."""
+
+    __module__ = "pyshard.paddle"
 
 
 class ArcFace(margins.ArcFace, CombinedMargin):
-    """cos(angle + margin)."""
+    """The margin cos(angle + margin), with the arguments of `pyshard.ArcFace`."""
+
+    __module__ = "pyshard.paddle"
 
 
 class CosFace(margins.CosFace, CombinedMargin):
-    """cos(angle) - margin."""
+    """The margin cos(angle) - margin, with the arguments of `pyshard.CosFace`."""
 
-
-def native_form(margin: Margin) -> passes.Margin | None:
-    """As `margins.native_form`."""
-    if private_api.has_paddle_hooks(margin) or type(margin).__call__ is not nn.Layer.__call__:
-        return None
-    return margins.native_form(margin)
+    __module__ = "pyshard.paddle"

@@ -1,26 +1,34 @@
-"""Sliced concatenation and resharding of arrays in memory."""
+"""The public functions that concatenate and reshard arrays in memory."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 from pyshard.errors import ArgumentError, ArgumentTypeError, OutOfRangeError, integer
-from pyshard.partition import Partition, Segment, plan
+from pyshard.partition import Partition, Segment, plan, require_no_empty_rank
 from pyshard.resharding import operands
 from pyshard.resharding.frameworks import CPU, JAX, TORCH
-from pyshard.resharding.frameworks.jax_arrays import Recipe
+from pyshard.resharding.frameworks.jax_arrays import JaxPlan
 from pyshard.resharding.mover import move
-from pyshard.resharding.operands import Operands, Wanted
+from pyshard.resharding.operands import Operands, OutputSpec
 
+Weights = TypeVar("Weights", bound=Mapping[str, Any])
+
+_PADDLE_VARIABLE = re.compile(r"((?:[^.]*@)?)([0-9]{5})((?:\..*)?)", re.DOTALL)
 _ONLY_TORCH_CROSSES = "Move them to one device: only torch tensors are carried between devices."
 
 
 def sliced_concat(pieces: Iterable[tuple[Any, int, int]], *, axis: int = 0, out: Any = None) -> Any:
-    """Join `array[start:stop]` along `axis` for each `(array, start, stop)`, in one pass.
+    """Concatenate slices of arrays in one copy, and return the result.
 
-    The arrays share a framework (NumPy, torch, Paddle, JAX or CuPy), a dtype and a device. The
-    result is `out`, or a new array of their kind with no autograd history. Ranges are not clamped
-    and do not count from the end: `0 <= start <= stop <= length`.
+    Args:
+        pieces: `(array, start, stop)` for each slice. The arrays share a framework (NumPy, torch,
+            Paddle, JAX or CuPy), a dtype and a device. Ranges are not clamped and do not count from
+            the end: `0 <= start <= stop <= length`.
+        axis: The axis along which the arrays are sliced and joined.
+        out: An array to fill. By default the result is a new array, with no autograd history.
     """
     items = _listed(pieces, "pieces")
     labels = [f"piece {i}" for i in range(len(items))]
@@ -44,10 +52,10 @@ def sliced_concat(pieces: Iterable[tuple[Any, int, int]], *, axis: int = 0, out:
         runs.append(Segment(i, start, stop, 0, total))
         total += stop - start
 
-    wanted = Wanted(sizes=[total], axis=sources.axis, dtype=sources.dtype)
+    spec = OutputSpec(sizes=[total], axis=sources.axis, dtype=sources.dtype)
     if out is None:
-        return _create(sources, wanted, runs, likes=sources.arrays[:1])[0]
-    targets = operands.given_outputs(sources, wanted, [out], ["out"])
+        return _create(sources, spec, runs, likes=sources.arrays[:1])[0]
+    targets = operands.given_outputs(sources, spec, [out], ["out"])
     if targets.devices[0] != sources.devices[0]:
         raise ArgumentError(
             f"Mixed devices: out is on {targets.devices[0]}, "
@@ -83,7 +91,7 @@ def reshard(
     """
     arrays = _listed(shards, "shards")
     labels = [f"shard {i}" for i in range(len(arrays))]
-    return reshard_operands(
+    return _reshard_operands(
         operands.inputs(arrays, labels, class_axis, "class_axis"),
         to,
         out_class_axis,
@@ -93,7 +101,7 @@ def reshard(
     )
 
 
-def reshard_operands(
+def _reshard_operands(
     sources: Operands,
     to: Partition | int,
     out_class_axis: int | None = None,
@@ -101,24 +109,24 @@ def reshard_operands(
     out: Sequence[Any] | None = None,
     device: Any = None,
 ) -> list[Any]:
-    """`reshard`, for callers that have their own names for the shards."""
+    """Do `reshard` on checked inputs, which carry the caller's names for its errors."""
     target = to if isinstance(to, Partition) else Partition.balanced(sum(sources.sizes), to)
     runs = _plan(tuple(sources.sizes), target)
     axis = sources.axis
     if out_class_axis is not None:
         ndim = sources.arrays[0].ndim
         axis = operands.checked_axis(out_class_axis, ndim, "out_class_axis", sources.labels[0])
-    wanted = Wanted(sizes=target.sizes, axis=axis, dtype=operands.result_dtype(sources, dtype))
+    spec = OutputSpec(sizes=target.sizes, axis=axis, dtype=operands.result_dtype(sources, dtype))
 
     if out is None:
-        return _create(sources, wanted, runs, _placements(sources, device, target.world_size))
+        return _create(sources, spec, runs, _placements(sources, device, target.world_size))
     if device is not None:
         raise ArgumentError("Pass either out or device: out already says where the results go.")
     given = _listed(out, "out")
     if len(given) != target.world_size:
         raise ArgumentError(f"Expected {target.world_size} arrays as out, got {len(given)}.")
     labels = [f"out[{i}]" for i in range(len(given))]
-    targets = operands.given_outputs(sources, wanted, given, labels)
+    targets = operands.given_outputs(sources, spec, given, labels)
     if sources.framework is not TORCH:
         _require_no_crossing(sources, targets, runs)
     return _fill(sources, targets, runs)
@@ -126,7 +134,7 @@ def reshard_operands(
 
 @lru_cache(maxsize=4)
 def _plan(sizes: tuple[int, ...], target: Partition) -> Sequence[Segment]:
-    """The centres and each part of their optimizer state take the same one."""
+    """Plan once for the centres and all parts of their optimizer state."""
     return tuple(plan(Partition(sizes), target))
 
 
@@ -139,13 +147,13 @@ def _listed(items: Any, name: str) -> list[Any]:
 
 
 def _is_collection(items: Any) -> bool:
-    """An array or a dict can be iterated too, but is a mistake."""
+    """Whether `items` can stand for a list. An array or a dict is iterable, but a mistake."""
     is_mistake = hasattr(items, "shape") or isinstance(items, Mapping)
     return isinstance(items, Iterable) and not is_mistake
 
 
 def _placements(sources: Operands, device: Any, count: int) -> list[Any]:
-    """An array on the device where all the results belong, or one for each result."""
+    """Return one array on the device of all the results, or one on each result's device."""
     if device is None:
         if sources.framework is TORCH:
             sources.require_one_device("Pass device= or out= to say where the results go.")
@@ -177,19 +185,19 @@ def _require_no_crossing(sources: Operands, targets: Operands, runs: Sequence[Se
 
 
 def _create(
-    sources: Operands, wanted: Wanted, runs: Sequence[Segment], likes: list[Any]
+    sources: Operands, spec: OutputSpec, runs: Sequence[Segment], likes: list[Any]
 ) -> list[Any]:
-    """New results, placed by `likes` as in `operands.fresh_outputs`."""
+    """Return new results, on the devices of `likes` as in `operands.fresh_outputs`."""
     if sources.framework is JAX and sources.devices[0] != CPU:
-        recipe = Recipe(
+        jax_plan = JaxPlan(
             runs=tuple(runs),
-            result_count=len(wanted.sizes),
+            result_count=len(spec.sizes),
             source_axis=sources.axis,
-            result_axis=wanted.axis,
-            dtype=wanted.dtype,
+            result_axis=spec.axis,
+            dtype=spec.dtype,
         )
-        return JAX.compute(sources.arrays, recipe)
-    targets = operands.fresh_outputs(sources, wanted, likes)
+        return JAX.compute(sources.arrays, jax_plan)
+    targets = operands.fresh_outputs(sources, spec, likes)
     move(sources, targets, runs)
     return sources.framework.finish(targets.arrays, sources.arrays[0])
 
@@ -199,3 +207,48 @@ def _fill(sources: Operands, targets: Operands, runs: Sequence[Segment]) -> list
     for array in targets.arrays:
         sources.framework.mark_written(array)
     return targets.arrays
+
+
+def rearrange_weight(
+    weight_dict: Weights, init_num_rank: int, new_num_rank: int
+) -> Weights | dict[str, Any]:
+    """Reshard variables by Paddle's ceil rule, as arcface_paddle's function of this name does.
+
+    With equal rank counts or no entries, the result is `weight_dict` itself.
+
+    Args:
+        weight_dict: `[D, n]` or `[n]` arrays with names like `dist@fc@rank@00003.w_0`. They may
+            have any sizes, be in any order, and belong to several variables.
+        init_num_rank: The world size that the arrays are split for.
+        new_num_rank: The world size to split them for.
+    """
+    if not isinstance(weight_dict, Mapping):
+        raise ArgumentTypeError(f"weight_dict must be a dict, got {type(weight_dict).__name__}.")
+    old = integer(init_num_rank, "init_num_rank", 1)
+    new = integer(new_num_rank, "new_num_rank", 1)
+    if old == new or not weight_dict:
+        return weight_dict
+
+    variables: defaultdict[tuple[str, str], set[int]] = defaultdict(set)
+    for name in weight_dict:
+        match = _PADDLE_VARIABLE.fullmatch(name) if isinstance(name, str) else None
+        if not match:
+            raise ArgumentError(f"{name!r} has no five-digit rank, as dist@fc@rank@00003.w_0 has.")
+        if int(match[2]) >= old:
+            raise ArgumentError(f"{name!r} is beyond the {old} ranks of init_num_rank.")
+        variables[match[1], match[3]].add(int(match[2]))
+
+    jobs = []
+    for (prefix, suffix), ranks in sorted(variables.items()):
+        if len(ranks) != old:
+            missing = next(rank for rank in range(old) if rank not in ranks)
+            raise ArgumentError(f"{prefix}{missing:05d}{suffix} is missing from weight_dict.")
+        names = [f"{prefix}{rank:05d}{suffix}" for rank in range(old)]
+        sources = operands.inputs([weight_dict[name] for name in names], names, -1, "axis")
+        target = Partition.ceil(sum(sources.sizes), new)
+        jobs.append((prefix, suffix, sources, require_no_empty_rank(target, "arcface_paddle")))
+    return {
+        f"{prefix}{rank:05d}{suffix}": shard
+        for prefix, suffix, sources, target in jobs
+        for rank, shard in enumerate(_reshard_operands(sources, target))
+    }

@@ -1,40 +1,50 @@
-"""The classification layer, split by class across ranks."""
+"""`PartialFC` for torch: the classification layer, split by class across ranks."""
 
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.utils.weak import WeakIdKeyDictionary
 
+from pyshard import private_api
 from pyshard.errors import ArgumentError, ArgumentTypeError
 from pyshard.head import sampling
-from pyshard.head.batch import Request
-from pyshard.head.layer import CENTRE_DTYPES, HeadLayer, class_buffers, own_shard
-from pyshard.head.loss import Loss
-from pyshard.head.search import Nearest
-from pyshard.head.shard import Shard, require_own, shard_of
-from pyshard.head.softmax import Allocators, Tiles, real_dtype
+from pyshard.head.base import CENTRE_DTYPES, BaseHead, class_buffers, own_shard
+from pyshard.head.batch import LocalBatch, gather_batch
+from pyshard.head.forward import SavedTensors
+from pyshard.head.loss import MarginSoftmax
+from pyshard.head.margins import kernel_parameters
+from pyshard.head.ops import accumulate_dtype_of
+from pyshard.head.shard import Shard, require_same_classes, shard_of
+from pyshard.head.topk import TopK
 from pyshard.partition import Partition
 from pyshard.private_api import nncf_tracing
 from pyshard.resharding.dtypes import dtype_name
-from pyshard.training import ownership, replay
-from pyshard.training.backend import TorchBackend, empty, written_natively
-from pyshard.training.batch import Gatherer
-from pyshard.training.collectives import Ranks
-from pyshard.training.ddp import require_excluded, require_excluded_in_time
-from pyshard.training.faults import faults_of, faults_on, refuse_capture
-from pyshard.training.margins import ArcFace, Margin, native_form
-from pyshard.training.placement import (
-    first_ranks,
+from pyshard.training import recompute
+from pyshard.training.backend import (
+    TorchBackend,
+    empty,
+    faults_of,
+    faults_on,
+    refuse_capture,
+    written_natively,
+)
+from pyshard.training.communicator import TorchCommunicator
+from pyshard.training.guards import ownership
+from pyshard.training.guards.ddp import require_excluded, require_excluded_in_time
+from pyshard.training.guards.ownership import refuse_dcp
+from pyshard.training.guards.placement import (
+    initial_communicator,
     refuse_other_saver,
     refuse_other_strategy,
     require_same_processes,
     require_unsharded,
 )
-from pyshard.training.recycler import Recycler
-from pyshard.training.shard import keep_gradient_sharded, mark
-from pyshard.training.softmax import CosineSoftmax
-from pyshard.training.stock_optimizers import guard_stock_optimizers
+from pyshard.training.guards.stock_optimizers import guard_stock_optimizers
+from pyshard.training.margins.base import ArcFace, Margin
+from pyshard.training.row_gradient import GradientRows, RowGradient
 
 _DTYPES = [getattr(torch, name) for name in CENTRE_DTYPES]
 
@@ -47,35 +57,90 @@ def _require_supported(dtype: Any) -> None:
         )
 
 
-def _recyclers() -> list[Recycler]:
-    return [Recycler() for _ in Allocators._fields]
+class _MarginSoftmaxFunction(torch.autograd.Function):
+    """Wraps a `MarginSoftmax` for autograd."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, own_embeddings: Tensor, weight: Tensor, loss: MarginSoftmax
+    ) -> tuple[Tensor, ...]:
+        saved, outputs = loss.forward(weight)
+        ctx.save_for_backward(*saved)
+        ctx.loss = loss
+        return outputs
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        loss, saved = ctx.loss, SavedTensors(*ctx.saved_tensors)
+        d_embeddings, d_centres = loss.backward(
+            saved, d_outputs, needs_centre_grad=ctx.needs_input_grad[1]
+        )
+        if d_centres is None:
+            return d_embeddings, None, None
+        rows = GradientRows(
+            d_centres.rows, loss.tiling.sampled.index, loss.batch.comm, d_centres.row_norms
+        )
+        return d_embeddings, RowGradient(rows, saved.weight), None
 
 
-class PartialFC(HeadLayer, nn.Module):
+_watched: Any = WeakIdKeyDictionary()
+
+
+def _mark_parameter(parameter: Tensor, shard: Shard[TorchCommunicator]) -> None:
+    shard.mark(parameter)
+    if shard.comm.world_size > 1:
+        vars(parameter)[private_api.DCP_SAVE_HOOK] = refuse_dcp
+    # `torch.load` would refuse these attributes. An unpickled head marks its parameter again.
+    private_api.keep_out_of_pickles(parameter, ["pyshard", private_api.DCP_SAVE_HOOK])
+
+
+def _keep_gradient_sharded(weight: Tensor) -> None:
+    """Keep `weight.grad` a `RowGradient`, even if another term of the loss makes it dense."""
+    if weight.requires_grad and weight.is_leaf and weight not in _watched:
+        _watched[weight] = weight.register_post_accumulate_grad_hook(_as_row_gradient)
+
+
+def _as_row_gradient(weight: Tensor) -> None:
+    gradient, shard = weight.grad, shard_of(weight)
+    if shard and type(gradient) is Tensor and not (gradient.is_sparse or gradient.requires_grad):
+        weight.grad = RowGradient(GradientRows(gradient, None, shard.comm), weight)
+
+
+class PartialFC(BaseHead, nn.Module):
     """A margin softmax over classes that are split across the ranks of a process group.
 
     `head(embeddings, labels)` is a collective call. It takes this rank's part of the batch, and
-    returns the mean loss over all of it. The gradient of the embeddings is multiplied by the world
-    size, so that DDP's average gives the backbone what one process would get on the whole batch.
+    returns the mean loss over the whole batch. The gradient of the embeddings is multiplied by the
+    world size, so that DDP's average gives the backbone what one process would get on the whole
+    batch.
 
     Args:
-        margin: By default `ArcFace()`.
-        sample_rate: The share of the other classes that a training step looks at.
-        seed: Decides the first centres and the samples, whatever the world size and device.
-        group: By default all processes, or this one alone if there is no process group.
-        dtype: Of the centres. With bfloat16 the arithmetic is still float32, outside autocast.
+        embedding_size: The length of an embedding, and of a class's centre.
+        num_classes: The number of classes over all ranks.
+        margin: The margin, by default `ArcFace()`.
+        sample_rate: The share of the negative classes that a training step uses. The batch's labels
+            are always used.
+        seed: Decides the first centres and the sampled classes, whatever the world size and device.
+        group: The process group that shares the classes. By default all processes, or this one
+            alone if there is no process group.
+        dtype: The centres' dtype: float32, bfloat16 or float64. With bfloat16 the arithmetic is
+            still float32, outside autocast.
+        device: Where the centres are made.
         logit_budget: Bytes of logits to keep for the backward pass. The rest are computed again.
-        label_smoothing: This share of the target is spread evenly over the classes that a step
-            looks at.
+        label_smoothing: The share of the target that is spread evenly over the sampled classes.
         ignore_index: Samples with this label do not count.
     """
 
+    __module__ = "pyshard"
     _package = "pyshard"
+    _tensor_type = Tensor
+    _communicator_type = TorchCommunicator
     _margin_type = Margin
 
     weight: nn.Parameter
     margin: Margin
-    _shard: Shard[Ranks]
+    _shard: Shard[TorchCommunicator]
     # Whether the ranks have yet to compare the centres that they loaded. Older pickles lack it.
     _unverified = False
 
@@ -104,12 +169,10 @@ class PartialFC(HeadLayer, nn.Module):
             logit_budget=logit_budget,
             label_smoothing=label_smoothing,
             ignore_index=ignore_index,
-            ranks=first_ranks(group),
+            comm=initial_communicator(group),
         )
         dtype = dtype or torch.get_default_dtype()
         _require_supported(dtype)
-        self._gather = Gatherer()
-        self._memory = _recyclers()
         # Not a buffer, which DDP would broadcast and a subclass might leave out of its state.
         self._draw = torch.zeros((), dtype=torch.int64, device="cpu")
         self.weight = nn.Parameter(empty((len(self._shard.classes), embedding_size), dtype, device))
@@ -118,11 +181,11 @@ class PartialFC(HeadLayer, nn.Module):
 
     @property
     def draw(self) -> int:
-        """How many training forwards there have been. Each has its own sample."""
+        """The number of training forward passes so far. Each pass samples other classes."""
         return int(self._draw)
 
     def _draws(self) -> Tensor:
-        """That count, on the centres' device. Kernels keep it, so a CUDA graph's replays count."""
+        """Return `draw` on the centres' device, where kernels count a graph's replays too."""
         device = self.weight.device
         if self._draw.device != device and device.type != "meta":
             refuse_capture("it is the first. Run a few steps before the capture")
@@ -131,31 +194,32 @@ class PartialFC(HeadLayer, nn.Module):
         return self._draw
 
     def reset_parameters(self) -> None:
+        """Draw the centres from the head's seed again."""
         self._mark()
         if not self.weight.is_meta:
             with written_natively(self.weight) as weight:
-                sampling.draw_centres(weight, self._shard, TorchBackend(weight.device))
+                sampling.init_centres(weight, self._shard, TorchBackend(weight.device))
 
     def _mark(self) -> None:
-        """Copying a module, or loading into it, can give it a new Parameter."""
-        mark(self.weight, self._shard)
+        """Mark `weight` again, since copying or loading a module can give it a new Parameter."""
+        _mark_parameter(self.weight, self._shard)
         guard_stock_optimizers()
 
     def __setattr__(self, name: str, value: Any) -> None:
         # FSDP is stopped here, before it has mixed anything.
-        if name == "weight" and self._shard.ranks.size > 1:
+        if name == "weight" and self._shard.comm.world_size > 1:
             require_unsharded(value)
         super().__setattr__(name, value)
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Any:
         # DDP asks each module for them before it touches any.
-        if self._shard.ranks.size > 1:
+        if self._shard.comm.world_size > 1:
             require_excluded_in_time(self.weight)
         return super().named_parameters(*args, **kwargs)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         # Every Lightning strategy moves the module to its device before it trains.
-        if self._shard.ranks.size > 1:
+        if self._shard.comm.world_size > 1:
             refuse_other_strategy()
         super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
         self._draws()
@@ -170,61 +234,72 @@ class PartialFC(HeadLayer, nn.Module):
         weights: Tensor | None = None,
         details: bool = False,
     ) -> Any:
-        """The mean loss over all ranks' samples.
+        """Return the mean loss over all ranks' samples. A collective call.
 
         Args:
-            weights: One for each sample. The mean is then sum(weights * losses) / sum(weights).
-            details: Return `.loss`, and for this rank's samples `.losses`, `.cosines` and
-                `.predictions`.
+            embeddings: This rank's samples, [batch, embedding_size]. They need not be normalized.
+            labels: Each sample's class, from 0 to `num_classes - 1`.
+            weights: A weight for each sample. The mean is then sum(weights * losses) /
+                sum(weights).
+            details: Return a tuple with `.loss`, and for this rank's samples `.losses`, `.cosines`
+                and `.predictions`.
         """
-        narrow = self._narrow_dtype()
+        compute_dtype = self._compute_dtype()
         with nncf_tracing(enabled=False):
-            return self._loss(self._request(embeddings, labels, weights, details), narrow)
+            return self._loss(
+                self._local_batch(embeddings, labels, weights, details), compute_dtype
+            )
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def topk(self, embeddings: Tensor, k: int) -> Nearest:
-        """Each embedding's k highest cosines over all ranks' classes, and those classes.
+    def topk(self, embeddings: Tensor, k: int) -> TopK:
+        """Return each embedding's nearest classes over all ranks, as `.cosines` and `.classes`.
 
-        A collective call. Nothing is sampled, and there is no margin and no gradient.
+        This is a collective call. Nothing is sampled, and there is no margin and no gradient.
+
+        Args:
+            embeddings: This rank's samples, [batch, embedding_size].
+            k: How many classes to return for each sample, nearest first.
         """
-        narrow, device = self._narrow_dtype(), self.weight.device
+        compute_dtype, device = self._compute_dtype(), self.weight.device
         with nncf_tracing(enabled=False), torch.autocast(device.type, enabled=False):
-            return self._topk(embeddings, k, self._shard_on(device), TorchBackend(device), narrow)
+            return self._topk(
+                embeddings, k, self._shard_on(device), TorchBackend(device), compute_dtype
+            )
 
-    def _shard_on(self, device: torch.device) -> Shard[Ranks]:
+    def _shard_on(self, device: torch.device) -> Shard[TorchCommunicator]:
         shard = self._shard
-        return shard if shard.ranks.is_alone else replace(shard, ranks=shard.ranks.on(device))
+        return shard if shard.comm.is_alone else replace(shard, comm=shard.comm.on_device(device))
 
-    def _narrow_dtype(self) -> str:
-        """That of the products, once the head is seen to be usable here."""
+    def _compute_dtype(self) -> str:
+        """Check that the head is usable here, and return the dtype of its matrix products."""
         weight, shard = self.weight, self._shard
         _require_supported(weight.dtype)
-        require_same_processes(shard.ranks, "head")
+        require_same_processes(shard.comm, "head")
         require_excluded(weight)
-        if shard.ranks.size > 1:
+        if shard.comm.world_size > 1:
             require_unsharded(weight)
-            keep_gradient_sharded(weight)
+            _keep_gradient_sharded(weight)
         if shard_of(weight) is not shard:
             self._mark()
-        narrow, device = real_dtype(weight), weight.device.type
-        if narrow == "float32" and torch.is_autocast_enabled(device):
+        compute_dtype, device = accumulate_dtype_of(weight), weight.device.type
+        if compute_dtype == "float32" and torch.is_autocast_enabled(device):
             return dtype_name(torch.get_autocast_dtype(device))
-        return narrow
+        return compute_dtype
 
-    def _loss(self, request: Request, narrow: str) -> Any:
+    def _loss(self, local: LocalBatch, compute_dtype: str) -> Any:
         weight, margin = self.weight.contiguous(), self.margin
         device = weight.device
         backend = TorchBackend(device)
         # A head that has left its GPU must still raise what went wrong there.
-        faults = faults_on(device, self._shard) if backend.runs_ahead else faults_of(self._shard)
+        faults = faults_on(device, self._shard) if backend.is_async else faults_of(self._shard)
         draws = repeated = buffers = None
         if self.training:
             draws = self._draws()
-            repeated = replay.begin_pass(self, margin, draws, is_sampled=self._is_sampled)
+            repeated = recompute.begin_forward(self, margin, draws, is_sampled=self._is_sampled)
         if repeated:
-            draws, buffers = repeated.draws, replay.copies(repeated.margin_buffers)
-        batch = self._gather(
-            request,
+            draws, buffers = repeated.draws, recompute.copies(repeated.margin_buffers)
+        batch = gather_batch(
+            local,
             weight,
             self._shard_on(device),
             backend,
@@ -233,26 +308,20 @@ class PartialFC(HeadLayer, nn.Module):
         )
         if self._unverified:
             self._unverified = False
-        embeddings = request.embeddings
+        embeddings = local.embeddings
         if batch.needs_gradient and not embeddings.requires_grad:
             embeddings = embeddings.detach().requires_grad_()  # The others wait for our share.
 
-        has_backward = torch.is_grad_enabled()
-        step = self._step(
-            backend,
-            narrow,
-            of_embeddings=has_backward and batch.needs_gradient,
-            of_centres=has_backward and weight.requires_grad,
-            predicts=batch.wants_details,
-        )
-        loss = Loss(
-            Tiles(step, weight, self._sample(batch, draws, backend), batch.labels.shape[0]),
+        loss = MarginSoftmax(
+            self._tiling(
+                batch, backend, compute_dtype, draws, is_grad_enabled=torch.is_grad_enabled()
+            ),
             batch,
-            native_form(margin, buffers),
+            kernel_parameters(margin, buffers),
             draws=None if repeated else draws,
-            faults=faults if backend.runs_ahead else None,
+            faults=faults if backend.is_async else None,
         )
-        outputs = CosineSoftmax.apply(embeddings, weight, loss)  # type: ignore[no-untyped-call]
+        outputs = _MarginSoftmaxFunction.apply(embeddings, weight, loss)  # type: ignore[no-untyped-call]
 
         def apply_margin(cosines: Tensor, norms: Tensor) -> Any:
             with torch.autocast(device.type, enabled=False):
@@ -260,55 +329,49 @@ class PartialFC(HeadLayer, nn.Module):
                     return margin(cosines, norms)
                 return torch.func.functional_call(margin, buffers, (cosines, norms))
 
-        return loss.finish(outputs, apply_margin, details=request.details)
-
-    def _allocators(self, backend: TorchBackend) -> Allocators:
-        if not backend.is_host:
-            return Allocators(backend.empty, backend.empty, backend.empty)
-        return Allocators(*[each.empty for each in self._memory])
+        return loss.finish(outputs, apply_margin, details=local.details)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination[f"{prefix}draw"] = self._draws()
         ownership.record(destination, prefix, self._shard)
-        if self._shard.ranks.size > 1:
+        if self._shard.comm.world_size > 1:
             refuse_other_saver()
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
-        name, entry = f"{prefix}weight", state.pop(prefix + ownership.RECORD, None)
+        name, entry = f"{prefix}weight", state.pop(prefix + ownership.CLASS_RANGE_KEY, None)
         if isinstance(weight := state.get(name), Tensor):
             # torch's own list of errors would be raised only after the copy.
             if (found := ownership.recorded(weight, entry, metadata)) is not None:
-                require_own(found, self._shard, name, self._package)
+                require_same_classes(found, self._shard, name, self._package)
             state[name] = ownership.as_plain(weight)
-        # Other trainers' heads have none.
+        # Other trainers' heads have no count of draws.
         if (draw := state.pop(f"{prefix}draw", None)) is not None:
             self._draw.copy_(draw)
         super()._load_from_state_dict(state, prefix, metadata, *rest)
         self._mark()
-        if isinstance(weight, Tensor) and self._shard.ranks.size > 1:
+        if isinstance(weight, Tensor) and self._shard.comm.world_size > 1:
             self._unverified = True
 
     def __setstate__(self, state: Any) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._memory = _recyclers()
+        super().__setstate__(state)
         self._mark()
 
 
-# What saving, loading and Lightning need of a head. As its methods, these would be public.
+# Helpers for saving, loading and Lightning. As methods of the head, they would be public.
 
 
 def resumable_state(head: PartialFC) -> dict[str, Any]:
-    """Its state dict for any world size, with the count of draws even if a subclass omits that."""
+    """Return the state dict for any world size, with `draw` even if a subclass omits that."""
     state = {name: ownership.as_plain(value) for name, value in head.state_dict().items()}
-    state.pop(ownership.RECORD, None)
+    state.pop(ownership.CLASS_RANGE_KEY, None)
     return state | {"draw": head._draws()}  # noqa: SLF001
 
 
-def split(head: PartialFC, ranks: Ranks) -> None:
-    """Keep this rank's classes of a whole head. One on the meta device draws them, on the host."""
-    partition = Partition.balanced(head.num_classes, ranks.size)
-    shard = head._shard = replace(own_shard(head), partition=partition, ranks=ranks)  # noqa: SLF001
+def split(head: PartialFC, comm: TorchCommunicator) -> None:
+    """Keep only this rank's classes of a whole head. A meta head draws them on the host."""
+    partition = Partition.balanced(head.num_classes, comm.world_size)
+    shard = head._shard = replace(own_shard(head), partition=partition, comm=comm)  # noqa: SLF001
     weight, classes = head.weight, shard.classes
     if weight.is_meta:
         if class_buffers(head) or any(each.is_meta for each in head.margin.state_dict().values()):
@@ -316,8 +379,8 @@ def split(head: PartialFC, ranks: Ranks) -> None:
         rows = empty((len(classes), head.embedding_size), weight.dtype, "cpu")
         head.weight = nn.Parameter(rows, weight.requires_grad)
         head.reset_parameters()
-    elif not ranks.is_alone:
+    elif not comm.is_alone:
         weight.grad = None
         for tensor in (weight, *map(head.get_buffer, class_buffers(head))):
             tensor.data = tensor.data[classes.start : classes.stop].clone()
-    mark(head.weight, shard)
+    _mark_parameter(head.weight, shard)

@@ -1,4 +1,4 @@
-"""torch's SGD and AdamW, with one fused pass for a head and no dense gradient."""
+"""torch's SGD and AdamW, with a fused update for a head that needs no dense gradient."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -12,18 +12,22 @@ from torch.optim import Optimizer
 from pyshard import private_api
 from pyshard.errors import ArgumentError, UnavailableError, WeightsError, number
 from pyshard.head import updates
-from pyshard.head.shard import Holding, Shard
+from pyshard.head.ops import accumulate_dtype_of
+from pyshard.head.shard import ClassRange, Shard, shard_of
 from pyshard.head.updates import Unsampled, require_known, state_names
 from pyshard.training import dtensors
-from pyshard.training.backend import TorchBackend, arithmetic_dtype, empty_like, written_natively
-from pyshard.training.collectives import Ranks
-from pyshard.training.faults import faults_of, refuse_capture
-from pyshard.training.ownership import RECORD, as_shard
-from pyshard.training.placement import refuse_other_saver
-from pyshard.training.row_gradient import RowGradient, stored
-from pyshard.training.rows import Rows
-from pyshard.training.shard import shard_of
-from pyshard.training.skipping import SkipFlag, make_fusable, stacked
+from pyshard.training.backend import (
+    TorchBackend,
+    empty_like,
+    faults_of,
+    refuse_capture,
+    written_natively,
+)
+from pyshard.training.communicator import TorchCommunicator
+from pyshard.training.guards.ownership import CLASS_RANGE_KEY, as_shard
+from pyshard.training.guards.placement import refuse_other_saver
+from pyshard.training.row_gradient import GradientRows, RowGradient, stored
+from pyshard.training.skip_flag import SkipFlag, make_fusable, stacked
 
 Group = dict[str, Any]
 
@@ -33,7 +37,9 @@ _MUST_WAIT = (
 )
 
 
-def heads_with_gradient(optimizer: Optimizer) -> Iterator[tuple[Tensor, Shard[Ranks], Group]]:
+def heads_with_gradient(
+    optimizer: Optimizer,
+) -> Iterator[tuple[Tensor, Shard[TorchCommunicator], Group]]:
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             if (shard := shard_of(parameter)) and parameter.grad is not None:
@@ -51,7 +57,7 @@ _guarded: WeakSet[Optimizer] = WeakSet()
 
 
 def guard_state_dict(optimizer: Optimizer) -> None:
-    """From now on, DCP is refused the per-class tensors of its state dict, as it is the centres."""
+    """Mark the per-class tensors of the optimizer's state dicts, so that DCP refuses them."""
     if optimizer not in _guarded:
         _guarded.add(optimizer)
         optimizer.register_state_dict_post_hook(_mark_shards, prepend=True)
@@ -59,8 +65,8 @@ def guard_state_dict(optimizer: Optimizer) -> None:
 
 def _shards_in(
     optimizer: Optimizer, saved: dict[str, Any]
-) -> Iterator[tuple[Tensor, Shard[Ranks], Any]]:
-    """Each head's weight and shard, and its index in a state dict of this optimizer."""
+) -> Iterator[tuple[Tensor, Shard[TorchCommunicator], Any]]:
+    """Yield each head's weight, its shard, and its index in a state dict of this optimizer."""
     for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=False):
         for weight, index in zip(group["params"], saved_group["params"], strict=False):
             if shard := shard_of(weight):
@@ -70,36 +76,38 @@ def _shards_in(
 def _mark_shards(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     require_own_state(optimizer)
     for weight, shard, index in _shards_in(optimizer, saved):
-        if shard.ranks.size == 1:
+        if shard.comm.world_size == 1:
             continue
         refuse_other_saver()
         entry = saved["state"].get(index, {})
         rows = [k for k, v in entry.items() if isinstance(v, Tensor) and v.shape == weight.shape]
         if rows:  # The dict that is there is the optimizer's own, and must not change.
-            holding = Holding.of(shard)
-            marked = {name: as_shard(entry[name], holding) for name in rows}
-            saved["state"][index] = entry | marked | {RECORD: list(holding)}
+            class_range = ClassRange.of(shard)
+            marked = {name: as_shard(entry[name], class_range) for name in rows}
+            saved["state"][index] = entry | marked | {CLASS_RANGE_KEY: list(class_range)}
 
 
-def _require_own_entry(entry: dict[str, Any], shard: Shard[Ranks]) -> None:
-    if RECORD in entry and (found := Holding(*entry[RECORD])) != Holding.of(shard):
+def _require_own_entry(entry: dict[str, Any], shard: Shard[TorchCommunicator]) -> None:
+    if CLASS_RANGE_KEY in entry and (found := ClassRange(*entry[CLASS_RANGE_KEY])) != ClassRange.of(
+        shard
+    ):
         raise WeightsError(
-            f"The optimizer's state is for {found}, but the head on rank {shard.ranks.rank} holds "
-            f"{Holding.of(shard)}. Each rank must save and load its own state dict. "
+            f"The optimizer's state is for {found}, but the head on rank {shard.comm.rank} holds "
+            f"{ClassRange.of(shard)}. Each rank must save and load its own state dict. "
             "pyshard.save_training_state and load_training_state do that, on any world size."
         )
 
 
 def require_own_state(optimizer: Optimizer) -> None:
-    """Check and remove the record of its classes that a head's state has if it was just loaded."""
+    """Check that state which was just loaded is for this rank's classes, and drop that record."""
     for parameter, entry in optimizer.state.items():
-        if RECORD in entry and (shard := shard_of(parameter)):
+        if CLASS_RANGE_KEY in entry and (shard := shard_of(parameter)):
             _require_own_entry(entry, shard)
-            del entry[RECORD]
+            del entry[CLASS_RANGE_KEY]
 
 
 def complete_state(state: dict[str, Any], weight: Tensor, group: Group) -> None:
-    """Start from zero whatever is not there yet."""
+    """Add zeros for the state that the optimizer does not have yet."""
     for name in state_names(group):
         if state.get(name) is None:
             state[name] = empty_like(weight).zero_()
@@ -108,33 +116,35 @@ def complete_state(state: dict[str, Any], weight: Tensor, group: Group) -> None:
 
 
 def step_counter(step: float, weight: Tensor, group: Group) -> Tensor:
-    """Our optimizers need it on the device, as torch's fused and capturable ones do."""
+    """Make a step count, on the device for our optimizers and torch's fused or capturable ones."""
     is_on_device = group.get("fused") or group.get("capturable") or "unsampled" in group
     return torch.tensor(step, dtype=torch.float32, device=weight.device if is_on_device else "cpu")
 
 
-def _rows_of(gradient: Tensor, shard: Shard[Ranks]) -> Rows:
-    """A head's gradient, whether the head or the user made it. It shares the memory."""
+def _rows_of(gradient: Tensor, shard: Shard[TorchCommunicator]) -> GradientRows:
+    """Return the rows of a head's gradient, in the same memory, even if the user assigned it."""
     if isinstance(gradient, RowGradient):
         return gradient.rows
-    return Rows(stored(gradient), None, shard.ranks)
+    return GradientRows(stored(gradient), None, shard.comm)
 
 
 class _Head(NamedTuple):
     weight: Tensor
-    shard: Shard[Ranks]
+    shard: Shard[TorchCommunicator]
     group: Group
-    rows: Rows
+    rows: GradientRows
 
 
-class _Others(NamedTuple):
-    """A group's parameters that have a gradient, and are no head's."""
+class _OtherParameters(NamedTuple):
+    """A group's parameters that have a gradient, and are not a head's centres."""
 
     group: Group
     parameters: list[Tensor]
 
 
 class ShardedOptimizer(private_api.TakesFoundInf, Optimizer):
+    """Updates the heads, and leaves all other parameters to torch's optimizer `_stock`."""
+
     _stock: type[Optimizer]
     _skip: SkipFlag | None = None
     # GradScaler sets it for the length of a step.
@@ -169,7 +179,7 @@ class ShardedOptimizer(private_api.TakesFoundInf, Optimizer):
         super().add_param_group(param_group)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As torch's, but `unsampled` stays as this optimizer was made."""
+        """Load this rank's state dict, as torch does. `unsampled` keeps its present value."""
         modes = [group["unsampled"] for group in self.param_groups]
         for _, shard, index in _shards_in(self, state_dict):
             _require_own_entry(state_dict["state"].get(index, {}), shard)
@@ -181,7 +191,11 @@ class ShardedOptimizer(private_api.TakesFoundInf, Optimizer):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """A collective call. If any rank has a non-finite gradient, all of them skip it."""
+        """Take a step. A collective call: if any rank's gradient is not finite, all skip it.
+
+        Args:
+            closure: As in torch, a function that computes the gradients and returns the loss.
+        """
         for group in self.param_groups:  # They are plain dicts, which anyone can change.
             require_known(group["unsampled"])
         guard_state_dict(self)
@@ -200,16 +214,16 @@ class ShardedOptimizer(private_api.TakesFoundInf, Optimizer):
         gradients = [parameter.grad for each in others for parameter in each.parameters]
         values = [stored(dtensors.local(gradient)) for gradient in gradients]
         found_inf = self.found_inf
-        witnesses = _witnesses(heads, values)
-        backend = TorchBackend(witnesses[0].device)
+        finite_checks = _finite_checks(heads, values)
+        backend = TorchBackend(finite_checks[0].device)
         if self._skip is None or self._skip.device != backend.device:
             self._skip = SkipFlag(backend)
-        groups = [*(head.shard.ranks for head in heads), *dtensors.split_over(gradients)]
-        self._skip.decide(backend, witnesses, found_inf, dict.fromkeys(groups))
+        groups = [*(head.shard.comm for head in heads), *dtensors.sharding_groups(gradients)]
+        self._skip.decide(backend, finite_checks, found_inf, dict.fromkeys(groups))
 
         skip: Tensor | None = self._skip.value
-        if not (backend.runs_ahead and self._can_skip_on(backend.device, heads, others)):
-            if backend.runs_ahead:
+        if not (backend.is_async and self._can_skip_on(backend.device, heads, others)):
+            if backend.is_async:
                 refuse_capture(_MUST_WAIT)
             if self._skip.read():
                 return
@@ -218,12 +232,12 @@ class ShardedOptimizer(private_api.TakesFoundInf, Optimizer):
             self._update(head, backend, skip)
         if others:
             self._step_others(heads, skip)
-        if skip is None and backend.runs_ahead:
+        if skip is None and backend.is_async:
             self._can_skip_on(backend.device, heads, others)  # The new state is readied for that.
         elif skip is not None and found_inf is None:
             self._skip.poll()
 
-    def _with_gradients(self) -> tuple[list[_Head], list[_Others]]:
+    def _with_gradients(self) -> tuple[list[_Head], list[_OtherParameters]]:
         heads, others = [], []
         for group in self.param_groups:
             parameters = []
@@ -235,10 +249,12 @@ class ShardedOptimizer(private_api.TakesFoundInf, Optimizer):
                 else:
                     heads.append(_Head(parameter, shard, group, _rows_of(gradient, shard)))
             if parameters:
-                others.append(_Others(group, parameters))
+                others.append(_OtherParameters(group, parameters))
         return heads, others
 
-    def _can_skip_on(self, device: torch.device, heads: list[_Head], others: list[_Others]) -> bool:
+    def _can_skip_on(
+        self, device: torch.device, heads: list[_Head], others: list[_OtherParameters]
+    ) -> bool:
         """Whether the host can queue the whole step, and leave it to the device to skip it."""
         for weight, _, group, _ in heads:
             if weight.device != device or self._lacks_state(weight, group):
@@ -256,7 +272,8 @@ class ShardedOptimizer(private_api.TakesFoundInf, Optimizer):
         if weight.device != backend.device:
             backend = TorchBackend(weight.device)
         is_first_step = self._lacks_state(weight, group)
-        state, real = self._state_for_update(weight, group), arithmetic_dtype(weight.dtype)
+        state = self._state_for_update(weight, group)
+        accumulate_dtype = getattr(torch, accumulate_dtype_of(weight))
 
         gradient, factor = rows.unscaled()
         index = rows.index
@@ -265,7 +282,7 @@ class ShardedOptimizer(private_api.TakesFoundInf, Optimizer):
                 index = None
             elif rows.is_expanded and index is not None:
                 gradient = gradient[index.clamp_max(len(gradient) - 1)]
-            gradient = gradient.to(real).contiguous()
+            gradient = gradient.to(accumulate_dtype).contiguous()
         lr = group["lr"]
         is_lr_on_device = isinstance(lr, Tensor) and not lr.is_cpu
         with written_natively(weight) as centres:
@@ -281,12 +298,12 @@ class ShardedOptimizer(private_api.TakesFoundInf, Optimizer):
                 factor=factor,
                 unsampled=group["unsampled"],
                 is_first_step=is_first_step,
-                lr_on_device=lr.to(weight.device, real) if is_lr_on_device else None,
+                lr_on_device=lr.to(weight.device, accumulate_dtype) if is_lr_on_device else None,
                 skip=skip,
             )
 
     def _state_for_update(self, weight: Tensor, group: Group) -> dict[str, Any]:
-        """Complete, and in the form that the kernel takes."""
+        """Return the head's complete state, in the form that the kernel takes."""
         state: dict[str, Any] = self.state[weight]
         complete_state(state, weight, group)
         for name in state_names(group):
@@ -304,7 +321,7 @@ class ShardedOptimizer(private_api.TakesFoundInf, Optimizer):
         return state
 
     def _step_others(self, heads: list[_Head], skip: Tensor | None) -> None:
-        """torch's own step. With `skip` it is the fused one, which takes that as `found_inf`."""
+        """Run torch's step. With `skip` that is the fused step, which takes it as `found_inf`."""
         gradients = [head.weight.grad for head in heads]
         choices = [group["fused"] for group in self.param_groups]
         found_inf = self.found_inf
@@ -323,11 +340,11 @@ class ShardedOptimizer(private_api.TakesFoundInf, Optimizer):
             self.found_inf = found_inf
 
 
-def _witnesses(heads: list[_Head], others: list[Tensor]) -> list[Tensor]:
-    """Numbers that are all finite only if the step is to be taken."""
+def _finite_checks(heads: list[_Head], others: list[Tensor]) -> list[Tensor]:
+    """Return numbers that are all finite only if the step is to be taken."""
     found = []
     for head in heads:
-        found += head.rows.witnesses()
+        found += head.rows.finite_checks()
         if head.weight.is_cuda and (faults := faults_of(head.shard)) is not None:
             found.append(faults.flag[0])
     if others:
@@ -336,7 +353,7 @@ def _witnesses(heads: list[_Head], others: list[Tensor]) -> list[Tensor]:
     return found
 
 
-def _scale(heads: list[Rows], others: list[Tensor], factor: Tensor) -> None:
+def _scale(heads: list[GradientRows], others: list[Tensor], factor: Tensor) -> None:
     for rows in heads:
         rows.scale(factor)
     for device in {values.device for values in others}:
@@ -344,13 +361,16 @@ def _scale(heads: list[Rows], others: list[Tensor], factor: Tensor) -> None:
 
 
 class SGD(ShardedOptimizer, torch.optim.SGD):
-    """`torch.optim.SGD`, for heads with or without other parameters.
+    """`torch.optim.SGD`, with a fused update for heads. It takes all of torch's arguments.
 
-    With `unsampled="decay"`, rows that were not sampled move as if their gradient were zero, as
-    they do in torch. With "frozen" they and their momentum are left alone, which is faster, and
-    in effect multiplies weight decay by the sample rate.
+    Args:
+        params: Parameters or groups, as in torch. They may mix heads and other modules.
+        unsampled: With "decay", classes that were not sampled move as if their gradient were zero,
+            as they do in torch. With "frozen", they and their momentum are left alone, which is
+            faster, and in effect multiplies weight decay by the sample rate.
     """
 
+    __module__ = "pyshard.optim"
     _stock = torch.optim.SGD
 
     def __init__(
@@ -361,8 +381,14 @@ class SGD(ShardedOptimizer, torch.optim.SGD):
 
 
 class AdamW(ShardedOptimizer, torch.optim.AdamW):
-    """`torch.optim.AdamW`, for heads with or without other parameters. `unsampled` is as in SGD."""
+    """`torch.optim.AdamW`, with a fused update for heads. It takes all of torch's arguments.
 
+    Args:
+        params: Parameters or groups, as in torch. They may mix heads and other modules.
+        unsampled: "decay" or "frozen", as in `SGD`.
+    """
+
+    __module__ = "pyshard.optim"
     _stock = torch.optim.AdamW
 
     def __init__(
@@ -380,7 +406,17 @@ def clip_grad_norm_(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    """Like torch's, but a collective call whose norm counts all shards, of heads and of FSDP2."""
+    """Clip gradients by their norm over all shards, of heads and of FSDP2, and return that norm.
+
+    This is a collective call.
+
+    Args:
+        parameters: The parameters whose gradients are scaled in place.
+        max_norm: The largest norm to allow.
+        norm_type: The order of the norm, which may be `inf`.
+        error_if_nonfinite: Raise if the norm is not finite.
+        foreach: Has no effect. It is accepted because torch's function takes it.
+    """
     is_maximum = norm_type in (math.inf, "inf")
     order = math.inf if is_maximum else number(norm_type, "norm_type", math.ulp(0))
     parameters = [parameters] if isinstance(parameters, Tensor) else list(dict.fromkeys(parameters))
@@ -397,7 +433,7 @@ def clip_grad_norm_(
     others += map(dtensors.local, split)
     for rows in heads:
         own = rows.norm(order)
-        norms += [own] if rows.ranks.is_alone else rows.ranks.gather(own).unbind()
+        norms += [own] if rows.comm.is_alone else rows.comm.all_gather(own).unbind()
     total: Tensor = norms[0] if len(norms) == 1 else torch.linalg.vector_norm(stacked(norms), order)
     if error_if_nonfinite and not total.isfinite():
         raise UnavailableError("The gradients' norm is not finite, so they cannot be clipped.")
@@ -407,5 +443,5 @@ def clip_grad_norm_(
     divisor = total + 1e-6
     _scale(heads, others, torch.div(limit, divisor).clamp_max_(1))
     for rows in heads:
-        rows.set_witness(divisor)
+        rows.set_finite_check(divisor)
     return total

@@ -1,7 +1,8 @@
 """The gradient of a sampled head: a tensor in `.grad` that stores only the sampled rows.
 
-A sparse COO gradient would break clipping, weight decay and AdamW, and one kept outside `.grad`
-would escape unscaling. This one does those on its rows, and acts as a dense one for all else.
+A sparse COO gradient would break clipping, weight decay and AdamW, and a gradient kept outside
+`.grad` would escape unscaling. `RowGradient` does those on its rows, and acts as a dense tensor for
+all else.
 """
 
 import math
@@ -13,24 +14,132 @@ from torch import Tensor
 
 from pyshard import private_api
 from pyshard.errors import ArgumentError
-from pyshard.training.backend import empty
+from pyshard.head.backward import expand
+from pyshard.head.ops import FactoredGradient
+from pyshard.training.backend import TorchBackend, empty
+from pyshard.training.communicator import TorchCommunicator
 from pyshard.training.dtensors import is_dtensor
-from pyshard.training.rows import Rows
 
 aten = torch.ops.aten
 _PRIVATE = private_api.operators()
 
 
+class GradientRows:
+    """The storage of a `RowGradient`, which its detached aliases share.
+
+    The backward pass also finds each row's norm. With those norms, checking for overflow and
+    clipping read no row, and a factor can wait for the update to apply it. A caller of `values`
+    might change the rows, so `values` writes them out, applies the factor and drops the norms.
+    """
+
+    def __init__(
+        self,
+        values: Tensor | FactoredGradient,
+        index: Tensor | None,
+        comm: TorchCommunicator,
+        row_norms: Tensor | None = None,
+    ) -> None:
+        self.comm = comm
+        self.replace(values, index)
+        self._row_norms = row_norms
+
+    def replace(
+        self, values: Tensor | FactoredGradient, index: Tensor | None, *, is_expanded: bool = False
+    ) -> None:
+        self._values = values
+        # The sampled classes, ascending. None is all. On a GPU it may end in padding, which is the
+        # number of classes, and whose rows are zero.
+        self.index = index
+        # Whether `values` has a row for every class all the same, since someone asked for a view.
+        self.is_expanded = is_expanded
+        self._row_norms = None
+        # A number that is finite only if all the row norms are.
+        self._finite_check: Tensor | None = None
+        self._factor: Tensor | None = None
+
+    @property
+    def _like(self) -> Tensor:
+        """A tensor with the values' dtype, device and width."""
+        values = self._values
+        like: Tensor = values.label_rows if isinstance(values, FactoredGradient) else values
+        return like
+
+    @property
+    def values(self) -> Tensor:
+        values = self._values
+        if isinstance(values, FactoredGradient):
+            with torch.inference_mode(False):  # They are kept, and changed outside it.
+                values = expand(values, TorchBackend(self._like.device))
+        assert isinstance(values, Tensor)
+        if self._factor is not None:
+            values.mul_(self._factor)
+        self.replace(values, self.index, is_expanded=self.is_expanded)
+        return values
+
+    def clear(self) -> None:
+        nothing = self._like.new_empty(0, self._like.shape[1])
+        self.replace(nothing, nothing.new_empty(0, dtype=torch.int64))
+
+    def clone(self) -> "GradientRows":
+        copy = GradientRows(self.values.clone(), self.index, self.comm)
+        copy.is_expanded = self.is_expanded
+        return copy
+
+    @property
+    def is_dense(self) -> bool:
+        return self.index is None or self.is_expanded
+
+    def norm(self, order: float) -> Tensor:
+        if self._row_norms is None or order != 2:
+            return norm_of_rows(self.values, order)
+        norm: Tensor = torch.linalg.vector_norm(self._row_norms)
+        return norm if self._factor is None else norm * self._factor.abs()
+
+    def finite_checks(self) -> list[Tensor]:
+        """Return read-only numbers that are all finite only if every value is."""
+        if self._row_norms is None:
+            return [self.values.sum()]
+        if self._finite_check is None:
+            self._finite_check = self._row_norms.sum()
+        return [self._finite_check] if self._factor is None else [self._finite_check, self._factor]
+
+    def set_finite_check(self, number: Tensor) -> None:
+        """Reuse a number that is finite only if all rows are. The caller must not change it."""
+        self._finite_check = number.to(self._like.device)
+
+    def scale(self, factor: Tensor) -> None:
+        """Multiply by one number, which the caller must not change afterwards."""
+        factor = factor.reshape(()).to(self._like.device)
+        if self._row_norms is None:
+            self.values.mul_(factor)
+        else:
+            factor = factor.to(self._like.dtype)
+            self._factor = factor if self._factor is None else self._factor * factor
+
+    def unscaled(self) -> tuple[Tensor | FactoredGradient, Tensor | None]:
+        """Return the stored values, read-only, and the factor that they still lack."""
+        return self._values, self._factor
+
+
+def norm_of_rows(values: Tensor, order: float) -> Tensor:
+    if values.numel() == 0:
+        return values.new_zeros(())
+    # By rows first: one float32 sum over all of a shard would lose digits.
+    by_row = torch.linalg.vector_norm(values, order, dim=1)
+    norm: Tensor = torch.linalg.vector_norm(by_row, order)
+    return norm
+
+
 class RowGradient(Tensor):
-    rows: Rows
+    rows: GradientRows
     __torch_function__ = private_api.no_torch_function()
 
-    def __new__(cls, rows: Rows, like: Tensor) -> "RowGradient":
+    def __new__(cls, rows: GradientRows, like: Tensor) -> "RowGradient":
         self: RowGradient = private_api.tensor_without_storage(cls, like.shape, like)
         self.rows = rows
         return self
 
-    def __init__(self, rows: Rows, like: Tensor) -> None:
+    def __init__(self, rows: GradientRows, like: Tensor) -> None:
         pass
 
     def dense(self) -> Tensor:
@@ -41,7 +150,7 @@ class RowGradient(Tensor):
         return _add_rows(zeros, rows.index, rows.values)
 
     def expanded(self) -> Tensor:
-        """Like `dense`, but the gradient keeps this memory, and so sees changes to it."""
+        """Like `dense`, but the gradient keeps the dense memory, and so sees changes to it."""
         rows = self.rows
         rows.replace(self.dense(), rows.index, is_expanded=rows.index is not None)
         return rows.values
@@ -83,19 +192,19 @@ class RowGradient(Tensor):
 
 
 def stored(gradient: Tensor) -> Tensor:
-    """Memory that has all of a gradient's non-zero values."""
+    """Return the memory that holds all of a gradient's non-zero values."""
     if isinstance(gradient, RowGradient):
         return gradient.rows.values
     return private_api.sparse_values(gradient) if gradient.is_sparse else gradient
 
 
 def _add_rows(total: Tensor, places: Tensor, rows: Tensor, factor: float = 1) -> Tensor:
-    """A place past the end is padding, whose zeros may as well go to the last row."""
+    """Add `rows` at `places`. A place past the end is padding, whose zeros go to the last row."""
     return total.index_add_(0, places.clamp_max(len(total) - 1), rows.to(total.dtype), alpha=factor)
 
 
 def _union(first: Tensor, second: Tensor, num_classes: int) -> Tensor:
-    """Of two indices. On a GPU it ends in padding, since the host would wait to know its size."""
+    """Merge two indices. On a GPU the result is padded, since its size would need a wait."""
     both = torch.cat([first, second])
     if not both.is_cuda:
         unique: Tensor = both.unique()
@@ -132,7 +241,7 @@ def _add(op: Any, total: Any, other: Any, alpha: float = 1) -> Any:
         index = _union(ours.index, theirs.index, len(result))
     is_dense = ours.is_dense or theirs.is_dense
 
-    def accumulate(values: Tensor, part: Rows, factor: float) -> Tensor:
+    def accumulate(values: Tensor, part: GradientRows, factor: float) -> Tensor:
         if part.index is None or part.is_expanded:
             return values.add_(part.values, alpha=factor)
         slots = part.index if index is None or is_dense else torch.searchsorted(index, part.index)
@@ -186,16 +295,16 @@ def _norm(op: Any, gradient: Tensor, order: float = 2, *args: Any, **options: An
     else:
         values = stored(gradient)
         norm = op(values if values.numel() else values.new_zeros(1, 1), order, *args, **options)
-    if isinstance(gradient, RowGradient) and not gradient.rows.ranks.is_alone:
+    if isinstance(gradient, RowGradient) and not gradient.rows.comm.is_alone:
         norm = _for_clipping(norm, order, gradient.rows)
     return norm.to(options.get("dtype") or gradient.dtype)
 
 
-def _for_clipping(norm: Tensor, order: float, rows: Rows) -> Tensor:
-    """With one shard's norm, each rank would scale its copy of the backbone by another factor."""
+def _for_clipping(norm: Tensor, order: float, rows: GradientRows) -> Tensor:
+    """Return the norm over all ranks if torch is clipping, so that all scale by one factor."""
     callers = private_api.calling_clippers()
     if "clip_grad_norm_" in callers:
-        whole: Tensor = torch.linalg.vector_norm(rows.ranks.gather(norm), order)
+        whole: Tensor = torch.linalg.vector_norm(rows.comm.all_gather(norm), order)
         return whole.reshape(norm.shape)
     if "_get_total_norm" in callers:  # One rank alone may call it, so it cannot be collective.
         raise ArgumentError(
@@ -206,15 +315,15 @@ def _for_clipping(norm: Tensor, order: float, rows: Rows) -> Tensor:
 
 
 def _unscale(op: Any, gradients: list[Tensor], found: Tensor, inverse: Tensor) -> None:
-    """GradScaler's check. One shard's overflow must make every rank skip, and lower its scale."""
+    """Do GradScaler's check. One shard's overflow makes every rank skip, and lower its scale."""
     for gradient in gradients:
         if isinstance(gradient, RowGradient):
-            op([torch.stack(gradient.rows.witnesses()).float()], found, inverse)
+            op([torch.stack(gradient.rows.finite_checks()).float()], found, inverse)
             gradient.rows.scale(inverse)
     if others := [gradient for gradient in gradients if not isinstance(gradient, RowGradient)]:
         op(others, found, inverse)
-    for ranks in dict.fromkeys(g.rows.ranks for g in gradients if isinstance(g, RowGradient)):
-        ranks.share_flag(found)
+    for comm in dict.fromkeys(g.rows.comm for g in gradients if isinstance(g, RowGradient)):
+        comm.all_reduce_max(found)
 
 
 def _alias(op: Any, gradient: RowGradient) -> Tensor:

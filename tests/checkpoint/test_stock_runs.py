@@ -361,7 +361,9 @@ def test_records_of_the_first_release_give_the_same_files(
     run, tmp_path, monkeypatch, name, module, new_keys
 ):
     folder, _ = run(name)
-    record = vars(module)["_Record"]
+    record = next(
+        x for name, x in vars(module).items() if name.endswith("Record") and name[0] == "_"
+    )
     to_tree = record.to_tree
 
     def released(self):

@@ -22,7 +22,7 @@ from pyshard.checkpoint.io.tree import (
     rewrite,
 )
 from pyshard.errors import ArgumentTypeError, CheckpointError
-from pyshard.head.passes import Array
+from pyshard.head.ops import Array
 
 ARRAY = Global("numpy", "asarray")
 SIZE = Global("torch", "Size")
