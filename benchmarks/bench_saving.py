@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 import pyshard
 from benchmarks.bench_ranks import extra_memory
 from pyshard.checkpoint.formats.pyshard_format import MANIFEST
-from pyshard.checkpoint.operations import steps
+from pyshard.resume import steps
 from pyshard.storage.paths import locate
 from tests.ranks import run_ranks
 
@@ -131,7 +131,7 @@ def test_pruning(compare, tmp_path):
     for manifest in manifests:
         manifest.parent.mkdir()
         manifest.write_text(json.dumps({"format": "pyshard", "run": {"id": "0", "parent": None}}))
-    writer = steps.Writer(root, kept - 1, damaged=(), rewind=False)
+    writer = steps.RunWriter(root, kept - 1, damaged=(), rewind=False)
     contenders = {
         "a stat of each manifest": lambda: [os.stat(manifest) for manifest in manifests],
         "pyshard": lambda: (writer.begin(kept - 1), writer.finish(kept - 1, keep=kept)),

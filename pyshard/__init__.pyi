@@ -25,12 +25,12 @@ from .training.margins.base import CombinedMargin as CombinedMargin
 from .training.margins.base import CosFace as CosFace
 from .training.margins.base import Margin as Margin
 from .training.redistribute import redistribute as redistribute
+from .training.resume import Checkpointer as Checkpointer
+from .training.resume import load_training_state as load_training_state
+from .training.resume import save_training_state as save_training_state
 from .training.rng import get_rng_state as get_rng_state
 from .training.rng import seed_all as seed_all
 from .training.rng import set_rng_state as set_rng_state
 from .training.sampler import ElasticBatchSampler as ElasticBatchSampler
-from .training.state.checkpointer import Checkpointer as Checkpointer
-from .training.state.loading import load_training_state as load_training_state
-from .training.state.saving import save_training_state as save_training_state
 
 __version__: str

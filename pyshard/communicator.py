@@ -37,6 +37,9 @@ class Communicator(ABC):
     def is_alone(self) -> bool:
         return self.world_size == 1
 
+    def destroy(self) -> None:  # noqa: B027
+        """Give up a group that pyshard made for itself, if the framework can."""
+
     @abstractmethod
     def all_gather(self, array: Array, /) -> Array:
         """Stack every rank's array along a new first axis."""

@@ -9,11 +9,14 @@ import sys
 import time
 from typing import Any
 
-from pyshard import private_api
-
 # How long the others leave a warning to rank 0, whose output is the one that people read.
 _PATIENCE_SECONDS = 2
 _POLL_SECONDS = 0.01
+
+
+def default_store() -> Any:
+    """Return the key-value store that torch's default process group was set up through."""
+    return sys.modules["torch.distributed.distributed_c10d"]._get_default_store()  # noqa: SLF001
 
 
 def should_show(message: str) -> bool:
@@ -25,7 +28,7 @@ def should_show(message: str) -> bool:
         return True
     key = f"pyshard/warning/{hashlib.sha256(ascii(message).encode()).hexdigest()}"
     try:
-        return _claim(private_api.default_store(), key, distributed.get_rank())
+        return _claim(default_store(), key, distributed.get_rank())
     except RuntimeError:  # The store has gone with the rank that ran it.
         return True
 

@@ -4,6 +4,7 @@ import ast
 import importlib
 import inspect
 import pickle
+import re
 import subprocess
 import sys
 from collections import OrderedDict
@@ -22,24 +23,34 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from pyshard import private_api
+import pyshard
+from pyshard import private_api as neutral
+from pyshard.private_api import COMPILED_CHILD
+from pyshard.training import private_api
+from pyshard.warn_once import default_store
 from tests.ranks import run_ranks
 
+PACKAGE = Path(pyshard.__file__).parent
 
-@pytest.mark.parametrize("path", ["private_api.py", "paddle/private_api.py"])
+
+@pytest.mark.parametrize(
+    "path", sorted(PACKAGE.rglob("private_api.py")), ids=lambda x: x.parent.name
+)
 def test_everything_in_the_module_has_a_test(path):
-    module = ast.parse((Path(private_api.__file__).parent / path).read_text())
+    module = ast.parse(path.read_text())
     functions = [node.name for node in module.body if isinstance(node, ast.FunctionDef)]
-    files = ["test_private_api.py", "models/test_private_nncf.py", "paddle/test_private_paddle.py"]
-    files.append("bench/test_timing.py")
-    tests = "".join((Path(__file__).parent / file).read_text() for file in files)
-    untested = [name for name in functions if f"private_api.{name}(" not in tests]
+    files = [
+        *Path(__file__).parent.rglob("test_private_*.py"),
+        Path(__file__).parent / "bench/test_timing.py",
+    ]
+    tests = "".join(file.read_text() for file in files)
+    untested = [name for name in functions if not re.search(rf"\b{name}\(", tests)]
     assert [name for name in untested if not name.startswith("_")] == []
 
 
 def test_callers_come_innermost_first():
     def inner():
-        return [(module, frame.f_code.co_name) for module, frame in private_api.callers()]
+        return [(module, frame.f_code.co_name) for module, frame in neutral.callers()]
 
     ours = [name for module, name in inner() if module == __name__ and name[0] != "<"]
     assert ours == ["inner", "test_callers_come_innermost_first"]
@@ -105,7 +116,7 @@ def test_a_compiled_module_keeps_the_original_under_a_known_name():
     compiled = torch.compile(layer, backend="eager")
     assert private_api.compiled_module(compiled) is layer
     assert private_api.compiled_module(layer) is None
-    assert list(compiled.state_dict()) == [f"{private_api.COMPILED_CHILD}.weight"]
+    assert list(compiled.state_dict()) == [f"{COMPILED_CHILD}.weight"]
 
 
 def test_every_norm_with_running_statistics_is_known():
@@ -315,7 +326,7 @@ def test_an_operator_sees_which_clipping_calls_it():
 
 
 def pass_a_note():
-    store = private_api.default_store()
+    store = default_store()
     if torch.distributed.get_rank() == 0:
         store.set("note", "hello")
     return store.get("note")
@@ -351,6 +362,8 @@ def test_the_frameworks_wrappers_are_where_they_were():
     for module, name, attribute in private_api.WRAPPERS:
         source = inspect.getsource(getattr(importlib.import_module(module), name))
         assert f"self.{attribute} = " in source or f"def {attribute}(" in source
+    layer = nn.Linear(1, 1)
+    assert private_api.without_wrappers(nn.DataParallel(torch.compile(layer))) is layer
 
 
 def test_lightning_and_accelerate_are_found_among_the_callers(tmp_path):
@@ -396,17 +409,17 @@ def test_a_trainers_save_is_found_among_the_callers(tmp_path):
 
 def test_paddle_notices_a_tensor_that_was_marked_as_written():
     tensor = paddle.ones([2])
-    private_api.mark_paddle_tensor_written(tensor)
+    neutral.mark_paddle_tensor_written(tensor)
     assert tensor.inplace_version == 1
 
 
 def test_paddle_operators_run_on_the_guarded_place():
-    with private_api.paddle_place_guard(paddle, paddle.CPUPlace()):
+    with neutral.paddle_place_guard(paddle, paddle.CPUPlace()):
         assert paddle.empty([1]).place.is_cpu_place()
         # Paddle keeps the wrong place when it raises, and the outer guard puts that right.
         with (
             pytest.raises(ValueError, match="Place Type"),
-            private_api.paddle_place_guard(paddle, 0),
+            neutral.paddle_place_guard(paddle, 0),
         ):
             paddle.empty([1])
     assert paddle.rand([1]).place.is_cpu_place()

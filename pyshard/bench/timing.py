@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from pyshard import private_api
 from pyshard.bench.devices import BenchDevice
 
 Work = Callable[[], object]
@@ -77,6 +76,8 @@ def time_host_and_gpu(work: Work, device: BenchDevice, *, rounds: int) -> Split 
     Returns None if the host waits for the GPU all the same, or its queue is too short for the work.
     """
     import torch
+
+    from pyshard.training import private_api
 
     with torch.cuda.device(device.name):
         cycles = _FIRST_DELAY_CYCLES

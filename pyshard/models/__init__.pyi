@@ -6,7 +6,10 @@ from .inputs import ImageInput as ImageInput
 from .libraries import check_nncf_is_enabled as check_nncf_is_enabled
 from .libraries import get_nncf_version as get_nncf_version
 from .libraries import is_accuracy_aware_training_set as is_accuracy_aware_training_set
+from .libraries import is_in_nncf_tracing as is_in_nncf_tracing
 from .libraries import is_nncf_enabled as is_nncf_enabled
+from .libraries import nncf_trace as nncf_trace
+from .libraries import no_nncf_trace as no_nncf_trace
 from .loading import load_backbone as load_backbone
 from .loading import load_checkpoint as load_checkpoint
 from .module_config import ModuleConfig as ModuleConfig
@@ -19,6 +22,3 @@ from .registry import ModuleRegistry as ModuleRegistry
 from .registry import create_module as create_module
 from .registry import register_module as register_module
 from .registry import save_modules as save_modules
-from .tracing import is_in_nncf_tracing as is_in_nncf_tracing
-from .tracing import nncf_trace as nncf_trace
-from .tracing import no_nncf_trace as no_nncf_trace

@@ -1,13 +1,15 @@
-"""Imports NNCF and the export libraries, with their telemetry switched off."""
+"""Imports NNCF and the export libraries with their telemetry off, and controls NNCF's tracing."""
 
 import os
 import re
 import sys
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from importlib import metadata
 from importlib.util import find_spec
 from typing import Any
 
+from pyshard import private_api
 from pyshard.extras import import_optional, missing
 
 # Each library reads its switch when it is imported. A value that the user has set stands.
@@ -69,3 +71,22 @@ def check_nncf_is_enabled() -> None:
 def is_accuracy_aware_training_set(nncf_config: Mapping[str, Any]) -> bool:
     """Whether an NNCF 2 configuration asks for accuracy-aware training. False without NNCF."""
     return is_nncf_enabled() and nncf_config.get("accuracy_aware_training") is not None
+
+
+def no_nncf_trace() -> AbstractContextManager[None]:
+    """Hide the operations in the block from NNCF: they get no quantizers, and run in float.
+
+    Use it inside the model's `forward`. NNCF 3 traces only while that runs, so the block changes
+    nothing when it is put around the call.
+    """
+    return private_api.nncf_tracing(enabled=False)
+
+
+def nncf_trace() -> AbstractContextManager[None]:
+    """Show the operations in the block to NNCF again, from inside `no_nncf_trace`."""
+    return private_api.nncf_tracing(enabled=True)
+
+
+def is_in_nncf_tracing() -> bool:
+    """Whether NNCF sees the operations that run now, as it does in every quantized forward."""
+    return private_api.is_nncf_tracing()

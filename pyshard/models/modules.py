@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from pyshard import private_api
 from pyshard.errors import ArgumentError, ArgumentTypeError, ModelError, PyshardError, root_cause
+from pyshard.private_api import NNCF_HOOKS
+from pyshard.training import private_api
 from pyshard.training.head import PartialFC
-from pyshard.training.wrappers import without_wrappers
+from pyshard.training.private_api import without_wrappers
 
 
 def require_module(model: Any) -> None:
@@ -36,7 +37,7 @@ def require_no_head(model: nn.Module, remedy: str) -> None:
 
 
 def is_quantized(model: nn.Module) -> bool:
-    return any(name.endswith(private_api.NNCF_HOOKS) for name, _ in model.named_modules())
+    return any(name.endswith(NNCF_HOOKS) for name, _ in model.named_modules())
 
 
 def run_forward(model: nn.Module, inputs: tuple[Any, ...]) -> Any:

@@ -39,10 +39,9 @@ from pyshard.storage.local.staging import FileStaging
 from pyshard.storage.paths import is_url, locate, shown
 from pyshard.training.communicator import TorchCommunicator
 from pyshard.training.head import PartialFC
+from pyshard.training.resume import load_training_state, save_training_state
+from pyshard.training.resume.state import device_of
 from pyshard.training.rng import capture_streams, restore_streams
-from pyshard.training.state.inventory import device_of
-from pyshard.training.state.loading import load_training_state
-from pyshard.training.state.saving import save_training_state
 
 Factory = Callable[..., nn.Module]
 
@@ -268,8 +267,8 @@ def _save_module(module: nn.Module, path: Path) -> None:
     if isinstance(module, PartialFC):
         save_training_state(path, {"head": module})
     else:
-        ranks = TorchCommunicator.from_group().on_device(device_of(module))
-        ranks.run_on_rank0(lambda: _write_state_dict(module, path))
+        comm = TorchCommunicator.from_group().on_device(device_of(module))
+        comm.run_on_rank0(lambda: _write_state_dict(module, path))
 
 
 def _write_state_dict(module: nn.Module, path: Path) -> None:

@@ -3,12 +3,12 @@
 from pyshard.paddle.head import PartialFC
 from pyshard.paddle.margins import ArcFace, CombinedMargin, CosFace, Margin
 from pyshard.paddle.optimizers import AdamW, Momentum
-from pyshard.paddle.state.loading import load_training_state
-from pyshard.paddle.state.saving import save_training_state
+from pyshard.paddle.resume import Checkpointer, load_training_state, save_training_state
 
 __all__ = [
     "AdamW",
     "ArcFace",
+    "Checkpointer",
     "CombinedMargin",
     "CosFace",
     "Margin",

@@ -32,12 +32,12 @@ class PaddleCommunicator(Communicator):
             )
         return PaddleCommunicator(dist.get_rank() if size > 1 else 0, size)
 
-    def require_current(self) -> None:
+    def require_current(self, name: str = "head") -> None:
         """Raise if this was made for another default process group than the present one."""
         if self.group is None and (now := PaddleCommunicator.from_group()) != self:
             raise ArgumentError(
-                f"The head was built for rank {self.rank} of {self.world_size}, but this is rank "
-                f"{now.rank} of {now.world_size}. Build it after "
+                f"The {name} was built for rank {self.rank} of {self.world_size}, but this is "
+                f"rank {now.rank} of {now.world_size}. Build it after "
                 "paddle.distributed.init_parallel_env."
             )
 

@@ -1,5 +1,6 @@
 """Every use of a private part of Paddle. Each has a test."""
 
+import os
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -52,6 +53,14 @@ def without_paddle_wrappers(value: Any) -> Any:
     if isinstance(value, paddle.DataParallel):
         return without_paddle_wrappers(value._layers)
     return value._inner_opt if type(value).__name__ == "HybridParallelOptimizer" else value
+
+
+def connect_to_paddle_store() -> Any:
+    """Open a connection of its own to the key-value store that `init_parallel_env` started."""
+    address = os.environ.get("PADDLE_MASTER") or os.environ["PADDLE_TRAINER_ENDPOINTS"]
+    host, port = address.split(",")[0].split(":")
+    # With no workers to count, it does not wait for any.
+    return paddle.base.core.TCPStore(host, int(port), False, 0)
 
 
 def paddle_generator_states() -> list[tuple[Any, ...]]:

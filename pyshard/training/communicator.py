@@ -16,10 +16,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pyshard import private_api
 from pyshard.communicator import Communicator
 from pyshard.errors import ArgumentError, UnavailableError
 from pyshard.partition import Partition
+from pyshard.training import private_api
 
 Result = TypeVar("Result")
 

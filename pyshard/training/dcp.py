@@ -12,11 +12,11 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 from torch.optim import Optimizer
 
-from pyshard import private_api
 from pyshard.checkpoint.optimizer_state import our_name
 from pyshard.errors import ArgumentError, UnavailableError
 from pyshard.head.base import class_buffers
-from pyshard.head.state.heads import require_declared
+from pyshard.resume.matching import require_declared
+from pyshard.training import private_api
 from pyshard.training.guards.ownership import as_plain
 from pyshard.training.head import PartialFC, resumable_state
 from pyshard.training.optimizers import (
@@ -25,7 +25,7 @@ from pyshard.training.optimizers import (
     guard_state_dict,
     require_own_state,
 )
-from pyshard.training.wrappers import without_wrappers
+from pyshard.training.private_api import without_wrappers
 
 # Enough for `async_save`, which copies the state to the host first.
 _OPERATORS = (

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pyshard import private_api
+from pyshard.training import private_api
 from pyshard.training.communicator import TorchCommunicator
 
 

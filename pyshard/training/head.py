@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.utils.weak import WeakIdKeyDictionary
 
-from pyshard import private_api
 from pyshard.errors import ArgumentError, ArgumentTypeError
 from pyshard.head import sampling
 from pyshard.head.base import CENTRE_DTYPES, BaseHead, class_buffers, own_shard
@@ -22,7 +21,7 @@ from pyshard.head.topk import TopK
 from pyshard.partition import Partition
 from pyshard.private_api import nncf_tracing
 from pyshard.resharding.dtypes import dtype_name
-from pyshard.training import recompute
+from pyshard.training import private_api, recompute
 from pyshard.training.backend import (
     TorchBackend,
     empty,

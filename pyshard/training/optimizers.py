@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from pyshard import private_api
 from pyshard.errors import ArgumentError, UnavailableError, WeightsError, number
 from pyshard.head import updates
 from pyshard.head.ops import accumulate_dtype_of
 from pyshard.head.shard import ClassRange, Shard, shard_of
 from pyshard.head.updates import Unsampled, require_known, state_names
-from pyshard.training import dtensors
+from pyshard.training import dtensors, private_api
 from pyshard.training.backend import (
     TorchBackend,
     empty_like,

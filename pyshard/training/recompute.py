@@ -6,8 +6,8 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
-from pyshard import private_api
 from pyshard.errors import UnavailableError
+from pyshard.training import private_api
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from pyshard.errors import integer
-from pyshard.head import streams
+from pyshard.resume import random_streams
 
 
 def seed_all(seed: int, cuda_deterministic: bool = False) -> None:
@@ -15,7 +15,7 @@ def seed_all(seed: int, cuda_deterministic: bool = False) -> None:
     `cuda_deterministic` makes cuDNN, cuBLAS and torch choose repeatable, slower algorithms.
     """
     seed = integer(seed, "seed", 0)
-    streams.seed(seed)
+    random_streams.seed(seed)
     torch.manual_seed(seed % 2**64)
     if cuda_deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -39,14 +39,14 @@ def _gpu(device: torch.device) -> torch.device:
 
 def capture_streams(device: torch.device) -> dict[str, Any]:
     """`get_rng_state` for work on `device`, which need not be the current one."""
-    return streams.capture(torch.from_numpy) | {
+    return random_streams.capture(torch.from_numpy) | {
         "torch": torch.get_rng_state(),
         "cuda": torch.cuda.get_rng_state(_gpu(device)) if torch.cuda.is_initialized() else None,
     }
 
 
 def restore_streams(state: dict[str, Any], device: torch.device) -> None:
-    streams.restore(state)
+    random_streams.restore(state)
     torch.set_rng_state(state["torch"].cpu())
     if state["cuda"] is not None and torch.cuda.is_available():
         torch.cuda.set_rng_state(state["cuda"].cpu(), _gpu(device))

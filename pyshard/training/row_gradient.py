@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyshard import private_api
 from pyshard.errors import ArgumentError
 from pyshard.head.backward import expand
 from pyshard.head.ops import FactoredGradient
+from pyshard.training import private_api
 from pyshard.training.backend import TorchBackend, empty
 from pyshard.training.communicator import TorchCommunicator
 from pyshard.training.dtensors import is_dtensor

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import Sampler
 
-from pyshard import old_pickles, private_api
+from pyshard import old_pickles
 from pyshard.errors import ArgumentError, integer
 from pyshard.head.keys import key
 from pyshard.partition import Partition
+from pyshard.training import private_api
 from pyshard.training.communicator import TorchCommunicator
 from pyshard.training.guards.placement import require_same_processes
 

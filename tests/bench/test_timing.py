@@ -3,10 +3,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from pyshard import private_api
 from pyshard.bench import timing
 from pyshard.bench.head import Training
 from pyshard.bench.report import HeadSizes
+from pyshard.training import private_api
 
 
 class QueueingDevice:

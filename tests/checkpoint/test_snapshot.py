@@ -11,7 +11,8 @@ import os, sys
 import numpy as np
 from pyshard import Partition
 from pyshard.checkpoint.contents import Contents
-from pyshard.checkpoint.operations.snapshot import OwnShard, Snapshot, commit, write
+from pyshard.resume.snapshot import OwnShard, Snapshot
+from pyshard.resume.saving import commit, write
 from pyshard.checkpoint.io.arrays import InMemory
 from pyshard.storage.paths import locate
 

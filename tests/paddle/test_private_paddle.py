@@ -7,6 +7,7 @@ from paddle.amp.auto_cast import amp_initialize
 from paddle.distributed.fleet.utils import recompute
 
 from pyshard.paddle import private_api
+from tests.paddle.ranks import run_ranks
 from tests.paddle.support import loss_scaler
 
 
@@ -150,3 +151,13 @@ def test_state_that_an_optimizer_only_holds_so_far_is_found():
     with paddle.utils.unique_name.guard():
         loaded.set_state_dict(stepped.state_dict())
         assert private_api.paddle_accumulators(loaded, other)["velocity"].item() == 3
+
+
+def pass_a_note():
+    if paddle.distributed.get_rank() == 0:
+        paddle.base.core.create_or_get_global_tcp_store().set("note", b"\0\xff")
+    return private_api.connect_to_paddle_store().get("note")
+
+
+def test_a_second_connection_reaches_the_jobs_store():
+    assert run_ranks(2, pass_a_note) == [b"\0\xff"] * 2

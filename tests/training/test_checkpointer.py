@@ -22,8 +22,7 @@ from pyshard import (
     save_training_state,
 )
 from pyshard.checkpoint.formats import pyshard_format
-from pyshard.checkpoint.operations import steps
-from pyshard.training.state import host_copy
+from pyshard.resume import host_copy, steps
 from tests.checkpoint.cases import all_but_the_classes, flip, tensors
 from tests.conftest import GPU
 from tests.ranks import CONTEXT, run_ranks, warns_once
@@ -356,7 +355,7 @@ def die_at(moment, path):
         checkpointer.load(state_at(0))
         moments = {
             "writing": (pyshard_format, "write_manifest"),
-            "pruning": (steps.Writer, "finish"),
+            "pruning": (steps.RunWriter, "finish"),
         }
         setattr(*moments[moment], die)
         checkpointer.save(2, state_at(2))

@@ -13,8 +13,8 @@ import pytest
 from torch.utils.data import DataLoader, _utils
 
 import pyshard
-from pyshard.training import preemption
-from pyshard.training.preemption import HeldSignal
+from pyshard.resume import preemption
+from pyshard.resume.preemption import HeldSignal
 
 pytestmark = pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 

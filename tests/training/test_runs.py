@@ -11,8 +11,7 @@ from torch import nn
 
 import pyshard
 from pyshard import Checkpointer, PyshardError
-from pyshard.checkpoint.operations import steps
-from pyshard.head.state import loading
+from pyshard.resume import loading, steps
 from tests.checkpoint.cases import DATA, snapshot
 from tests.ranks import CONTEXT, run_ranks
 from tests.training.test_checkpointer import loaded_step, save_steps

@@ -10,12 +10,14 @@ from pyshard.private_api import COMPILED_CHILD, NNCF_HOOKS
 
 # Of DDP, and of NNCF before 2.5.
 _OUTER_WRAPPERS = ("module.", "nncf_module.")
-# What a wrapper, on a model or on any submodule, calls the module inside it.
-WRAPPERS = ("module", "nncf_module", COMPILED_CHILD)
 _MXNET_KINDS = ("arg:", "aux:")
 
 # None for what is not a tensor, or takes any shape.
 Shape = tuple[int, ...] | None
+
+
+# What a wrapper, on a model or on any submodule, calls the module inside it.
+WRAPPERS = ("module", "nncf_module", COMPILED_CHILD)
 
 
 def is_nncf_key(key: str) -> bool:

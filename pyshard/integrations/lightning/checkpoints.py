@@ -1,4 +1,4 @@
-"""Between Lightning's checkpoint, which is one rank's dict, and a folder in the pyshard format."""
+"""Converts between Lightning's checkpoint, which is one rank's dict, and a pyshard folder."""
 
 import copy
 import io
@@ -12,20 +12,17 @@ from torch.optim import Optimizer
 
 from pyshard.checkpoint.io.reader import Reader
 from pyshard.checkpoint.opening import Checkpoint, open_reader
-from pyshard.checkpoint.operations.snapshot import ResumeRecord
 from pyshard.checkpoint.optimizer_state import OptimizerState
 from pyshard.errors import ArgumentError, CheckpointError
-from pyshard.head.state.optimizers import pair_up
+from pyshard.resume.matching import match_parameters
+from pyshard.resume.snapshot import ResumeRecord
 from pyshard.storage.store import Location
 from pyshard.training.communicator import TorchCommunicator
 from pyshard.training.guards.ownership import ShardTensor
 from pyshard.training.head import PartialFC
 from pyshard.training.optimizers import group_of
-from pyshard.training.state import optimizer_state
-from pyshard.training.state.inventory import parameters_of
-from pyshard.training.state.loading import load_training_state
-from pyshard.training.state.saving import save_training_state
-from pyshard.training.state.trees import materialise
+from pyshard.training.resume import load_training_state, optimizers, save_training_state
+from pyshard.training.resume.state import materialise, parameters_of
 
 _MODEL = "model"
 # The loops, callbacks, hyperparameters and so on, as `torch.save` writes them.
@@ -39,7 +36,7 @@ def _optimizer_key(index: int) -> str:
 
 
 def _named(heads: Heads) -> dict[str, PartialFC]:
-    """As `save_training_state` would name them, if it were given the module."""
+    """Name the heads as `save_training_state` would, if it were given the module."""
     return {f"{_MODEL}.{name}": head for name, head in heads.items()}
 
 
@@ -57,7 +54,7 @@ class _StateDict(nn.Module):
 def save(
     checkpoint: Mapping[str, Any], path: Location, heads: Heads, optimizers: Sequence[Optimizer]
 ) -> None:
-    """A collective call."""
+    """Write Lightning's checkpoint with every rank's heads. This is a collective call."""
     rest = dict(checkpoint)
     model = rest.pop("state_dict")
     prefixes = tuple(f"{name}." for name in heads)
@@ -108,12 +105,12 @@ def _holds_a_shard(value: Any) -> bool:
 
 
 class SavedFolder:
-    """Read in two steps, since Lightning makes its optimizers after it has loaded the weights."""
+    """A folder that is read in two steps: Lightning loads weights before it makes optimizers."""
 
     def __init__(self, path: Location, heads: Heads) -> None:
         self._heads = heads
-        self._ranks = TorchCommunicator.from_group()
-        self._source = self._ranks.run_locally(lambda: open_reader(path))
+        self._comm = TorchCommunicator.from_group()
+        self._source = self._comm.run_locally(lambda: open_reader(path))
         if _REST not in self._source.contents.state:
             raise CheckpointError(
                 f"{path} was not saved by Lightning, so it has no Trainer's state. To start from "
@@ -121,8 +118,8 @@ class SavedFolder:
             )
 
     def load(self, *, weights_only: bool) -> dict[str, Any]:
-        """Fills the heads, and returns what Lightning would have saved on this rank."""
-        checkpoint = self._ranks.run_locally(lambda: self._read_shared(weights_only))
+        """Fill the heads, and return what Lightning would have saved on this rank."""
+        checkpoint = self._comm.run_locally(lambda: self._read_shared(weights_only))
         if self._heads:
             load_training_state(Checkpoint(self._source), _named(self._heads))
         for name, head in self._heads.items():
@@ -149,14 +146,14 @@ class SavedFolder:
         return checkpoint
 
     def load_optimizers(self, optimizers: Sequence[Optimizer], states: Sequence[Any]) -> None:
-        """`states` are from `load`, and hooks may have changed them."""
+        """Load the optimizers from the `states` of `load`, which hooks may have changed."""
 
         def load_all() -> None:
             with Reader() as reader:
                 for index, (optimizer, state) in enumerate(zip(optimizers, states, strict=False)):
                     self._load_optimizer(optimizer, state, _optimizer_key(index), reader)
 
-        self._ranks.run_locally(load_all)
+        self._comm.run_locally(load_all)
 
     def _load_optimizer(self, optimizer: Optimizer, state: Any, key: str, reader: Reader) -> None:
         source = self._source
@@ -169,18 +166,20 @@ class SavedFolder:
         places = {id(head.weight): indices.get(name) for name, head in heads.items()}
         stored = OptimizerState(state)
         parameters = parameters_of(optimizer)
-        pairs, losses = pair_up(parameters, stored, stored.parameters, places, indices.values())
-        if losses or not optimizer_state.is_same_kind(optimizer, stored):
+        pairs, losses = match_parameters(
+            parameters, stored, stored.parameters, places, indices.values()
+        )
+        if losses or not optimizers.is_same_kind(optimizer, stored):
             raise CheckpointError(
                 f"The {key} in {source.location} is of another kind than this "
                 f"{type(optimizer).__name__}, or has other parameters. To start from the weights "
                 "alone, leave out ckpt_path, and call pyshard.load_training_state in setup."
             )
-        optimizer_state.load_shared(optimizer, stored, pairs)
+        optimizers.load_shared(optimizer, stored, pairs)
         for name, head in heads.items():
             if group_of(optimizer, head.weight) is not None:
                 rows = head.partition.range(head.rank)
-                optimizer_state.load_rows(optimizer, head.weight, source.heads[name], rows, reader)
+                optimizers.load_rows(optimizer, head.weight, source.heads[name], rows, reader)
 
 
 # A file of Lightning's own has the whole of each head, if it was saved by one process.

@@ -10,21 +10,38 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 from torch import nn
 
-from pyshard import private_api
 from pyshard.errors import ArgumentError, ExistsError
 from pyshard.extras import import_optional
+from pyshard.head.base import own_shard
 from pyshard.integrations.lightning import checkpoints
-from pyshard.integrations.lightning.heads import heads_in, split_heads
+from pyshard.resume.matching import require_declared
 from pyshard.storage.paths import is_url, locate
+from pyshard.training import private_api
 from pyshard.training.communicator import TorchCommunicator
 from pyshard.training.guards.ddp import exclude_from_ddp, names_to_hide
-from pyshard.training.head import PartialFC
+from pyshard.training.head import PartialFC, split
 from pyshard.training.rng import capture_streams, restore_streams
 from pyshard.training.sampler import ElasticBatchSampler
 
 
+def _heads_in(module: nn.Module) -> dict[str, PartialFC]:
+    return {name: child for name, child in module.named_modules() if isinstance(child, PartialFC)}
+
+
+def _split_heads(module: nn.Module) -> None:
+    """Split the heads over all ranks, if they were built before there were any."""
+    comm = TorchCommunicator.from_group()
+    for head in _heads_in(module).values():
+        own = own_shard(head).comm
+        if own.group is not None or not own.is_alone:
+            continue
+        if not comm.is_alone:
+            require_declared(head, head.state_dict())
+        split(head, comm)
+
+
 def _package() -> str:
-    """Neither package's Trainer takes the other's strategies."""
+    """Choose the package, since neither one's Trainer takes the other's strategies."""
     for name in ("lightning.pytorch", "pytorch_lightning"):
         if name in sys.modules:
             return name
@@ -46,7 +63,7 @@ _SAMPLERS = "pyshard_samplers"
 
 
 def _require_no_last_checkpoint(trainer: Any) -> None:
-    """Lightning finds no "last" at a URL, and would start the run again."""
+    """Refuse ckpt_path="last" at a URL, where Lightning finds none and starts again."""
     for saver in trainer.checkpoint_callbacks:
         if is_url(folder := getattr(saver, "dirpath", None)):
             last = locate(folder, "dirpath") / (saver.CHECKPOINT_NAME_LAST + saver.FILE_EXTENSION)
@@ -58,7 +75,7 @@ def _require_no_last_checkpoint(trainer: Any) -> None:
 
 
 def _refuse_averaging(trainer: Any) -> None:
-    """Before training, since the first checkpoint would be refused."""
+    """Refuse weight averaging before training, since the first checkpoint would be refused."""
     for callback in trainer.callbacks if trainer.checkpoint_callbacks else ():
         kinds = {kind.__name__ for kind in type(callback).__mro__}
         has_shards = "StochasticWeightAveraging" in kinds and trainer.world_size > 1
@@ -125,19 +142,19 @@ class PartialFCStrategy(DDPStrategy):
 
     @property
     def _heads(self) -> dict[str, PartialFC]:
-        return heads_in(self._module)
+        return _heads_in(self._module)
 
     def setup_environment(self) -> None:
         super().setup_environment()
         self._folder, self._sampler_states = None, []
-        split_heads(self._module)
+        _split_heads(self._module)
 
     def setup(self, trainer: Any) -> None:
         if trainer.ckpt_path is None and private_api.requested_checkpoint() == "last":
             TorchCommunicator.from_group().run_on_rank0(
                 lambda: _require_no_last_checkpoint(trainer)
             )
-        split_heads(self._module)
+        _split_heads(self._module)
         exclude_from_ddp(self._module)
         if trainer.state.fn == "fit" and self._heads:
             _refuse_averaging(trainer)

@@ -20,8 +20,8 @@ from pyshard.models.iresnet import IResNet
 from pyshard.models.loading.stored import StoredWeights, open_network, open_weights
 from pyshard.models.mbf import Mbf
 from pyshard.models.modules import freeze, heads_in, is_quantized, unwrapped
-from pyshard.training.state.modules import match, read_state
-from pyshard.training.state.trees import materialise, read_tensor
+from pyshard.training.resume.modules import match, read_state
+from pyshard.training.resume.state import materialise, read_tensor
 
 
 def _with_shape(name: str, shape: Shape) -> str:

@@ -33,7 +33,7 @@ from pyshard.errors import CheckpointError, WeightsError, listed, probing, root_
 from pyshard.private_api import COMPILED_CHILD
 from pyshard.storage.paths import locate, shown
 from pyshard.storage.store import Location
-from pyshard.training.state.modules import shapes
+from pyshard.training.resume.modules import shapes
 
 # A tree or a run's Contents, and its framework.
 _Content = tuple[Any, str]

@@ -28,9 +28,11 @@ from pyshard.models.libraries import require
 from pyshard.models.loading import fill_model, plain_compression
 from pyshard.models.loading.stored import RECORDED_CONFIG, StoredWeights, open_weights
 from pyshard.models.quantization import nncf2
-from pyshard.private_api import NNCF_HOOKS, add_state_dict_hook, is_recomputing_outside_nncf
+from pyshard.models.quantization.private_api import is_recomputing_outside_nncf
+from pyshard.private_api import NNCF_HOOKS
 from pyshard.training.communicator import TorchCommunicator
-from pyshard.training.state.inventory import device_of
+from pyshard.training.private_api import add_state_dict_hook
+from pyshard.training.resume.state import device_of
 
 Model = TypeVar("Model", bound=nn.Module)
 _PURPOSE = "Quantization"
@@ -164,12 +166,12 @@ def quantize(model: Model, data: Any, *, group: Any = None, **nncf_options: Any)
         group: The ranks that hold this model. By default all.
         nncf_options: For `nncf.quantize`. `subset_size` counts batches.
     """
-    ranks = TorchCommunicator.from_group(group).on_device(device_of(model))
-    ranks.run_on_all_ranks(lambda: _check(model, nncf_options))
+    comm = TorchCommunicator.from_group(group).on_device(device_of(model))
+    comm.run_on_all_ranks(lambda: _check(model, nncf_options))
     # Ranks that calibrated on their own data could disagree on a quantizer's sign, which DDP's
     # broadcast does not repair.
-    calibrations = ranks.run_on_all_ranks(
-        lambda: _calibrate(model, data, nncf_options) if ranks.rank == 0 else ("", {})
+    calibrations = comm.run_on_all_ranks(
+        lambda: _calibrate(model, data, nncf_options) if comm.rank == 0 else ("", {})
     )
     config, state = calibrations[0]
     _insert(model, json.loads(config))

@@ -18,7 +18,8 @@ from pyshard.checkpoint.backbones.matching import is_nncf_key, plain_names
 from pyshard.checkpoint.io.arrays import InMemory, LazyArray
 from pyshard.errors import WeightsError, listed
 from pyshard.models.loading import float_part
-from pyshard.private_api import NNCF_HOOKS, record_nncf_calls
+from pyshard.models.quantization.private_api import record_nncf_calls
+from pyshard.private_api import NNCF_HOOKS
 
 # NNCF 3's names of the calls that a module makes to one function, by NNCF 2's names of both.
 Calls = dict[tuple[str, str], list[str]]

@@ -5,10 +5,10 @@ from typing import TypeVar
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from pyshard import private_api
 from pyshard.errors import ArgumentError
 from pyshard.head.base import BaseHead, class_buffers
 from pyshard.head.shard import shard_of
+from pyshard.training import private_api
 
 Root = TypeVar("Root", bound=nn.Module)
 

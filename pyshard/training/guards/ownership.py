@@ -17,11 +17,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from pyshard import private_api
 from pyshard.checkpoint.optimizer_state import OWN_CLASSES
 from pyshard.errors import ArgumentError
 from pyshard.head.keys import key
 from pyshard.head.shard import ClassRange, Shard
+from pyshard.training import private_api
 from pyshard.training.guards.placement import refuse_other_saver
 from pyshard.training.row_gradient import RowGradient
 

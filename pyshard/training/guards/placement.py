@@ -4,8 +4,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from pyshard import private_api
 from pyshard.errors import ArgumentError
+from pyshard.training import private_api
 from pyshard.training.communicator import TorchCommunicator
 
 

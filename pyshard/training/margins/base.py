@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
-from pyshard import private_api
 from pyshard.head import margins
+from pyshard.training import private_api
 
 _OPERATORS = margins.Operators(
     # hardtanh is clamp, with a backward pass of one launch and not five.

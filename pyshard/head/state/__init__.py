@@ -1,1 +1,0 @@
-"""Saving and restoring a live run, as far as that is the same in every framework."""

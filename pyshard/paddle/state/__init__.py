@@ -1,1 +1,0 @@
-"""Saving and restoring Paddle's objects. `head.state` has what every framework shares."""

@@ -1,1 +1,0 @@
-"""Saving torch's training state, and loading it on any world size."""
