@@ -106,8 +106,8 @@ def test_topk_reads_each_cosine_once_in_three_launches_for_a_tile(monkeypatch):
         head.topk(x, 3)
     names = [each.name for each in launches]
     first = names.index("pyshard::GatherCentres")
-    assert names[first:][:24] == ["pyshard::GatherCentres", "aten::mm", "pyshard::KeepNearest"] * 8
-    selecting = sum(each.bytes for each in launches if each.name == "pyshard::KeepNearest")
+    assert names[first:][:24] == ["pyshard::GatherCentres", "aten::mm", "pyshard::UpdateTopK"] * 8
+    selecting = sum(each.bytes for each in launches if each.name == "pyshard::UpdateTopK")
     assert 2 <= selecting / (4 * 8 * 1024) <= 2.2
     assert not any(each.waits for each in launches)
 
