@@ -64,7 +64,7 @@ def make_each_call(place):
     call.assert_called_once()
 
     gathered = ranks.all_gather(torch.full([6], rank, device=device)[::2])
-    summed = ranks.scatter_sum(torch.arange(size, device=device).float()[:, None] + 1)
+    summed = ranks._reduce_scatter_equal(torch.arange(size, device=device).float()[:, None] + 1)
     flag = torch.tensor(float(rank == size - 1), device=device)
     ranks.all_reduce_max(flag)
     # NCCL has no int16.
