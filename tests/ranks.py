@@ -9,18 +9,21 @@ import re
 import tempfile
 import traceback
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from functools import cache
+from multiprocessing import forkserver
 from pathlib import Path
+from unittest import mock
 
 from pyshard import PyshardWarning
 from tests import standin
 
 # Each process is forked from a server that has imported torch, but never started its threads.
 CONTEXT = multiprocessing.get_context("forkserver")
-# `tests` comes first, since it installs the stand-in.
-CONTEXT.set_forkserver_preload(["tests", "torch._dynamo", "torch.distributed.checkpoint", "pytest"])
+# `tests` comes first, since it installs the stand-in. One that is not installed is passed over.
+PRELOAD = ["tests", "torch._dynamo", "torch.distributed.checkpoint", "pytest", "s3fs"]
+CONTEXT.set_forkserver_preload([*PRELOAD, "tests.preloaded"])
 LOOPBACK_ONLY = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
@@ -37,11 +40,15 @@ def _use_cuda():
     torch.zeros(1, device="cuda").item()
 
 
-@cache
-def _context():
+def _has_real_gpu():
     import torch
 
-    if torch.cuda.is_available() and not standin.IS_ACTIVE and not _works_after_fork(_use_cuda):
+    return torch.cuda.is_available() and not standin.IS_ACTIVE
+
+
+@cache
+def _context():
+    if _has_real_gpu() and not _works_after_fork(_use_cuda):
         # CUDA fails after a fork if any import in the server so much as counted the devices.
         # A spawned process avoids that, but takes seconds to import torch again.
         return multiprocessing.get_context("spawn")
@@ -54,6 +61,21 @@ def _works_after_fork(function):
     trial.join(60)
     trial.kill()
     return trial.exitcode == 0
+
+
+@cache
+def _server_with(modules):
+    server = forkserver.ForkServer()
+    server.set_forkserver_preload([*PRELOAD, *modules, "tests.preloaded"])
+    return server
+
+
+def _forking_with(modules):
+    """From a server of their own, since pyshard acts on which frameworks have been imported."""
+    if not modules or _has_real_gpu():  # Importing them may count the devices.
+        return nullcontext()
+    connect = _server_with(modules).connect_to_new_process
+    return mock.patch.object(forkserver, "connect_to_new_process", connect)
 
 
 def _main(rank, world_size, backend, folder, function, args):
@@ -111,10 +133,11 @@ def warns_once(match):
     assert [each.category for each in given] == [PyshardWarning] * (dist.get_rank() == 0)
 
 
-def run_ranks(world_size, function, *args, backend="gloo"):
+def run_ranks(world_size, function, *args, backend="gloo", preload=()):
     """Each rank's result. `function` must be importable. Raises RuntimeError if a rank fails.
 
     `backend` is as for `init_process_group`. No rank's current GPU is set.
+    `preload` names slow modules to import once, for all calls that name the same.
     """
     with tempfile.TemporaryDirectory() as folder:
         ranks = range(world_size)
@@ -125,8 +148,9 @@ def run_ranks(world_size, function, *args, backend="gloo"):
             for r in ranks
         ]
         try:
-            for process in processes:
-                process.start()
+            with _forking_with(preload):
+                for process in processes:
+                    process.start()
             _wait(processes)
         finally:
             for process in processes:

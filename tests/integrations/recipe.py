@@ -2,6 +2,7 @@
 
 import os
 import socket
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from pyshard import ElasticBatchSampler, PartialFC, load_training_state, optim
 from pyshard.checkpoint.opened import opened
+from tests import ranks
 
 CLASSES = 101
 STEPS = 10
@@ -18,6 +20,8 @@ STEPS = 10
 MAX_NORM = 0.5
 # Freeing a gloo group just after a call can deadlock.
 _OLD_GROUPS = []
+
+run_ranks = partial(ranks.run_ranks, preload=("lightning", "accelerate"))
 
 
 def backbone():

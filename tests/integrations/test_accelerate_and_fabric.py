@@ -6,7 +6,7 @@ import torch
 import pyshard
 from pyshard import Checkpointer, PyshardError, optim
 from tests.integrations import recipe
-from tests.ranks import run_ranks
+from tests.integrations.recipe import run_ranks
 
 
 def accelerator(**options):

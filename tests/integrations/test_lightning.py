@@ -18,7 +18,7 @@ from pyshard import PyshardError, optim
 from pyshard.integrations.lightning import PartialFCStrategy
 from tests.checkpoint.cases import DATA
 from tests.integrations import recipe
-from tests.ranks import run_ranks
+from tests.integrations.recipe import run_ranks
 from tests.storage.s3 import with_environment
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
