@@ -1,8 +1,6 @@
 import os
 import shutil
 import signal
-import subprocess
-import sys
 import threading
 from contextlib import contextmanager
 
@@ -27,6 +25,7 @@ from pyshard.training.state import host_copy
 from tests.checkpoint.cases import all_but_the_classes, flip, tensors
 from tests.conftest import GPU
 from tests.ranks import CONTEXT, run_ranks, warns_once
+from tests.scripts import run_script
 from tests.storage.s3 import DENIED, with_environment
 from tests.training.reference import batch
 from tests.training.test_live_saves import state_at, steps_in
@@ -417,10 +416,7 @@ state = {"head": pyshard.PartialFC(4, 60)}
 
 
 def script(folder, body):
-    command = [sys.executable, "-c", PRELUDE + body]
-    return subprocess.run(
-        command, cwd=folder, capture_output=True, text=True, start_new_session=True, timeout=120
-    )
+    return run_script(PRELUDE + body, cwd=folder)
 
 
 def test_a_signal_to_the_whole_job_spares_the_loaders_workers(tmp_path):

@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import threading
-from contextlib import suppress
 
 import pytest
 from torch.utils.data import DataLoader, _utils
@@ -21,16 +20,11 @@ pytestmark = pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 
 def run_job(job, method, folder):
     """Return the exit status, once every process of the job has closed its standard error."""
-    command = [sys.executable, __file__, job.__name__, method]
-    options = {"cwd": folder, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
-    with subprocess.Popen(command, **options) as process:
-        try:
-            errors = process.communicate(timeout=300)[1]
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-    assert "Traceback" not in errors, errors
-    return process.returncode
+    from tests.scripts import run_file  # The job itself may not find `tests`.
+
+    result = run_file(__file__, job.__name__, method, cwd=folder)
+    assert "Traceback" not in result.stderr, result.stderr
+    return result.returncode
 
 
 def signal_the_job(*_):
