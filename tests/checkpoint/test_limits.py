@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import resource
 import struct
 import subprocess
 import sys
@@ -120,12 +119,12 @@ def test_it_is_refused_within_one_gibibyte(tmp_path, name):
     (tmp_path / f"state-{'0' * 16}.safetensors").touch()
     with (tmp_path / file_name).open("wb") as file:
         write(file)
+    limit = "from resource import *; setrlimit(RLIMIT_AS, [1 << 30] * 2); import pyshard.__main__"
     result = subprocess.run(
-        [sys.executable, "-m", "pyshard", "inspect", tmp_path / file_name],
+        [sys.executable, "-c", limit, "inspect", tmp_path / file_name],
         capture_output=True,
         text=True,
         env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, [1 << 30] * 2),
     )
     (tmp_path / file_name).unlink()
     assert result.returncode == 1
