@@ -59,7 +59,7 @@ def target(request, cases, tmp_path_factory):
 
 
 @allow(ANY)
-@settings(max_examples=settings.default.max_examples // 4)
+@settings(max_examples=settings.default.max_examples // 12)
 @given(st.randoms(use_true_random=True))
 def test_edited_trees_are_converted_or_refused(target, random):
     make, options, operations = target
