@@ -134,6 +134,7 @@ def test_ranks_load_the_same_whole_saves_beside_a_running_trainer(tmp_path):
 
 
 def load_own_folder(folders):
+    one_save._PAUSE_SECONDS = 0  # Nothing changes between the attempts.
     head = PartialFC(4, 60)
     before = head.weight.detach().clone()
     try:
