@@ -64,7 +64,8 @@ bench: install
 sanitize: install
 	PATH="$(BIN):$$PATH" $(BIN)/python tools/sanitize.py $(ARGS)
 
-check-packages: $(VENV)/.tools
+check-packages: install
+	$(BIN)/pytest -n $(JOBS) tests/tools
 	SKBUILD_CMAKE_DEFINE=PYSHARD_WERROR=$(WERROR) $(BIN)/python tools/check_packages.py $(ARGS)
 
 # Uses the machine's own Python and torch, and no network.

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-MODULE = Path(__file__).resolve().parent.parent / "cmake" / "EnableCuda.cmake"
+MODULE = Path(__file__).resolve().parents[2] / "cmake" / "EnableCuda.cmake"
 PATH = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
 CMAKE = shutil.which("cmake", path=PATH)
 NINJA = shutil.which("ninja", path=PATH)
