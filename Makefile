@@ -41,9 +41,12 @@ $(DEMO_VENV)/.built: $(NATIVE) $(shell find pyshard -name '*.py' -o -name '*.pyi
 demo: $(DEMO_VENV)/.built
 	$(DEMO_VENV)/bin/python -I benchmarks/demo.py
 
+# Without a cache of bytecode, each of the tests' many processes would compile pyshard again.
+# worksteal keeps neighbours, which share fixtures, in one worker, and evens out the end.
+test: export PYTHONDONTWRITEBYTECODE =
 test: install
-	$(BIN)/pytest -n $(JOBS) -m "not gpu"
-	$(if $(filter ON,$(STANDIN)),PYSHARD_STANDIN=build/dev/standin) $(BIN)/pytest -n $(JOBS) -m gpu
+	$(BIN)/pytest -n $(JOBS) --dist worksteal -m "not gpu"
+	$(if $(filter ON,$(STANDIN)),PYSHARD_STANDIN=build/dev/standin) $(BIN)/pytest -n $(JOBS) --dist worksteal -m gpu
 
 lint: install
 	$(BIN)/ruff check .

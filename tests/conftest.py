@@ -1,3 +1,4 @@
+import gc
 import os
 import shlex
 import shutil
@@ -150,6 +151,15 @@ def s3_server():
 def bucket(s3_server):
     """A new one, on the tests' own server."""
     return s3.Bucket(s3_server)
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_collection():
+    """What the frameworks' imports create lives to the end, so the collector need never scan it."""
+    gc.disable()
+    yield
+    gc.freeze()
+    gc.enable()
 
 
 def pytest_collection_finish():
