@@ -45,7 +45,7 @@ demo: $(DEMO_VENV)/.built
 # worksteal keeps neighbours, which share fixtures, in one worker, and evens out the end.
 test: export PYTHONDONTWRITEBYTECODE =
 test: install
-	$(BIN)/pytest -n $(JOBS) --dist worksteal -m "not gpu"
+	$(BIN)/pytest -n $(JOBS) --dist worksteal -m "not gpu and not build"
 	$(if $(filter ON,$(STANDIN)),PYSHARD_STANDIN=build/dev/standin) $(BIN)/pytest -n $(JOBS) --dist worksteal -m gpu
 
 lint: install
@@ -68,7 +68,7 @@ sanitize: install
 	PATH="$(BIN):$$PATH" $(BIN)/python tools/sanitize.py $(ARGS)
 
 check-packages: install
-	$(BIN)/pytest -n $(JOBS) tests/tools
+	$(BIN)/pytest -n $(JOBS) -m build tests/tools tests/nvrtc
 	SKBUILD_CMAKE_DEFINE=PYSHARD_WERROR=$(WERROR) $(BIN)/python tools/check_packages.py $(ARGS)
 
 # Uses the machine's own Python and torch, and no network.

@@ -28,8 +28,6 @@ settings.register_profile(
 )
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
-collect_ignore = ["tools"]  # `make check-packages` runs these.
-
 SIMD_LEVELS = ["portable", "avx2", "avx512"]
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 KINDS_OF_GPU_TEST = ["hardware", "standin", "two_gpus", "nccl"]

@@ -17,7 +17,7 @@ TESTS = [
     "tests/resharding/test_threads.py",
     "tests/head/test_ops.py",
     "tests/training/test_optimizers.py",
-    "tests/checkpoint/test_remap.py",
+    "tests/checkpoint/operations/test_remap.py",
     "tests/standin/test_standin.py",
 ]
 # -S and -P keep the editable install and the checkout from coming before the sanitized build.

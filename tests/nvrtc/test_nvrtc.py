@@ -78,6 +78,7 @@ def kernels_in_the_source():
     return set(re.findall(r"__global__\s+void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)", text))
 
 
+@pytest.mark.build
 @pytest.mark.parametrize("capability", [70, 90])
 @in_own_process
 def test_every_kernel_compiles_and_takes_an_argument_of_the_hosts_size(capability):

@@ -13,8 +13,9 @@
 
 #include "device.h"
 
-// Null unless ThreadSanitizer is loaded.
+// Null unless that sanitizer is loaded.
 extern "C" {
+__attribute__((weak)) void __asan_init();
 __attribute__((weak)) void* __tsan_get_current_fiber();
 __attribute__((weak)) void* __tsan_create_fiber(unsigned flags);
 __attribute__((weak)) void __tsan_switch_to_fiber(void* fiber, unsigned flags);
@@ -46,6 +47,8 @@ struct Barrier {
 
 struct Context {
   ucontext_t registers;
+  void* jump[5];
+  bool can_jump = false;  // A fiber's first turn begins from `registers`.
   void* sanitizer_fiber = nullptr;
 };
 
@@ -65,9 +68,21 @@ struct Warp {
   uint64_t values[2][kWarp];
 };
 
-void switch_context(Context& from, Context& to) {
+// GCC forbids __builtin_longjmp in the function that calls __builtin_setjmp.
+[[gnu::noinline]] void resume(Context& to) {
+  if (to.can_jump) __builtin_longjmp(to.jump, 1);
+  setcontext(&to.registers);
+}
+
+// The sanitizers can follow only swapcontext, which makes a system call each time.
+[[gnu::noinline]] void switch_context(Context& from, Context& to) {
   if (__tsan_switch_to_fiber) __tsan_switch_to_fiber(to.sanitizer_fiber, kSwitchWithoutOrdering);
-  swapcontext(&from.registers, &to.registers);
+  if (__tsan_switch_to_fiber || __asan_init) {
+    swapcontext(&from.registers, &to.registers);
+    return;
+  }
+  from.can_jump = true;
+  if (!__builtin_setjmp(from.jump)) resume(to);
 }
 
 class Block;
@@ -132,7 +147,7 @@ class Block {
       if (__tsan_create_fiber) fiber.context.sanitizer_fiber = __tsan_create_fiber(0);
       getcontext(&fiber.context.registers);
     }
-    fiber.is_done = false;
+    fiber.is_done = fiber.context.can_jump = false;
     fiber.barrier = nullptr;
     fiber.context.registers.uc_stack = {fiber.stack, 0, kStackBytes};
     makecontext(&fiber.context.registers, start_fiber, 0);

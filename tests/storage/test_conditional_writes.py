@@ -7,9 +7,9 @@ import pytest
 from pyshard import convert, save_training_state
 from pyshard.storage.remote.objects import ObjectStore
 from pyshard.storage.store import Status
+from tests.resume.test_live_saves import once, state_at
 from tests.storage.s3 import BROKEN, REPEATED, UNSUPPORTED
 from tests.storage.test_object_storage import step_at
-from tests.training.test_live_saves import once, state_at
 
 
 def is_commit(request):

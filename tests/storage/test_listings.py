@@ -6,9 +6,9 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from pyshard import Checkpointer, PyshardError, save_training_state
 from pyshard.storage.paths import locate
+from tests.resume.test_live_saves import state_at
 from tests.storage.s3 import DENIED, EMPTY_PAGE
 from tests.storage.test_object_storage import step_at
-from tests.training.test_live_saves import state_at
 
 EMPTY_PAGE_OF_UPLOADS = (
     b"<ListMultipartUploadsResult><IsTruncated>true</IsTruncated><NextKeyMarker>!</NextKeyMarker>"

@@ -13,8 +13,8 @@ import pytest
 from pyshard import Checkpointer, PyshardError, convert, save_training_state, verify
 from tests.notices import RANKS_DIFFER, SCHEDULE, allow
 from tests.ranks import CONTEXT, run_ranks
+from tests.resume.test_live_saves import once, state_at
 from tests.storage.test_object_storage import step_at
-from tests.training.test_live_saves import once, state_at
 
 
 def refuse(patch, owner, name, number, when=lambda *args: True):

@@ -27,9 +27,9 @@ from pyshard.storage.remote import objects
 from tests.checkpoint.cases import NAMES, tensors
 from tests.notices import ANY, SAMPLED_STATE, STATE_OF_RANK_0, allow
 from tests.ranks import CONTEXT, run_ranks
+from tests.resume.test_live_saves import once, state_at, steps_in
+from tests.resume.test_resuming import train
 from tests.storage.s3 import BROKEN, DENIED, SECRET, with_environment
-from tests.training.test_live_saves import once, state_at, steps_in
-from tests.training.test_resuming import train
 
 
 def step_at(url):

@@ -16,7 +16,10 @@ CMAKE = shutil.which("cmake", path=PATH)
 NINJA = shutil.which("ninja", path=PATH)
 CXX = shutil.which("g++")
 NVCC = shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
-pytestmark = pytest.mark.skipif(not (CMAKE and NINJA and CXX), reason="needs cmake, ninja and g++")
+pytestmark = [
+    pytest.mark.build,
+    pytest.mark.skipif(not (CMAKE and NINJA and CXX), reason="needs cmake, ninja and g++"),
+]
 
 PROJECT = f"""
 cmake_minimum_required(VERSION 3.25)

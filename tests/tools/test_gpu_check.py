@@ -12,6 +12,8 @@ import pytest
 from tools import gpu_check
 from tools.gpu_check import Machine, Stage
 
+pytestmark = pytest.mark.build
+
 PASSING = "def test_sound():\n    assert True\n"
 MACHINE = Machine("1 x a card", "90")
 

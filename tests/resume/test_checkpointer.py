@@ -24,11 +24,11 @@ from pyshard.resume import host_copy, steps
 from tests.checkpoint.cases import all_but_the_classes, flip, tensors
 from tests.conftest import GPU
 from tests.ranks import CONTEXT, run_ranks, warns_once
+from tests.resume.test_live_saves import state_at, steps_in
+from tests.resume.test_resuming import make_state
 from tests.scripts import run_script
 from tests.storage.s3 import DENIED, with_environment
 from tests.training.reference import batch
-from tests.training.test_live_saves import state_at, steps_in
-from tests.training.test_resuming import make_state
 
 
 def loaded_step(checkpointer, step=None):

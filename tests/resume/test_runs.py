@@ -14,8 +14,8 @@ from pyshard import Checkpointer, PyshardError
 from pyshard.resume import loading, steps
 from tests.checkpoint.cases import DATA, snapshot
 from tests.ranks import CONTEXT, run_ranks
-from tests.training.test_checkpointer import loaded_step, save_steps
-from tests.training.test_live_saves import once, state_at
+from tests.resume.test_checkpointer import loaded_step, save_steps
+from tests.resume.test_live_saves import once, state_at
 
 
 def folder(root, step):

@@ -40,8 +40,8 @@ def test_everything_in_the_module_has_a_test(path):
     module = ast.parse(path.read_text())
     functions = [node.name for node in module.body if isinstance(node, ast.FunctionDef)]
     files = [
-        *Path(__file__).parent.rglob("test_private_*.py"),
-        Path(__file__).parent / "bench/test_timing.py",
+        *Path(__file__).parents[1].rglob("test_private_*.py"),
+        Path(__file__).parents[1] / "bench/test_timing.py",
     ]
     tests = "".join(file.read_text() for file in files)
     untested = [name for name in functions if not re.search(rf"\b{name}\(", tests)]
