@@ -53,7 +53,7 @@ PACKAGES = {
     "zlib_ng": "zlib-ng",
 }
 KERNEL_FOLDERS = ["resharding", "training", "head"]
-TEST_FOLDERS = [*KERNEL_FOLDERS, "bench"]
+TEST_FOLDERS = [*KERNEL_FOLDERS, "resume", "bench"]
 
 ON_A_CARD = "gpu and not standin"
 # What needs real hardware is huge, or is about timing. The rest covers every kernel.

@@ -11,6 +11,7 @@ from torch import nn
 import pyshard
 from benchmarks.runs import write_arcface_torch
 from pyshard import PartialFC, PyshardError, load_training_state, save_training_state
+from pyshard.checkpoint import consistency
 from pyshard.checkpoint import consistency, detection
 from pyshard.checkpoint.formats import pyshard_format
 from tests.checkpoint.cases import flip, tensors
@@ -133,7 +134,7 @@ def test_ranks_load_the_same_whole_saves_beside_a_running_trainer(tmp_path):
 
 
 def load_own_folder(folders):
-    one_save._PAUSE_SECONDS = 0  # Nothing changes between the attempts.
+    consistency._PAUSE_SECONDS = 0  # Nothing changes between the attempts.
     head = PartialFC(4, 60)
     before = head.weight.detach().clone()
     try:
