@@ -297,9 +297,7 @@ def test_16_bit_products_train_as_in_torch(monkeypatch, batches, is_read):
         backends.as_numpy(out)[...] = product.numpy()
 
     monkeypatch.setattr(backends.PaddleBackend, "matmul", matmul)
-    monkeypatch.setattr(
-        backends.PaddleBackend, "pooled", lambda self, _, *like: self.empty(*like)
-    )
+    monkeypatch.setattr(backends.PaddleBackend, "pooled", lambda self, _, *like: self.empty(*like))
     monkeypatch.setattr(PartialFC, "_compute_dtype", lambda _: "bfloat16")
     head, expected = (
         kind(WIDTH, CLASSES, sample_rate=0.5) for kind in (PartialFC, pyshard.PartialFC)
