@@ -11,7 +11,7 @@ NATIVE := $(SOURCES) $(shell find cmake -type f) $(wildcard tests/*/CMakeLists.t
 # The stand-in for a GPU extends torch's CPU build. With a CUDA build, the GPU tests need a GPU.
 STANDIN = $(shell $(BIN)/python -c "import torch; print('OFF' if torch.version.cuda else 'ON')")
 
-.PHONY: install demo test lint format bench sanitize check-packages gpu-check clean
+.PHONY: install demo test lint docs format bench sanitize check-packages gpu-check clean
 
 $(VENV)/.tools: requirements-dev.txt constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -51,6 +51,11 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(SOURCES)
+
+# The site is written to build/site. A broken link or a gap in the reference fails the build.
+# PATH gives mkdocstrings the ruff that lays out its signatures.
+docs: install
+	PATH="$(BIN):$$PATH" $(BIN)/python -m mkdocs build
 
 format: $(VENV)/.tools
 	$(BIN)/ruff format .
