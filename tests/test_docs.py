@@ -1,8 +1,14 @@
-"""Every snippet in the manual runs: a page's blocks of each language as one script."""
+"""Every snippet in the manual runs. `make docs` checks the links and the reference.
+
+A page's `python` and `sh` blocks run in their order, in one process and one folder. A `yaml` block
+that begins with a file name as a comment is written to that file. Other blocks are only shown.
+"""
 
 import os
 import re
+import shlex
 import shutil
+import socket
 import subprocess
 import sys
 from itertools import chain
@@ -12,80 +18,164 @@ import numpy as np
 import pytest
 import tomli
 import torch
+from PIL import Image
 
 from benchmarks.runs import write_arcface_torch
-from pyshard import PyshardWarning, convert, open_checkpoint
+from pyshard import PyshardWarning, cli, convert, open_checkpoint
 from pyshard.checkpoint import formats
-from pyshard.models import dump_config, load_config
+from pyshard.models import create_module, dump_config, load_config
 from tests.checkpoint.full_runs import small_iresnet
-from tests.data_sets import records
 from tests.models.conftest import NO_COMPILER
-from tests.test_examples import SMALL, write_people
+from tests.ranks import CONTEXT, LOOPBACK_ONLY
+from tests.test_examples import SMALL, example, write_people
 
 ROOT = Path(__file__).parent.parent
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-# CI runs the Makefile's targets and installs the package itself. Here they need only make sense.
-PRELUDE = f"""
+TESTED_APART = ("frameworks.md", "tutorial.md")
+EXTRAS = tomli.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+
+# The tutorial runs in this environment, and on photographs that the test makes.
+TUTORIAL_PRELUDE = """
 set -eu
-make() {{ command make --directory='{ROOT}' --dry-run "$@" >/dev/null; }}
-pip() {{ test "$1" = install; }}
+python3() { mkdir -p "$3/bin"; touch "$3/bin/activate"; }
+pip() { test "$1" = install; }
+curl() { cp "../${2##*/}" .; }
+"""
+# The real torchrun, but its ranks are forked, so that torch is imported once for each launch.
+FORKING_TORCHRUN = f"""#!{sys.executable}
+import sys
+import torch._dynamo
+from torch.distributed.run import main
+sys.path.insert(0, "examples")
+main(["--standalone", "--local-addr=127.0.0.1", "--start-method=fork", "--run-path", *sys.argv[1:]])
 """
 
 
+def labelled_blocks(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```", PAGES[page].read_text(), re.S | re.M)
+
+
 def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.S | re.M)
+    return [text for label, text in labelled_blocks(page) if label == language]
 
 
-def run_command(command, folder):
-    variables = {
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "PET_STANDALONE": "1",
-        "PET_LOCAL_ADDR": "127.0.0.1",
-    }
-    environment = os.environ | variables | NO_COMPILER
-    result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
-    return result.stdout
+def run_command(program, *arguments):
+    """CI runs the Makefile's targets and installs the package, so those need only make sense."""
+    if program == "pyshard":
+        with pytest.raises(SystemExit, match=r"^0$"):
+            cli.main(list(arguments))
+    elif program == "make":
+        subprocess.run(["make", f"--directory={ROOT}", "--dry-run", *arguments], check=True)
+    else:
+        assert (program, arguments[0]) == ("pip", "install")
 
 
-def run_page(page, folder):
-    output = ""
-    commands = {"sh": ["bash", "-c"], "python": [sys.executable, "-c"]}
-    for language in sorted(commands, key=lambda name: PAGES[page].read_text().find(f"```{name}")):
-        if script := "\n".join(blocks(page, language)):
-            script = PRELUDE * (language == "sh") + script
-            output += run_command([*commands[language], script], folder)
-    return output
-
-
-def write_data(folder):
-    sets = records.unpack(folder)
-    (sets / "header").rename(folder / "faces")
-    (sets / "bin_py2" / "pairs.bin").rename(folder / "lfw.bin")
+def run_blocks(labelled, folder, environment):
+    os.chdir(folder)
+    log = os.open("output.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.environ.clear()
+    os.environ.update(environment)
+    torch.set_num_threads(1)
     torch.manual_seed(0)
-    torch.save(small_iresnet((1, 1, 1, 1), positions=1).state_dict(), folder / "backbone.pt")
+    names = {"__name__": "__main__"}
+    for language, text in labelled:
+        if language == "python":
+            exec(text, names)
+        elif language == "sh":
+            for line in text.splitlines():
+                run_command(*shlex.split(line, comments=True))
+        elif language == "yaml":
+            Path(text.split()[1]).write_text(text)
+
+
+def run_in_processes(labelled, folder, variables_by_process):
+    """The processes are forked from a server that has imported torch, which saves seconds each."""
+    shared = os.environ | LOOPBACK_ONLY | NO_COMPILER
+    processes = [
+        CONTEXT.Process(target=run_blocks, args=(labelled, folder, shared | own), daemon=False)
+        for own in variables_by_process
+    ]
+    try:
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join()
+            assert process.exitcode == 0, (folder / "output.log").read_text()[-6000:]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def write_noise_images(folder):
+    """Writes faces/ and lfw.bin. There are only four pairs, since a stock network scores them."""
+    random = np.random.default_rng(0)
+    images = [folder / f"{number}.png" for number in range(16)]
+    for image in images:
+        Image.fromarray(random.integers(256, size=(32, 32, 3), dtype=np.uint8)).save(image)
+    (folder / "faces").mkdir()
+    example("pack").write_records([images[:8], images[8:]], folder / "faces/train.rec")
+    example("pack").write_pairs([[image, image] for image in images[:2]], folder / "lfw.bin")
+
+
+@pytest.fixture(scope="module")
+def files(cases, tmp_path_factory):
+    """A folder with every file that the snippets take for granted."""
+    folder = tmp_path_factory.mktemp("files")
+    write_arcface_torch(folder / "run", 1000, 8, 8)
+    mbf = create_module({"name": "mbf"}, embedding_size=128)
+    write_arcface_torch(folder / "torch-run", 1000, 128, 1, model=mbf)
+    shutil.copytree(cases["paddle3_dynamic"].path, folder / "paddle-run")
+    (folder / "old.txt").write_text("".join(f"person {n}\n" for n in range(1000)))
+    (folder / "new.txt").write_text("".join(f"person {n}\n" for n in range(500, 1200)))
+
+    write_noise_images(folder)
+
+    torch.manual_seed(0)
+    torch.save(small_iresnet((1, 1, 1, 1), positions=49).state_dict(), folder / "backbone.pt")
+    (folder / "model.yaml").write_text(blocks("exporting.md", "yaml")[0])
+    small = create_module(load_config(folder / "model.yaml")["backbone"])
+    torch.optim.swa_utils.update_bn([2 * torch.rand(16, 3, 32, 32) - 1], small)
+    torch.save(small.state_dict(), folder / "small.pt")
+    return folder
 
 
 @pytest.mark.parametrize(
-    "page",
-    [p for p in PAGES if p not in ("tutorial.md", "frameworks.md") and blocks(p, "(?:sh|python)")],
+    "page", [p for p in PAGES if p not in TESTED_APART and blocks(p, "sh") + blocks(p, "python")]
 )
-def test_the_snippets_run(cases, s3_server, tmp_path, page):
-    s3_server.client.create_bucket(Bucket="faces")
-    write_arcface_torch(tmp_path / "run", 1000, 8, 8)
-    shutil.copytree(cases["paddle3_dynamic"].path, tmp_path / "paddle-run")
-    (tmp_path / "old.txt").write_text("".join(f"person {n}\n" for n in range(1000)))
-    (tmp_path / "new.txt").write_text("".join(f"person {n}\n" for n in range(500, 1200)))
-    if page == "data.md":
-        write_data(tmp_path)
-    run_page(page, tmp_path)
+def test_the_snippets_run(files, request, tmp_path, page):
+    if page == "storage.md":
+        request.getfixturevalue("s3_server").client.create_bucket(Bucket="faces")
+    folder = shutil.copytree(files, tmp_path / "work")
+    run_in_processes(labelled_blocks(page), folder, [{}])
+
+
+def test_the_extras_that_are_installed_exist():
+    text = "".join(path.read_text() for path in PAGES.values())
+    named = ",".join(re.findall(r"""["']\.\[([\w,]+)\]""", text)).split(",")
+    assert set(named) <= EXTRAS.keys()
+
+
+def torchrun_variables(world_size):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    shared = {
+        "GROUP_RANK": "0",
+        "LOCAL_WORLD_SIZE": str(world_size),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "OMP_NUM_THREADS": "1",
+        "TORCHELASTIC_RUN_ID": "test",
+        "WORLD_SIZE": str(world_size),
+    }
+    return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(world_size)]
 
 
 @pytest.mark.parametrize("recipe", blocks("frameworks.md", "python")[1:], ids=lambda _: "")
 def test_each_frameworks_recipe_trains_on_two_ranks_and_saves_every_class(tmp_path, recipe):
-    (tmp_path / "train.py").write_text(blocks("frameworks.md", "python")[0] + recipe)
-    run_command(["torchrun", "--nproc-per-node=2", "train.py"], tmp_path)
+    script = blocks("frameworks.md", "python")[0] + recipe
+    run_in_processes([("python", script)], tmp_path, torchrun_variables(2))
     saved = open_checkpoint(next(tmp_path.rglob("manifest.json")))
     assert saved.partition.sizes == (500, 500)
 
@@ -116,18 +206,24 @@ def test_the_table_of_folders_is_in_the_order_that_the_import_check_keeps():
 
 
 def test_the_tutorial_trains_survives_a_kill_fine_tunes_and_exports(tmp_path):
-    write_people(tmp_path / "orl", 40)
-    config = shutil.copytree(ROOT / "examples", tmp_path / "examples") / "faces.yaml"
+    shutil.make_archive(tmp_path / "att_faces", "zip", write_people(tmp_path / "people", 40))
+    source = tmp_path / "source"
+    config = shutil.copytree(ROOT / "examples", source / "examples") / "faces.yaml"
     dump_config(load_config(config) | SMALL | {"steps": 60, "save_every": 5}, config)
-    output = run_page("tutorial.md", tmp_path)
-    assert re.search(r"resumed at step [1-5]?\d on 2 ranks", output)
-    accuracies = [float(x) for x in re.findall(r"pairs.bin +240 +([\d.]+)%", output)]
+    (tmp_path / "torchrun").write_text(FORKING_TORCHRUN)
+    (tmp_path / "torchrun").chmod(0o755)
+    path = os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]])
+
+    result = subprocess.run(
+        ["bash", "-c", TUTORIAL_PRELUDE + "".join(blocks("tutorial.md", "sh"))],
+        cwd=source,
+        env=os.environ | LOOPBACK_ONLY | NO_COMPILER | {"PATH": path, "OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
+    assert re.search(r"resumed at step [1-5]?\d on 2 ranks", result.stdout)
+    accuracies = [float(x) for x in re.findall(r"pairs.bin +240 +([\d.]+)%", result.stdout)]
     assert len(accuracies) == 2
     assert min(accuracies) > 75
-    assert open_checkpoint(tmp_path / "runs/forty/step-000000060").num_classes == 40
-
-
-@pytest.mark.parametrize("page", PAGES)
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", PAGES[page].read_text())
-    assert [target for target in targets if not (PAGES[page].parent / target).exists()] == []
+    assert open_checkpoint(tmp_path / "faces-tutorial/runs/forty/step-000000060").num_classes == 40
