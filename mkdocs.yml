@@ -40,11 +40,7 @@ plugins:
 
 markdown_extensions:
   - toc: {permalink: true, toc_depth: 2}
-  - pymdownx.superfences:
-      custom_fences:
-        - name: mermaid
-          class: mermaid
-          format: !!python/name:pymdownx.superfences.fence_code_format
+  - pymdownx.superfences
 
 nav:
   - Start:
@@ -89,4 +85,5 @@ nav:
       - measuring.md
   - Project:
       - architecture.md
+      - CONTRIBUTING.md
       - CHANGELOG.md

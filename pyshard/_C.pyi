@@ -51,9 +51,9 @@ class Queue:
         """With `openmp`, ops run on the framework's own threads, which are that many."""
 
 def move(
-    sources: Sequence[View], targets: Sequence[View], runs: Sequence[Segment], queue: Queue
+    sources: Sequence[View], targets: Sequence[View], segments: Sequence[Segment], queue: Queue
 ) -> None:
-    """Copy each run, converting to the targets' dtype."""
+    """Copy each segment, converting to the targets' dtype."""
 
 def gather(source: View, index: View, target: View, queue: Queue) -> None:
     """target[i] = source[index[i]], converting to the target's dtype."""

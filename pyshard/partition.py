@@ -149,7 +149,7 @@ def plan(source: Partition, target: Partition) -> list[Segment]:
             f"but the target partition is for {target.num_classes}."
         )
     # One walk over both, which for a few ranks is much faster than a `locate` for each.
-    runs = []
+    segments = []
     sizes = source.sizes
     rank, start, size = 0, 0, sizes[0]
     for target_rank, wanted in enumerate(target.sizes):
@@ -161,7 +161,7 @@ def plan(source: Partition, target: Partition) -> list[Segment]:
             count = size - start
             if count > wanted - offset:
                 count = wanted - offset
-            runs.append(Segment(rank, start, start + count, target_rank, offset))
+            segments.append(Segment(rank, start, start + count, target_rank, offset))
             start += count
             offset += count
-    return runs
+    return segments

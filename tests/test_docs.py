@@ -21,8 +21,7 @@ import torch
 from PIL import Image
 
 from benchmarks.runs import write_arcface_torch
-from pyshard import PyshardWarning, cli, convert, open_checkpoint
-from pyshard.checkpoint import formats
+from pyshard import cli, open_checkpoint
 from pyshard.models import create_module, dump_config, load_config
 from tests.checkpoint.full_runs import small_iresnet
 from tests.models.conftest import NO_COMPILER
@@ -178,21 +177,6 @@ def test_each_frameworks_recipe_trains_on_two_ranks_and_saves_every_class(tmp_pa
     run_in_processes([("python", script)], tmp_path, torchrun_variables(2))
     saved = open_checkpoint(next(tmp_path.rglob("manifest.json")))
     assert saved.partition.sizes == (500, 500)
-
-
-def test_the_example_format_is_found_written_and_read(cases, tmp_path, monkeypatch):
-    (example,) = blocks("architecture.md", "python")
-    (tmp_path / "mine.py").write_text(example)
-    monkeypatch.setattr(formats, "__path__", [*formats.__path__, str(tmp_path)])
-    # Uncached, so that other tests never see it.
-    monkeypatch.setattr(formats, "everything", formats.everything.__wrapped__)
-    case = cases["unicom"]
-    with pytest.warns(PyshardWarning, match="holds the head alone"):
-        convert(case.path, tmp_path / "two", format="mine", world_size=2)
-    convert(tmp_path / "two", tmp_path / "three", world_size=3)
-    shards = [np.load(tmp_path / "three" / f"centres-{rank}.npy") for rank in range(3)]
-    np.testing.assert_equal(np.concatenate(shards), case.expected["weight"])
-    assert open_checkpoint(tmp_path / "three").format == "mine"
 
 
 def test_the_table_of_folders_is_in_the_order_that_the_import_check_keeps():

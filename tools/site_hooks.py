@@ -24,8 +24,6 @@ DOCS = ROOT / "docs"
 PUBLIC_NAMES = ROOT / "tests/data/public-names.txt"
 LINK = re.compile(r"(?<=\]\()(?![a-z]+:)[^)#\s]+")
 MARKER = re.compile(r"<!-- reference: ([\w.]+) -->")
-# Any other public name without a docstring fails the build.
-WITHOUT_DOCSTRING = {"pyshard.set_rng_state"}
 
 log = logging.getLogger("mkdocs.hooks")
 
@@ -145,7 +143,7 @@ def reference_problems(folder: Path) -> Iterator[str]:
         if parent != owner_name:
             owner_name, owner = name, getattr(importlib.import_module(parent), last)
             value = owner
-            if not value.__doc__ and name not in WITHOUT_DOCSTRING:
+            if not value.__doc__:
                 yield f"{name} has no docstring"
         elif last in members_to_show(owner):
             value = getattr(owner, last)

@@ -9,15 +9,15 @@
 namespace pyshard {
 namespace {
 
-// A `pyshard.partition.Run`, whose docstring explains the fields.
-struct Run {
+// A `pyshard.partition.Segment`, whose docstring explains the fields.
+struct Segment {
   int64_t source, start, stop, target, offset;
 };
 
 // By position, which is several times as fast as by name or through pybind11's caster of tuples.
-Run read_run(py::handle run) {
+Segment read_segment(py::handle segment) {
   const auto field = [&](int position) {
-    PyObject* item = PyTuple_GetItem(run.ptr(), position);
+    PyObject* item = PyTuple_GetItem(segment.ptr(), position);
     if (!item) throw py::error_already_set();
     return py::handle(item).cast<int64_t>();
   };
@@ -33,7 +33,7 @@ void add_region(Batch& batch, const View& source, int64_t start, Axis classes, c
   require(std::equal(source.shape.begin() + 1, source.shape.end(), target.shape.begin() + 1,
                      target.shape.end()),
           "mixed widths");
-  require(offset >= 0 && offset <= target.shape[0] - classes.size, "a run leaves its target");
+  require(offset >= 0 && offset <= target.shape[0] - classes.size, "a segment leaves its target");
   Region region{
       source.data + start * source.strides[0], target.data + offset * target.strides[0], {}};
   region.axes.reserve(source.shape.size());
@@ -45,17 +45,18 @@ void add_region(Batch& batch, const View& source, int64_t start, Axis classes, c
 }
 
 void move(const std::vector<const View*>& sources, const std::vector<const View*>& targets,
-          const py::sequence& runs, const Queue& queue) {
+          const py::sequence& segments, const Queue& queue) {
   std::optional<Batch> batch;
-  for (const py::handle each : runs) {
-    const Run run = read_run(each);
-    const View *source = sources.at(run.source), *target = targets.at(run.target);
+  for (const py::handle each : segments) {
+    const Segment segment = read_segment(each);
+    const View *source = sources.at(segment.source), *target = targets.at(segment.target);
     require(source && target, "a view is None");
     require(source->device == queue.device && target->device == queue.device, "mixed devices");
-    require(0 <= run.start && run.start <= run.stop && run.stop <= source->shape[0],
-            "a run leaves its source");
+    require(0 <= segment.start && segment.start <= segment.stop && segment.stop <= source->shape[0],
+            "a segment leaves its source");
     if (!batch) batch = Batch{source->dtype, target->dtype, {}};
-    add_region(*batch, *source, run.start, {run.stop - run.start}, *target, run.offset);
+    add_region(*batch, *source, segment.start, {segment.stop - segment.start}, *target,
+               segment.offset);
   }
   if (batch) submit(*batch, queue);
 }
@@ -72,7 +73,7 @@ void gather(const View& source, const View& index, const View& target, const Que
 
 void bind_move(py::module_& module) {
   using py::arg;
-  module.def("move", move, arg("sources"), arg("targets"), arg("runs"), arg("queue"));
+  module.def("move", move, arg("sources"), arg("targets"), arg("segments"), arg("queue"));
   module.def("gather", gather, arg("source"), arg("index"), arg("target"), arg("queue"));
 }
 

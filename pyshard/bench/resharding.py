@@ -52,10 +52,12 @@ def concatenated(
 ) -> list[Any]:
     """Reshard as a careful user would: by slices, and one concatenation for each new rank."""
     pieces: dict[int, list[Any]] = {}
-    for run in plan(old, new):
-        shard = shards[run.source]
-        piece = shard[:, run.start : run.stop] if axis else shard[run.start : run.stop]
-        pieces.setdefault(run.target, []).append(piece)
+    for segment in plan(old, new):
+        shard = shards[segment.source]
+        piece = (
+            shard[:, segment.start : segment.stop] if axis else shard[segment.start : segment.stop]
+        )
+        pieces.setdefault(segment.target, []).append(piece)
     return [
         concatenate(each, axis, out=None if out is None else out[rank])
         for rank, each in pieces.items()

@@ -11,8 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from pyshard.errors import storage_errors
-from pyshard.events import LOGGER
-from pyshard.storage.paths import as_path, shown
 
 
 def printable(text: object) -> str:
@@ -120,6 +118,8 @@ def status(label: str) -> Iterator[Callable[[str], object]]:
 def writing(destination: str, quiet: bool) -> Iterator[Callable[[int, int], object]]:
     """Yield a progress callback, and afterwards print what was written."""
 
+    from pyshard.storage.paths import shown
+
     start, written = time.perf_counter(), 0
     with progress("Writing", quiet) as bar:
 
@@ -158,6 +158,9 @@ def events(path: str | None) -> Iterator[None]:
     if path is None:
         yield
         return
+
+    from pyshard.events import LOGGER
+    from pyshard.storage.paths import as_path
 
     handler = _JsonLines(as_path(path, "--events"))
     level, propagate = LOGGER.level, LOGGER.propagate

@@ -12,9 +12,6 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from pyshard.checkpoint.formats.common.format import ReadOptions
-from pyshard.checkpoint.opening import CheckpointSource
-
 # Paths are taken as strings, since pathlib would turn s3://bucket into the folder s3:/bucket.
 Destination = Annotated[str, Argument(metavar="DST", help="The folder to write, or its URL.")]
 WorldSize = Annotated[int | None, Option(min=1, metavar="N", help="Ranks to write for.")]
@@ -116,6 +113,9 @@ def reads_checkpoint(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def wrapper(src: str, **arguments: Any) -> None:
+
+        from pyshard.checkpoint.formats.common.format import ReadOptions
+        from pyshard.checkpoint.opening import CheckpointSource
 
         given = {name: arguments.pop(name) for name in _READER}
         options = ReadOptions(**{name: value for name, value in given.items() if value is not None})

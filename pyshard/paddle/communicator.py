@@ -49,6 +49,8 @@ class PaddleCommunicator(Communicator):
         return out.reshape([self.world_size, *tensor.shape])
 
     def all_gather_integers(self, values: Sequence[int]) -> list[list[int]]:
+        if self.is_alone:
+            return [list(values)]
         rows: list[list[int]] = self.all_gather(paddle.to_tensor(list(values), "int64")).tolist()
         return rows
 

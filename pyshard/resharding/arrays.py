@@ -38,7 +38,7 @@ def sliced_concat(pieces: Iterable[tuple[Any, int, int]], *, axis: int = 0, out:
     sources = operands.inputs([item[0] for item in items], labels, axis, "axis")
     sources.require_one_device("Move them to one device.")
 
-    runs, total = [], 0
+    segments, total = [], 0
     for i, (_, start, stop) in enumerate(items):
         start, stop = (
             integer(start, f"The start of piece {i}"),
@@ -49,19 +49,19 @@ def sliced_concat(pieces: Iterable[tuple[Any, int, int]], *, axis: int = 0, out:
             raise OutOfRangeError(
                 f"The range [{start}, {stop}) of piece {i} does not fit its length of {length}."
             )
-        runs.append(Segment(i, start, stop, 0, total))
+        segments.append(Segment(i, start, stop, 0, total))
         total += stop - start
 
     spec = OutputSpec(sizes=[total], axis=sources.axis, dtype=sources.dtype)
     if out is None:
-        return _create(sources, spec, runs, likes=sources.arrays[:1])[0]
+        return _create(sources, spec, segments, likes=sources.arrays[:1])[0]
     targets = operands.given_outputs(sources, spec, [out], ["out"])
     if targets.devices[0] != sources.devices[0]:
         raise ArgumentError(
             f"Mixed devices: out is on {targets.devices[0]}, "
             f"but the pieces are on {sources.devices[0]}."
         )
-    return _fill(sources, targets, runs)[0]
+    return _fill(sources, targets, segments)[0]
 
 
 def reshard(
@@ -111,7 +111,7 @@ def _reshard_operands(
 ) -> list[Any]:
     """Do `reshard` on checked inputs, which carry the caller's names for its errors."""
     target = to if isinstance(to, Partition) else Partition.balanced(sum(sources.sizes), to)
-    runs = _plan(tuple(sources.sizes), target)
+    segments = _plan(tuple(sources.sizes), target)
     axis = sources.axis
     if out_class_axis is not None:
         ndim = sources.arrays[0].ndim
@@ -119,7 +119,7 @@ def _reshard_operands(
     spec = OutputSpec(sizes=target.sizes, axis=axis, dtype=operands.result_dtype(sources, dtype))
 
     if out is None:
-        return _create(sources, spec, runs, _placements(sources, device, target.world_size))
+        return _create(sources, spec, segments, _placements(sources, device, target.world_size))
     if device is not None:
         raise ArgumentError("Pass either out or device: out already says where the results go.")
     given = _listed(out, "out")
@@ -128,8 +128,8 @@ def _reshard_operands(
     labels = [f"out[{i}]" for i in range(len(given))]
     targets = operands.given_outputs(sources, spec, given, labels)
     if sources.framework is not TORCH:
-        _require_no_crossing(sources, targets, runs)
-    return _fill(sources, targets, runs)
+        _require_no_crossing(sources, targets, segments)
+    return _fill(sources, targets, segments)
 
 
 @lru_cache(maxsize=4)
@@ -174,23 +174,23 @@ def _placements(sources: Operands, device: Any, count: int) -> list[Any]:
         raise ArgumentError(f"Cannot place results on {device!r}: {error}") from error
 
 
-def _require_no_crossing(sources: Operands, targets: Operands, runs: Sequence[Segment]) -> None:
-    for run in runs:
-        origin, destination = sources.devices[run.source], targets.devices[run.target]
+def _require_no_crossing(sources: Operands, targets: Operands, segments: Sequence[Segment]) -> None:
+    for segment in segments:
+        origin, destination = sources.devices[segment.source], targets.devices[segment.target]
         if origin != destination:
             raise ArgumentError(
-                f"Mixed devices: {targets.labels[run.target]} is on {destination}, "
-                f"but {sources.labels[run.source]} is on {origin}. {_ONLY_TORCH_CROSSES}"
+                f"Mixed devices: {targets.labels[segment.target]} is on {destination}, "
+                f"but {sources.labels[segment.source]} is on {origin}. {_ONLY_TORCH_CROSSES}"
             )
 
 
 def _create(
-    sources: Operands, spec: OutputSpec, runs: Sequence[Segment], likes: list[Any]
+    sources: Operands, spec: OutputSpec, segments: Sequence[Segment], likes: list[Any]
 ) -> list[Any]:
     """Return new results, on the devices of `likes` as in `operands.fresh_outputs`."""
     if sources.framework is JAX and sources.devices[0] != CPU:
         jax_plan = JaxPlan(
-            runs=tuple(runs),
+            segments=tuple(segments),
             result_count=len(spec.sizes),
             source_axis=sources.axis,
             result_axis=spec.axis,
@@ -198,12 +198,12 @@ def _create(
         )
         return JAX.compute(sources.arrays, jax_plan)
     targets = operands.fresh_outputs(sources, spec, likes)
-    move(sources, targets, runs)
+    move(sources, targets, segments)
     return sources.framework.finish(targets.arrays, sources.arrays[0])
 
 
-def _fill(sources: Operands, targets: Operands, runs: Sequence[Segment]) -> list[Any]:
-    move(sources, targets, runs)
+def _fill(sources: Operands, targets: Operands, segments: Sequence[Segment]) -> list[Any]:
+    move(sources, targets, segments)
     for array in targets.arrays:
         sources.framework.mark_written(array)
     return targets.arrays

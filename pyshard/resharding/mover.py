@@ -18,18 +18,18 @@ _STAGING_BYTES = 32 << 20
 _CALLING_THREAD = _C.Queue(threads=1)
 
 
-def move(sources: Operands, targets: Operands, runs: Sequence[Segment]) -> None:
-    if runs and len({*sources.devices, *targets.devices}) == 1:
-        _move_within(sources, targets, runs)
+def move(sources: Operands, targets: Operands, segments: Sequence[Segment]) -> None:
+    if segments and len({*sources.devices, *targets.devices}) == 1:
+        _move_within(sources, targets, segments)
         return
     # A kernel stays on its device.
     local: defaultdict[Device, list[Segment]] = defaultdict(list)
-    for run in runs:
-        device = targets.devices[run.target]
-        if sources.devices[run.source] == device:
-            local[device].append(run)
+    for segment in segments:
+        device = targets.devices[segment.target]
+        if sources.devices[segment.source] == device:
+            local[device].append(segment)
         else:
-            _move_across(sources, targets, run)
+            _move_across(sources, targets, segment)
     for batch in local.values():
         _move_within(sources, targets, batch)
 
@@ -40,47 +40,49 @@ def _is_native(targets: Operands, position: int) -> bool:
     return has_kernels(device.kind, device.ordinal) and view.device != UNREACHABLE
 
 
-def _move_within(sources: Operands, targets: Operands, runs: Sequence[Segment]) -> None:
-    first = runs[0].target
+def _move_within(sources: Operands, targets: Operands, segments: Sequence[Segment]) -> None:
+    first = segments[0].target
     if _is_native(targets, first):
         queue = sources.framework.queue(targets.views[first].device)
-        _C.move(sources.views, targets.views, runs, queue)
+        _C.move(sources.views, targets.views, segments, queue)
         return
-    for run in runs:
-        for part in _bounded_parts(sources, run):
+    for segment in segments:
+        for part in _bounded_parts(sources, segment):
             reference.move(sources, targets, part)
 
 
-def _move_across(sources: Operands, targets: Operands, run: Segment) -> None:
-    """Move a run from one device to another, which only torch's tensors may do."""
-    move_part = _stage_and_move if _is_native(targets, run.target) else reference.move
-    for part in _bounded_parts(sources, run):
+def _move_across(sources: Operands, targets: Operands, segment: Segment) -> None:
+    """Move a segment from one device to another, which only torch's tensors may do."""
+    move_part = _stage_and_move if _is_native(targets, segment.target) else reference.move
+    for part in _bounded_parts(sources, segment):
         move_part(sources, targets, part)
 
 
-def _stage_and_move(sources: Operands, targets: Operands, run: Segment) -> None:
-    """Have torch copy the run to the target's device, where a kernel puts it in place."""
-    count, target = run.stop - run.start, targets.views[run.target]
-    piece = sources.arrays[run.source].detach().narrow(sources.axis, run.start, count)
-    staged = piece.to(targets.arrays[run.target].device)
+def _stage_and_move(sources: Operands, targets: Operands, segment: Segment) -> None:
+    """Have torch copy the segment to the target's device, where a kernel puts it in place."""
+    count, target = segment.stop - segment.start, targets.views[segment.target]
+    piece = sources.arrays[segment.source].detach().narrow(sources.axis, segment.start, count)
+    staged = piece.to(targets.arrays[segment.target].device)
     _C.move(
-        [TORCH.view(staged, sources.axis, sources.labels[run.source])],
+        [TORCH.view(staged, sources.axis, sources.labels[segment.source])],
         [target],
-        [Segment(source=0, start=0, stop=count, target=0, offset=run.offset)],
+        [Segment(source=0, start=0, stop=count, target=0, offset=segment.offset)],
         TORCH.queue(target.device),
     )
 
 
-def _bounded_parts(sources: Operands, run: Segment) -> Iterator[Segment]:
-    """Cut a run into parts whose temporary copies are small."""
-    source = sources.views[run.source]
+def _bounded_parts(sources: Operands, segment: Segment) -> Iterator[Segment]:
+    """Cut a segment into parts whose temporary copies are small."""
+    source = sources.views[segment.source]
     class_bytes = math.prod(source.shape[1:]) * source.itemsize
     if class_bytes == 0:
         return
     step = max(1, _STAGING_BYTES // class_bytes)
-    for start in range(run.start, run.stop, step):
-        stop = min(start + step, run.stop)
-        yield run._replace(start=start, stop=stop, offset=run.offset + start - run.start)
+    for start in range(segment.start, segment.stop, step):
+        stop = min(start + step, segment.stop)
+        yield segment._replace(
+            start=start, stop=stop, offset=segment.offset + start - segment.start
+        )
 
 
 def copy(source: NDArray[Any], target: NDArray[Any]) -> None:

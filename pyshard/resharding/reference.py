@@ -10,12 +10,12 @@ from pyshard.resharding.frameworks import Framework
 from pyshard.resharding.operands import Operands
 
 
-def move(sources: Operands, targets: Operands, run: Segment) -> None:
-    """Copy one run. Temporary copies may be as large as the run, so keep runs short."""
+def move(sources: Operands, targets: Operands, segment: Segment) -> None:
+    """Copy one segment. Temporary copies may be as large as the segment, so keep segments short."""
     framework = sources.framework
-    source, target = sources.arrays[run.source], targets.arrays[run.target]
-    taken = _along(sources.axis, run.start, run.stop)
-    filled = _along(targets.axis, run.offset, run.offset + run.stop - run.start)
+    source, target = sources.arrays[segment.source], targets.arrays[segment.target]
+    taken = _along(sources.axis, segment.start, segment.stop)
+    filled = _along(targets.axis, segment.offset, segment.offset + segment.stop - segment.start)
     with framework.operating_on(target):
         values = framework.detach(source)[taken]
         if sources.axis != targets.axis:

@@ -130,6 +130,8 @@ class TorchCommunicator(Communicator):
         ]
 
     def all_gather_integers(self, values: Sequence[int]) -> list[list[int]]:
+        if self.is_alone:
+            return [list(values)]
         own = torch.tensor(values, dtype=torch.int64, device=_HOST)
         if "cpu" in self._backends():
             rows = self.on_device(_HOST).all_gather(own)

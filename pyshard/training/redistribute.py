@@ -40,10 +40,12 @@ def redistribute(
         if request != requests[0]:
             raise ArgumentError(f"Rank 0 has {requests[0]}, but rank {rank} has {request}.")
 
-    runs = plan(source, target)
+    segments = plan(source, target)
     local = local.detach()
-    out = comm.run_locally(lambda: _new_shard(local, runs, target, comm.rank))
-    _move_between_ranks(local, out, [run for run in runs if run.source != run.target], comm)
+    out = comm.run_locally(lambda: _new_shard(local, segments, target, comm.rank))
+    _move_between_ranks(
+        local, out, [segment for segment in segments if segment.source != segment.target], comm
+    )
     return out
 
 
@@ -74,36 +76,38 @@ def _describe(local: Any, source: Any, target: Any, comm: TorchCommunicator) -> 
     return f"{local.dtype} rows of shape {tuple(local.shape[1:])}, from {source} to {target}"
 
 
-def _room(run: Segment, out: Tensor) -> Tensor:
-    return out[run.offset : run.offset + run.stop - run.start]
+def _room(segment: Segment, out: Tensor) -> Tensor:
+    return out[segment.offset : segment.offset + segment.stop - segment.start]
 
 
-def _new_shard(local: Tensor, runs: list[Segment], target: Partition, rank: int) -> Tensor:
+def _new_shard(local: Tensor, segments: list[Segment], target: Partition, rank: int) -> Tensor:
     """Allocate this rank's new shard, and copy in the classes that stay on the rank."""
     out = empty((_size(target, rank), *local.shape[1:]), local.dtype, local.device)
-    for run in runs:
-        if run.source == run.target == rank:
-            sliced_concat([(local, run.start, run.stop)], out=_room(run, out))
+    for segment in segments:
+        if segment.source == segment.target == rank:
+            sliced_concat([(local, segment.start, segment.stop)], out=_room(segment, out))
     return out
 
 
 def _move_between_ranks(
-    local: Tensor, out: Tensor, runs: list[Segment], comm: TorchCommunicator
+    local: Tensor, out: Tensor, segments: list[Segment], comm: TorchCommunicator
 ) -> None:
     row_bytes = math.prod(local.shape[1:]) * local.itemsize
-    if not runs or not row_bytes:
+    if not segments or not row_bytes:
         return
-    # Both ends of a run must cut it alike, so the busiest rank sets the size for all.
-    peers = Counter(run.source for run in runs) + Counter(run.target for run in runs)
+    # Both ends of a segment must cut it alike, so the busiest rank sets the size for all.
+    peers = Counter(segment.source for segment in segments) + Counter(
+        segment.target for segment in segments
+    )
     rows_at_once = max(1, _BUFFER_BYTES // max(peers.values()) // row_bytes)
-    longest = max(run.stop - run.start for run in runs)
+    longest = max(segment.stop - segment.start for segment in segments)
 
     sends, receives = [], []
-    for run in runs:
-        if run.source == comm.rank:
-            sends.append(Message(run.target, local[run.start : run.stop]))
-        elif run.target == comm.rank:
-            receives.append(Message(run.source, _room(run, out)))
+    for segment in segments:
+        if segment.source == comm.rank:
+            sends.append(Message(segment.target, local[segment.start : segment.stop]))
+        elif segment.target == comm.rank:
+            receives.append(Message(segment.source, _room(segment, out)))
 
     comm = comm.connect()
     for start in range(0, longest, rows_at_once):

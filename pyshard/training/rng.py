@@ -1,4 +1,4 @@
-"""The random streams of Python, NumPy, torch and CUDA, as one."""
+"""Seeds, saves and restores the random streams of Python, NumPy, torch and CUDA together."""
 
 import os
 from typing import Any
@@ -10,7 +10,7 @@ from pyshard.resume import random_streams
 
 
 def seed_all(seed: int, cuda_deterministic: bool = False) -> None:
-    """Seed this process. Add the rank to `seed` for streams that differ between ranks.
+    """Seed Python, NumPy and torch. Add the rank to `seed` for streams that differ between ranks.
 
     `cuda_deterministic` makes cuDNN, cuBLAS and torch choose repeatable, slower algorithms.
     """
@@ -24,21 +24,25 @@ def seed_all(seed: int, cuda_deterministic: bool = False) -> None:
 
 
 def get_rng_state() -> dict[str, Any]:
-    """Tensors and plain values, which `torch.load` accepts. For CUDA, the current device's."""
+    """Return the state of Python's, NumPy's and torch's generators, and the current GPU's.
+
+    The state holds only tensors and plain values, so `torch.load` accepts it.
+    """
     return capture_streams(torch.device("cuda"))
 
 
 def set_rng_state(state: dict[str, Any]) -> None:
+    """Restore the generators from a result of `get_rng_state`."""
     restore_streams(state, torch.device("cuda"))
 
 
 def _gpu(device: torch.device) -> torch.device:
-    """Whose generator goes with work on `device`. Without an index, that is the current GPU."""
+    """Return the GPU whose generator goes with `device`, which is by default the current one."""
     return device if device.type == "cuda" else torch.device("cuda")
 
 
 def capture_streams(device: torch.device) -> dict[str, Any]:
-    """`get_rng_state` for work on `device`, which need not be the current one."""
+    """Do what `get_rng_state` does, for work on `device`, which need not be the current one."""
     return random_streams.capture(torch.from_numpy) | {
         "torch": torch.get_rng_state(),
         "cuda": torch.cuda.get_rng_state(_gpu(device)) if torch.cuda.is_initialized() else None,

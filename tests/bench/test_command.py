@@ -146,7 +146,7 @@ def test_running_out_of_gpu_memory_is_not_reported_as_a_bug(bench, monkeypatch):
     def allocate(*_):
         raise torch.cuda.OutOfMemoryError
 
-    monkeypatch.setattr(run, "Workspace", allocate)
+    monkeypatch.setattr(run, "ShardBuffers", allocate)
     status, _, errors = bench()
     assert status == 1
     assert "ran out of memory. Lower --classes" in errors

@@ -45,7 +45,7 @@ def test_without_cgroups_there_is_no_limit(tmp_path):
 
 def test_a_limit_refuses_the_run_before_it_allocates(bench, monkeypatch):
     monkeypatch.setattr(memory, "free_in_cgroups", lambda _: [10**12, 10**7])
-    monkeypatch.setattr(run, "Workspace", lambda *_: pytest.fail("It allocated."))
+    monkeypatch.setattr(run, "ShardBuffers", lambda *_: pytest.fail("It allocated."))
     status, out, errors = bench()
     assert (status, out) == (1, "")
     assert re.search(r"need about [\d.]+ GB, but 0.01 GB is free under the limit of this", errors)

@@ -93,7 +93,7 @@ def test_two_ranks_resume_on_three_as_if_unbroken(tmp_path, bucket, is_remote):
 @pytest.mark.parametrize("device", ["cpu", GPU])
 @pytest.mark.parametrize("slab", [200, 1 << 20])
 def test_what_is_saved_is_the_state_when_save_was_called(tmp_path, monkeypatch, device, slab):
-    monkeypatch.setattr(host_copy, "_SLAB_BYTES", slab)
+    monkeypatch.setattr(host_copy, "SLAB_BYTES", slab)
     head = PartialFC(8, 101, margin=pyshard.AdaFace(), dtype=torch.bfloat16, device=device)
     model = torch.nn.Sequential(torch.nn.Linear(80, 8), torch.nn.BatchNorm1d(8)).to(device)
     optimizer = optim.AdamW([*model.parameters(), *head.parameters()])
@@ -146,7 +146,7 @@ def test_training_waits_for_one_slab_to_be_pinned_and_a_thread_pins_the_rest(
         return pinned(size)
 
     monkeypatch.setattr(host_copy, "_pinned", pin)
-    monkeypatch.setattr(host_copy, "_SLAB_BYTES", 1024)
+    monkeypatch.setattr(host_copy, "SLAB_BYTES", 1024)
     monkeypatch.setattr(host_copy, "_PAUSE_SECONDS", 0)
     with Checkpointer(tmp_path) as checkpointer:
         for step in range(3):

@@ -11,7 +11,6 @@ from torch import nn
 import pyshard
 from benchmarks.runs import write_arcface_torch
 from pyshard import PartialFC, PyshardError, load_training_state, save_training_state
-from pyshard.checkpoint import consistency
 from pyshard.checkpoint import consistency, detection
 from pyshard.checkpoint.formats import pyshard_format
 from tests.checkpoint.cases import flip, tensors

@@ -122,9 +122,8 @@ class Joined(LazyArray):
         self.row_major = all(part.row_major for part in parts)
 
     def fill(self, start: int, out: NDArray[Any], reader: Reader) -> None:
-        for run in locate(self.partition, start, start + len(out)):
-            target = out[run.offset : run.offset + run.stop - run.start]
-            self.parts[run.source].fill(run.start, target, reader)
+        for rank, first, stop, _, offset in locate(self.partition, start, start + len(out)):
+            self.parts[rank].fill(first, out[offset : offset + stop - first], reader)
 
     def take(self, index: NDArray[np.int64], out: NDArray[Any], reader: Reader) -> None:
         low = 0

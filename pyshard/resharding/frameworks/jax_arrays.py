@@ -26,7 +26,7 @@ _ALIGNMENT = 64  # JAX copies anything less aligned.
 class JaxPlan(NamedTuple):
     """The static arguments for which JAX compiles a computation, besides its inputs' shapes."""
 
-    runs: tuple[Segment, ...]
+    segments: tuple[Segment, ...]
     result_count: int
     source_axis: int
     result_axis: int
@@ -103,12 +103,12 @@ def _assemble(arrays: list[Any], jax_plan: JaxPlan) -> list[Any]:
     jax, axis = sys.modules["jax"], jax_plan.source_axis
     source_dtype = arrays[0].dtype
     arrays = [array.view(_copy_dtype(source_dtype)) for array in arrays]
-    # An empty slice gives a result with no runs its shape.
+    # An empty slice gives a result with no segments its shape.
     nothing = jax.lax.slice_in_dim(arrays[0], 0, 0, axis=axis)
     pieces = [[nothing] for _ in range(jax_plan.result_count)]
-    for run in jax_plan.runs:
-        piece = jax.lax.slice_in_dim(arrays[run.source], run.start, run.stop, axis=axis)
-        pieces[run.target].append(piece)
+    for segment in jax_plan.segments:
+        piece = jax.lax.slice_in_dim(arrays[segment.source], segment.start, segment.stop, axis=axis)
+        pieces[segment.target].append(piece)
 
     results = []
     for parts in pieces:
