@@ -18,8 +18,10 @@ $(VENV)/.tools: requirements-dev.txt constraints.txt
 	$(PIP) --requirement requirements-dev.txt
 	touch $@
 
+# Where nothing can run nvcc's kernels, two architectures show that they compile, in a third of the
+# time. `make check-packages` builds them all.
 $(VENV)/.built-$(WERROR): $(VENV)/.tools $(NATIVE)
-	PATH="$(BIN):$$PATH" $(PIP) --no-build-isolation --editable . \
+	$(if $(filter ON,$(STANDIN)),CUDAARCHS="75-real;90") PATH="$(BIN):$$PATH" $(PIP) --no-build-isolation --editable . \
 		--config-settings=build-dir=build/dev \
 		--config-settings=cmake.define.PYSHARD_STANDIN=$(STANDIN) \
 		--config-settings=cmake.define.PYSHARD_NVRTC_TESTS=ON \

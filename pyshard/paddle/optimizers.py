@@ -349,7 +349,9 @@ class ShardedOptimizer(Optimizer):
             loaded = {name: _copy_of(state_dict[prefix + name]) for name in names}
             head.state, head.step = loaded, int(state_dict[f"{prefix}step"].item())
 
-    load_state_dict = set_state_dict
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Do what `set_state_dict` does."""
+        self.set_state_dict(state_dict)
 
 
 class Momentum(ShardedOptimizer, paddle.optimizer.Momentum):

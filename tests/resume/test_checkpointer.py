@@ -21,6 +21,7 @@ from pyshard import (
 )
 from pyshard.checkpoint.formats import pyshard_format
 from pyshard.resume import host_copy, steps
+from pyshard.training.resume import pinned_memory
 from tests.checkpoint.cases import all_but_the_classes, flip, tensors
 from tests.conftest import GPU
 from tests.ranks import CONTEXT, run_ranks, warns_once
@@ -128,7 +129,7 @@ def test_the_snapshots_memory_is_reused(tmp_path):
         places = []
         for step in range(3):
             checkpointer.save(step, {"head": PartialFC(8, 101)})
-            places.append([slab.memory.data_ptr() for slab in checkpointer._memory._slabs])
+            places.append([slab.ctypes.data for slab in checkpointer._memory._slabs])
     assert places[0] == places[1] == places[2] != []
 
 
@@ -137,7 +138,7 @@ def test_the_snapshots_memory_is_reused(tmp_path):
 def test_training_waits_for_one_slab_to_be_pinned_and_a_thread_pins_the_rest(
     tmp_path, monkeypatch, pinnable
 ):
-    pinned, pinners = host_copy._pinned, []
+    pinned, pinners = pinned_memory._pinned, []
 
     def pin(size):
         if len(pinners) == pinnable:
@@ -145,9 +146,9 @@ def test_training_waits_for_one_slab_to_be_pinned_and_a_thread_pins_the_rest(
         pinners.append(threading.current_thread().name)
         return pinned(size)
 
-    monkeypatch.setattr(host_copy, "_pinned", pin)
+    monkeypatch.setattr(pinned_memory, "_pinned", pin)
     monkeypatch.setattr(host_copy, "SLAB_BYTES", 1024)
-    monkeypatch.setattr(host_copy, "_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(pinned_memory, "_PAUSE_SECONDS", 0)
     with Checkpointer(tmp_path) as checkpointer:
         for step in range(3):
             head, loaded = (PartialFC(8, 150, seed=seed, device="cuda") for seed in (step, 9))
