@@ -255,7 +255,7 @@ def open_reader(source: Source, options: ReadOptions | None = None) -> Checkpoin
 
 
 def _warn_of_unused_options(format: str, options: ReadOptions) -> None:
-    """The other options apply to every format, or are checked when the checkpoint is chosen."""
+    """Warn of an option that only other formats use."""
     for option in ("key", "class_axis"):
         users = [name for name, each in formats.everything().items() if option in each.options]
         if getattr(options, option) is not None and format not in users:

@@ -77,7 +77,7 @@ def set_paddle_generator_states(values: Sequence[tuple[Any, ...]]) -> None:
 
 
 def inputs_of_paddle_grad() -> list[Any] | None:
-    """The tensors whose gradients `paddle.grad` is after, if the caller is inside that."""
+    """Return the tensors whose gradients a running `paddle.grad` wants, if one is running."""
     for module, frame in callers():
         if (module, frame.f_code.co_name) == ("paddle.base.dygraph.base", "grad"):
             inputs = frame.f_locals["inputs"]
@@ -90,7 +90,7 @@ def is_in_paddle_recompute() -> bool:
 
 
 def calling_paddle_clip() -> Any:
-    """The `ClipGradBy...` that the caller is inside, if there is one."""
+    """Return the `ClipGradBy...` that the caller is inside, if there is one."""
     frames = (frame for module, frame in callers() if module == "paddle.nn.clip")
     return next((frame.f_locals.get("self") for frame in frames), None)
 

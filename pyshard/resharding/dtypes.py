@@ -11,7 +11,7 @@ CONVERTIBLE = ("float64", "float32", "float16", "bfloat16")
 
 
 def dtype_name(dtype: Any) -> str:
-    """The name of a NumPy, torch, Paddle or JAX dtype, or of a string such as "f4"."""
+    """Name a NumPy, torch, Paddle or JAX dtype, or one that is a string such as "f4"."""
     package = type(dtype).__module__.partition(".")[0]
     if package == "torch":
         return str(dtype).removeprefix("torch.")

@@ -98,7 +98,7 @@ def _finish_all_at_exit() -> None:
 
 
 class BaseCheckpointer(ABC):
-    """All of a Checkpointer but its framework's process groups, state and device memory."""
+    """The logic of a Checkpointer. A subclass adds its framework's groups, state and memory."""
 
     _state_type: ClassVar[type[TrainingState]]
     _plan_type: ClassVar[type[LoadPlan[Any]]]

@@ -1,4 +1,11 @@
-"""For storage that takes a file only from front to back."""
+"""Output for storage that can neither rename nor lock, such as a bucket.
+
+The files have unique names, and go straight into the destination. Nothing refers to them until the
+manifest is replaced. Meanwhile a marker says that they are no damaged checkpoint. A job that finds
+another's marker cannot tell whether that job is alive, so it takes over: it removes the marker,
+without which the other will not commit. If the other's commit is already on its way, the service
+decides: the manifest is replaced only if it is still the one that the job saw when it began.
+"""
 
 import io
 import secrets

@@ -92,7 +92,7 @@ def overload_of(operator: Any) -> str:
     return str(operator._overloadname)
 
 
-class Operators(NamedTuple):
+class AtenOperators(NamedTuple):
     """What `__torch_dispatch__` sees of optimizers, clipping, GradScaler and `Tensor.to`."""
 
     zero_all: Any
@@ -103,9 +103,9 @@ class Operators(NamedTuple):
     to_copy: Any
 
 
-def operators() -> Operators:
+def operators() -> AtenOperators:
     aten = torch.ops.aten
-    return Operators(
+    return AtenOperators(
         zero_all=aten._foreach_zero_,
         multiply_all=aten._foreach_mul_,
         divide_all=aten._foreach_div_,

@@ -319,11 +319,11 @@ def test_workers_read_the_same_images_through_the_same_memory(recorded, start):
 
 def test_a_copy_outlives_the_original_but_not_a_change_of_the_file(own_copy):
     folder = own_copy("multipart")
-    twin = copy.deepcopy(RecordDataset(folder))
-    assert checksums(twin) == expected(folder)["crc32"].tolist()
+    clone = copy.deepcopy(RecordDataset(folder))
+    assert checksums(clone) == expected(folder)["crc32"].tolist()
     os.truncate(folder / "train.rec", 100)
     with pytest.raises(DataError, match="has changed"):
-        pickle.loads(pickle.dumps(twin))
+        pickle.loads(pickle.dumps(clone))
 
 
 def test_it_needs_no_framework_and_pillow_only_to_decode(recorded):

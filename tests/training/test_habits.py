@@ -191,8 +191,8 @@ def test_a_copy_of_a_sampler_in_use_goes_on_from_the_same_batch(workers):
     sampler, expected = ElasticBatchSampler(20, 4), list(ElasticBatchSampler(20, 4))
     batches = iter(DataLoader(range(20), batch_sampler=sampler, num_workers=workers))
     next(batches)
-    for twin in (copy.deepcopy(sampler), pickle.loads(pickle.dumps(sampler))):
-        assert list(twin) == expected[1:]
+    for clone in (copy.deepcopy(sampler), pickle.loads(pickle.dumps(sampler))):
+        assert list(clone) == expected[1:]
     assert [each.tolist() for each in batches] == expected[1:]
 
 

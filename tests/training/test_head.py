@@ -133,9 +133,9 @@ def test_a_gradients_memory_is_reused_only_once_nobody_holds_it():
         head(*batch(2, 512, 5000, step)).backward()
         addresses.append(head.weight.grad.rows.values.data_ptr())
         if step == 1:
-            held, twin = head.weight.grad.rows.values[:9], head.weight.grad.rows.values[:9].clone()
+            held, clone = head.weight.grad.rows.values[:9], head.weight.grad.rows.values[:9].clone()
     assert addresses[0] == addresses[1] != addresses[2] == addresses[3]
-    assert torch.equal(held, twin)
+    assert torch.equal(held, clone)
 
 
 def test_a_harder_sample_never_has_a_smaller_loss():
@@ -289,12 +289,12 @@ def test_compat_reproduces_insightface(name, kind):
 def test_it_works_under_compile_and_after_copying():
     head, layer = PartialFC(8, 50, sample_rate=0.5), torch.nn.Linear(8, 8)
     x, labels = batch(6, 8, 50)
-    twins = [copy.deepcopy(head), pickle.loads(pickle.dumps(head))]
+    clones = [copy.deepcopy(head), pickle.loads(pickle.dumps(head))]
     compiled = torch.compile(lambda x: head(layer(x), labels), backend="aot_eager")
     expected = gradients(compiled(x), x, head.weight)
-    for twin in twins:
-        assert twin.weight.pyshard == head.weight.pyshard
-        assert_close(gradients(twin(layer(x), labels), x, twin.weight), expected)
+    for clone in clones:
+        assert clone.weight.pyshard == head.weight.pyshard
+        assert_close(gradients(clone(layer(x), labels), x, clone.weight), expected)
 
 
 @pytest.mark.parametrize(

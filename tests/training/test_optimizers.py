@@ -41,18 +41,18 @@ def give_gradient(head, step, share=0.3):
 )
 def test_the_default_gives_what_torchs_dense_optimizer_gives(device, name, options, dtype, width):
     head = PartialFC(width, 251, dtype=dtype, device=device)
-    twin = nn.Parameter(head.weight.detach().clone())
+    clone = nn.Parameter(head.weight.detach().clone())
     optimizers = [
         getattr(optim, name)([head.weight], 0.05, **options),
-        getattr(torch.optim, name)([twin], 0.05, **options),
+        getattr(torch.optim, name)([clone], 0.05, **options),
     ]
     schedulers = [torch.optim.lr_scheduler.ExponentialLR(o, 0.8) for o in optimizers]
     for step, share in enumerate([0.3, 0, 1, 0.01, 0.9]):
-        twin.grad = give_gradient(head, step, share)
+        clone.grad = give_gradient(head, step, share)
         for each in optimizers + schedulers:
             each.step()
-    assert_close(head.weight, twin)
-    assert_close(optimizers[0].state[head.weight], optimizers[1].state[twin], check_device=False)
+    assert_close(head.weight, clone)
+    assert_close(optimizers[0].state[head.weight], optimizers[1].state[clone], check_device=False)
 
 
 @pytest.mark.parametrize(("name", "options"), RULES)

@@ -164,17 +164,17 @@ def use_dcp(path):
         dcp.save(state, checkpoint_id=path / build.__name__)
         fresh = build(seed=1)
         refused(dcp.load, {"head": fresh}, checkpoint_id=path / build.__name__)
-        twin = kind(Model(fresh).parameters(), lr=0.1, momentum=0.9)
-        dcp.load({"head": dcp_state_dict(fresh, twin)}, checkpoint_id=path / build.__name__)
+        clone = kind(Model(fresh).parameters(), lr=0.1, momentum=0.9)
+        dcp.load({"head": dcp_state_dict(fresh, clone)}, checkpoint_id=path / build.__name__)
         assert torch.equal(fresh.weight, model.head.weight)
         momentum = optimizer.state[model.head.weight]["momentum_buffer"]
-        assert torch.equal(twin.state[fresh.weight]["momentum_buffer"], momentum)
+        assert torch.equal(clone.state[fresh.weight]["momentum_buffer"], momentum)
 
         for state in (through_torch(optimizer.state_dict()), copy.deepcopy(optimizer.state_dict())):
-            twin.load_state_dict(state)
-            assert torch.equal(twin.state[fresh.weight]["momentum_buffer"], momentum)
+            clone.load_state_dict(state)
+            assert torch.equal(clone.state[fresh.weight]["momentum_buffer"], momentum)
             fresh(*batch(4, 8, 100)).backward()
-            twin.step()
+            clone.step()
 
 
 def test_dcp_is_refused_a_shard_before_it_writes(tmp_path):

@@ -117,7 +117,7 @@ def _read_rank(file: SourceFile, key: str | None) -> _TfaceFile:
 
 
 def _class_axis(path: KeyPath, kernels: list[StoredShard], options: ReadOptions) -> int:
-    """A fork that has renamed the centres may have turned them too."""
+    """Find the class axis. A fork that has renamed the centres may have transposed them too."""
     if len(path) == 1 or dotted(path).endswith(_KEY):
         return 1
     for axis in (shards.uneven_axis(kernels), options.class_axis):
@@ -147,7 +147,7 @@ def _take_branch(ranks: list[_TfaceFile], name: str, options: ReadOptions) -> _B
 def _split_entries(
     ranks: list[_TfaceFile], branches: dict[str, _Branch], options: ReadOptions
 ) -> dict[str, head_entries.HeadEntries]:
-    """What stands outside the branches goes with the first whose length it has, if any."""
+    """Split each branch's entries. One outside all branches goes with the first of its length."""
     lengths = {name: {x.head.num_classes, *x.head.partition.sizes} for name, x in branches.items()}
     owners: dict[KeyPath, Any] = {}
     entries: dict[str, list[head_entries.Entries]] = {
@@ -173,7 +173,7 @@ def _split_entries(
 
 
 def _without_heads(meta: dict[Any, Any], branches: list[_Branch]) -> dict[Any, Any]:
-    """The META file's optimizers that have rank 0's state for a head, without that state."""
+    """Return the META file's optimizers that hold a head's state, without that state."""
     shapes = [branch.kernels[0].array.shape for branch in branches]
     changed = {}
     for key, tree in meta.items():

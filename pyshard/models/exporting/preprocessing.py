@@ -48,7 +48,7 @@ def _normalising(fields: Fields, channels: int, axis: int, rank: int) -> Preproc
 def plan(
     known: Fields, normalises: bool, consumer: str | None
 ) -> tuple[Preprocessing | None, ImageInput | None]:
-    """From the model's input, give the file's steps and its input, if that is an image."""
+    """Return the steps that the file needs before the model, and the image input it takes."""
     size = known["size"]
     if consumer is None and not inputs.is_image_size(size):
         return _normalising(known, size[0], 1, len(size) + 1) if normalises else None, None

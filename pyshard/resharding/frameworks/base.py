@@ -67,7 +67,7 @@ class Framework(ABC):
         return self.device(array)
 
     def dtype(self, name: str) -> Any:
-        """The framework's dtype for one of the convertible names."""
+        """Return the framework's dtype for one of the convertible names."""
         return numpy_dtype(name)
 
     def readable(self, array: Any) -> Any:
@@ -81,14 +81,14 @@ class Framework(ABC):
         """Tell autograd that a kernel wrote to an array of the caller's."""
 
     def stream(self, device: int) -> int:
-        """The handle of the caller's current stream on a view's device."""
+        """Return the handle of the caller's current stream on a view's device."""
         return 0
 
     def queue(self, device: int) -> _C.Queue:
         return _C.Queue(device, self.stream(device))
 
     def operating_on(self, array: Any) -> AbstractContextManager[Any]:
-        """A context in which the framework's operators write to `array`, and do nothing more."""
+        """Return a context in which the framework's operators only write to `array`."""
         return nullcontext()
 
     def detach(self, array: Any) -> Any:

@@ -29,7 +29,7 @@ def _pinned(size: int) -> Tensor:
 
 
 def _is_pinned(slab: Bytes) -> bool:
-    """Only the pinned slabs are torch's memory."""
+    """Whether a slab is pinned. The pinned slabs are the only ones that torch allocated."""
     return isinstance(slab.base, Tensor)
 
 
