@@ -26,7 +26,7 @@ plugins:
         python:
           paths: [.]
           options:
-            docstring_options: {warn_missing_types: false}
+            docstring_options: {warn_missing_types: false, returns_multiple_items: false}
             docstring_section_style: list
             inherited_members: true
             merge_init_into_class: true
@@ -78,6 +78,7 @@ nav:
           - reference/models.md
           - reference/paddle.md
           - reference/lightning.md
+          - reference/types.md
       - formats.md
       - file-format.md
   - Performance:

@@ -4,7 +4,15 @@
 framework, and not even NumPy.
 """
 
+from importlib.util import find_spec
+
 import lazy_loader
+
+if find_spec("pyshard._C") is None:
+    raise ImportError(
+        f"Python found pyshard's unbuilt source in {__path__[0]}. Install it with `pip install .`, "
+        "and then start Python from another folder."
+    )
 
 __version__ = "0.2.0"
 

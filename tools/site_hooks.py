@@ -64,18 +64,19 @@ def on_page_markdown(markdown: str, page: Page, **_: Any) -> str:
 
 
 def members_to_show(value: Any) -> list[str]:
-    """List a class's public members, except undocumented overrides of a framework's methods."""
+    """List a class's public methods and properties, except overrides that have no docstring."""
     classes = getattr(value, "__mro__", ())
     ours = [each for each in classes if each.__module__.startswith("pyshard")]
     inherited = {name for each in classes if each not in ours for name in vars(each)}
-    return sorted(
-        {
-            name
-            for each in ours
-            for name, member in vars(each).items()
-            if name[0] != "_" and (name not in inherited or name == "forward" or member.__doc__)
-        }
-    )
+    shown = []
+    for name in sorted({name for each in ours for name in vars(each) if name[0] != "_"}):
+        member = inspect.getattr_static(value, name)
+        if inspect.isroutine(member):
+            if member.__doc__ or name not in inherited:
+                shown.append(name)
+        elif isinstance(member, property) and member.__doc__:
+            shown.append(name)
+    return shown
 
 
 def api_pages(module_name: str) -> Iterator[str]:
@@ -91,7 +92,8 @@ def command_pages() -> Iterator[str]:
     for name, command in group.commands.items():
         context = typer.Context(command, info_name=f"pyshard {name}")
         yield f"## pyshard {name}\n\n{inspect.cleandoc(command.help)}\n"
-        yield f"```text\npyshard {name} {' '.join(command.collect_usage_pieces(context))}\n```\n"
+        pieces = [piece.strip("{}") for piece in command.collect_usage_pieces(context)]
+        yield f"```text\npyshard {name} {' '.join(pieces)}\n```\n"
         records = list(filter(None, (each.get_help_record(context) for each in command.params)))
         if records:
             yield "| Argument or option | Meaning |\n|---|---|"

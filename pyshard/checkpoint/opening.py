@@ -122,6 +122,8 @@ class CheckpointReader:
 
 
 class TensorInfo(NamedTuple):
+    """The shape of a per-class tensor, classes first, and its NumPy dtype."""
+
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
 

@@ -39,7 +39,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_TARGETS = "pyshard, arcface-torch, arcface-paddle, plsc, dcp, or an earlier form of one."
+_TARGETS = (
+    "pyshard, arcface-torch (insightface's), arcface-paddle, plsc, dcp, cvlface or tface. "
+    "`pyshard info` also lists their older versions."
+)
 
 
 def _print_version(wanted: bool) -> None:
@@ -63,7 +66,10 @@ def inspect(
     source: "CheckpointSource",
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Show what a checkpoint holds. Reads headers only."""
+    """Show what a checkpoint holds, from its headers.
+
+    Example: pyshard inspect run
+    """
     from pyshard.checkpoint.operations.summary import summarise, summarise_weights
 
     try:
@@ -88,6 +94,8 @@ def _convert(
         from pyshard.checkpoint.operations.summary import provenance
 
         display.show(*provenance(source.opened))
+        if options["world_size"] is not None:
+            display.show(f"The output's world size is {options['world_size']}.")
 
 
 @app.command()
@@ -103,7 +111,12 @@ def reshard(
     quiet: Quiet = False,
     events: Events = None,
 ) -> None:
-    """Write the same format for another number of ranks."""
+    """Write the same format for another number of ranks.
+
+    To change the format as well, use convert.
+
+    Example: pyshard reshard run run6 --world-size 6
+    """
     _convert(
         source,
         dst,
@@ -142,7 +155,10 @@ def convert(
     quiet: Quiet = False,
     events: Events = None,
 ) -> None:
-    """Write a checkpoint in another trainer's format."""
+    """Write a checkpoint in another trainer's format.
+
+    Example: pyshard convert run for-insightface --to arcface-torch --world-size 4
+    """
     from pyshard.checkpoint.formats.common.format import ReadOptions
     from pyshard.checkpoint.opening import CheckpointSource
 
@@ -174,7 +190,10 @@ def merge(
     overwrite: Overwrite = False,
     quiet: Quiet = False,
 ) -> None:
-    """Write a head's whole tensors, classes first, into one file."""
+    """Write a head's whole tensors, classes first, into one file.
+
+    Example: pyshard merge run centres.npz
+    """
     with display.writing(out, quiet) as progress:
         pyshard.merge(source, out, dtype=dtype, overwrite=overwrite, progress=progress)
 
@@ -185,13 +204,15 @@ def verify(
     source: "CheckpointSource",
     other: Annotated[
         str | None,
-        Argument(metavar="[OTHER]", help="A checkpoint to compare with."),
+        Argument(metavar="OTHER", help="A checkpoint to compare with."),
     ] = None,
     quiet: Quiet = False,
 ) -> None:
-    """Check that a checkpoint is whole, or that two hold the same values.
+    """Check that a checkpoint is whole, or compare two.
 
     Exits with 1 on a missing rank, a failed checksum, a non-finite value or a difference.
+
+    Example: pyshard verify run run6
     """
     with display.progress("Checking", quiet) as progress:
         report = pyshard.verify(source, other, progress=progress)

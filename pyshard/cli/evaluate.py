@@ -60,7 +60,7 @@ def evaluate(
     ],
     pairs: Annotated[list[str], Argument(metavar="PAIRS", help="Files such as lfw.bin.")],
     config: Annotated[
-        str | None, input_file("With backbone and input_size, unless it is a stock network.")
+        str | None, input_file("YAML or JSON, with backbone and input_size, as for export.")
     ] = None,
     far: Annotated[
         list[str] | None,
@@ -88,7 +88,13 @@ def evaluate(
     quiet: Quiet = False,
     rgb: Rgb = False,
 ) -> None:
-    """Score a model on verification pairs, by insightface's ten-fold accuracy."""
+    """Score a model on verification pairs.
+
+    The accuracy is insightface's mean over ten folds. TAR at FAR is the share of true pairs that
+    are accepted, at a threshold that accepts the given share of false pairs.
+
+    Example: pyshard evaluate face.onnx lfw.bin
+    """
     from pyshard.models import inputs, runtimes
     from pyshard.models.evaluation import files
     from pyshard.models.evaluation.embedder import Pairs

@@ -40,7 +40,7 @@ def export(
         str | None,
         Argument(
             metavar="CONFIG",
-            help="YAML or JSON, with backbone and input_size. Leave it out for a stock network.",
+            help="YAML or JSON, with backbone and input_size. Not needed for iresnet or mbf.",
         ),
     ] = None,
     checkpoint: Annotated[
@@ -51,7 +51,8 @@ def export(
     ] = None,
     input_size: InputSize = None,
     images: Annotated[
-        str | None, input_file("To check and calibrate on: a .rec, or a .npy of normalised images.")
+        str | None,
+        input_file("To check and calibrate on: a .rec, its folder, or a normalised .npy."),
     ] = None,
     int8: Annotated[
         bool, Option("--int8", help="Quantize a float checkpoint, calibrating on --images.")
@@ -88,9 +89,12 @@ def export(
         Option("--for", metavar="NAME", help="Take the input that insightface or opencv feeds."),
     ] = None,
 ) -> None:
-    """Write a backbone as OpenVINO IR or ONNX, checked against torch.
+    """Write a backbone as OpenVINO IR or ONNX.
 
-    It is int8 if the checkpoint is quantized.
+    CHECKPOINT and OUT are required. The file is checked against torch, and is int8 if the
+    checkpoint is quantized.
+
+    Example: pyshard export run face.onnx
     """
     config, checkpoint, out = _paths(config, checkpoint, out)
     if int8 and (as_float or fp16):
@@ -134,7 +138,7 @@ def export(
     if not quiet:
         display.show(
             f"Wrote {' and '.join(map(str, report.files))}: {report.precision}, "
-            f"{display.size(report.size)}, by the {report.route} route.",
+            f"{display.size(report.size)}.",
             f"Input: {report.input or 'not an image'}.",
             f"Against torch: cosine {report.cosine:.5f} or more, relative error "
             f"{report.error:.2g} or less.",

@@ -12,7 +12,7 @@ _LIBRARIES = ("numpy", "torch", "nncf", "openvino", "onnx")
 
 
 def info() -> None:
-    """Show versions, and whether each device gets our kernels or plain operators, and why."""
+    """Show versions, and which devices can run the native kernels."""
     from pyshard import _C
     from pyshard.checkpoint import formats
     from pyshard.devices import cuda_build

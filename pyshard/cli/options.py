@@ -23,9 +23,7 @@ MomentumScale = Annotated[
 ]
 GpusPerNode = Annotated[
     int | None,
-    Option(
-        min=1, metavar="N", help="For trainers that load each shard onto the GPU that it names."
-    ),
+    Option(min=1, metavar="N", help="GPUs on each node, for tface and arcface-torch-2021."),
 ]
 Overwrite = Annotated[
     bool, Option("--overwrite", help="Replace what is at the destination. Other files there stay.")
@@ -68,42 +66,40 @@ _SOURCE = Annotated[
 ]
 _READER = {
     "format": Annotated[
-        str | None, Option(metavar="NAME", help="Source: its format, if the folder holds several.")
+        str | None, Option(metavar="NAME", help="Which format to read, if SRC holds several.")
     ],
     "num_classes": Annotated[
         int | None,
         Option(
             min=1,
             metavar="N",
-            help="Source: its class count. Padded formats need it; others check it.",
+            help="The true class count of SRC, to remove padding or to confirm it.",
         ),
     ],
     "head": Annotated[
-        str | None, Option(metavar="NAME", help="Source: which head, if there are several.")
+        str | None, Option(metavar="NAME", help="Which head to read, if SRC holds several.")
     ],
     "prefix": Annotated[
-        str | None, Option(metavar="NAME", help="Source: which checkpoint, if there are several.")
+        str | None, Option(metavar="NAME", help="Which checkpoint, if SRC holds several.")
     ],
     "key": Annotated[
         str | None,
-        Option(metavar="NAME", help="Source: the centres' name, in plain shards or DCP."),
+        Option(metavar="NAME", help="The key of the centres, if the files of SRC leave that open."),
     ],
     "class_axis": Annotated[
         int | None,
-        Option(
-            min=0, max=1, metavar="0|1", help="Source: 0 if a row is a class, 1 if a column is."
-        ),
+        Option(min=0, max=1, metavar="0|1", help="0 if a row of SRC is a class, 1 if a column is."),
     ],
     "backbone": Annotated[
-        str | None, Option(metavar="NAME", help="Source: which module is the backbone.")
+        str | None, Option(metavar="NAME", help="Which module of SRC is the backbone.")
     ],
     "per_class": Annotated[
         list[str] | None,
-        Option(metavar="NAME", help="Source: a tensor with an entry for each class. Repeatable."),
+        Option(metavar="NAME", help="Another tensor that has a row for each class. Repeatable."),
     ],
     "shared": Annotated[
         list[str] | None,
-        Option(metavar="NAME", help="Source: a tensor that only looks per class. Repeatable."),
+        Option(metavar="NAME", help="A tensor that has that length only by chance. Repeatable."),
     ],
 }
 

@@ -77,6 +77,8 @@ def remap(
 
     Say which by --old-names with --new-names, or by --keep, --drop or --mapping.
     Give --column or --skip-lines twice if the old and the new list need different values.
+
+    Example: pyshard remap run grown --old-names old.txt --new-names new.txt
     """
     import numpy as np
 
@@ -180,8 +182,9 @@ def _outcome(targets: Any, new_count: int) -> str:
     import numpy as np
 
     _, uses = np.unique(targets[targets >= 0], return_counts=True)
+    joined = uses[uses > 1]
+    joins = f"{joined.sum():,} joined into {len(joined):,}, " if len(joined) else ""
     return (
         f"{len(targets):,} classes became {new_count:,}: {(uses == 1).sum():,} kept, "
-        f"{(targets < 0).sum():,} dropped, {uses[uses > 1].sum():,} joined into "
-        f"{(uses > 1).sum():,}, {new_count - len(uses):,} added."
+        f"{(targets < 0).sum():,} dropped, {joins}{new_count - len(uses):,} added."
     )

@@ -1,5 +1,6 @@
 """The public functions that concatenate and reshard arrays in memory."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -76,6 +77,8 @@ def reshard(
 ) -> list[Any]:
     """Split the classes that `shards` hold, in rank order, in another way.
 
+    This works on arrays in memory. To reshard a checkpoint's files, use `convert`.
+
     Args:
         shards: NumPy, torch, Paddle, JAX or CuPy arrays of one dtype, with any strides.
         to: The new partition, or a world size for a balanced one.
@@ -87,8 +90,12 @@ def reshard(
             the device that all the shards are on.
 
     Returns:
-        One array for each new rank. None aliases an input or has autograd history.
+        One array for each new rank. They share no memory with `shards`, and have no gradient.
     """
+    if isinstance(shards, str | os.PathLike):
+        raise ArgumentTypeError(
+            "reshard takes arrays. For a checkpoint, call convert(src, dst, world_size=...)."
+        )
     arrays = _listed(shards, "shards")
     labels = [f"shard {i}" for i in range(len(arrays))]
     return _reshard_operands(

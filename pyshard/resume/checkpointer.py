@@ -249,7 +249,7 @@ class BaseCheckpointer(ABC):
             run = comm.run_locally(lambda: writer.begin(step) if writer else None)
             with write(snapshot, steps.folder_of(self._root, step), comm) as written:
                 commit(snapshot, written, comm, run)
-            outcome = f"Step {step} was saved, but older ones were not removed."
+            outcome = f"Step {step} was saved, but older steps may not have been removed."
             comm.run_locally(lambda: writer.finish(step, self._keep) if writer else None)
         except PyshardError as error:
             error.args = (f"{outcome} {error}",)

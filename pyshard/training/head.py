@@ -129,6 +129,10 @@ class PartialFC(BaseHead, nn.Module):
         logit_budget: Bytes of logits to keep for the backward pass. The rest are computed again.
         label_smoothing: The share of the target that is spread evenly over the sampled classes.
         ignore_index: Samples with this label do not count.
+
+    Attributes:
+        weight: This rank's centres, a row for each class.
+        margin: The margin, as a submodule.
     """
 
     __module__ = "pyshard"

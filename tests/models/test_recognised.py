@@ -309,7 +309,7 @@ def test_export_needs_no_configuration_for_a_recognised_network(run, tmp_path):
 
 def test_export_asks_for_what_it_cannot_recognise(run, tmp_path):
     status, _, errors = run("export {torch_v2_sgd} face.onnx")
-    assert (status, "Name its class in a CONFIG" in " ".join(errors.split())) == (1, True)
+    assert (status, "to export as CONFIG" in " ".join(errors.split())) == (1, True)
     status, _, errors = run(f"export {saved(tmp_path, small_iresnet().state_dict())} face.onnx")
     assert (status, "--input-size" in errors) == (1, True)
     (tmp_path / "net.json").write_text(json.dumps({"backbone": {"name": "mbf"}}))

@@ -119,3 +119,8 @@ def test_the_extension_checks_indices_itself():
     arrays = A, np.array([0, 4]), np.zeros((2, 3), np.float32)
     with pytest.raises(ValueError, match="out of range"):
         _C.gather(*(_C.View.of_numpy(x, 0) for x in arrays), _C.Queue())
+
+
+def test_a_checkpoints_path_is_sent_to_convert():
+    with pytest.raises(PyshardError, match=r"convert\(src, dst"):
+        reshard("run", 6)

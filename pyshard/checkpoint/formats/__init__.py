@@ -23,7 +23,10 @@ def everything() -> dict[str, Format]:
 
 def named(name: str) -> Format:
     if not isinstance(name, str) or name not in everything():
-        raise ArgumentError(f"There is no format {name!r}. There are: {', '.join(everything())}.")
+        raise ArgumentError(
+            f"There is no format {name!r}. There are: {', '.join(everything())}. insightface's "
+            "trainers use arcface-torch and arcface-paddle."
+        )
     return everything()[name]
 
 

@@ -216,7 +216,10 @@ class Adaptation:
                 f"{listed(ENTRY_LABELS.get(key, key) for key in lost)}."
             )
         if lacking := [_PARTS.get(role, role) for role in target.roles if role not in state]:
-            warn(f"The output lacks what the source does not hold: {listed(lacking)}.")
+            warn(
+                f"The output lacks what the source does not hold: {listed(lacking)}. A trainer "
+                "that resumes from it has no saved state for that."
+            )
         return replace(source, state=state, roles={})
 
     def _head(self, head: StoredHead, base: Contents, expected: StoredHead | None) -> StoredHead:

@@ -292,12 +292,13 @@ def remap(
         src: A checkpoint's path or URL, or an open `Checkpoint`.
         dst: The folder to write. It appears only once it is complete.
         mapping: For each old class its new one, or -1 to drop it. Classes that share a new one are
-            joined: the centre is the mean of their unit vectors, and those other rows are zero.
+            joined: the centre is the mean of their unit vectors, and its optimizer state is zero.
         num_classes: The new count, by default the highest new class plus one. A class that nothing
             maps to is new. One call adds at most 50 million.
         new_centres: A row for each new class, in order. By default they are drawn from `seed`, at
             the median norm of the old ones.
-        format: The format to write: by default the source's, or "pyshard" if that is only read.
+        format: The format to write: by default the source's, or "pyshard" if the source's
+            format cannot be written.
 
     The other arguments are those of `convert`.
     """

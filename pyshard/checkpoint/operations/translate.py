@@ -22,7 +22,7 @@ _SHORTCUT = (
 )
 
 # What `save_training_state` adds, which its user has never heard of by name.
-ENTRY_LABELS = {"_rng": "the random streams", "draw": "the count of samples drawn"}
+ENTRY_LABELS = {"_rng": "the random streams", "draw": "the position of its class sampling"}
 _ROLES = ("model", "optimizer", "scheduler", "epoch", "global_step")
 
 

@@ -1,7 +1,7 @@
 """Checks that a checkpoint is whole, and compares the values of two."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,16 +23,21 @@ from pyshard.storage.store import Location
 
 @dataclass
 class Report:
-    """What `verify` found. It is true if there are no problems."""
+    """What `verify` found.
+
+    Attributes:
+        problems: A sentence for each damaged part or difference.
+        notes: A sentence for each part that could not be checked or compared.
+        first_difference: The lowest class in which the two checkpoints differ.
+    """
 
     problems: list[str] = field(default_factory=list)
-    # What could not be checked or compared.
     notes: list[str] = field(default_factory=list)
-    # The lowest class in which the two checkpoints differ.
     first_difference: int | None = None
 
     @property
     def ok(self) -> bool:
+        """Whether there are no problems. The report itself is then true as well."""
         return not self.problems
 
     def __bool__(self) -> bool:
@@ -192,6 +197,16 @@ def _pair_heads(checkpoints: list[CheckpointReader]) -> dict[str, list[_Version]
     return pairs
 
 
+def _confirmed(checkpoint: CheckpointReader, peers: list[CheckpointReader]) -> CheckpointReader:
+    """Confirm a checkpoint's class count, if a peer is known to have the same count."""
+    counts = {head.num_classes for head in checkpoint.heads.values()}
+    for head in (head for peer in peers for head in peer.heads.values()):
+        if not head.is_unconfirmed and counts == {head.num_classes}:
+            options = replace(checkpoint.options, num_classes=head.num_classes)
+            return CheckpointReader(checkpoint.result, options)
+    return checkpoint
+
+
 def _verify(
     src: Source, other: Source | None, report: Report, progress: Progress | None, hold: KeepOpen
 ) -> None:
@@ -212,7 +227,7 @@ def _verify(
             verification.compare(suffix, sides)
         for checkpoint in checkpoints:
             verification.check_files(checkpoint.result)
-            report.notes += checkpoint.notes
+            report.notes += _confirmed(checkpoint, checkpoints).notes
 
 
 def verify(src: Source, other: Source | None = None, *, progress: Progress | None = None) -> Report:

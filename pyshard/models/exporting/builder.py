@@ -138,7 +138,11 @@ class ModelBuilder:
                 with open_network(source, key=key, trust=trust) as (stored, found):
                     yield loading.build_network(found), stored, found.network
             except UnknownNetworkError as error:
-                error.args = (f"{error} Name its class in a CONFIG, as --help shows.",)
+                error.args = (
+                    f"{error} Name the network in a YAML file, as in `backbone: {{name: "
+                    "mobilefacenet}`. Pass that file to export as CONFIG, or to evaluate as "
+                    "--config.",
+                )
                 raise
             return
         with self._users_code("built"):

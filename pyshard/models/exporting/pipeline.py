@@ -45,18 +45,27 @@ _FILE_PATH = re.compile(r"""[^\s'"(]*/[^\s'")]*""")
 
 @dataclass(frozen=True)
 class ExportReport:
-    """What `export` wrote. `cosine` and the relative `error` are the worst of any sample."""
+    """What `export` wrote.
+
+    Attributes:
+        files: The files, of `size` bytes in all.
+        precision: How the weights are stored, such as "int8".
+        route: The converter whose result agreed with torch.
+        fallbacks: Why each earlier route failed.
+        cosine: The lowest cosine between a sample's outputs in torch and in the export.
+        error: The highest relative error of any sample.
+        operators: How often the graph uses each operator.
+        input: The images that the file takes, or None if its input is no image.
+    """
 
     files: tuple[Path, ...]
     size: int
     precision: str
     route: str
-    # Why each earlier route failed.
     fallbacks: dict[str, str]
     cosine: float
     error: float
     operators: dict[str, int]
-    # What the file takes, or None if that is no image.
     input: ImageInput | None
 
 

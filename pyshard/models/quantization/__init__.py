@@ -155,7 +155,7 @@ def _calibrate(model: nn.Module, data: Any, options: dict[str, Any]) -> tuple[st
 
 
 def quantize(model: Model, data: Any, *, group: Any = None, **nncf_options: Any) -> Model:
-    """Calibrate int8 quantizers and put them into `model` itself, so that sharing holds.
+    """Calibrate int8 quantizers and put them into `model` itself, not into a copy.
 
     All ranks call it, before DDP and the optimizer are built. The first calibrates, and all get
     its quantizers and weights.

@@ -20,7 +20,7 @@ class AdaFace(Margin):
 
     Args:
         margin: The margin of a sample whose norm is average.
-        h: How many margins one standard deviation of the norm is worth.
+        h: A sample's quality is `h` times its norm's standard score, clipped to [-1, 1].
         momentum: The weight of each global batch in the running statistics of the norm.
     """
 

@@ -156,6 +156,9 @@ def test_a_count_that_no_file_records_stays_unconfirmed_until_it_is_given(copy_o
         convert(open_checkpoint(tmp_path / "copy", num_classes=78), tmp_path / "counted")
     assert all(map(is_unconfirmed, [folder, tmp_path / "copy", tmp_path / "again"]))
     assert not is_unconfirmed(tmp_path / "counted")
+    for pair in ([folder, tmp_path / "counted"], [tmp_path / "counted", folder]):
+        assert "unconfirmed" not in str(pyshard.verify(*pair))
+    assert "unconfirmed" in str(pyshard.verify(folder, tmp_path / "copy"))
     with pytest.raises(PyshardError, match="78 classes"):
         pyshard.load_training_state(tmp_path / "copy", {"head": pyshard.PartialFC(8, 103)})
     state = {"head": pyshard.PartialFC(8, 78)}
