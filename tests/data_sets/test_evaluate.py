@@ -365,7 +365,7 @@ def test_the_table_and_the_plot_show_each_file_by_its_own_name(run, model, pairs
     ("line", "status", "problem"),
     [
         ("evaluate pairs.bin net.pt", 1, "net.pt is not a verification file"),
-        ("evaluate net.pt pairs.bin", 1, "Name its class in a CONFIG"),
+        ("evaluate net.pt pairs.bin", 1, "or to evaluate as --config"),
         ("evaluate net.pt . pairs.bin", 2, "Give one MODEL"),
         ("evaluate net.pt pairs.bin --far nan", 2, "0.005, or 0.5%"),
         ("evaluate absent.onnx pairs.bin", 1, "absent.onnx"),
