@@ -24,6 +24,8 @@ from .training.margins.base import ArcFace as ArcFace
 from .training.margins.base import CombinedMargin as CombinedMargin
 from .training.margins.base import CosFace as CosFace
 from .training.margins.base import Margin as Margin
+from .training.margins.hard_negatives import CurricularFace as CurricularFace
+from .training.margins.hard_negatives import MVSoftmax as MVSoftmax
 from .training.redistribute import redistribute as redistribute
 from .training.resume import Checkpointer as Checkpointer
 from .training.resume import load_training_state as load_training_state

@@ -40,23 +40,34 @@ KeyPrefix key_prefix(const Arguments& a) {
 
 int64_t capacity_of(const Arguments& a) { return a.length(a.has("index") ? "index" : "weight"); }
 
+int64_t slot_count(const Arguments& a, const SampledCentres& centres) {
+  return capacity_of(a) * centres.sub_centres;
+}
+
 // Checks the centres of an op that reads `count` slots from `first` on, padding included.
-SampledCentres sampled_centres(const Arguments& a, int64_t first, int64_t count) {
-  const int64_t rows = a.length("weight"), width = a.length("weight", 1);
-  require(0 <= first && 0 <= count && count <= capacity_of(a) - first, "the slots do not exist");
+SampledCentres sampled_centres(const Arguments& a, int64_t width, int64_t first, int64_t count) {
+  const int64_t classes = a.length("weight"), row = a.length("weight", 1);
+  require(0 < width && width <= row && row % width == 0, "weight has the wrong shape");
+  const int64_t sub_centres = row / width;
+  require(0 <= first && 0 <= count && count <= capacity_of(a) * sub_centres - first &&
+              first % sub_centres == 0 && count % sub_centres == 0,
+          "the slots do not exist");
   const int64_t* index = a.optional_integers("index", {capacity_of(a)});
-  if (index) a.require_range("index", index + first, count, 0, rows + 1);
-  return {a.floats("weight", a.scalar("weight"), {rows, width}), index, rows, width};
+  if (index) {
+    a.require_range("index", index + first / sub_centres, count / sub_centres, 0, classes + 1);
+  }
+  const char* weight = a.floats("weight", a.scalar("weight"), {classes, row});
+  return {weight, index, classes, sub_centres, width};
 }
 
 // Reads each sample's slot, and checks that no slot is padding.
 const int64_t* label_slots(const Arguments& a, const SampledCentres& centres, int64_t samples) {
   const int64_t* slots = a.integers("slots", {samples});
-  a.require_range("slots", slots, samples, kWrongLabel, capacity_of(a));
-  for (int64_t i = 0; a.is_on_host() && i < samples; ++i) {
+  a.require_range("slots", slots, samples, kWrongLabel, slot_count(a, centres));
+  for (int64_t i = 0; a.is_on_host() && centres.index && i < samples; ++i) {
     if (slots[i] < 0) continue;
-    const int64_t row = centres.class_of(slots[i]);
-    require(0 <= row && row < centres.num_classes, "index is out of range");
+    const int64_t own = centres.index[slots[i] / centres.sub_centres];
+    require(0 <= own && own < centres.num_classes, "index is out of range");
   }
   return slots;
 }
@@ -126,8 +137,10 @@ void read_logits(const Arguments& a, P& p) {
   p.padded = a.length("logits", 1);
   p.count = a.get<int64_t>("count");
   p.first_class = a.get<int64_t>("first_class");
+  p.sub_centres = a.get<int64_t>("sub_centres");
   p.logits = a.floats("logits", p.precision.compute, {p.samples, p.padded});
   require(0 < p.count && p.count <= p.padded && p.padded <= INT32_MAX, "count does not fit");
+  require(p.sub_centres > 0 && p.count % p.sub_centres == 0, "the tile splits a class");
   require(p.padded % 8 == 0 && reinterpret_cast<uintptr_t>(p.logits) % 16 == 0,
           "the rows of logits are not aligned");
 }
@@ -179,8 +192,7 @@ Op prepare_batch(const Arguments& a) {
   auto p = sample_op<PrepareBatch>(a, "embeddings", precision);
   p.embeddings = rows_of(a, "embeddings", p, accumulate_dtype);
   p.labels = a.integers("labels", {p.samples});
-  p.centres = sampled_centres(a, 0, 0);
-  require(p.centres.width == p.width, "weight has the wrong shape");
+  p.centres = sampled_centres(a, p.width, 0, 0);
   p.capacity = capacity_of(a);
   p.sampled = a.optional_integers("sampled", {});
   p.first_class = a.get<int64_t>("first_class");
@@ -196,18 +208,41 @@ Op prepare_batch(const Arguments& a) {
   return p;
 }
 
+Op prepare_reweighting(const Arguments& a) {
+  PrepareReweighting p{};
+  p.accumulate_dtype = accumulate_dtype_of(a.scalar("reweighting"));
+  p.samples = a.length("slots");
+  p.ranks = a.length("statistics");
+  p.statistics = statistics_of(a, p.accumulate_dtype, p.ranks, p.samples);
+  p.slots = a.integers("slots", {p.samples});
+  p.fault = a.optional_float32("fault", {});
+  p.reweighting = a.floats("reweighting", p.accumulate_dtype, {kThresholds + p.samples});
+  const Arguments& margin = a.nested("margin");
+  p.m2 = margin.get<double>("m2");
+  p.m3 = margin.get<double>("m3");
+  p.t = margin.get<double>("t");
+  p.momentum = margin.get<double>("momentum");
+  if (margin.has("running_t") && margin.scalar("running_t") == Scalar::kFloat64) {
+    p.t_float64 = reinterpret_cast<double*>(margin.floats("running_t", Scalar::kFloat64, {}));
+  } else {
+    p.t_float32 = margin.optional_float32("running_t", {});
+  }
+  return p;
+}
+
 Op gather_centres(const Arguments& a) {
   GatherCentres p{};
   p.precision = checked_precision(a.scalar("weight"), a.scalar("out"));
   p.first_slot = a.get<int64_t>("first_slot");
   p.count = a.get<int64_t>("count");
-  p.centres = sampled_centres(a, p.first_slot, p.count);
+  p.centres = sampled_centres(a, a.length("out", 1), p.first_slot, p.count);
   p.padded = a.length("out");
   require(p.count <= p.padded, "out is too short");
   p.out = a.floats("out", p.precision.compute, {p.padded, p.centres.width});
   const Scalar accumulate_dtype = accumulate_dtype_of(p.precision.stored);
-  p.inverse_norms = a.optional_floats("inverse_norms", accumulate_dtype, {capacity_of(a)});
-  p.checksums = a.optional_integers("checksums", {capacity_of(a)});
+  p.inverse_norms =
+      a.optional_floats("inverse_norms", accumulate_dtype, {slot_count(a, p.centres)});
+  p.checksums = a.optional_integers("checksums", {slot_count(a, p.centres)});
   return p;
 }
 
@@ -219,13 +254,15 @@ Op exponentiate(const Arguments& a) {
   p.sampled = a.optional_integers("sampled", {});
   p.scale = a.get<double>("scale");
   p.filter_threshold = a.get<double>("filter_threshold");
+  p.reweighting = a.optional_floats("reweighting", accumulate_dtype, {kThresholds + p.samples});
   p.slots = a.integers("slots", {p.samples});
   if (a.has("row_max"))
     p.row_max = tile_row_max(a, accumulate_dtype, p.samples, a.get<int64_t>("tile"));
   if (a.has("statistics")) p.statistics = statistics_of(a, accumulate_dtype, 1, p.samples);
   if (a.has("index")) {
     p.index = a.integers("index", {a.length("index")});
-    require(0 <= p.first_slot && p.first_slot <= a.length("index") - p.count, "index is too short");
+    const int64_t slots = a.length("index") * p.sub_centres;
+    require(0 <= p.first_slot && p.first_slot <= slots - p.count, "index is too short");
   }
   return p;
 }
@@ -257,6 +294,9 @@ MarginParameters margin_of(const Arguments& a) {
   m.m1 = a.get<double>("m1");
   m.m2 = a.get<double>("m2");
   m.m3 = a.get<double>("m3");
+  m.min_cosine = a.get<double>("min_cosine");
+  m.fallback_margin = a.get<double>("fallback_margin");
+  m.keeps_falling = a.get<bool>("keeps_falling");
   m.batch_mean = a.optional_float32("batch_mean", {});
   m.batch_std = a.optional_float32("batch_std", {});
   require(!m.batch_mean == !m.batch_std, "AdaFace has two statistics");
@@ -340,8 +380,7 @@ P final_backward_op(const Arguments& a, Scalar compute_dtype) {
   auto p = sample_op<P>(a, "normalized", checked_precision(a.scalar("weight"), compute_dtype));
   const Scalar accumulate_dtype = accumulate_dtype_of(compute_dtype);
   p.results = results_of(a, accumulate_dtype, p.samples);
-  p.centres = sampled_centres(a, 0, 0);
-  require(p.centres.width == p.width, "weight has the wrong shape");
+  p.centres = sampled_centres(a, p.width, 0, 0);
   p.slots = label_slots(a, p.centres, p.samples);
   p.normalized = rows_of(a, "normalized", p, accumulate_dtype);
   p.d_loss = a.floats("d_loss", accumulate_dtype, {});
@@ -354,7 +393,7 @@ Op add_positive_gradient(const Arguments& a) {
   const Scalar accumulate_dtype = accumulate_dtype_of(a.scalar("weight"));
   auto p = final_backward_op<AddPositiveGradient>(
       a, factored ? factored->scalar("products") : accumulate_dtype);
-  const int64_t sampled = capacity_of(a);
+  const int64_t sampled = slot_count(a, p.centres);
   if (factored) {
     p.factored = factored_gradient(*factored, sampled, p.width);
     require(factored->length("label_rows") == p.samples, "label_rows has the wrong shape");
@@ -425,19 +464,21 @@ Op update(const Arguments& a) {
   u.rule = a.get<Rule>("rule");
   u.precision =
       checked_precision(stored, factored ? factored->scalar("products") : accumulate_dtype);
-  u.rows = a.length("weight");
-  u.width = a.length("weight", 1);
+  const int64_t classes = a.length("weight"), row = a.length("weight", 1);
   constexpr const char* kNames[kMaxArrays] = {"weight", "first_moment", "second_moment",
                                               "max_second_moment"};
   for (int k = 0; k < kMaxArrays; ++k) {
     const bool is_used = k < array_count(u.rule);
     require(a.has(kNames[k]) == is_used, "the optimizer's state does not fit its rule");
-    u.arrays[k] = is_used ? a.floats(kNames[k], stored, {u.rows, u.width}) : u.arrays[0];
+    u.arrays[k] = is_used ? a.floats(kNames[k], stored, {classes, row}) : u.arrays[0];
   }
   u.sampled = capacity_of(a);
-  u.index = sampled_centres(a, 0, u.sampled).index;
+  u.width = factored ? factored->length("products", 1) : row;
+  u.sub_centres = sampled_centres(a, u.width, 0, 0).sub_centres;
+  u.rows = classes * u.sub_centres;
+  u.index = sampled_centres(a, u.width, 0, u.slots()).index;
   if (factored) {
-    u.factored = factored_gradient(*factored, u.sampled, u.width);
+    u.factored = factored_gradient(*factored, u.slots(), u.width);
   } else {
     u.gradient = a.floats("gradient", accumulate_dtype, {u.sampled, u.width});
   }
@@ -456,6 +497,7 @@ void run_op(const py::object& record, const py::object& to_dlpack, bool is_torch
       {"MarkClasses", mark_classes},
       {"ListClasses", list_classes},
       {"PrepareBatch", prepare_batch},
+      {"PrepareReweighting", prepare_reweighting},
       {"GatherCentres", gather_centres},
       {"Exponentiate", exponentiate},
       {"UpdateTopK", update_topk},

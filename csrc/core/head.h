@@ -41,21 +41,82 @@ PYSHARD_INLINE Acc inverse_of_norm(Acc norm) {
   return 1 / (norm < kMinNorm ? kMinNorm : norm);
 }
 
+// Each class has `sub_centres` adjacent centres, and takes as many adjacent slots if it is sampled.
+// Returns which of those groups a centre or a slot is in. A GPU divides slowly.
+PYSHARD_INLINE int64_t group_of(int64_t position, int64_t sub_centres) {
+  return sub_centres == 1 ? position : position / sub_centres;
+}
+
+// Returns the centre in a slot. For padding, that is a number past the last centre.
+PYSHARD_INLINE int64_t centre_in(int64_t slot, const int64_t* index, int64_t sub_centres) {
+  if (!index) return slot;
+  const int64_t group = group_of(slot, sub_centres);
+  return slot + (index[group] - group) * sub_centres;
+}
+
 // This rank's centres, and which of them a step looks at.
 struct SampledCentres {
   const void* weight;
-  const int64_t* index;  // Ascending rows of `weight`, and then padding. Null is every row.
-  int64_t num_classes, width;
+  const int64_t* index;  // Ascending classes, and then padding. Null is every class.
+  int64_t num_classes, sub_centres, width;
 
-  // Returns the slot's row of `weight`, or `num_classes` for padding.
-  PYSHARD_INLINE int64_t class_of(int64_t slot) const { return index ? index[slot] : slot; }
-
-  PYSHARD_INLINE bool is_padding(int64_t slot) const { return class_of(slot) == num_classes; }
+  PYSHARD_INLINE bool is_padding(int64_t slot) const {
+    return centre_in(slot, index, sub_centres) >= num_classes * sub_centres;
+  }
 
   template <class Stored>
   PYSHARD_INLINE const Stored* row(int64_t slot) const {
-    return row_of<Stored>(weight, class_of(slot), width);
+    return row_of<Stored>(weight, centre_in(slot, index, sub_centres), width);
   }
+};
+
+// Whether a sub-centre takes its class's place from those before it. NaN does, and so is noticed.
+template <class Acc>
+PYSHARD_INLINE bool is_nearer_sub_centre(Acc cosine, Acc best) {
+  return (cosine > best) | (cosine != cosine);
+}
+
+// Keeps the highest of a class's cosines, and of equals the first. The others become -infinity.
+template <class Compute>
+PYSHARD_INLINE void keep_nearest_sub_centre(Compute* cosines, int sub_centres) {
+  using Acc = AccType<Compute>;
+  Acc best = widened(cosines[0]);
+  int nearest = 0;
+  for (int k = 1; k < sub_centres; ++k) {
+    const Acc cosine = widened(cosines[k]);
+    const bool is_nearer = is_nearer_sub_centre(cosine, best);
+    nearest = is_nearer ? k : nearest;
+    best = is_nearer ? cosine : best;
+  }
+  for (int k = 0; k < sub_centres; ++k) {
+    cosines[k] = convert<Compute>(k == nearest ? best : -Acc(INFINITY));
+  }
+}
+
+// The entries of `reweighting`. A threshold for each sample follows them.
+enum ReweightingEntry { kConstant, kLinear, kQuadratic, kHeadroom, kThresholds };
+
+// What a sample makes of its negative cosines. One above the threshold counts as a polynomial.
+template <class Acc>
+struct Reweighting {
+  Acc threshold, constant, linear, quadratic, headroom;
+
+  PYSHARD_INLINE Acc value(Acc cosine) const {
+    return cosine > threshold ? constant + (linear + quadratic * cosine) * cosine : cosine;
+  }
+
+  PYSHARD_INLINE Acc derivative(Acc cosine) const {
+    return cosine > threshold ? linear + 2 * quadratic * cosine : 1;
+  }
+};
+
+// In place of a Reweighting, for a margin that leaves the negative cosines alone.
+template <class Acc>
+struct NoReweighting {
+  static constexpr Acc headroom = 0;
+
+  PYSHARD_INLINE Acc value(Acc cosine) const { return cosine; }
+  PYSHARD_INLINE Acc derivative(Acc) const { return 1; }
 };
 
 // The slot of a sample whose class is not among this rank's.
@@ -169,9 +230,10 @@ struct GatherCentres {
 
 struct Exponentiate {
   Precision precision;
-  int64_t samples, first_slot, count, padded;
+  int64_t samples, first_slot, count, padded, sub_centres;
   const int64_t* sampled;
   double scale, filter_threshold;
+  const void* reweighting;
   const int64_t* slots;
   void *logits, *row_max;
   RankStatistics statistics;  // With no data and no rows, if the tile has been counted before.
@@ -180,14 +242,32 @@ struct Exponentiate {
 
   WorkSize size() const { return {samples, 8 * padded}; }
 
-  // How many of the columns are classes.
+  // How many of the columns are not padding.
   PYSHARD_INLINE int64_t columns() const {
-    return sampled ? max_of<int64_t>(min_of(count, *sampled - first_slot), 0) : count;
+    if (!sampled) return count;
+    return max_of<int64_t>(min_of(count, *sampled * sub_centres - first_slot), 0);
   }
 
-  // Returns the column of the sample's label, which is in this tile if in [0, columns()).
+  // Returns the first column of the sample's label, or `columns()` if another tile has the label.
   PYSHARD_INLINE int64_t positive_column(int64_t sample) const {
-    return slots[sample] - first_slot;
+    const int64_t column = slots[sample] - first_slot;
+    if (column < 0 || column >= columns()) return columns();
+    return group_of(column, sub_centres) * sub_centres;
+  }
+
+  PYSHARD_INLINE bool reweights() const { return reweighting || filter_threshold != 0; }
+
+  // `kReweights` must be `reweights()`.
+  template <class Acc, bool kReweights>
+  PYSHARD_INLINE auto reweighting_of(int64_t sample) const {
+    if constexpr (kReweights) {
+      const Acc* r = row_of<Acc>(reweighting);
+      if (!r) return Reweighting<Acc>{Acc(filter_threshold), 0, 0, 0, 0};
+      return Reweighting<Acc>{r[kThresholds + sample], r[kConstant], r[kLinear], r[kQuadratic],
+                              r[kHeadroom]};
+    } else {
+      return NoReweighting<Acc>{};
+    }
   }
 
   template <class Acc>
@@ -197,7 +277,8 @@ struct Exponentiate {
 
   template <class Acc>
   PYSHARD_INLINE void record_nearest(int64_t sample, Acc cosine, int64_t column) const {
-    const int64_t slot = first_slot + column, number = first_class + (index ? index[slot] : slot);
+    const int64_t group = group_of(first_slot + column, sub_centres);
+    const int64_t number = first_class + (index ? index[group] : group);
     statistics.at<Acc>(kBest, sample) = cosine;
     statistics.at<Acc>(kClassHigh, sample) = Acc(number / kClassBase);
     statistics.at<Acc>(kClassLow, sample) = Acc(number % kClassBase);
@@ -243,9 +324,8 @@ struct CentresBackward {
 
 struct UpdateTopK {
   Precision precision;
-  int64_t samples, count, padded, k, first_class;
-  const void* logits;
-  void* cosines;
+  int64_t samples, count, padded, sub_centres, k, first_class;
+  void *logits, *cosines;
   int64_t* classes;
 
   WorkSize size() const { return {samples, 4 * padded}; }
@@ -261,7 +341,7 @@ struct UpdateTopK {
   PYSHARD_INLINE void keep(int64_t sample, Acc cosine, int64_t column) const {
     Acc* values = row_of<Acc>(cosines, sample, k);
     int64_t* numbers = classes + sample * k;
-    const int64_t number = first_class + column;
+    const int64_t number = first_class + group_of(column, sub_centres);
     const auto is_farther = [&](int64_t place, Acc value, int64_t other) {
       return values[place] < value || (values[place] == value && numbers[place] > other);
     };

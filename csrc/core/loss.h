@@ -7,7 +7,8 @@
 namespace pyshard {
 
 struct MarginParameters {
-  double m1, m2, m3;
+  double m1, m2, m3, min_cosine, fallback_margin;
+  bool keeps_falling;
   // For AdaFace, whose margin is `m2`.
   float *batch_mean, *batch_std;
   double h, momentum;
@@ -62,6 +63,7 @@ PYSHARD_INLINE Dual<Acc> angle_of(Acc cosine) {
 template <class Acc>
 PYSHARD_INLINE Dual<Acc> combined_margin(const MarginParameters& m, Acc cosine,
                                          bool keeps_falling) {
+  if (cosine <= Acc(m.min_cosine)) return {cosine - Acc(m.fallback_margin), 1};
   if (m.m1 == 1 && m.m2 == 0) return {cosine - Acc(m.m3), 1};
   const Dual<Acc> angle = angle_of(cosine);
   const Acc wider = Acc(m.m1) * angle.value + Acc(m.m2);
@@ -155,7 +157,7 @@ PYSHARD_INLINE Dual<Acc> target_of(const CrossEntropy& p, NormStatistics running
   } else if (p.margin.batch_mean) {
     target = adaface_margin(p.margin, running, cosine, adaface_norm<Acc>(p, i));
   } else {
-    target = combined_margin(p.margin, cosine, !p.straight_through);
+    target = combined_margin(p.margin, cosine, p.margin.keeps_falling && !p.straight_through);
   }
   if (p.straight_through) target.derivative = 1;
   return target;

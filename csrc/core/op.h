@@ -6,6 +6,7 @@
 
 #include <variant>
 
+#include "core/hard_negatives.h"
 #include "core/head.h"
 #include "core/loss.h"
 #include "core/random.h"
@@ -13,9 +14,9 @@
 
 namespace pyshard {
 
-using Op = std::variant<InitCentres, MarkClasses, ListClasses, PrepareBatch, GatherCentres,
-                        Exponentiate, CombineRanks, CrossEntropy, TileBackward, CentresBackward,
-                        AddPositiveGradient, EmbeddingsBackward, ExpandGradient, UpdateTopK,
-                        FlagNonFinite, PrepareUpdate, Update>;
+using Op = std::variant<InitCentres, MarkClasses, ListClasses, PrepareBatch, PrepareReweighting,
+                        GatherCentres, Exponentiate, CombineRanks, CrossEntropy, TileBackward,
+                        CentresBackward, AddPositiveGradient, EmbeddingsBackward, ExpandGradient,
+                        UpdateTopK, FlagNonFinite, PrepareUpdate, Update>;
 
 }  // namespace pyshard

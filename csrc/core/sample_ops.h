@@ -23,16 +23,18 @@ PYSHARD_INLINE AccType<A> dot(const ThreadGroup& group, const A* a, const B* b, 
   return group.sum(width, [&](int64_t k) { return widened(a[k]) * widened(b[k]); });
 }
 
+// Returns the first slot of a sample's label.
 PYSHARD_INLINE int64_t slot_of(const PrepareBatch& p, int64_t sample) {
   const int64_t label = p.labels[sample];
   if (p.ignores && label == p.ignore_index) return kIgnored;
   if (label < 0 || label >= p.all_classes) return kWrongLabel;
   const int64_t own = label - p.first_class;
   if (own < 0 || own >= p.centres.num_classes) return kOtherRank;
-  if (!p.centres.index) return own;
+  if (!p.centres.index) return own * p.centres.sub_centres;
   // Only a sample that has gone over its capacity lacks a label, and that stops the step.
-  const int64_t slot = lower_bound(p.centres.index, p.capacity, own);
-  return slot < p.capacity && p.centres.index[slot] == own ? slot : kOtherRank;
+  const int64_t place = lower_bound(p.centres.index, p.capacity, own);
+  const bool is_sampled = place < p.capacity && p.centres.index[place] == own;
+  return is_sampled ? place * p.centres.sub_centres : kOtherRank;
 }
 
 template <class Stored, class Compute, class ThreadGroup>
@@ -48,12 +50,16 @@ PYSHARD_INLINE void run_sample(const PrepareBatch& p, int64_t i, const ThreadGro
     normalized_compute[k] = convert<Compute>(value);
   });
 
-  const int64_t slot = slot_of(p, i);
+  const int64_t first = slot_of(p, i);
+  int64_t slot = first;
   Acc cosine = 0;
-  if (slot >= 0) {
-    const Stored* centre = p.centres.row<Stored>(slot);
-    cosine =
+  for (int64_t k = 0; first >= 0 && k < p.centres.sub_centres; ++k) {
+    const Stored* centre = p.centres.row<Stored>(first + k);
+    const Acc candidate =
         dot(group, normalized, centre, p.width) * inverse_of_norm(norm_of(group, centre, p.width));
+    if (k > 0 && !is_nearer_sub_centre(candidate, cosine)) continue;
+    slot = first + k;
+    cosine = candidate;
   }
 
   if (!group.is_leader()) return;
@@ -169,14 +175,14 @@ PYSHARD_INLINE void expand_row(const FactoredGradient& gradient, int64_t slot, i
                  [&](int64_t k) { out[k] = factors.value(begin + k, product[k], centre[k]); });
 }
 
-// A class's first sample adds the shares of all its samples. That needs no atomic addition, so
+// A centre's first sample adds the shares of all its samples. That needs no atomic addition, so
 // the result is the same in every run.
 template <class Stored, class Compute, class ThreadGroup>
 PYSHARD_INLINE void run_sample(const AddPositiveGradient& p, int64_t i, const ThreadGroup& group) {
   using Acc = AccType<Stored>;
   const int64_t slot = p.slots[i];
-  const auto is_same_class = [&](int64_t j) { return p.slots[j] == slot; };
-  if (slot < 0 || group.find(0, i, is_same_class) < i) return;
+  const auto is_same_centre = [&](int64_t j) { return p.slots[j] == slot; };
+  if (slot < 0 || group.find(0, i, is_same_centre) < i) return;
 
   Acc* row;
   if constexpr (sizeof(Compute) == 2) {
@@ -188,7 +194,7 @@ PYSHARD_INLINE void run_sample(const AddPositiveGradient& p, int64_t i, const Th
   }
   const Stored* centre = p.centres.row<Stored>(slot);
   const Acc inverse = inverse_of_norm(norm_of(group, centre, p.width));
-  for (int64_t j = i; j < p.samples; j = group.find(j + 1, p.samples, is_same_class)) {
+  for (int64_t j = i; j < p.samples; j = group.find(j + 1, p.samples, is_same_centre)) {
     const Acc* normalized = row_of<Acc>(p.normalized, j, p.width);
     const Acc radial = dot(group, normalized, centre, p.width) * inverse * inverse;
     const Acc factor = d_positive_cosine<Acc>(p, j) * inverse;

@@ -102,10 +102,12 @@ struct Update {
   Rule rule;
   Precision precision;
   char* arrays[kMaxArrays];   // Each is [rows, width], compact. The centres fill unused places.
-  const void* gradient;       // [sampled, width], in the type of the arithmetic.
+  const void* gradient;       // [slots, width], in the type of the arithmetic.
   FactoredGradient factored;  // In its place, if the precision is of 16-bit products.
   const int64_t* index;       // As in SampledCentres.
-  int64_t rows, sampled, width;
+  // A factored gradient has a row for each sub-centre, and so the arrays are then seen that way.
+  // `sampled` counts classes.
+  int64_t rows, sampled, sub_centres, width;
   bool every_row;
   const void* coefficients;
   const float* skip;
@@ -113,14 +115,30 @@ struct Update {
   int64_t first_class;
 
   PYSHARD_INLINE WorkSize size() const {
-    return {every_row ? rows : sampled, 4 * width * array_count(rule)};
+    return {every_row ? rows : slots(), 4 * width * array_count(rule)};
+  }
+
+  PYSHARD_INLINE int64_t slots() const { return sampled * sub_centres; }
+
+  // Returns the slot's row, which for padding is past the last.
+  PYSHARD_INLINE int64_t row_in(int64_t slot) const { return centre_in(slot, index, sub_centres); }
+
+  PYSHARD_INLINE int64_t class_of(int64_t row) const { return group_of(row, sub_centres); }
+
+  // Returns a row's slot, or -1 if it is not sampled. `place` is its class's lower bound in
+  // `index`.
+  PYSHARD_INLINE int64_t slot_of(int64_t row, int64_t place) const {
+    if (place == sampled || index[place] != class_of(row)) return -1;
+    return row + (place - index[place]) * sub_centres;
   }
 
   PYSHARD_INLINE bool is_skipped() const { return skip && *skip != 0; }
 
   // Decides the rounding of a row's first element.
   PYSHARD_INLINE uint32_t seed(int64_t row) const {
-    return key ? static_cast<uint32_t>(hash64(*key, first_class + row)) : 0;
+    if (!key) return 0;
+    const int64_t own = class_of(row), column = (row - own * sub_centres) * width;
+    return static_cast<uint32_t>(hash64(*key, first_class + own) + column);
   }
 };
 

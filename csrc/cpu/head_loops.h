@@ -1,6 +1,7 @@
 // The head's ops, as plain loops that the compiler vectorizes for the including file.
 #pragma once
 
+#include "core/hard_negatives.h"
 #include "core/loss.h"
 #include "core/sample_ops.h"
 #include "core/update.h"
@@ -141,27 +142,41 @@ PYSHARD_INLINE void find_nearest(const Exponentiate& op, int64_t sample, const C
   op.record_nearest(sample, best, column);
 }
 
-template <class Compute, bool kFilters>
+// The usual counts are spelt out, since the loop vectorizes only with a constant stride.
+template <class Compute>
+__attribute__((noinline)) void keep_nearest_sub_centres(Compute* row, int64_t count,
+                                                        int64_t sub_centres) {
+  const auto keep = [=](auto stride) {
+    for (int64_t i = 0; i < count / stride; ++i) keep_nearest_sub_centre(row + i * stride, stride);
+  };
+  if (sub_centres == 2) return keep(std::integral_constant<int, 2>{});
+  if (sub_centres == 3) return keep(std::integral_constant<int, 3>{});
+  if (sub_centres == 4) return keep(std::integral_constant<int, 4>{});
+  keep(int(sub_centres));
+}
+
+template <class Compute, bool kReweights>
 void exponentiate(const Exponentiate op, int64_t begin, int64_t end) {
   using Acc = AccType<Compute>;
-  const Acc scale = op.scale, threshold = op.filter_threshold;
-  const auto is_filtered = [=](Acc cosine) { return kFilters && cosine > threshold; };
+  const Acc scale = op.scale;
   const int64_t count = op.columns();
   for (int64_t sample = begin; sample < end; ++sample) {
     Compute* row = row_of<Compute>(op.logits, sample, op.padded);
+    if (op.sub_centres > 1) keep_nearest_sub_centres(row, count, op.sub_centres);
     if (op.statistics.has_nearest()) find_nearest(op, sample, row, count);
     const int64_t own = op.positive_column(sample);
-    if (own >= 0 && own < count) row[own] = convert<Compute>(-Acc(INFINITY));
+    for (int64_t k = own; k < min_of(own + op.sub_centres, count); ++k) {
+      row[k] = convert<Compute>(-Acc(INFINITY));
+    }
 
-    const Acc maximum = Lanes{}.max(count, [&](int64_t k) {
-      const Acc cosine = widened(row[k]);
-      return is_filtered(cosine) ? 0 : cosine;
-    });
-    const Acc row_max = scale * max_of(maximum, Acc(-1));
+    const auto negatives = op.reweighting_of<Acc, kReweights>(sample);
+    const Acc maximum =
+        Lanes{}.max(count, [&](int64_t k) { return negatives.value(widened(row[k])); });
+    const Acc row_max = scale * max_of(maximum, Acc(-1)) + negatives.headroom;
     const Acc sum = Lanes{}.sum(count, [&](int64_t k) {
       const Acc cosine = widened(row[k]);
-      const Acc value = exp_of_negative(scale * (is_filtered(cosine) ? 0 : cosine) - row_max);
-      row[k] = convert<Compute>(is_filtered(cosine) ? 0 : value);
+      const Acc value = exp_of_negative(scale * negatives.value(cosine) - row_max);
+      row[k] = convert<Compute>(value * negatives.derivative(cosine));
       return value;
     });
     memset(row + count, 0, (op.padded - count) * sizeof(Compute));
@@ -171,7 +186,7 @@ void exponentiate(const Exponentiate op, int64_t begin, int64_t end) {
 
 void run_range(const Exponentiate& op, int64_t begin, int64_t end) {
   visit_float(op.precision.compute, [&](auto compute) {
-    if (op.filter_threshold != 0) return exponentiate<decltype(compute), true>(op, begin, end);
+    if (op.reweights()) return exponentiate<decltype(compute), true>(op, begin, end);
     exponentiate<decltype(compute), false>(op, begin, end);
   });
 }
@@ -214,8 +229,10 @@ __attribute__((noinline)) void update_topk(const UpdateTopK op, int64_t begin, i
   using Acc = AccType<Compute>;
   constexpr int64_t kStretch = 256;
   for (int64_t sample = begin; sample < end; ++sample) {
+    Compute* logits = row_of<Compute>(op.logits, sample, op.padded);
+    if (op.sub_centres > 1) keep_nearest_sub_centres(logits, op.count, op.sub_centres);
     for (int64_t first = 0; first < op.count; first += kStretch) {
-      const Compute* row = row_of<Compute>(op.logits, sample, op.padded) + first;
+      const Compute* row = logits + first;
       const int64_t count = min_of(kStretch, op.count - first);
       const Acc maximum = Lanes{}.max(count, [&](int64_t k) { return widened(row[k]); });
       for (int64_t k = 0; k < count && maximum > op.threshold<Acc>(sample); ++k) {

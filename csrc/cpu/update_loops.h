@@ -24,10 +24,14 @@ void update_rows(const Update& u, int64_t begin, int64_t end) {
   using Acc = AccType<T>;
   const auto c = *static_cast<const Coefficients<Acc>*>(u.coefficients);
   const bool is_sparse = u.index && u.every_row, skips = u.index && !u.every_row;
-  int64_t slot = is_sparse ? lower_bound(u.index, u.sampled, begin) : begin;
+  int64_t slot = begin;
+  if (is_sparse) {
+    const int64_t place = lower_bound(u.index, u.sampled, u.class_of(begin));
+    slot = max_of(u.slot_of(begin, place), place * u.sub_centres);
+  }
   for (int64_t i = begin; i < end; ++i) {
-    const int64_t row = skips ? u.index[i] : i;
-    if (row == u.rows) return;  // The rest is padding.
+    const int64_t row = skips ? u.row_in(i) : i;
+    if (row >= u.rows) return;  // The rest is padding.
     const auto at = [&](int k) { return row_of<T>(u.arrays[k], row, u.width); };
     const auto update = [&](const Acc* gradient, int64_t first, int64_t count) {
       update_row<kRule, true>(c, u.seed(row) + static_cast<uint32_t>(first), count, gradient,
@@ -35,11 +39,12 @@ void update_rows(const Update& u, int64_t begin, int64_t end) {
     };
     if (skips && i + kRowsAhead < end) {
       for (int k = 0; k < array_count(kRule); ++k) {
-        prefetch_row(row_of<T>(u.arrays[k], u.index[i + kRowsAhead], u.width), u.width * sizeof(T));
+        prefetch_row(row_of<T>(u.arrays[k], u.row_in(i + kRowsAhead), u.width),
+                     u.width * sizeof(T));
       }
     }
 
-    if (is_sparse && (slot == u.sampled || u.index[slot] != row)) {
+    if (is_sparse && (slot == u.slots() || u.row_in(slot) != row)) {
       update_row<kRule, false, T, Acc>(c, u.seed(row), u.width, nullptr, at(0), at(1), at(2),
                                        at(3));
       continue;

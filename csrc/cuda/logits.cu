@@ -19,17 +19,32 @@ __device__ __forceinline__ Acc exponential_for(Acc x) {
   }
 }
 
-// A pack of cosines, with -infinity for the sample's own class and for the padding.
-template <class Compute, int N>
-__device__ __forceinline__ Pack<Compute, N> masked(Pack<Compute, N> pack, int first, int own,
-                                                   int count) {
-  if (first + N <= count && (own < first || own >= first + N)) return pack;
-#pragma unroll
-  for (int e = 0; e < N; ++e) {
-    if (first + e == own || first + e >= count) pack.at[e] = convert<Compute>(-INFINITY);
+// Runs before a row is loaded into registers, which then finds it in the cache.
+template <class Compute>
+__device__ __forceinline__ void keep_nearest_sub_centres(Compute* row, int count, int sub_centres) {
+  if (sub_centres == 1) return;
+  for (int first = threadIdx.x * sub_centres; first < count; first += blockDim.x * sub_centres) {
+    keep_nearest_sub_centre(row + first, sub_centres);
   }
-  return pack;
+  __syncthreads();
 }
+
+// The columns of a row that hold no negative: those of the sample's own class, and the padding.
+struct Mask {
+  int own_start, own_stop, count;
+
+  // Returns the pack that starts at column `first`, with -infinity in those columns.
+  template <class Compute, int N>
+  __device__ __forceinline__ Pack<Compute, N> apply(Pack<Compute, N> pack, int first) const {
+    if (first + N <= count && (own_stop <= first || own_start >= first + N)) return pack;
+#pragma unroll
+    for (int e = 0; e < N; ++e) {
+      const bool is_own = own_start <= first + e && first + e < own_stop;
+      if (is_own || first + e >= count) pack.at[e] = convert<Compute>(-INFINITY);
+    }
+    return pack;
+  }
+};
 
 // Few tiles have a nearer class than those before them, so its column is seldom looked for.
 template <class Compute, int N, class Row>
@@ -58,44 +73,43 @@ __device__ __forceinline__ void find_nearest(const Exponentiate& p, int64_t samp
   if (threadIdx.x == 0) p.record_nearest(sample, best, column);
 }
 
-template <class Compute, bool kFilters, bool kPredicts>
+template <class Compute, bool kReweights, bool kPredicts>
 __global__ void __launch_bounds__(kMaxThreads)
     exponentiate_kernel(const __grid_constant__ Exponentiate p) {
   using Acc = AccType<Compute>;
   constexpr int N = 16 / sizeof(Compute);
-  const Acc scale = p.scale, threshold = p.filter_threshold;
-  const auto is_filtered = [=](Acc cosine) { return kFilters && cosine > threshold; };
+  const Acc scale = p.scale;
   const int count = p.columns();
 
   for (int64_t sample = blockIdx.x; sample < p.samples; sample += gridDim.x) {
     Compute* logits = row_of<Compute>(p.logits, sample, p.padded);
-    const int64_t column = p.positive_column(sample);
-    const int own = column >= 0 && column < count ? column : -1;
+    keep_nearest_sub_centres(logits, count, p.sub_centres);
+    const int own = p.positive_column(sample);
+    const Mask mask{own, own + int(p.sub_centres), count};
+    const auto negatives = p.reweighting_of<Acc, kReweights>(sample);
     const auto row = hold<ThreadBlock, kHeld>(
         p.padded / N, [=](int k) { return load_pack<Compute, N>(logits + k * N); });
     if constexpr (kPredicts) find_nearest<Compute, N>(p, sample, row, count);
 
     Acc maximum = -1;
     row.visit([&](int k, const Pack<Compute, N>& loaded) {
-      const Pack<Compute, N> cosines = masked(loaded, k * N, own, count);
+      const Pack<Compute, N> cosines = mask.apply(loaded, k * N);
 #pragma unroll
       for (int e = 0; e < N; ++e) {
-        const Acc cosine = widened(cosines.at[e]);
-        maximum = max_of(is_filtered(cosine) ? 0 : cosine, maximum);
+        maximum = max_of(negatives.value(widened(cosines.at[e])), maximum);
       }
     });
-    const Acc row_max = scale * ThreadBlock::reduce(maximum, Max{});
+    const Acc row_max = scale * ThreadBlock::reduce(maximum, Max{}) + negatives.headroom;
 
     Acc sum = 0;
     row.visit([&](int k, const Pack<Compute, N>& loaded) {
-      Pack<Compute, N> pack = masked(loaded, k * N, own, count);
+      Pack<Compute, N> pack = mask.apply(loaded, k * N);
 #pragma unroll
       for (int e = 0; e < N; ++e) {
         const Acc cosine = widened(pack.at[e]);
-        const Acc value =
-            exponential_for<Compute>(scale * (is_filtered(cosine) ? 0 : cosine) - row_max);
+        const Acc value = exponential_for<Compute>(scale * negatives.value(cosine) - row_max);
         sum += value;
-        pack.at[e] = convert<Compute>(is_filtered(cosine) ? 0 : value);
+        pack.at[e] = convert<Compute>(value * negatives.derivative(cosine));
       }
       store_pack(logits + k * N, pack);
     });
@@ -139,6 +153,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
     update_topk_kernel(const __grid_constant__ UpdateTopK p) {
   using Acc = AccType<Compute>;
   for (int64_t sample = blockIdx.x; sample < p.samples; sample += gridDim.x) {
+    keep_nearest_sub_centres(row_of<Compute>(p.logits, sample, p.padded), p.count, p.sub_centres);
     Candidate<Acc> own{INFINITY, -1};
     for (bool is_taken = true;;) {
       if (is_taken) own = next_candidate<Compute>(p, sample, own);
@@ -165,9 +180,8 @@ static int threads_for_row(int64_t padded) {
 template <class Compute, bool kPredicts>
 static void launch_rows(const Exponentiate& p, Stream stream) {
   const int threads = threads_for_row<Compute>(p.padded);
-  launch_kernel(p.filter_threshold != 0
-                    ? PYSHARD_KERNEL(exponentiate_kernel<Compute, true, kPredicts>)
-                    : PYSHARD_KERNEL(exponentiate_kernel<Compute, false, kPredicts>),
+  launch_kernel(p.reweights() ? PYSHARD_KERNEL(exponentiate_kernel<Compute, true, kPredicts>)
+                              : PYSHARD_KERNEL(exponentiate_kernel<Compute, false, kPredicts>),
                 p.samples, threads, stream, p);
 }
 

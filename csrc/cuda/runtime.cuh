@@ -33,6 +33,7 @@ void launch(const InitCentres& op, Stream stream);
 void launch(const MarkClasses& op, Stream stream);
 void launch(const ListClasses& op, Stream stream);
 void launch(const PrepareBatch& op, Stream stream);
+void launch(const PrepareReweighting& op, Stream stream);
 void launch(const GatherCentres& op, Stream stream);
 void launch(const Exponentiate& op, Stream stream);
 void launch(const CombineRanks& op, Stream stream);

@@ -1,4 +1,5 @@
 // Kernels for the small ops: a warp for each sample, or one block for the whole batch.
+#include "core/hard_negatives.h"
 #include "core/loss.h"
 #include "core/sample_ops.h"
 #include "core/update.h"
@@ -86,6 +87,9 @@ void launch(const AddPositiveGradient& op, Stream stream) { launch_samples(op, s
 void launch(const EmbeddingsBackward& op, Stream stream) { launch_samples(op, stream); }
 void launch(const ExpandGradient& op, Stream stream) { launch_samples(op, stream); }
 
+void launch(const PrepareReweighting& op, Stream stream) {
+  launch_single_group(op, op.samples, stream);
+}
 void launch(const CrossEntropy& op, Stream stream) { launch_single_group(op, op.samples, stream); }
 void launch(const FlagNonFinite& op, Stream stream) { launch_single_group(op, op.count, stream); }
 void launch(const PrepareUpdate& op, Stream stream) { launch_single_group(op, 1, stream); }

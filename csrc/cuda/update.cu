@@ -111,11 +111,10 @@ __global__ void __launch_bounds__(kBlock) update_kernel(const __grid_constant__ 
   for (int64_t i = warp_number(); i < u.size().items; i += warp_count()) {
     int64_t row = i, slot = i;
     if (u.index && u.every_row) {
-      slot = Warp::lower_bound(u.index, u.sampled, row);
-      if (slot == u.sampled || u.index[slot] != row) slot = -1;
+      slot = u.slot_of(row, Warp::lower_bound(u.index, u.sampled, u.class_of(row)));
     } else if (u.index) {
-      row = u.index[i];
-      if (row == u.rows) return;  // The rest is padding.
+      row = u.row_in(i);
+      if (row >= u.rows) return;  // The rest is padding.
     }
 
     const Acc* gradient = nullptr;

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from typing_extensions import Self
 
 from pyshard.checkpoint.io import tree
-from pyshard.checkpoint.io.arrays import LazyArray, Slice
+from pyshard.checkpoint.io.arrays import LazyArray, Slice, reshaped
 from pyshard.checkpoint.io.source import Payload, SourceFile
 from pyshard.checkpoint.run import Run
 from pyshard.errors import CheckpointError
@@ -24,6 +24,8 @@ BUFFER = "buffer."
 EXTRA = "extra."
 # The statistics of AdaFace and CurricularFace, whichever module held them.
 STATISTICS = ("batch_mean", "batch_std", "t")
+# The entry of our own head's state dict that counts its sub-centres, if it has several.
+SUB_CENTRES = "sub_centres"
 
 # What a trainer may fold into its optimizer's buffers, beyond what torch's would hold.
 FACTORS = {
@@ -132,6 +134,10 @@ class StoredHead:
     parameter: int | None = None
     # Whether it may lack its last ranks, since its source did not record the class count.
     is_unconfirmed: bool = False
+    # How many centres lie side by side in a row of the weight and of its optimizer state.
+    sub_centres: int = 1
+    # Whether its shards are to be written with a row for each sub-centre, as trainers keep them.
+    is_stacked: bool = False
 
     @property
     def num_classes(self) -> int:
@@ -139,16 +145,22 @@ class StoredHead:
 
     @property
     def embedding_size(self) -> int:
-        return self.tensors["weight"].shape[1]
+        return self.tensors["weight"].shape[1] // self.sub_centres
 
     @property
     def optimizer_state(self) -> list[str]:
         return [name for name in self.tensors if name not in PARAMETERS and not is_extra(name)]
 
     def shard(self, rank: int) -> dict[str, LazyArray]:
-        """Return one rank's rows of each per-class tensor."""
+        """Return one rank's rows of each per-class tensor, in the form to write."""
         rows = self.partition.range(rank)
-        return {name: Slice(array, rows) for name, array in self.tensors.items()}
+        shard: dict[str, LazyArray] = {}
+        for name, array in self.tensors.items():
+            shard[name] = Slice(array, rows)
+            if self.is_stacked and not is_extra(name):
+                shape = len(rows) * self.sub_centres, self.embedding_size
+                shard[name] = reshaped(shard[name], shape)
+        return shard
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from pyshard.checkpoint import formats
+from pyshard.checkpoint import formats, sub_centres
 from pyshard.checkpoint.contents import ReadResult
 from pyshard.checkpoint.formats.common.folder import NUMBER, Folder
 from pyshard.checkpoint.formats.common.format import Format, ReadOptions
@@ -70,12 +70,11 @@ def _by_content(
 
 def list_checkpoints(folder: Folder, only: Format | None = None) -> list[Candidate]:
     """List a folder's checkpoints, whole or not, with the files that replacing one deletes."""
-    if found := _by_name(folder, only):
-        return found
-    recognised = _by_content(folder, only)
-    return [
-        each for each in recognised if each.format.may_overwrite(folder, each.prefix, each.names)
-    ]
+    found = _by_name(folder, only)
+    if not found:
+        recognised = _by_content(folder, only)
+        found = [x for x in recognised if x.format.may_overwrite(folder, x.prefix, x.names)]
+    return [each._replace(names=each.names + folder.present(sub_centres.FILE)) for each in found]
 
 
 def is_absent(location: Location) -> bool:
@@ -132,7 +131,7 @@ def _read_folder(location: Location, only: Format | None, options: ReadOptions) 
             f"{location} holds a checkpoint, and a Checkpointer's steps too. Name a step, such as "
             f"{steps[-1]}, or a file of that checkpoint, such as {location / chosen.names[0]}."
         )
-    return chosen.format.read(folder, chosen.prefix, options)
+    return sub_centres.read_with_count(chosen.format, folder, chosen.prefix, options)
 
 
 def _overlaps(candidate: Candidate, found: Sequence[Candidate]) -> bool:
@@ -155,7 +154,7 @@ def _read_from_member(location: Location, only: Format | None, options: ReadOpti
             _warn_of_prefix(options, f"the file {name} is named")
             return PLAIN.read_files([SourceFile(location)], options)
     chosen = _choose(found, location, options)
-    return chosen.format.read(folder, chosen.prefix, options)
+    return sub_centres.read_with_count(chosen.format, folder, chosen.prefix, options)
 
 
 def _warn_of_prefix(options: ReadOptions, reason: str) -> None:

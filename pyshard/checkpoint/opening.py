@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from pyshard.checkpoint.formats.common.format import ReadOptions
 from pyshard.checkpoint.io.arrays import LazyArray, Slice
 from pyshard.checkpoint.io.reader import Block, Reader
 from pyshard.checkpoint.io.torch_tensors import read_into
+from pyshard.checkpoint.sub_centres import read_as_declared
 from pyshard.errors import (
     AmbiguousError,
     ArgumentError,
@@ -174,8 +175,13 @@ class Checkpoint:
 
     @property
     def embedding_size(self) -> int:
-        """The length of each class's centre."""
+        """The length of a centre."""
         return self._opened.head.embedding_size
+
+    @property
+    def sub_centres(self) -> int:
+        """How many centres lie side by side in each class's row of the weight."""
+        return self._opened.head.sub_centres
 
     @property
     def partition(self) -> Partition:
@@ -251,7 +257,7 @@ def open_reader(source: Source, options: ReadOptions | None = None) -> Checkpoin
         integer(options.num_classes, "num_classes", 1)
     if options.class_axis is not None and integer(options.class_axis, "class_axis") not in (0, 1):
         raise ArgumentError(f"class_axis must be 0 or 1, got {options.class_axis}.")
-    result = detection.read(source, options)
+    result = read_as_declared(partial(detection.read, source), options)
     _warn_of_unused_options(result.format, options)
     return CheckpointReader(result, options)
 
@@ -268,10 +274,10 @@ def _warn_of_unused_options(format: str, options: ReadOptions) -> None:
 
 
 def open_with_class_count(
-    source: Source, num_classes: int, per_class: Sequence[str] = ()
+    source: Source, num_classes: int, per_class: Sequence[str], sub_centres: int
 ) -> CheckpointReader:
     """Open a source, and supply `num_classes` only if its files do not show the count."""
-    options = ReadOptions(per_class=per_class)
+    options = ReadOptions(per_class=per_class, sub_centres=sub_centres)
     try:
         return open_reader(source, options)
     except AmbiguousError as error:
@@ -299,6 +305,7 @@ def open_checkpoint(
     backbone: str | None = None,
     per_class: str | Sequence[str] = (),
     shared: str | Sequence[str] = (),
+    sub_centres: int = 1,
 ) -> Checkpoint:
     """Open a checkpoint of any format. Only its headers are read.
 
@@ -314,6 +321,8 @@ def open_checkpoint(
         per_class: Other tensors that have an entry for each class, and so move with the centres.
             A name may hold a `*`.
         shared: Tensors that are not per class, though they are as long as a shard or the classes.
+        sub_centres: K, for a trainer's `[classes * K, D]` matrix in which each class has K adjacent
+            rows. What pyshard writes records its own count.
     """
     options = ReadOptions(
         format=format,
@@ -325,6 +334,7 @@ def open_checkpoint(
         backbone=backbone,
         per_class=_names(per_class, "per_class"),
         shared=_names(shared, "shared"),
+        sub_centres=integer(sub_centres, "sub_centres", 1),
     )
     checkpoint = open_reader(path, options)
     checkpoint.require_one_head()

@@ -164,7 +164,8 @@ def convert(
 
     if not (to or template):
         raise typer.BadParameter("pass --to, or --template.")
-    options = ReadOptions(head=template_head, shared=source.options.shared)
+    shared, sub_centres = source.options.shared, source.options.sub_centres
+    options = ReadOptions(head=template_head, shared=shared, sub_centres=sub_centres)
     _convert(
         source,
         dst,

@@ -70,6 +70,8 @@ def checkpoint(summary: dict[str, Any]) -> None:
 def _head(name: str, head: dict[str, Any]) -> None:
     runs = [f"{len(list(run))} x {classes:,}" for classes, run in groupby(head["partition"])]
     classes = f"{head['num_classes']:,} classes of size {head['embedding_size']}"
+    if head["sub_centres"] > 1:
+        classes += f", with {head['sub_centres']} sub-centres each"
     show("", f"{name}: {classes}, in shards of {', '.join(runs)}")
     rows = []
     for tensor, entry in head["tensors"].items():

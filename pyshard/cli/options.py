@@ -76,6 +76,10 @@ _READER = {
             help="The true class count of SRC, to remove padding or to confirm it.",
         ),
     ],
+    "sub_centres": Annotated[
+        int | None,
+        Option(min=1, metavar="K", help="In a trainer's SRC, K adjacent rows are one class."),
+    ],
     "head": Annotated[
         str | None, Option(metavar="NAME", help="Which head to read, if SRC holds several.")
     ],

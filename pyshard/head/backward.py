@@ -18,11 +18,16 @@ class OutputGradients(NamedTuple):
 
 
 class CentreGradient(NamedTuple):
-    """The gradient of the sampled centres, and the norm of each of its rows."""
+    """The gradient of the sampled centres, and the norm of each centre's part."""
 
-    # A row for each slot. The rows are factored after 16-bit products.
+    # A row for each sampled class. The rows are factored after 16-bit products.
     rows: Array | FactoredGradient
     row_norms: Array
+
+
+def _by_class(rows: Array, sub_centres: int) -> Array:
+    """View a row for each slot as a row for each class."""
+    return rows if sub_centres == 1 else rows.reshape([-1, sub_centres * rows.shape[1]])
 
 
 def expand(rows: Array | FactoredGradient, backend: Backend) -> Array:
@@ -31,7 +36,7 @@ def expand(rows: Array | FactoredGradient, backend: Backend) -> Array:
         return rows
     out = backend.empty([rows.factors.shape[0], rows.products.shape[1]], "float32")
     backend.run(ops.ExpandGradient(factored=rows, rows=out))
-    return out
+    return _by_class(out, rows.sub_centres)
 
 
 class _CentreGradientBuilder:
@@ -70,6 +75,7 @@ class _CentreGradientBuilder:
                 factors=backend.empty([tiling.slots, 2], step.accumulate_dtype),
                 label_rows=backend.empty([tiling.batch_size, tiling.width], step.accumulate_dtype),
                 label_positions=backend.empty([tiling.slots], "int64"),
+                sub_centres=step.sub_centres,
             )
 
     def add_tile(self, tile: Tile, centres: Array, exponentials: Array) -> None:
@@ -95,10 +101,11 @@ class _CentreGradientBuilder:
     def finish(self) -> CentreGradient:
         """Add the positive classes' part, and return the gradient."""
         tiling, rows = self._tiling, None
+        if tiling.slots == 0:
+            return _zeros(tiling)
         if self._factored is None:
             # Through `data`, so that autograd does not count later writes as changes to `saved`.
-            centres = self._saved.centres.data
-            rows = centres[: tiling.slots] if tiling.slots else centres
+            rows = self._saved.centres.data[: tiling.slots]
         tiling.step.backend.run(
             ops.AddPositiveGradient(
                 weight=self._saved.weight,
@@ -113,13 +120,14 @@ class _CentreGradientBuilder:
                 row_norms=self._row_norms,
             )
         )
-        return CentreGradient(self._factored or rows, self._row_norms)
+        gradient = self._factored or _by_class(rows, tiling.step.sub_centres)
+        return CentreGradient(gradient, self._row_norms)
 
 
 def _zeros(tiling: Tiling) -> CentreGradient:
     backend, accumulate_dtype = tiling.step.backend, tiling.step.accumulate_dtype
     return CentreGradient(
-        backend.zeros([tiling.slots, tiling.width], accumulate_dtype),
+        backend.zeros([tiling.classes, tiling.step.sub_centres * tiling.width], accumulate_dtype),
         backend.zeros([tiling.slots], accumulate_dtype),
     )
 
@@ -155,7 +163,7 @@ def backward(
         centres = tiling.centres(tile, saved) if has_centres else tiling.gather(tile, saved)
         exponentials = tiling.logits(tile, saved, spare)
         if tile.number >= tiling.kept_tiles:
-            tiling.exponentiate(tile, saved, stats.slots, centres, exponentials, None)
+            tiling.exponentiate(tile, saved, stats, centres, exponentials, is_repeat=True)
         if needs_centre_grad or tile.number > 0:
             backend.run(
                 ops.TileBackward(

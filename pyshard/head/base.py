@@ -1,30 +1,54 @@
 """The part of `PartialFC` that torch and Paddle share."""
 
+import copy
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, ClassVar
 
+from typing_extensions import Self
+
 from pyshard import old_pickles
 from pyshard.communicator import Communicator
-from pyshard.errors import ArgumentError, ArgumentTypeError, integer, number
+from pyshard.errors import ArgumentError, ArgumentTypeError, WeightsError, integer, number
 from pyshard.head import keys, sampling, topk
 from pyshard.head.backend import Backend, BufferPools
 from pyshard.head.batch import GlobalBatch, LocalBatch, gather_batch
 from pyshard.head.forward import StepConfig, Tiling
+from pyshard.head.hard_negatives import HardNegativeMargin, require_none_inside
 from pyshard.head.ops import Array, accumulate_dtype_of
 from pyshard.head.shard import Shard
+from pyshard.head.sub_centres import dominant_centres
+from pyshard.head.tiles import MAX_SUB_CENTRES
 from pyshard.head.topk import TopK
 from pyshard.partition import Partition
 
 CENTRE_DTYPES = ("float32", "bfloat16", "float64")
 
 
-def _require_no_filter(label_smoothing: float, margin: Any) -> None:
-    if label_smoothing and margin.filter_threshold:
+def _require_compatible(margin: Any, label_smoothing: float, sub_centres: int) -> None:
+    """Refuse settings that cannot work together. None stands for the default margin."""
+    filters = margin is not None and margin.filter_threshold
+    weighs_negatives = isinstance(margin, HardNegativeMargin)
+    if filters and weighs_negatives:
         raise ArgumentError(
-            "label_smoothing and the margin's filter_threshold cannot be used together. Set one of "
-            "them to 0."
+            f"{type(margin).__name__} raises the high negative cosines, and filter_threshold would "
+            "remove them. Set filter_threshold to 0."
         )
+    if not label_smoothing:
+        return
+    # Smoothing takes the mean of all logits from the sum of the centres, so they must be linear.
+    if filters:
+        other = "the margin's filter_threshold"
+    elif weighs_negatives:
+        other = type(margin).__name__
+    elif sub_centres > 1:
+        other = "sub_centres"
+    else:
+        return
+    raise ArgumentError(
+        f"label_smoothing and {other} cannot be used together. Set label_smoothing to 0."
+    )
 
 
 class BaseHead(ABC):
@@ -43,6 +67,7 @@ class BaseHead(ABC):
     # Heads that were pickled by older releases lack these.
     label_smoothing: float = 0.0
     ignore_index: int | None = None
+    sub_centres: int = 1
     # The state dict's entries that are declared to be per class, and to be shared.
     _class_buffers: tuple[str, ...] = ()
     _shared: tuple[str, ...] = ()
@@ -58,6 +83,7 @@ class BaseHead(ABC):
         logit_budget: int,
         label_smoothing: float,
         ignore_index: int | None,
+        sub_centres: int,
         comm: Communicator,
     ) -> None:
         """Check and store the constructor's arguments, and split the classes over the ranks."""
@@ -68,12 +94,18 @@ class BaseHead(ABC):
         self.label_smoothing = number(label_smoothing, "label_smoothing", 0, 1)
         if ignore_index is not None:
             self.ignore_index = integer(ignore_index, "ignore_index")
+        self.sub_centres = integer(sub_centres, "sub_centres", 1)
+        if self.sub_centres > MAX_SUB_CENTRES:
+            raise ArgumentError(
+                f"sub_centres must be at most {MAX_SUB_CENTRES}, got {sub_centres}."
+            )
         if margin is not None and not isinstance(margin, self._margin_type):
             raise ArgumentTypeError(
                 f"margin must be a {self._package}.Margin, got {type(margin).__name__}."
             )
         if margin is not None:
-            _require_no_filter(self.label_smoothing, margin)
+            require_none_inside(margin)
+        _require_compatible(margin, self.label_smoothing, self.sub_centres)
         partition = Partition.balanced(num_classes, comm.world_size)
         if (bits := integer(seed, "seed").bit_length()) > keys.MAX_SEED_BITS:
             raise ArgumentError(f"seed must have at most {keys.MAX_SEED_BITS} bits, got {bits}.")
@@ -103,6 +135,10 @@ class BaseHead(ABC):
     def rank(self) -> int:
         """This process's rank in the head's group. It holds `partition.range(rank)`."""
         return int(self._shard.comm.rank)
+
+    @property
+    def _weight_shape(self) -> tuple[int, int]:
+        return len(self._shard.classes), self.sub_centres * self.embedding_size
 
     def register_class_buffer(self, name: str, tensor: Array) -> None:
         """Add a buffer with a row for each of this rank's classes.
@@ -145,20 +181,33 @@ class BaseHead(ABC):
     def _is_sampled(self) -> bool:
         return self.training and self.sample_rate < 1
 
+    def _check_settings(self) -> None:
+        """Check the settings again, since a user may have assigned to them."""
+        _require_compatible(self.margin, self.label_smoothing, self.sub_centres)
+        if self.weight.shape[1] != self._weight_shape[1]:
+            raise ArgumentError(
+                f"A row of weight has {self.weight.shape[1]} numbers, but sub_centres * "
+                f"embedding_size is {self._weight_shape[1]}. To drop sub-centres, call "
+                "with_dominant_sub_centres."
+            )
+
     def _local_batch(self, embeddings: Any, labels: Any, weights: Any, details: bool) -> LocalBatch:
         purpose = "that are sampled" if self._is_sampled else "that are not sampled"
         if self.label_smoothing:
             purpose += f", with label_smoothing {self.label_smoothing}"
         if self.ignore_index is not None:
             purpose += f", ignoring {self.ignore_index}"
+        if isinstance(self.margin, HardNegativeMargin):  # It adds a collective call.
+            purpose += f", with {type(self.margin).__name__}"
         return LocalBatch(
             embeddings=embeddings,
             labels=labels,
+            embedding_size=self.embedding_size,
             weights=weights,
             details=details,
             ignore_index=self.ignore_index,
             purpose=purpose,
-            check=lambda: _require_no_filter(self.label_smoothing, self.margin),
+            check=self._check_settings,
         )
 
     def _tiling(
@@ -203,6 +252,7 @@ class BaseHead(ABC):
         return StepConfig(
             backend=backend,
             shard=self._shard,
+            sub_centres=self.sub_centres,
             scale=margin.scale,
             filter_threshold=margin.filter_threshold,
             straight_through=bool(margin.straight_through),
@@ -221,6 +271,7 @@ class BaseHead(ABC):
         self, embeddings: Any, k: Any, shard: Shard[Any], backend: Backend, compute_dtype: str
     ) -> TopK:
         def check() -> None:
+            self._check_settings()
             if integer(k, "k", 1) > self.num_classes:
                 raise ArgumentError(f"k must be at most the {self.num_classes} classes, got {k}.")
 
@@ -229,6 +280,7 @@ class BaseHead(ABC):
         local = LocalBatch(
             embeddings=embeddings,
             labels=backend.zeros([size], "int64"),
+            embedding_size=self.embedding_size,
             ignore_index=0,
             purpose=f"for topk with k {k}",
             check=check,
@@ -237,9 +289,37 @@ class BaseHead(ABC):
         batch = gather_batch(local, weight, shard, backend)
         return topk.topk(self._step(backend, compute_dtype), batch, weight, int(k))
 
+    def _dominant_centres(
+        self, batches: Iterable[Any], shard: Shard[Any], backend: Backend
+    ) -> Array:
+        weight = self.weight.detach().contiguous()
+
+        def gather(embeddings: Any, labels: Any) -> GlobalBatch:
+            local = self._local_batch(embeddings, labels, weights=None, details=False)
+            return gather_batch(local, weight, shard, backend)
+
+        step = self._step(backend, accumulate_dtype_of(weight))
+        return dominant_centres(step, weight, batches, gather)
+
+    def _copy_with_centres(self, weight: Array) -> Self:
+        """Copy all of the head but its weight, for which the copy has one centre a class."""
+        head = copy.deepcopy(self, {id(self.weight): weight})
+        head.sub_centres = 1
+        return head
+
+    def _require_same_sub_centres(self, stored: int) -> None:
+        if stored != self.sub_centres:
+            raise WeightsError(
+                f"The state dict has sub_centres={stored}, but the head has "
+                f"sub_centres={self.sub_centres}. Build the head as it was saved. Its "
+                "with_dominant_sub_centres method gives a head with one centre for each class."
+            )
+
     def extra_repr(self) -> str:
-        shard = f"rank {self.rank} of {self.partition.world_size}"
-        return f"{self.embedding_size}, {self.num_classes}, sample_rate={self.sample_rate}, {shard}"
+        parts = [f"{self.embedding_size}, {self.num_classes}, sample_rate={self.sample_rate}"]
+        if self.sub_centres > 1:
+            parts.append(f"sub_centres={self.sub_centres}")
+        return ", ".join([*parts, f"rank {self.rank} of {self.partition.world_size}"])
 
 
 # Accessors for saving and loading. As methods of the head, they would be public.

@@ -29,6 +29,7 @@ class LocalBatch:
 
     embeddings: Any
     labels: Any
+    embedding_size: int
     weights: Any = None
     details: bool = False
     ignore_index: int | None = None
@@ -186,7 +187,10 @@ def _exchange_headers(
 ) -> list[BatchHeader]:
     """Check this rank's input, and return every rank's header. A collective call, hosts only."""
     comm, num_classes = shard.comm, shard.partition.num_classes
-    settings = f"{num_classes} x {weight.shape[1]} {weight.dtype} centres {local.purpose}"
+    row = f"{local.embedding_size}"
+    if (sub_centres := weight.shape[1] // local.embedding_size) > 1:
+        row = f"{sub_centres} x {row}"
+    settings = f"{num_classes} x {row} {weight.dtype} centres {local.purpose}"
     known = _fingerprint(settings), unverified, int(faults is not None and faults.is_seen())
     try:
         _check(local, weight, num_classes, backend)
@@ -216,7 +220,7 @@ def _exchange_headers(
 
 def _check(local: LocalBatch, weight: Array, num_classes: int, backend: Backend) -> None:
     local.check()
-    _check_samples(local.embeddings, local.labels, weight, num_classes, backend)
+    _check_samples(local, weight, num_classes, backend)
     if local.weights is not None:
         _check_weights(local.weights, local.embeddings.shape[0], backend)
     # Labels that the host cannot read are checked on the device.
@@ -242,15 +246,14 @@ def _check_weights(weights: Any, size: int, backend: Backend) -> None:
             )
 
 
-def _check_samples(
-    embeddings: Any, labels: Any, weight: Array, num_classes: int, backend: Backend
-) -> None:
+def _check_samples(local: LocalBatch, weight: Array, num_classes: int, backend: Backend) -> None:
+    embeddings, labels = local.embeddings, local.labels
     for name, tensor in (("embeddings", embeddings), ("labels", labels)):
         if not isinstance(tensor, backend.tensor_type):
             raise ArgumentTypeError(f"{name} must be a tensor, got {type(tensor).__name__}.")
-    if embeddings.ndim != 2 or embeddings.shape[1] != weight.shape[1]:
+    if embeddings.ndim != 2 or embeddings.shape[1] != local.embedding_size:
         raise ArgumentError(
-            f"embeddings must have shape (batch, {weight.shape[1]}), the head's embedding "
+            f"embeddings must have shape (batch, {local.embedding_size}), the head's embedding "
             f"size, got {tuple(embeddings.shape)}."
         )
     if not _is_of_kind(embeddings.dtype, "float", "bfloat"):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pyshard.head import ops, tiles
-from pyshard.head.backend import Backend, BufferPools
+from pyshard.head.backend import Backend, BufferPools, FaultFlag
 from pyshard.head.batch import GlobalBatch
 from pyshard.head.ops import Array
 from pyshard.head.sampling import SampledClasses
@@ -24,6 +24,7 @@ class StepConfig:
 
     backend: Backend
     shard: Shard[Any]
+    sub_centres: int
     scale: float
     filter_threshold: float
     straight_through: bool
@@ -68,6 +69,8 @@ class SoftmaxStatistics:
     predictions: Array | None = None
     # With label smoothing, the sum of this rank's sampled centres, normalized.
     centre_sum: Array | None = None
+    # With a margin on hard negatives, as `ops.PrepareReweighting` wrote it.
+    reweighting: Array | None = None
 
 
 class Tiling:
@@ -77,9 +80,12 @@ class Tiling:
         self, step: StepConfig, weight: Array, sampled: SampledClasses, batch_size: int
     ) -> None:
         self.step, self.sampled, self.batch_size = step, sampled, batch_size
-        self.width: int = weight.shape[1]
-        self.slots: int = (weight if sampled.index is None else sampled.index).shape[0]
-        self.tiles = tiles.cut(self.slots, batch_size, self.width, step.backend.is_host)
+        self.width: int = weight.shape[1] // step.sub_centres
+        self.classes: int = (weight if sampled.index is None else sampled.index).shape[0]
+        self.slots = self.classes * step.sub_centres
+        self.tiles = tiles.cut(
+            self.slots, batch_size, self.width, step.backend.is_host, step.sub_centres
+        )
         self.widest = self.tiles[0].padded if self.tiles else 0
         self.is_factored = step.trains_centres and step.compute_dtype != step.accumulate_dtype
         # Keeping the centres costs no memory: the gradient refers to them, or overwrites them.
@@ -133,12 +139,13 @@ class Tiling:
         self,
         tile: Tile,
         saved: SavedTensors,
-        slots: Array,
+        stats: SoftmaxStatistics,
         centres: Array,
         logits: Array,
-        statistics: Any,
+        *,
+        is_repeat: bool = False,
     ) -> None:
-        """Compute a tile's exponentiated logits, and add them to any `statistics`."""
+        """Compute a tile's exponentiated logits, and the first time add them to the statistics."""
         step = self.step
         step.backend.matmul(saved.normalized_compute, centres, logits, transposed="right")
         step.backend.run(
@@ -150,11 +157,13 @@ class Tiling:
                 index=self.sampled.index if step.predicts else None,
                 sampled=self.sampled.count,
                 first_class=step.shard.classes.start,
-                slots=slots,
+                slots=stats.slots,
+                sub_centres=step.sub_centres,
+                reweighting=stats.reweighting,
                 scale=step.scale,
                 filter_threshold=step.filter_threshold,
                 row_max=saved.row_max,
-                statistics=statistics,
+                statistics=None if is_repeat else stats.per_rank,
             )
         )
 
@@ -215,8 +224,34 @@ def start(
     return saved, stats
 
 
+def _reweighting(
+    tiling: Tiling,
+    stats: SoftmaxStatistics,
+    batch: GlobalBatch,
+    margin: ops.HardNegatives,
+    faults: FaultFlag | None,
+) -> Array:
+    """Find each sample's threshold, from a cosine that only one rank has. A collective call."""
+    step, comm = tiling.step, batch.comm
+    reweighting = step.backend.empty([ops.THRESHOLDS + tiling.batch_size], step.accumulate_dtype)
+    step.backend.run(
+        ops.PrepareReweighting(
+            margin=margin,
+            statistics=stats.per_rank if comm.is_alone else comm.all_gather(stats.per_rank[0]),
+            slots=stats.slots,
+            fault=None if faults is None else faults.flag,
+            reweighting=reweighting,
+        )
+    )
+    return reweighting
+
+
 def forward(
-    tiling: Tiling, weight: Array, batch: GlobalBatch
+    tiling: Tiling,
+    weight: Array,
+    batch: GlobalBatch,
+    hard_negatives: ops.HardNegatives | None,
+    faults: FaultFlag | None,
 ) -> tuple[SavedTensors, SoftmaxStatistics]:
     """Compute the softmax statistics over all ranks' sampled classes. A collective call."""
     step, size = tiling.step, tiling.batch_size
@@ -228,12 +263,14 @@ def forward(
         stats.per_rank = backend.zeros([batch.comm.world_size, 1], step.accumulate_dtype)
         return saved, stats
 
+    if hard_negatives is not None:
+        stats.reweighting = _reweighting(tiling, stats, batch, hard_negatives, faults)
     if step.label_smoothing:
         stats.centre_sum = backend.zeros([tiling.width], step.accumulate_dtype)
     spare = tiling.spare_logits()
     for tile in tiling.tiles:
         centres, logits = tiling.gather(tile, saved), tiling.logits(tile, saved, spare)
-        tiling.exponentiate(tile, saved, stats.slots, centres, logits, stats.per_rank)
+        tiling.exponentiate(tile, saved, stats, centres, logits)
         if stats.centre_sum is not None:
             stats.centre_sum = stats.centre_sum + backend.column_sums(
                 centres, step.accumulate_dtype

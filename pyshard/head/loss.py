@@ -43,6 +43,7 @@ class MarginSoftmax:
 
     Args:
         margin: The kernel's form of a built-in margin, or None for a user's margin.
+        hard_negatives: What the margin does to the negative cosines, if anything.
         draws: The count of training forward passes, if this call is to add one to it.
     """
 
@@ -53,17 +54,21 @@ class MarginSoftmax:
         tiling: Tiling,
         batch: GlobalBatch,
         margin: ops.MarginParameters | None,
+        hard_negatives: ops.HardNegatives | None,
         *,
         draws: Array | None = None,
         faults: FaultFlag | None = None,
     ) -> None:
         self.tiling, self.batch = tiling, batch
         self._margin, self._draws, self._faults = margin, draws, faults
+        self._hard_negatives = hard_negatives
         self._backend = tiling.step.backend
 
     def forward(self, weight: Array) -> tuple[SavedTensors, tuple[Array, ...]]:
         """Return the tensors to save and the autograd function's outputs. A collective call."""
-        saved, self._stats = forward.forward(self.tiling, weight, self.batch)
+        saved, self._stats = forward.forward(
+            self.tiling, weight, self.batch, self._hard_negatives, self._faults
+        )
         if self._margin is not None:
             return saved, (self._cross_entropy(None),)
         zero = self._backend.zeros([], self.tiling.step.accumulate_dtype)

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
-from pyshard.errors import ArgumentError, listed, number
+from pyshard.errors import ArgumentError, ArgumentTypeError, listed, number
 from pyshard.head import ops
 from pyshard.head.ops import Array
 from pyshard.resharding.dtypes import dtype_name
@@ -18,6 +18,7 @@ from pyshard.resharding.dtypes import dtype_name
 Buffers = dict[str, Array] | None
 
 _EPSILON = {"float64": 2**-52, "float32": 2**-23, "float16": 2**-10, "bfloat16": 2**-7}
+_ADAFACE_EPSILON = 1e-3
 
 
 class Operators(NamedTuple):
@@ -28,6 +29,12 @@ class Operators(NamedTuple):
     # (x, y, factor) -> x - factor * y
     subtract: Callable[[Array, Array, float], Array]
     floor_divide: Callable[[Array, float], Array]
+    # (condition, x, y)
+    where: Callable[[Array, Array, Array], Array]
+    # (x, like) -> x in the dtype of `like`
+    cast_like: Callable[[Array, Array], Array]
+    # (value) -> a float32 vector of that one number
+    statistic: Callable[[float], Array]
 
 
 def angles_of(cosines: Array, operators: Operators) -> Array:
@@ -43,6 +50,10 @@ class Margin:
     _operators: ClassVar[Operators]
     # The settings of a built-in class, besides those that every margin has.
     _settings: ClassVar[tuple[str, ...]] = ()
+
+    training: bool
+    register_buffer: Any
+    children: Any
 
     def __init__(
         self, scale: float = 64.0, *, filter_threshold: float = 0.0, straight_through: bool = False
@@ -79,6 +90,16 @@ class Margin:
     def _kernel_parameters(self, buffers: Buffers) -> ops.MarginParameters | None:
         """Describe this class's `forward` to csrc/core/loss.h. A new margin may leave it out."""
         return ops.MarginParameters()
+
+    def _statistic(self, name: str, buffers: Buffers) -> Array:
+        """Return a buffer that holds a running statistic."""
+        value = getattr(self, name) if buffers is None else buffers[name]
+        if value.element_size() < 4:
+            raise ArgumentTypeError(
+                f"The margin's {name} is {dtype_name(value.dtype)}, which would round its updates "
+                "away. For 16-bit centres, pass dtype to PartialFC, and do not cast the margin."
+            )
+        return value
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in settings_of(self).items() if value)
@@ -163,6 +184,51 @@ class CosFace(CombinedMargin):
         self, scale: float = 64.0, margin: float = 0.4, *, filter_threshold: float = 0.0
     ) -> None:
         super().__init__(scale, 1, 0, margin, filter_threshold=filter_threshold)
+
+
+class AdaFace(Margin):
+    _settings = ("margin", "h", "momentum")
+
+    def __init__(
+        self,
+        scale: float = 64.0,
+        margin: float = 0.4,
+        h: float = 0.333,
+        momentum: float = 0.01,
+        *,
+        filter_threshold: float = 0.0,
+    ) -> None:
+        super().__init__(scale, filter_threshold=filter_threshold)
+        self.margin, self.h = number(margin, "margin"), number(h, "h")
+        self.momentum = number(momentum, "momentum", 0, 1)
+        self.register_buffer("batch_mean", self._operators.statistic(20.0))
+        self.register_buffer("batch_std", self._operators.statistic(100.0))
+
+    def forward(self, cosines: Array, norms: Array) -> Array:
+        operators = self._operators
+        mean, std = self._statistic("batch_mean", None), self._statistic("batch_std", None)
+        if cosines.shape[0] == 0:
+            return cosines
+        is_finite, norms = norms.isfinite().all(), norms.detach().clip(0.001, 100)
+        if self.training and norms.shape[0] > 1:
+            for running, seen in ((mean, norms.mean()), (std, norms.std())):
+                change = self.momentum * (operators.cast_like(seen, running) - running)
+                running.add_(operators.where(is_finite, change, 0 * running))
+        mean, spread = (operators.cast_like(x, norms) for x in (mean, std + _ADAFACE_EPSILON))
+        quality = (self.h * (norms - mean) / spread).clip(-1, 1)
+        angles = angles_of(cosines, operators) - self.margin * quality
+        angles = angles.clip(_ADAFACE_EPSILON, math.pi - _ADAFACE_EPSILON)
+        return angles.cos() - self.margin * (1 + quality)
+
+    def _kernel_parameters(self, buffers: Buffers) -> ops.MarginParameters | None:
+        mean, std = self._statistic("batch_mean", buffers), self._statistic("batch_std", buffers)
+        is_float32 = mean.element_size() == std.element_size() == 4
+        if not (is_float32 and are_numbers(self.margin, self.h, self.momentum)):
+            return None
+        momentum = self.momentum if self.training else 0
+        return ops.MarginParameters(
+            m2=self.margin, batch_mean=mean, batch_std=std, h=self.h, momentum=momentum
+        )
 
 
 def kernel_parameters(margin: Any, buffers: Buffers = None) -> ops.MarginParameters | None:

@@ -8,10 +8,14 @@ sampled classes lie in s *slots*. `index` lists them in ascending order, and any
 hold n, as padding. An `index` of None means every class. A sample's *positive* class is its label,
 and all others are its *negatives*.
 
+With K *sub-centres*, a row of `weight` holds K centres, and each class in `index` takes K adjacent
+slots. A sample sees only the nearest of a class's centres, and of equals the first.
+
 An array has the accumulate dtype, float32 or float64, unless it is marked *compute*: the dtype of
 the matrix products. `weight` is the stored centres, and `d_x` is the gradient of `x`.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +32,7 @@ MIN_NORM = 1e-12
 # The slot of a sample whose class is not among this rank's.
 OTHER_RANK, IGNORED, WRONG_LABEL = -1, -2, -3
 
-# A rank's `statistics` are its count of sampled classes, or -1 if they were more than s, and then
+# A rank's `statistics` are its count of sampled classes, or -1 if they did not fit, and then
 # these rows of B numbers. The rows from COSINE_SUM or from BEST on may be left out.
 #   ROW_MAX, SUM_EXP   the exponentials of the negative logits add up to exp(ROW_MAX) * SUM_EXP
 #   COSINE             with the positive centre, or 0 if another rank has that centre
@@ -48,6 +52,11 @@ NORM, NEGATIVE_LSE, POSITIVE_COSINE, SAMPLE_LOSS = range(4)
 # the target, which is that cosine with its margin; and by the total of COSINE_SUM.
 LSE_GRAD, COSINE_GRAD, TARGET_GRAD, SUM_GRAD = range(4, RESULTS := 8)
 
+# The entries of `reweighting`, [THRESHOLDS + B], whose last B are the samples' thresholds. Above
+# its threshold, a negative cosine c counts as CONSTANT + LINEAR * c + QUADRATIC * c ** 2. HEADROOM
+# is the logarithm of a bound on that polynomial's derivative.
+CONSTANT, LINEAR, QUADRATIC, HEADROOM = range(THRESHOLDS := 4)
+
 # The kinds of fault.
 LABEL_FAULT, CAPACITY_FAULT = 1, 2
 
@@ -61,7 +70,7 @@ def accumulate_dtype_of(weight: Array) -> str:
 class InitCentres:
     """Fills the centres with near-normal numbers, each a hash of `key` and its global position."""
 
-    out: Array  # [n, D], as `weight`
+    out: Array  # [n, K * D], as `weight`
     first_class: int
     key: int
     deviation: float
@@ -88,7 +97,7 @@ class ListClasses:
 
     marks: Array
     counts: Array
-    index: Array  # [s] int64
+    index: Array  # [s / K] int64
     sampled: Array | None  # One int64: how many are marked
 
 
@@ -105,11 +114,42 @@ class PrepareBatch:
     first_class: int
     all_classes: int
     scale: float
-    slots: Array  # [B] int64
+    slots: Array  # [B] int64: of the label's nearest sub-centre
     normalized: Array  # [B, D]
     normalized_compute: Array
     results: Array
     statistics: Array  # [1, 1 + rows * B]
+
+
+@dataclass(slots=True, kw_only=True)
+class HardNegatives:
+    """A margin on the negative cosines c that are above cos(the positive angle + m2) - m3.
+
+    Each counts as (t + 1) * c + t, as in MV-Softmax. With `running_t`, each counts as
+    c * (running_t + c), as in CurricularFace.
+    """
+
+    m2: float = 0
+    m3: float = 0
+    t: float = 0
+    # One float32 or float64. The batch's mean positive cosine enters it first, by `momentum`.
+    running_t: Array | None = None
+    momentum: float = 0
+
+
+@dataclass(slots=True, kw_only=True)
+class PrepareReweighting:
+    """Computes `reweighting` from all ranks' positive cosines.
+
+    A step that has a fault, as in `CrossEntropy`, or a cosine that is not finite, leaves
+    `running_t` alone.
+    """
+
+    margin: HardNegatives
+    statistics: Array  # [ranks, 1 + rows * B], as `PrepareBatch` left each rank's
+    slots: Array
+    fault: Array | None
+    reweighting: Array
 
 
 @dataclass(slots=True, kw_only=True)
@@ -130,9 +170,11 @@ class GatherCentres:
 class Exponentiate:
     """Turns a tile's cosines into exp(scale * cosine - row_max), and adds them to the statistics.
 
-    The positive class and the padding become 0, and do not count. A cosine above a non-zero
-    `filter_threshold` counts as a cosine of 0, and becomes 0, since it has no gradient. The search
-    for the nearest class takes every cosine as it is, and of equal cosines the first.
+    The positive class, the padding and all but each class's nearest sub-centre become 0, and do not
+    count. A cosine that `reweighting` changes counts as changed, and what is stored for it is
+    multiplied by the derivative of that change. A non-zero `filter_threshold` changes the cosines
+    above it to 0. The search for the nearest class takes every cosine as it is, and of equals the
+    first.
     """
 
     logits: Array  # [B, padded] compute
@@ -145,8 +187,11 @@ class Exponentiate:
     slots: Array
     scale: float
     filter_threshold: float
-    row_max: Array | None  # [tiles, B]: each row's highest logit, and at least -scale
+    # [tiles, B]: each row's highest logit, at least -scale, plus HEADROOM. So no result exceeds 1.
+    row_max: Array | None
     statistics: Array | None
+    sub_centres: int = 1
+    reweighting: Array | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -162,6 +207,7 @@ class UpdateTopK:
     first_class: int  # The class of the first column.
     cosines: Array  # [B, k]
     classes: Array  # [B, k] int64
+    sub_centres: int = 1
 
 
 @dataclass(slots=True, kw_only=True)
@@ -183,6 +229,11 @@ class MarginParameters:
     m1: float = 1
     m2: float = 0
     m3: float = 0
+    # Whether the target goes on falling where the widened angle passes pi.
+    keeps_falling: bool = True
+    # A cosine up to this has only `fallback_margin` subtracted.
+    min_cosine: float = -math.inf
+    fallback_margin: float = 0
     # AdaFace's statistics, one float32 each. The batch enters them first, weighted by `momentum`.
     batch_mean: Array | None = None
     batch_std: Array | None = None
@@ -261,6 +312,7 @@ class FactoredGradient:
     factors: Array  # [s, 2]
     label_rows: Array  # [B, D]
     label_positions: Array  # [s] int64: in `label_rows`, or -1
+    sub_centres: int
 
 
 @dataclass(slots=True, kw_only=True)
@@ -393,7 +445,7 @@ class Update:
     second_moment: Array | None = None
     max_second_moment: Array | None = None
     # One of these two is the gradient.
-    gradient: Array | None  # [s, D]
+    gradient: Array | None  # [s / K, K * D]
     factored: FactoredGradient | None
     index: Array | None
     every_row: bool  # Whether rows with no gradient move too, as if it were zero.

@@ -48,7 +48,8 @@ def _local_topk(step: StepConfig, embeddings: Array, labels: Array, weight: Arra
             ops.UpdateTopK(
                 logits=cosines,
                 count=tile.size,
-                first_class=step.shard.classes.start + tile.start,
+                first_class=step.shard.classes.start + tile.start // step.sub_centres,
+                sub_centres=step.sub_centres,
                 cosines=best.cosines,
                 classes=best.classes,
             )

@@ -64,7 +64,7 @@ def count_parameters(*modules: nn.Module, local: bool = False) -> int:
     for module in modules:
         require_module(module)
     together = nn.ModuleList(modules)
-    whole = {id(h.weight): h.num_classes * h.embedding_size for h in heads_in(together)}
+    whole = {id(h.weight): h.num_classes * h.weight.shape[1] for h in heads_in(together)}
     return sum(
         parameter.numel() if local else whole.get(id(parameter), parameter.numel())
         for parameter in together.parameters()

@@ -1,19 +1,22 @@
 """`PartialFC` for Paddle: the classification layer, split by class across ranks."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor, nn
+from typing_extensions import Self
 
+from pyshard.checkpoint.contents import SUB_CENTRES
 from pyshard.errors import ArgumentError, ArgumentTypeError, UnavailableError
 from pyshard.head import sampling
 from pyshard.head.base import CENTRE_DTYPES, BaseHead
 from pyshard.head.batch import LocalBatch, gather_batch
 from pyshard.head.forward import SavedTensors
+from pyshard.head.hard_negatives import hard_negatives_of
 from pyshard.head.loss import MarginSoftmax
 from pyshard.head.margins import kernel_parameters
 from pyshard.head.ops import accumulate_dtype_of
@@ -72,6 +75,7 @@ class PartialFC(BaseHead, private_api.PaddleStateEntries, nn.Layer):
         logit_budget: int = 1 << 30,
         label_smoothing: float = 0.0,
         ignore_index: int | None = None,
+        sub_centres: int = 1,
     ) -> None:
         super().__init__()
         self._set_up(
@@ -83,6 +87,7 @@ class PartialFC(BaseHead, private_api.PaddleStateEntries, nn.Layer):
             logit_budget=logit_budget,
             label_smoothing=label_smoothing,
             ignore_index=ignore_index,
+            sub_centres=sub_centres,
             comm=PaddleCommunicator.from_group(group),
         )
         dtype = _supported(paddle.get_default_dtype() if dtype is None else dtype)
@@ -94,7 +99,7 @@ class PartialFC(BaseHead, private_api.PaddleStateEntries, nn.Layer):
             on_device = on_device.to(device)
             self.margin.to(device)
         with PADDLE.operating_on(on_device):
-            centres = empty([len(self._shard.classes), self.embedding_size], dtype)
+            centres = empty(self._weight_shape, dtype)
         name = f"{self.full_name()}@rank@{self.rank:05}.w"
         self.weight = Parameter.from_tensor(centres, name=name)
         self.reset_parameters()
@@ -114,7 +119,7 @@ class PartialFC(BaseHead, private_api.PaddleStateEntries, nn.Layer):
         mark(self.weight, self._shard)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        shape = [len(self._shard.classes), self.embedding_size] if name == "weight" else None
+        shape = list(self._weight_shape) if name == "weight" else None
         if shape and list(getattr(value, "shape", ())) != shape:
             raise ArgumentError(
                 f"weight must be a Parameter of shape {shape}: this rank's classes."
@@ -150,6 +155,16 @@ class PartialFC(BaseHead, private_api.PaddleStateEntries, nn.Layer):
         compute_dtype = self._compute_dtype()
         with PADDLE.operating_on(self.weight), paddle.no_grad():
             return self._topk(embeddings, k, self._shard, PaddleBackend(self.weight), compute_dtype)
+
+    def with_dominant_sub_centres(self, batches: Iterable[tuple[Tensor, Tensor]]) -> Self:
+        """Return a new head with one centre a class, as the same method of torch's head does."""
+        self._compute_dtype()
+        weight = self.weight
+        with PADDLE.operating_on(weight), paddle.no_grad():
+            centres = self._dominant_centres(batches, self._shard, PaddleBackend(weight))
+        return self._copy_with_centres(
+            Parameter.from_tensor(centres, name=weight.name, trainable=weight.trainable)
+        )
 
     def _compute_dtype(self) -> str:
         """Check that the head is usable here, and return the dtype of its matrix products."""
@@ -191,20 +206,35 @@ class PartialFC(BaseHead, private_api.PaddleStateEntries, nn.Layer):
 
         if local.details and self.training and tiling.step.has_backward:
             weight.pending.is_awaited = True
-        loss = MarginSoftmax(tiling, batch, kernel_parameters(self.margin))
+        margin = self.margin
+        loss = MarginSoftmax(tiling, batch, kernel_parameters(margin), hard_negatives_of(margin))
         outputs = _apply_margin_softmax(embeddings, weight, loss)
-        return loss.finish(outputs, self.margin, details=local.details)
+        return loss.finish(outputs, margin, details=local.details)
 
     def _other_entries(self) -> dict[str, Tensor]:
         """Return entries that are not buffers, which DataParallel broadcasts and `to` casts."""
         name, draw = self.full_name(), from_numpy(np.array(self._draw, np.int64))
         check = partial(ownership.require_own_class_range, shard=self._shard, name="weight")
-        return {
+        entries = {
             ownership.CLASS_RANGE_KEY: ownership.entry(
                 ownership.class_range_tensor(self._shard), f"{name}.classes", check
             ),
             "draw": ownership.entry(draw, f"{name}.draw", self._load_draw),
         }
+        if self.sub_centres > 1:
+            count = from_numpy(np.array(self.sub_centres, np.int64))
+            entries[SUB_CENTRES] = ownership.entry(
+                count, f"{name}.{SUB_CENTRES}", lambda x: self._require_same_sub_centres(x.item())
+            )
+        return entries
+
+    def set_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        # Paddle would skip a weight of another shape, and load the rest.
+        if "weight" in state_dict and "draw" in state_dict:
+            self._require_same_sub_centres(int(state_dict.get(SUB_CENTRES, 1)))
+        return super().set_state_dict(state_dict, *args, **kwargs)
+
+    set_dict = load_dict = set_state_dict
 
     def _load_draw(self, value: Any) -> None:
         self._draw = int(value.item())

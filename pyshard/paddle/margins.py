@@ -3,13 +3,16 @@
 import paddle
 from paddle import nn
 
-from pyshard.head import margins
+from pyshard.head import hard_negatives, margins
 from pyshard.paddle import private_api
 
 _OPERATORS = margins.Operators(
     clip=paddle.clip,
     subtract=lambda x, y, factor: x - factor * y,
     floor_divide=lambda x, divisor: (x / divisor).floor(),
+    where=paddle.where,
+    cast_like=lambda x, like: x.astype(like.dtype),
+    statistic=lambda value: paddle.full([1], value, "float32"),
 )
 
 
@@ -41,5 +44,23 @@ class ArcFace(margins.ArcFace, CombinedMargin):
 
 class CosFace(margins.CosFace, CombinedMargin):
     """The margin cos(angle) - margin, with the arguments of `pyshard.CosFace`."""
+
+    __module__ = "pyshard.paddle"
+
+
+class AdaFace(margins.AdaFace, Margin):
+    """A margin that follows image quality, with the arguments of `pyshard.AdaFace`."""
+
+    __module__ = "pyshard.paddle"
+
+
+class CurricularFace(hard_negatives.CurricularFace, Margin):
+    """A margin that weighs hard negatives, with the arguments of `pyshard.CurricularFace`."""
+
+    __module__ = "pyshard.paddle"
+
+
+class MVSoftmax(hard_negatives.MVSoftmax, Margin):
+    """A margin that weighs hard negatives, with the arguments of `pyshard.MVSoftmax`."""
 
     __module__ = "pyshard.paddle"

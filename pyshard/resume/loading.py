@@ -57,7 +57,9 @@ def _open(
     if missing_ok and _is_absent(path):
         return None
     try:
-        return open_with_class_count(path, first.num_classes, class_buffers(first))
+        return open_with_class_count(
+            path, first.num_classes, class_buffers(first), first.sub_centres
+        )
     except AmbiguousError as error:
         remedy = "Give it to open_checkpoint, and load what that returns."
         if missing_ok:

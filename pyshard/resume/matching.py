@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from pyshard.checkpoint.backbones import parts, select
 from pyshard.checkpoint.backbones.matching import Match, Shape, match
 from pyshard.checkpoint.backbones.parts import Part
-from pyshard.checkpoint.contents import BUFFER, STATISTICS, StoredHead, is_extra
+from pyshard.checkpoint.contents import BUFFER, STATISTICS, SUB_CENTRES, StoredHead, is_extra
 from pyshard.checkpoint.formats.plain import PLAIN
 from pyshard.checkpoint.io import containers
 from pyshard.checkpoint.io.arrays import LazyArray, Slice, reshaped
@@ -79,10 +79,11 @@ def match_head_entries(
     head: BaseHead, own: Mapping[str, Any], stored: StoredHead
 ) -> MatchedEntries:
     """Match a stored head's entries to `own`, which is from `TrainingState.head_entries`."""
-    places = [name for name in own if name != "weight"]
+    places = [name for name in own if name not in ("weight", SUB_CENTRES)]
     rows, per_class = head.partition.range(head.rank), class_buffers(head)
     extras = {name: array for name, array in stored.tensors.items() if is_extra(name)}
     available = dict(stored.buffers) | {k.removeprefix(BUFFER): v for k, v in extras.items()}
+    available.pop(SUB_CENTRES, None)  # The plan has compared the counts.
     values, unused = {}, []
     for name, value in available.items():
         key = _own_key(str(name), available, places)

@@ -272,10 +272,17 @@ class LoadPlan(ABC, Generic[AnyState]):
                 f"names: {listed(source.heads)}."
             )
         head = source.heads[name]
+        if head.sub_centres != live.sub_centres:
+            raise CheckpointError(
+                f"{source.location} has sub_centres={head.sub_centres}, but the head has "
+                f"sub_centres={live.sub_centres}. Build the head as it was saved. Its "
+                "with_dominant_sub_centres method gives a head with one centre for each class."
+            )
         if (head.num_classes, head.embedding_size) != (live.num_classes, live.embedding_size):
+            grouping = f", read with sub_centres={head.sub_centres}" if head.sub_centres > 1 else ""
             raise CheckpointError(
                 f"{source.location} has {head.num_classes} classes of embedding size "
-                f"{head.embedding_size}, but the head has {live.num_classes} of size "
+                f"{head.embedding_size}{grouping}, but the head has {live.num_classes} of size "
                 f"{live.embedding_size}. `pyshard remap` adds, drops and reorders classes; nothing "
                 "can change their size."
             )

@@ -182,4 +182,5 @@ def _with_buffers(head: StoredHead, live: BaseHead, training: TrainingState) -> 
     buffers = training.head_entries(live)
     for name in ("weight", *class_buffers(live)):
         buffers.pop(name, None)
-    return replace(head, buffers=training.codec.to_inert(buffers, "The head"))
+    buffers = training.codec.to_inert(buffers, "The head")
+    return replace(head, buffers=buffers, sub_centres=live.sub_centres)

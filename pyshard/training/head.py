@@ -1,5 +1,6 @@
 """`PartialFC` for torch: the classification layer, split by class across ranks."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -7,12 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.utils.weak import WeakIdKeyDictionary
+from typing_extensions import Self
 
+from pyshard.checkpoint.contents import SUB_CENTRES
 from pyshard.errors import ArgumentError, ArgumentTypeError
 from pyshard.head import sampling
 from pyshard.head.base import CENTRE_DTYPES, BaseHead, class_buffers, own_shard
 from pyshard.head.batch import LocalBatch, gather_batch
 from pyshard.head.forward import SavedTensors
+from pyshard.head.hard_negatives import hard_negatives_of
 from pyshard.head.loss import MarginSoftmax
 from pyshard.head.margins import kernel_parameters
 from pyshard.head.ops import accumulate_dtype_of
@@ -129,9 +133,11 @@ class PartialFC(BaseHead, nn.Module):
         logit_budget: Bytes of logits to keep for the backward pass. The rest are computed again.
         label_smoothing: The share of the target that is spread evenly over the sampled classes.
         ignore_index: Samples with this label do not count.
+        sub_centres: How many centres each class has. A class's cosine is that of its nearest
+            centre, as in Sub-center ArcFace.
 
     Attributes:
-        weight: This rank's centres, a row for each class.
+        weight: This rank's centres: for each class, a row of `sub_centres * embedding_size`.
         margin: The margin, as a submodule.
     """
 
@@ -161,6 +167,7 @@ class PartialFC(BaseHead, nn.Module):
         logit_budget: int = 1 << 30,
         label_smoothing: float = 0.0,
         ignore_index: int | None = None,
+        sub_centres: int = 1,
     ) -> None:
         super().__init__()
         self._set_up(
@@ -172,13 +179,14 @@ class PartialFC(BaseHead, nn.Module):
             logit_budget=logit_budget,
             label_smoothing=label_smoothing,
             ignore_index=ignore_index,
+            sub_centres=sub_centres,
             comm=initial_communicator(group),
         )
         dtype = dtype or torch.get_default_dtype()
         _require_supported(dtype)
         # Not a buffer, which DDP would broadcast and a subclass might leave out of its state.
         self._draw = torch.zeros((), dtype=torch.int64, device="cpu")
-        self.weight = nn.Parameter(empty((len(self._shard.classes), embedding_size), dtype, device))
+        self.weight = nn.Parameter(empty(self._weight_shape, dtype, device))
         self.margin = (ArcFace() if margin is None else margin).to(self.weight.device)
         self.reset_parameters()
 
@@ -269,6 +277,25 @@ class PartialFC(BaseHead, nn.Module):
                 embeddings, k, self._shard_on(device), TorchBackend(device), compute_dtype
             )
 
+    def with_dominant_sub_centres(self, batches: Iterable[tuple[Tensor, Tensor]]) -> Self:
+        """Return a new head that has only each class's dominant sub-centre. A collective call.
+
+        Each sample votes for the nearest sub-centre of its class. The one with the most votes is
+        dominant, and of equals the first. This head is not changed, and the new one needs a new
+        optimizer.
+
+        Args:
+            batches: Pairs of embeddings and labels: this rank's share of one pass over the data.
+                Ranks may have different numbers of batches.
+        """
+        self._compute_dtype()
+        device = self.weight.device
+        with torch.no_grad():
+            centres = self._dominant_centres(batches, self._shard_on(device), TorchBackend(device))
+        with torch.inference_mode(False):  # Or the new head could not be trained.
+            centres = centres.clone() if centres.is_inference() else centres
+            return self._copy_with_centres(nn.Parameter(centres, self.weight.requires_grad))
+
     def _shard_on(self, device: torch.device) -> Shard[TorchCommunicator]:
         shard = self._shard
         return shard if shard.comm.is_alone else replace(shard, comm=shard.comm.on_device(device))
@@ -321,6 +348,7 @@ class PartialFC(BaseHead, nn.Module):
             ),
             batch,
             kernel_parameters(margin, buffers),
+            hard_negatives_of(margin, buffers),
             draws=None if repeated else draws,
             faults=faults if backend.is_async else None,
         )
@@ -337,17 +365,25 @@ class PartialFC(BaseHead, nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination[f"{prefix}draw"] = self._draws()
+        if self.sub_centres > 1:
+            destination[prefix + SUB_CENTRES] = torch.tensor(self.sub_centres, device="cpu")
         ownership.record(destination, prefix, self._shard)
         if self._shard.comm.world_size > 1:
             refuse_other_saver()
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
         name, entry = f"{prefix}weight", state.pop(prefix + ownership.CLASS_RANGE_KEY, None)
+        # With no entry, a head of ours has one centre a class. Another trainer's does not say.
+        stored = state.pop(prefix + SUB_CENTRES, 1 if f"{prefix}draw" in state else None)
         if isinstance(weight := state.get(name), Tensor):
+            if stored is not None:
+                self._require_same_sub_centres(int(stored))
             # torch's own list of errors would be raised only after the copy.
             if (found := ownership.recorded(weight, entry, metadata)) is not None:
                 require_same_classes(found, self._shard, name, self._package)
             state[name] = ownership.as_plain(weight)
+            if weight.shape == (len(self.weight) * self.sub_centres, self.embedding_size):
+                state[name] = state[name].reshape(self.weight.shape)
         # Other trainers' heads have no count of draws.
         if (draw := state.pop(f"{prefix}draw", None)) is not None:
             self._draw.copy_(draw)
@@ -379,7 +415,7 @@ def split(head: PartialFC, comm: TorchCommunicator) -> None:
     if weight.is_meta:
         if class_buffers(head) or any(each.is_meta for each in head.margin.state_dict().values()):
             raise ArgumentError("The head has buffers on the meta device. Build it in setup.")
-        rows = empty((len(classes), head.embedding_size), weight.dtype, "cpu")
+        rows = empty((len(classes), weight.shape[1]), weight.dtype, "cpu")
         head.weight = nn.Parameter(rows, weight.requires_grad)
         head.reset_parameters()
     elif not comm.is_alone:

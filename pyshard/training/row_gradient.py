@@ -59,7 +59,7 @@ class GradientRows:
 
     @property
     def _like(self) -> Tensor:
-        """A tensor with the values' dtype, device and width."""
+        """A tensor with the values' dtype and device."""
         values = self._values
         like: Tensor = values.label_rows if isinstance(values, FactoredGradient) else values
         return like
@@ -77,7 +77,8 @@ class GradientRows:
         return values
 
     def clear(self) -> None:
-        nothing = self._like.new_empty(0, self._like.shape[1])
+        count = self._values.sub_centres if isinstance(self._values, FactoredGradient) else 1
+        nothing = self._like.new_empty(0, count * self._like.shape[1])
         self.replace(nothing, nothing.new_empty(0, dtype=torch.int64))
 
     def clone(self) -> "GradientRows":

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from pyshard import AdaFace, ArcFace, PartialFC, optim
+from pyshard import AdaFace, ArcFace, CurricularFace, MVSoftmax, PartialFC, optim
 from pyshard.head import sampling, tiles
 from tests import standin
 from tests.training.reference import batch, sampled_classes
@@ -92,6 +92,13 @@ def test_launches_for_one_tile_and_for_each_further_one(monkeypatch, margin, log
     print(f"{one.launches} launches, and {(four.launches - one.launches) / 3} for a further tile")
     assert one.launches <= 25 + again
     assert four.launches - one.launches == 3 * (7 + again)
+
+
+def test_sub_centres_add_no_launch_and_hard_negatives_one():
+    plain = count_step(60, 4, width=16).launches
+    assert count_step(60, 4, width=16, sub_centres=3).launches == plain
+    for margin in (CurricularFace(), MVSoftmax()):
+        assert count_step(60, 4, width=16, margin=margin).launches == plain + 1
 
 
 def test_details_and_smoothing_take_no_further_product():

@@ -7,11 +7,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import pyshard
 from pyshard import _C, AdaFace, ArcFace, Margin, PartialFC, optim
 from pyshard.head import keys, ops, tiles
 from pyshard.training import reference
 from pyshard.training.backend import TorchBackend
 from tests.training.reference import batch
+from tests.training.variants import VARIANTS
 
 F64, F32, F16, BF16 = torch.float64, torch.float32, torch.float16, torch.bfloat16
 PRECISIONS = [
@@ -118,7 +120,8 @@ def test_every_op_of_a_step_agrees(
     )
     step(head, 41, compute_dtype)
     unused = {ops.MarkClasses, ops.ListClasses} if rate == 1 else set()
-    unused |= {ops.UpdateTopK} | ({ops.ExpandGradient} if compute_dtype.itemsize > 2 else set())
+    unused |= {ops.UpdateTopK, ops.PrepareReweighting}
+    unused |= {ops.ExpandGradient} if compute_dtype.itemsize > 2 else set()
     assert compared == reference.IMPLEMENTATIONS.keys() - unused
 
 
@@ -140,6 +143,24 @@ def test_predictions_and_smoothing_agree(
         head(x, labels, weights=torch.linspace(0, 1, 21), details=True).loss.backward()
     optim.SGD([head.weight], 0.01).step()
     assert ops.Update in compared
+
+
+@pytest.mark.parametrize(
+    ("stored", "compute_dtype"), [(F64, F64), (F32, F32), (BF16, F16)], ids=str
+)
+@pytest.mark.parametrize(
+    ("name", "width", "rate"),
+    [("arcface-3", 64, 0.5), ("arcface-5", 37, 1), ("curricular-2", 37, 0.5), ("mv-arc", 64, 1)],
+)
+def test_sub_centres_and_hard_negatives_agree(
+    device, compared, monkeypatch, stored, compute_dtype, name, width, rate
+):
+    monkeypatch.setattr(tiles, "_MAX_CLASSES", tiles.ALIGNMENT)
+    options = {"sample_rate": rate, "dtype": stored, "device": device, "logit_budget": 1 << 14}
+    head = VARIANTS[name].head(pyshard, width, 151, **options)
+    step(head, 21, compute_dtype)
+    head(*batch(21, width, 151, device=device), details=True)
+    assert (ops.PrepareReweighting in compared) != name.startswith("arcface")
 
 
 def test_a_users_margin_agrees(device, compared):
@@ -179,8 +200,8 @@ def test_the_nearest_class_is_the_first_of_equals_and_exact_beyond_float32(devic
 
 
 @pytest.mark.parametrize("compute_dtype", [F64, F32, BF16], ids=str)
-@pytest.mark.parametrize("k", [1, 6, 300])
-def test_the_same_nearest_classes_are_kept(device, compute_dtype, k):
+@pytest.mark.parametrize(("k", "sub_centres"), [(1, 1), (6, 1), (300, 1), (6, 3)])
+def test_the_same_nearest_classes_are_kept(device, compute_dtype, k, sub_centres):
     """Their heaps may be in different orders."""
     accumulate_dtype, generator = (
         torch.promote_types(compute_dtype, F32),
@@ -189,16 +210,17 @@ def test_the_same_nearest_classes_are_kept(device, compute_dtype, k):
     op = ops.UpdateTopK(
         logits=None,
         count=0,
+        sub_centres=sub_centres,
         first_class=2**33,
         cosines=torch.full([2, k], -torch.inf, dtype=accumulate_dtype, device=device),
         classes=torch.zeros(2, k, dtype=torch.int64, device=device),
     )
     on_host = copy_on_host(op)
-    for count in (200, 1, 2049):
+    for count in (200 * sub_centres, sub_centres, 2049):
         logits = torch.rand(2, tiles.padded(count), generator=generator).to(compute_dtype)
         for each, place in ((op, device), (on_host, "cpu")):
             each.first_class += each.count
-            each.logits, each.count = logits.to(place), count
+            each.logits, each.count = logits.to(place, copy=True), count
         TorchBackend(op.logits.device).run(op)
         reference.run(on_host)
         ours, referenced = (
@@ -211,7 +233,8 @@ def test_the_same_nearest_classes_are_kept(device, compute_dtype, k):
 def test_every_op_has_a_reference():
     records = {each for each in vars(ops).values() if dataclasses.is_dataclass(each)}
     assert (
-        records - {ops.MarginParameters, ops.FactoredGradient} == reference.IMPLEMENTATIONS.keys()
+        records - {ops.MarginParameters, ops.HardNegatives, ops.FactoredGradient}
+        == reference.IMPLEMENTATIONS.keys()
     )
 
 

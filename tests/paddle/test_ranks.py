@@ -9,7 +9,16 @@ import pytest
 from paddle import nn
 
 from pyshard import PyshardError
-from pyshard.paddle import Momentum, PartialFC, load_training_state, save_training_state
+from pyshard.paddle import (
+    AdaFace,
+    ArcFace,
+    CurricularFace,
+    Momentum,
+    MVSoftmax,
+    PartialFC,
+    load_training_state,
+    save_training_state,
+)
 from tests.paddle import runs
 from tests.paddle.data import CLASSES, WIDTH
 from tests.paddle.ranks import run_ranks
@@ -24,8 +33,9 @@ def train_whole(kind):
     return runs.train(state, range(4)), runs.weights(state)
 
 
-def train_unevenly(num_classes, dtype):
-    head = PartialFC(WIDTH, num_classes, sample_rate=0.5, dtype=dtype)
+def train_unevenly(num_classes, dtype, margin=ArcFace, sub_centres=1):
+    options = {"dtype": dtype, "margin": margin(), "sub_centres": sub_centres}
+    head = PartialFC(WIDTH, num_classes, sample_rate=0.5, **options)
     optimizer = Momentum(0.001, 0.9, head.parameters(), grad_clip=nn.ClipGradByGlobalNorm(5))
     rank, results = dist.get_rank(), []
     for step, shares in enumerate(SHARES):
@@ -131,6 +141,16 @@ def errors(folder):
 
 
 UNEVEN = [(CLASSES, "float32"), (2, "float32"), (CLASSES, "float64")]
+UNEVEN += [(CLASSES, "float32", margin, 3) for margin in (AdaFace, CurricularFace, MVSoftmax)]
+UNEVEN += [(2, "float32", CurricularFace, 2)]
+
+
+def dominant(num_classes):
+    """Only the last rank has any batches."""
+    head = PartialFC(WIDTH, num_classes, sub_centres=3)
+    steps = range(100) if dist.get_rank() == dist.get_world_size() - 1 else ()
+    batches = (batch(step, classes=num_classes) for step in steps)
+    return head.with_dominant_sub_centres(batches).weight.numpy()
 
 
 def everything(folder):
@@ -139,6 +159,7 @@ def everything(folder):
     return {
         **{kind: train_whole(kind) for kind in runs.OPTIONS},
         **{case: train_unevenly(*case) for case in UNEVEN},
+        **{count: dominant(count) for count in (2, 20)},
         "outputs": outputs(),
         "groups": train_in_groups(),
         "overflow": overflow_on_one_rank(),
@@ -170,6 +191,11 @@ def test_batches_and_shards_may_be_uneven_or_empty(of_ranks, case):
     for (loss, gradient), *found in zip(expected_steps, *steps, strict=True):
         assert_close([each[0] for each in found], [loss] * 3)
         assert_close(np.concatenate([each[1] for each in found]), 3 * gradient, 1e-4)
+
+
+@pytest.mark.parametrize("num_classes", [2, 20])
+def test_the_ranks_vote_together_for_sub_centres(of_ranks, num_classes):
+    np.testing.assert_equal(np.concatenate(of_ranks[num_classes]), dominant(num_classes))
 
 
 def test_a_head_keeps_to_its_group(of_ranks):

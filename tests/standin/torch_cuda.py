@@ -113,6 +113,13 @@ def _do_nothing(*args, **options):
     pass
 
 
+def _deepcopy(tensor, memo, on_host=torch.Tensor.__deepcopy__):
+    """torch's CPU build cannot make the bare storage that its own copy starts from."""
+    if not tensor.is_cuda:
+        return on_host(tensor, memo)
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
 def patch():
     replacements = {
         "CUDAGraph": CUDAGraph,
@@ -142,4 +149,5 @@ def patch():
         "synchronize": _do_nothing,
     }
     vars(torch.cuda).update(replacements)
+    torch.Tensor.__deepcopy__ = _deepcopy
     torch.optim.Optimizer._accelerator_graph_capture_health_check = _do_nothing

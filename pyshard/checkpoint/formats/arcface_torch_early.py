@@ -66,7 +66,7 @@ class ArcfaceTorch2021(WritableFormat):
         found = {}
         for tensor, each in series.items():
             found[tensor] = [StoredShard(f, folder.load(f.name)) for f in folder.rank_files(each)]
-        head = shards.join(found)
+        head = shards.join(found, sub_centres=options.sub_centres)
         shards.require_partition_rule(
             head, found["weight"], Partition.balanced, options.num_classes
         )

@@ -171,7 +171,7 @@ def _read_optimizer(folder: Folder, head: StoredHead, ranks: _RankFiles, model: 
     if tensors and is_whole:
         file = folder.file(_OPTIMIZER)
         found = {name: [StoredShard(file, array)] for name, array in tensors.items()}
-        joined = shards.join(found | {"weight": ranks.weights})
+        joined = shards.join(found | {"weight": ranks.weights}, sub_centres=head.sub_centres)
         head = replace(head, tensors=joined.tensors | head.tensors, step=state.step)
     elif tensors or state.others:
         left_out.append(
@@ -198,7 +198,7 @@ def _optimizer_tree(contents: Contents) -> Any:
             "out, and starts again from zero."
         )
         return tree
-    entry: dict[str, LazyArray] = {torch_name(name): head.tensors[name] for name in names}
+    entry: dict[str, LazyArray] = {torch_name(name): head.shard(0)[name] for name in names}
     if "exp_avg" in names:
         entry["step"] = InMemory(np.array(head.step or 0, np.float32))
     return torch_run.stored_optimizer(contents).with_entry(head.parameter, entry).tree
@@ -246,7 +246,7 @@ class Cvlface(WritableFormat):
         record = _read_record(folder)
         num_classes = options.num_classes or (record.count.value if record.count else None)
         found = head_entries.split_entries(
-            shards.join({"weight": ranks.weights}),
+            shards.join({"weight": ranks.weights}, sub_centres=options.sub_centres),
             ranks.others,
             options,
             prefix=ranks.key[: ranks.key.rfind(".") + 1],
@@ -305,11 +305,13 @@ class Cvlface(WritableFormat):
             head = contents.for_rank(rank).head
             weight = head.shard(rank)["weight"]
             # Padding rows are trained as negatives, so they start as the trainer's would.
-            padding = random.normal(0, 0.01, (rows - weight.rows, head.embedding_size))
+            lacking = rows - head.partition.sizes[rank]
+            shape = lacking * (head.sub_centres if head.is_stacked else 1), weight.shape[1]
+            padding = random.normal(0, 0.01, shape)
             path = (record.key,)
             padded = Joined([weight, InMemory(padding.astype(weight.dtype))])
             others = head_entries.join_entries(
-                head, rank, record.places, beside=path, padding=len(padding)
+                head, rank, record.places, beside=path, padding=lacking
             )
             files[_SHARDS.name(rank)] = unflatten({path: padded, **others}, StateDict)
         sink.save_all(files, torch_file.save)

@@ -42,7 +42,8 @@ class Mxnet(Format):
         found = {}
         for tensor, each in series.items():
             found[tensor] = [_read_shard(folder.file(each.name(rank))) for rank in ranks]
-        head = replace(shards.join(found), convention=frozenset(["negative_lr"]))
+        head = shards.join(found, sub_centres=options.sub_centres)
+        head = replace(head, convention=frozenset(["negative_lr"]))
         head = shards.without_padding(head, found["weight"], options.num_classes)
         models = [folder.sidecar(name) for name in _backbone_files(folder)]
         state = {"model": models[-1] if models else None}

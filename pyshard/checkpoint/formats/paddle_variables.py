@@ -253,7 +253,7 @@ class _VariablesFormat(PaddleFormat):
                     is_static = paddle_file.is_static(tree)
 
         record = _VariablesRecord(meta=meta, is_static=is_static, series=series)
-        head = shards.join(found, class_axis=1)
+        head = shards.join(found, class_axis=1, sub_centres=options.sub_centres)
         head = replace(head, convention=self._convention(record, head.tensors["weight"].dtype))
         shards.require_partition_rule(head, found["weight"], Partition.ceil, options.num_classes)
         _require_sizes(folder, sizes, head, series["weight"])

@@ -12,6 +12,7 @@ from pyshard.checkpoint.contents import (
     DEFAULT_HEAD,
     STANDARD_TENSORS,
     STATISTICS,
+    SUB_CENTRES,
     Contents,
     ReadResult,
     is_extra,
@@ -117,9 +118,9 @@ class PlainFile:
         )
 
     def statistics(self) -> dict[str, str]:
-        """Return the path of each margin statistic that the file has just once."""
+        """Return the path of each of the head's single numbers that the file has just once."""
         paths = {}
-        for name in STATISTICS:
+        for name in (*STATISTICS, SUB_CENTRES):
             found = [path for path in self.arrays if path.rpartition(".")[2] == name]
             if len(found) == 1 and self.arrays[found[0]].shape in ((), (1,)):
                 paths[name] = found[0]
@@ -165,7 +166,8 @@ def _class_axis(weights: list[StoredShard], is_merged: bool) -> int:
 def _is_merged(files: Sequence[PlainFile], key: str) -> bool:
     """Whether the source is one file that holds just what `merge` writes."""
     first = files[0]
-    return len(files) == 1 and key == "weight" and len(first.per_class(key, 0)) == len(first.arrays)
+    tensors = first.arrays.keys() - {SUB_CENTRES}
+    return len(files) == 1 and key == "weight" and len(first.per_class(key, 0)) == len(tensors)
 
 
 def _with_backbone(contents: Contents, file: PlainFile) -> tuple[Contents, set[int]]:
@@ -222,7 +224,8 @@ class Plain(Format):
             file = PlainFile(SourceFile(folder.location / name))
             shape = file.arrays[file.centres_key(options.key)].shape
             axis = options.class_axis
-            if options.num_classes in (shape if axis is None else shape[axis : axis + 1]):
+            rows = options.num_classes * options.sub_centres
+            if rows in (shape if axis is None else shape[axis : axis + 1]):
                 return {}
         return found
 
@@ -254,7 +257,7 @@ class Plain(Format):
             tensors.append(
                 {name: StoredShard(rank.file, rank.arrays.get(own[name])) for name in kept}
             )
-        head = shards.join(shards.collect(tensors), axis)
+        head = shards.join(shards.collect(tensors), axis, options.sub_centres)
         if "exp_avg" in head.tensors:
             head = replace(head, step=step_count(ranks[0].step_beside(paths[0]["exp_avg"])))
 

@@ -136,13 +136,18 @@ def _describe(head: StoredHead) -> dict[str, Any]:
     tensors = {}
     for name, array in head.tensors.items():
         tensors[name] = {"dtype": array.dtype.name, "shape": list(array.shape)}
-    return {
+    entry = {
         "num_classes": head.num_classes,
         "embedding_size": head.embedding_size,
         "partition": list(head.partition.sizes),
         "momentum_convention": sorted(head.convention),
         "tensors": tensors,
-    } | ({"unconfirmed": True} if head.is_unconfirmed else {})
+    }
+    if head.is_unconfirmed:
+        entry["unconfirmed"] = True
+    if head.sub_centres > 1:
+        entry["sub_centres"] = head.sub_centres
+    return entry
 
 
 def _write_state(contents: Contents, token: str, sink: Sink) -> FileEntry:
@@ -312,12 +317,14 @@ def _read_head(folder: Folder, entry: Mapping[str, Any], extras: Mapping[str, An
         shards.join({name: found[name] for name in entry["tensors"]}),
         convention=frozenset(entry["momentum_convention"]),
         is_unconfirmed="unconfirmed" in entry,
+        sub_centres=max(1, checked(entry.get("sub_centres", 1), int)),
         step=None if extras["step"] is None else checked(extras["step"], int),
         settings=checked(extras["settings"], dict),
         buffers=checked(extras["buffers"], dict),
         parameter=None if extras["parameter"] is None else checked(extras["parameter"], int),
     )
     is_as_stated = all(entry[key] == value for key, value in _describe(head).items())
+    is_as_stated &= head.tensors["weight"].shape[1] % head.sub_centres == 0
     if not is_as_stated or found.keys() != head.tensors.keys() or head.convention - set(FACTORS):
         raise ValueError("it describes a head otherwise than the shards do")
     return head

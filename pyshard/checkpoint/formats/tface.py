@@ -139,7 +139,7 @@ def _take_branch(ranks: list[_TfaceFile], name: str, options: ReadOptions) -> _B
     path = ranks[0].branches[name]
     kernels = [StoredShard(rank.file, rank.entries.pop(path, None)) for rank in ranks]
     axis = _class_axis(path, kernels, options)
-    head = shards.join({"weight": kernels}, axis)
+    head = shards.join({"weight": kernels}, axis, options.sub_centres)
     shards.require_partition_rule(head, kernels, Partition.balanced, options.num_classes)
     return _Branch(head, head_entries.EntryLayout(path, axis), kernels)
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from pyshard.checkpoint.backbones import image_input
 from pyshard.checkpoint.contents import (
+    SUB_CENTRES,
     Contents,
     Convention,
     ReadResult,
@@ -131,6 +132,12 @@ class Adaptation:
                 f"The template's embedding size is {replaced.embedding_size}, but the source's is "
                 f"{head.embedding_size}."
             )
+        if replaced.sub_centres != head.sub_centres:
+            raise ArgumentError(
+                f"The template has sub_centres={replaced.sub_centres}, but the source has "
+                f"sub_centres={head.sub_centres}. If the template's files have several rows for "
+                "each class, open it with sub_centres (--sub-centres)."
+            )
         warn(
             f"The backbone, its optimizer state and the counters are the template's "
             f"({template.location}), not the source's. The centres fit only the backbone that they "
@@ -241,10 +248,16 @@ class Adaptation:
         if expected is not None:
             head = _completed(head, expected, stored=tensors.keys())
         elif head.buffers and target.tensors is not None:
-            names = [ENTRY_LABELS.get(name, name) for name in head.buffers]
-            warn(f"The head's buffers are left out: {listed(names)}.")
+            if names := [ENTRY_LABELS.get(x, x) for x in head.buffers if x != SUB_CENTRES]:
+                warn(f"The head's buffers are left out: {listed(names)}.")
             head = replace(head, buffers={})
-        return replace(head, partition=target.partition(head.num_classes, self.world_size))
+        # A state dict that counts its sub-centres is for our own head, which wants a row a class.
+        is_for_trainer = not target.is_neutral and SUB_CENTRES not in head.buffers
+        return replace(
+            head,
+            partition=target.partition(head.num_classes, self.world_size),
+            is_stacked=head.sub_centres > 1 and is_for_trainer,
+        )
 
     def _storable(self, tensors: Tensors, expected: StoredHead | None) -> Tensors:
         """Return the tensors that the target has a place for."""

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from pyshard.checkpoint.consistency import KeepOpen, read_consistently
-from pyshard.checkpoint.contents import describe_convention
-from pyshard.checkpoint.io.arrays import Converted
+from pyshard.checkpoint.contents import SUB_CENTRES, describe_convention
+from pyshard.checkpoint.io.arrays import Converted, InMemory
 from pyshard.checkpoint.io.containers import numpy_file, safetensors_file, torch_file
 from pyshard.checkpoint.io.sink import Progress, ProgressMeter, Save, staged_output
 from pyshard.checkpoint.opening import CheckpointReader, Source, open_reader
@@ -71,5 +71,7 @@ def _write(
         for name, array in tensors.items():
             if array.dtype.name == "bfloat16":  # NumPy lacks it. Widening is exact.
                 tensors[name] = Converted(array, np.dtype(np.float32))
+    if head.sub_centres > 1:
+        tensors[SUB_CENTRES] = InMemory(np.array(head.sub_centres, np.int64))
     with staged_output(staging, ProgressMeter(progress, bytes_in(tensors))) as sink:
         sink.save(staging.name, tensors, _CONTAINERS[destination.suffix])

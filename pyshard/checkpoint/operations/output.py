@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pyshard.checkpoint import detection
+from pyshard.checkpoint import detection, sub_centres
 from pyshard.checkpoint.contents import Contents, ReadResult
 from pyshard.checkpoint.formats.common.folder import Folder
 from pyshard.checkpoint.formats.common.format import WritableFormat, WriteOptions
@@ -106,5 +106,6 @@ def write_checkpoint(
                 sink.reader.require(payload)
         if prepare:
             prepare(sink)
+        sub_centres.write_count(contents, sink)
         target.write(contents, sink, options)
         target.write_sidecars(contents, sink)

@@ -67,7 +67,7 @@ def _suspects(
     shapes = set(layers.values())
     for head in source.heads.values():
         if head.parameter is None and not head.optimizer_state:
-            shapes -= {(length, head.embedding_size) for length in lengths}
+            shapes -= {(length, head.tensors["weight"].shape[1]) for length in lengths}
     stock = {contents.key_of("optimizer"): contents.role("optimizer")}
     for key, tree in contents.state.items():
         for name, shape in _tensors(tree, seen, key) if key not in (RNG, *stock) else ():
@@ -98,6 +98,7 @@ def require_declared(
     shard_lengths = set()
     if contents.origin not in (DCP.origin, PYSHARD.origin):
         shard_lengths = {size for head in heads for size in head.partition.sizes} - {0, 1}
+        shard_lengths |= {size * head.sub_centres for head in heads for size in shard_lengths}
     counts = {head.num_classes for head in heads} - {1}
     if contents.origin == DCP.origin and format not in (DCP.name, PYSHARD.name):
         shard_lengths = counts

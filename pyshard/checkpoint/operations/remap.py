@@ -35,6 +35,8 @@ from pyshard.storage.paths import PathLike, locate
 Index = NDArray[np.int64]
 # From the positions of new classes among the new ones, ascending, to their centres.
 Centres = Callable[[Index], NDArray[Any]]
+# (sums, places, rows): adds the rows of classes that are joined to those places of their sums.
+Blend = Callable[[NDArray[Any], Index, NDArray[Any]], None]
 _RANDOM_BLOCK = 256
 
 # More than any face dataset has. A stray number in a mapping would otherwise fill the disk.
@@ -136,7 +138,7 @@ class _Remapped(LazyArray):
         source: LazyArray,
         classes: _ClassMap,
         *,
-        blend: Callable[[NDArray[Any]], NDArray[Any]] | None = None,
+        blend: Blend | None = None,
         fresh: Centres | None = None,
     ) -> None:
         self.source = source
@@ -159,8 +161,8 @@ class _Remapped(LazyArray):
             alone = counts[new] == 1
             values[new[alone]] = rows if alone.all() else rows[alone]
             if self._blend:
-                blended = self._blend(rows[~alone].astype(np.float64))
-                np.add.at(sums, np.searchsorted(joined, new[~alone]), blended)
+                places = np.searchsorted(joined, new[~alone])
+                self._blend(sums, places, rows[~alone].astype(np.float64))
         if self._blend:
             values[joined] = (sums.T / counts[joined]).T
         added = np.flatnonzero(counts == 0)
@@ -180,13 +182,37 @@ def _unit(rows: NDArray[Any]) -> NDArray[Any]:
     return unit
 
 
-def _random_centres(weight: LazyArray, seed: int) -> Centres:
-    norms = np.empty(weight.rows, np.float32)
+def _pairing(cosines: NDArray[Any]) -> Index:
+    """Return another column for each row of a square matrix, taking the highest pairs first."""
+    cosines, columns = np.nan_to_num(cosines), np.empty(len(cosines), np.int64)
+    for _ in range(len(cosines)):
+        row, column = divmod(int(cosines.argmax()), len(cosines))
+        columns[row] = column
+        cosines[row, :] = cosines[:, column] = -np.inf
+    return columns
+
+
+def _add_unit_centres(
+    sub_centres: int, sums: NDArray[Any], places: Index, rows: NDArray[Any]
+) -> None:
+    """A `Blend`. Sub-centres are in no order, so each is added to the one that it is nearest."""
+    if sub_centres == 1:
+        np.add.at(sums, places, _unit(rows))
+        return
+    for place, row in zip(places, rows, strict=True):
+        total, own = sums[place].reshape(sub_centres, -1), _unit(row.reshape(sub_centres, -1))
+        total += own[_pairing(_unit(total) @ own.T)]
+
+
+def _random_centres(head: StoredHead, seed: int) -> Centres:
+    weight, count, width = head.tensors["weight"], head.sub_centres, head.embedding_size
+    norms = np.empty(weight.rows * count, np.float32)
     with Reader() as reader:
 
         def measure(rows: range) -> None:
-            chunk = weight.chunk(rows, reader, "output", np.float32)
-            norms[rows.start : rows.stop] = np.sqrt(np.einsum("ij,ij->i", chunk, chunk))
+            chunk = weight.chunk(rows, reader, "output", np.float32).reshape(-1, width)
+            squares = np.einsum("ij,ij->i", chunk, chunk)
+            norms[rows.start * count : rows.stop * count] = np.sqrt(squares)
 
         reader.each(measure, weight.chunks())
     norm = np.nanmedian(norms)
@@ -199,14 +225,18 @@ def _random_centres(weight: LazyArray, seed: int) -> Centres:
     def centres(positions: Index) -> NDArray[Any]:
         first, last = positions[0] // _RANDOM_BLOCK, positions[-1] // _RANDOM_BLOCK
         draws = np.vstack([draw(block) for block in range(first, last + 1)])
-        result: NDArray[Any] = norm * _unit(draws[positions - first * _RANDOM_BLOCK])
+        units = _unit(draws[positions - first * _RANDOM_BLOCK].reshape(-1, width))
+        result: NDArray[Any] = norm * units.reshape(len(positions), -1)
         return result
 
     return centres
 
 
-def _given_centres(centres: Any, shape: tuple[int, int], dtype: np.dtype[Any]) -> Centres:
-    array = _host_array(centres)
+def _given_centres(centres: Any, added: int, head: StoredHead) -> Centres:
+    array, weight = _host_array(centres), head.tensors["weight"]
+    shape, dtype = (added, weight.shape[1]), weight.dtype
+    if head.sub_centres > 1 and array.shape == (added, head.embedding_size):
+        array = np.tile(array, head.sub_centres)
     if array.shape != shape:
         raise ArgumentError(
             f"new_centres must have shape {shape}, a row for each new class, not {array.shape}."
@@ -221,18 +251,18 @@ def _given_centres(centres: Any, shape: tuple[int, int], dtype: np.dtype[Any]) -
 def _remapped_tensors(
     head: StoredHead, classes: _ClassMap, new_centres: Any, seed: int
 ) -> dict[str, _Remapped]:
-    weight = head.tensors["weight"]
     fresh = None
     if new_centres is not None:
-        fresh = _given_centres(new_centres, (classes.added, head.embedding_size), weight.dtype)
+        fresh = _given_centres(new_centres, classes.added, head)
     elif classes.added:
-        fresh = _random_centres(weight, seed)
+        fresh = _random_centres(head, seed)
     tensors = {}
     for name, array in head.tensors.items():
         if name in ("weight", "master_weight"):
-            tensors[name] = _Remapped(array, classes, blend=_unit, fresh=fresh)
+            blend = partial(_add_unit_centres, head.sub_centres)
+            tensors[name] = _Remapped(array, classes, blend=blend, fresh=fresh)
         elif name == "bias":
-            tensors[name] = _Remapped(array, classes, blend=np.asarray)
+            tensors[name] = _Remapped(array, classes, blend=np.add.at)
         else:
             tensors[name] = _Remapped(array, classes)
     return tensors
@@ -296,7 +326,7 @@ def remap(
         num_classes: The new count, by default the highest new class plus one. A class that nothing
             maps to is new. One call adds at most 50 million.
         new_centres: A row for each new class, in order. By default they are drawn from `seed`, at
-            the median norm of the old ones.
+            the median norm of the old ones. A row of one centre starts all the sub-centres.
         format: The format to write: by default the source's, or "pyshard" if the source's
             format cannot be written.
 

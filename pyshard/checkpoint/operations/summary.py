@@ -81,6 +81,7 @@ def _summarise_head(head: StoredHead) -> dict[str, Any]:
         "num_classes": head.num_classes,
         "is_unconfirmed": head.is_unconfirmed,
         "embedding_size": head.embedding_size,
+        "sub_centres": head.sub_centres,
         "partition": list(head.partition.sizes),
         "tensors": tensors,
         "momentum_convention": sorted(head.convention),

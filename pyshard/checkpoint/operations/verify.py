@@ -95,6 +95,12 @@ def _lowest(classes: list[int | None]) -> int | None:
     return min((found for found in classes if found is not None), default=None)
 
 
+def _shape_of(head: StoredHead) -> tuple[int, ...]:
+    if head.sub_centres == 1:
+        return head.num_classes, head.embedding_size
+    return head.num_classes, head.sub_centres, head.embedding_size
+
+
 class _Verification:
     def __init__(self, report: Report, reader: Reader, meter: ProgressMeter) -> None:
         self._report = report
@@ -103,7 +109,7 @@ class _Verification:
 
     def compare(self, suffix: str, sides: list[_Version]) -> None:
         """Check one head, or compare its two versions. `suffix` names it in messages."""
-        shapes = [(side.head.num_classes, side.head.embedding_size) for side in sides]
+        shapes = [_shape_of(side.head) for side in sides]
         if len(set(shapes)) > 1:
             problem = f"The centres{suffix} differ in shape: {shapes[0]} and {shapes[1]}."
             self._report.problems.append(problem)
@@ -214,8 +220,10 @@ def _verify(
     hold(source.files)
     checkpoints = [source]
     if other is not None:
-        count = next(iter(source.heads.values())).num_classes
-        checkpoints.append(open_with_class_count(other, count, source.options.per_class))
+        head, per_class = next(iter(source.heads.values())), source.options.per_class
+        checkpoints.append(
+            open_with_class_count(other, head.num_classes, per_class, head.sub_centres)
+        )
         hold(checkpoints[-1].files)
     pairs = _pair_heads(checkpoints)
     total = 0

@@ -199,7 +199,7 @@ def take_own_state(optimizer: Optimizer, saved: dict[str, Any], heads: Heads) ->
 
 
 def _own_rows(value: Any, head: PartialFC) -> Any:
-    if not isinstance(value, Tensor) or value.shape != (head.num_classes, head.embedding_size):
+    if not isinstance(value, Tensor) or value.shape != (head.num_classes, head.weight.shape[1]):
         return value
     rows = head.partition.range(head.rank)
     return value[rows.start : rows.stop].clone()

@@ -1,7 +1,10 @@
 """The base class of torch's margins, and the margins of the form cos(m1 * angle + m2) - m3."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from pyshard.head import margins
 from pyshard.training import private_api
@@ -11,6 +14,9 @@ _OPERATORS = margins.Operators(
     clip=nn.functional.hardtanh,
     subtract=lambda x, y, factor: torch.add(x, y, alpha=-factor),
     floor_divide=torch.floor_divide,
+    where=torch.where,
+    cast_like=lambda x, like: x.to(like.dtype),
+    statistic=lambda value: torch.full([1], value, dtype=torch.float32),
 )
 
 
@@ -30,6 +36,20 @@ class Margin(margins.Margin, nn.Module):
     def _is_intercepted(self) -> bool:
         """Whether a call runs more than `forward`, which the kernel would leave out."""
         return private_api.has_hooks(self) or type(self).__call__ is not nn.Module.__call__
+
+
+class WithStatistics(Margin):
+    """A margin whose buffers are running statistics, which 16 bits could not hold."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        statistics = {id(buffer) for buffer in self.buffers(recurse=False)}
+
+        def without_narrowing(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            is_narrowed = id(tensor) in statistics and result.itemsize < min(tensor.itemsize, 4)
+            return tensor.to(result.device) if is_narrowed else result
+
+        return super()._apply(without_narrowing, *args, **kwargs)  # type: ignore[no-untyped-call]
 
 
 class CombinedMargin(margins.CombinedMargin, Margin):

@@ -12,18 +12,19 @@ import torch
 from torch import Tensor
 
 from pyshard.head import ops
-from pyshard.training.reference import backward, forward, sampling, update
+from pyshard.training.reference import backward, forward, loss, sampling, update
 
 IMPLEMENTATIONS: dict[type, Callable[[Any], None]] = {
     ops.InitCentres: sampling.init_centres,
     ops.MarkClasses: sampling.mark_classes,
     ops.ListClasses: sampling.list_classes,
     ops.PrepareBatch: forward.prepare_batch,
+    ops.PrepareReweighting: loss.prepare_reweighting,
     ops.GatherCentres: forward.gather_centres,
     ops.Exponentiate: forward.exponentiate,
     ops.UpdateTopK: forward.update_topk,
     ops.CombineRanks: forward.combine_ranks,
-    ops.CrossEntropy: forward.cross_entropy,
+    ops.CrossEntropy: loss.cross_entropy,
     ops.TileBackward: backward.tile_backward,
     ops.CentresBackward: backward.centres_backward,
     ops.AddPositiveGradient: backward.add_positive_gradient,

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from pyshard.head import ops
 from pyshard.training.reference.forward import (
+    by_centre,
     dot,
     inverse_of_norm,
     normalized_centres,
@@ -76,8 +77,14 @@ def _d_positive_cosines(op: ops.AddPositiveGradient | ops.EmbeddingsBackward) ->
     return native if op.d_cosines is None else native + op.d_cosines
 
 
+def _positive_centres(
+    op: ops.AddPositiveGradient | ops.EmbeddingsBackward,
+) -> tuple[Tensor, Tensor]:
+    return normalized_centres(*by_centre(op.weight, op.index, op.normalized.shape[1]), op.slots)
+
+
 def add_positive_gradient(op: ops.AddPositiveGradient) -> None:
-    centres, inverses = normalized_centres(op.weight, op.index, op.slots)
+    centres, inverses = _positive_centres(op)
     positive_grads = _normalize_backward(op.normalized, centres, inverses * _d_positive_cosines(op))
     samples = (op.slots >= 0).nonzero()[:, 0]
     slots, places = op.slots[samples].unique(return_inverse=True)
@@ -101,7 +108,7 @@ def embeddings_backward(op: ops.EmbeddingsBackward) -> None:
         _add_tile(op, len(op.row_max) - 1)
     if op.centre_sum is not None:
         op.d_normalized += op.results[ops.SUM_GRAD, :, None] * op.centre_sum
-    centres, _ = normalized_centres(op.weight, op.index, op.slots)
+    centres, _ = _positive_centres(op)
     d_normalized = op.d_loss * op.d_normalized + _d_positive_cosines(op)[:, None] * centres
     factors = op.factor * inverse_of_norm(op.results[ops.NORM])
     op.d_normalized.copy_(_normalize_backward(d_normalized, op.normalized, factors))

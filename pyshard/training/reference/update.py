@@ -8,6 +8,7 @@ from torch import Tensor
 from pyshard._C import Rule
 from pyshard.head import keys, ops
 from pyshard.training.reference.backward import factored_rows
+from pyshard.training.reference.forward import slots_of
 from pyshard.training.reference.sampling import hash32, hash64, pieces, signed
 
 # What `PrepareUpdate` has worked out, by the names in `ops.COEFFICIENTS`.
@@ -64,7 +65,8 @@ def update(op: ops.Update) -> None:
 
 def _gradient_at(op: ops.Update, slots: Tensor) -> Tensor:
     if op.factored is not None:
-        return factored_rows(op.factored, slots)
+        rows = factored_rows(op.factored, slots_of(slots, op.factored.sub_centres))
+        return rows.view(len(slots), op.weight.shape[1])
     assert isinstance(op.gradient, Tensor)
     return op.gradient.index_select(0, slots)
 

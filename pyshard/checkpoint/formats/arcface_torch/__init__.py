@@ -276,7 +276,7 @@ class ArcfaceTorch(WritableFormat):
             )
             tensors = [{name: each[name] for name in kept} for each in tensors]
         found = shards.collect(tensors)
-        head = first.described(shards.join(found))
+        head = first.described(shards.join(found, sub_centres=options.sub_centres))
         shards.require_partition_rule(
             head, found["weight"], Partition.balanced, options.num_classes
         )

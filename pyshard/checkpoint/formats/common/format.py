@@ -37,6 +37,8 @@ class ReadOptions:
     key: str | None = None
     class_axis: int | None = None
     backbone: str | None = None
+    # How many adjacent rows are one class, in a trainer's files.
+    sub_centres: int = 1
     # Names of tensors, or patterns for them.
     per_class: Sequence[str] = ()
     shared: Sequence[str] = ()

@@ -217,6 +217,6 @@ def read_head_files(files: Sequence[SourceFile], kind: str, options: ReadOptions
     shards.require_matrices(weights)
     names = per_class_buffers(ranks[0], options)
     tensors = [{"weight": rank.weight, **take_buffers(rank, names)} for rank in ranks]
-    head = shards.join(shards.collect(tensors))
+    head = shards.join(shards.collect(tensors), sub_centres=options.sub_centres)
     shards.require_partition_rule(head, weights, Partition.balanced, options.num_classes)
     return replace(head, buffers=ranks[0].layer)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pyshard.checkpoint.contents import StoredHead, is_extra
 from pyshard.checkpoint.formats.common.folder import require_same
-from pyshard.checkpoint.io.arrays import Joined, LazyArray, reversed_axes
+from pyshard.checkpoint.io.arrays import Joined, LazyArray, reshaped, reversed_axes
 from pyshard.checkpoint.io.source import SourceFile
 from pyshard.checkpoint.io.tree import checked, module_metadata, updated
 from pyshard.checkpoint.optimizer_state import OWN_CLASSES
@@ -51,8 +51,11 @@ def collect(ranks: Sequence[Mapping[str, StoredShard]]) -> dict[str, list[Stored
     return {name: [rank[name] for rank in ranks] for name in ranks[0]}
 
 
-def join(shards: Mapping[str, Sequence[StoredShard]], class_axis: int = 0) -> StoredHead:
-    weights = _classes_first(shards["weight"], "weight", class_axis)
+def join(
+    shards: Mapping[str, Sequence[StoredShard]], class_axis: int = 0, sub_centres: int = 1
+) -> StoredHead:
+    """Join each tensor's shards. In the files, each class has `sub_centres` adjacent rows."""
+    weights = _by_class(_classes_first(shards["weight"], "weight", class_axis), sub_centres)
     require_same(((file, array.shape[1]) for file, array in weights), "embedding size")
     partition = Partition(array.rows for _, array in weights)
     if partition.num_classes == 0 or weights[0].array.shape[1] == 0:
@@ -63,6 +66,8 @@ def join(shards: Mapping[str, Sequence[StoredShard]], class_axis: int = 0) -> St
         if name == "weight":
             continue
         parts = _classes_first(shards[name], name, class_axis)
+        if not is_extra(name):
+            parts = _by_class(parts, sub_centres)
         for (file, array), (_, weight) in zip(parts, weights, strict=True):
             row = parts[0].array.shape[1:] if is_extra(name) else weight.shape[1 : len(array.shape)]
             if array.shape != (weight.rows, *row):
@@ -71,7 +76,24 @@ def join(shards: Mapping[str, Sequence[StoredShard]], class_axis: int = 0) -> St
                     "classes first. They are from different runs."
                 )
         tensors[name] = Joined([array for _, array in parts])
-    return StoredHead(partition=partition, tensors=tensors)
+    return StoredHead(partition=partition, tensors=tensors, sub_centres=sub_centres)
+
+
+def _by_class(shards: Sequence[StoredShard], sub_centres: int) -> Sequence[StoredShard]:
+    """Put each class's sub-centres side by side in one row."""
+    if sub_centres == 1:
+        return shards
+    grouped = []
+    for file, array in shards:
+        if len(array.shape) == 1:
+            raise file.error("has a bias, which a head with sub_centres cannot have.")
+        classes, rest = divmod(array.rows, sub_centres)
+        if rest:
+            raise file.error(
+                f"has {array.rows} centres, which is not a multiple of sub_centres={sub_centres}."
+            )
+        grouped.append(StoredShard(file, reshaped(array, (classes, sub_centres * array.shape[1]))))
+    return grouped
 
 
 def _classes_first(
@@ -105,7 +127,8 @@ def require_partition_rule(
     raise shards[odd].file.error(
         f"has {sizes[odd]} classes, which does not fit the trainer's split: the ranks hold "
         f"{listed(sizes, 16)}. It is probably from another run. If these sizes are right, pass "
-        "their sum as num_classes (--num-classes)."
+        "their sum as num_classes (--num-classes). If each class has several rows, pass their "
+        "number as sub_centres (--sub-centres)."
     )
 
 

@@ -11,7 +11,14 @@ from typing import Any
 from typing_extensions import Self
 
 from pyshard.checkpoint.backbones.families import ARCFACE_TORCH_FAMILIES
-from pyshard.checkpoint.contents import BUFFER, Contents, FormatRecord, ReadResult, StoredHead
+from pyshard.checkpoint.contents import (
+    BUFFER,
+    SUB_CENTRES,
+    Contents,
+    FormatRecord,
+    ReadResult,
+    StoredHead,
+)
 from pyshard.checkpoint.formats.common import shards, tensor_names, torch_run
 from pyshard.checkpoint.formats.common.folder import Folder
 from pyshard.checkpoint.formats.common.format import ReadOptions, WritableFormat, WriteOptions
@@ -66,7 +73,9 @@ def _checked_path(path: Any) -> KeyPath:
     return path
 
 
-def _take_head(found: HeadKeys, items: dict[str, Item]) -> tuple[StoredHead, dict[str, KeyPath]]:
+def _take_head(
+    found: HeadKeys, items: dict[str, Item], sub_centres: int
+) -> tuple[StoredHead, dict[str, KeyPath]]:
     """Remove a head's per-class tensors from `items`, and return the head and their paths."""
     tensors, paths = {}, {}
     weight = items[found.tensors["weight"]]
@@ -75,7 +84,8 @@ def _take_head(found: HeadKeys, items: dict[str, Item]) -> tuple[StoredHead, dic
         paths[tensor] = item.path
         tensors[tensor] = _split_like(weight, item)
     step = None if found.step is None else step_count(items[found.step].whole())
-    return replace(shards.join(tensors), step=step, settings=plain_settings(found.settings)), paths
+    head = shards.join(tensors, sub_centres=sub_centres)
+    return replace(head, step=step, settings=plain_settings(found.settings)), paths
 
 
 def _split_like(weight: Item, item: Item) -> list[StoredShard]:
@@ -94,7 +104,8 @@ def _take_buffers(name: str, weight: KeyPath, values: dict[KeyPath, Any]) -> dic
     buffers = {}
     for path in [path for path in values if key_of(path).startswith(stem)]:
         key = key_of(path).removeprefix(stem)
-        if stem in (f"{name}.", f"model.{name}.") or key == "draw" or key.startswith("margin."):
+        is_ours = key in ("draw", SUB_CENTRES) or key.startswith("margin.")
+        if is_ours or stem in (f"{name}.", f"model.{name}."):
             buffers[key] = values.pop(path)
     buffers.pop("step", None)
     return buffers
@@ -202,7 +213,7 @@ class Dcp(WritableFormat):
                 # A neighbour may be another head, or have gone with one.
                 free = (items.keys() - set(centres)) | {each.tensors["weight"]}
                 each.tensors = {tensor: k for tensor, k in each.tensors.items() if k in free}
-                heads[name], paths[name] = _take_head(each, items)
+                heads[name], paths[name] = _take_head(each, items, options.sub_centres)
                 owners[name] = each.owner
             values = {item.path: item.whole() for item in items.values()}
 

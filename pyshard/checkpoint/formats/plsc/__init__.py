@@ -163,7 +163,7 @@ class Plsc(PaddleFormat):
         found = shards.collect([rank.tensors for rank in files.ranks])
         axis = self._find_axis(found["weight"], files, options)
         format = FORMATS[axis]
-        head = shards.join(found, axis)
+        head = shards.join(found, axis, options.sub_centres)
         shards.require_partition_rule(head, found["weight"], format.rule, options.num_classes)
         module = rank_files.module_of(first.key)
         others: list[head_entries.Entries] = [
@@ -320,13 +320,14 @@ class Plsc(PaddleFormat):
     ) -> OptimizerState:
         """Return the optimizer with the head's state where PLSC keeps it on one GPU."""
         names = head.optimizer_state
-        state = {PLSC_NAMES.get(name, name): head.tensors[name] for name in names}
+        whole_shard = head.shard(0)
+        state = {PLSC_NAMES.get(name, name): whole_shard[name] for name in names}
         if self.class_axis == 1:  # Its state would have to be streamed a column at a time.
             state = {}
         backbone = list(rank_files.parameters(record.params).values())
         whole = None
         if not record.places:
-            whole = fused.put_head(optimizer, backbone, head.tensors["weight"], state)
+            whole = fused.put_head(optimizer, backbone, whole_shard["weight"], state)
         if whole is None:
             loss = (
                 "On one GPU, PLSC fuses the head's optimizer state with the backbone's, in a way "
