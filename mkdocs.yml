@@ -49,6 +49,7 @@ nav:
       - Tutorial: tutorial.md
   - Train:
       - training.md
+      - noisy-labels.md
       - resuming.md
       - data.md
       - gpu.md

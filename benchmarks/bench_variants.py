@@ -3,6 +3,7 @@
 import math
 import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -15,18 +16,22 @@ from pyshard.bench.head import SGD, Training, pyshard_step
 from pyshard.bench.report import HeadSizes
 
 MARGINS = {"ArcFace": ArcFace, "CurricularFace": CurricularFace, "MVSoftmax": MVSoftmax}
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-def our_step(training, margin="ArcFace", sub_centres=1):
+@pytest.fixture
+def device():
+    return "cpu"
+
+
+def our_step(training, margin="ArcFace", **options):
     sizes = training.sizes
     head = PartialFC(
         sizes.width,
         sizes.classes,
         margin=MARGINS[margin](),
         sample_rate=sizes.sample_rate,
-        sub_centres=sub_centres,
         device=training.device,
+        **options,
     )
     return pyshard_step(training, head, unsampled="frozen")
 
@@ -66,10 +71,13 @@ def plain_step(training, margin):
     return step
 
 
-WAYS = {"pyshard": our_step, "plain torch": plain_step}
+WAYS = {
+    "pyshard": our_step,
+    "pyshard, logit_budget=0": partial(our_step, logit_budget=0),
+    "plain torch": plain_step,
+}
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("shape", heads.SHAPES[:2], ids=str)
 def test_three_sub_centres_over_three_times_the_classes(compare, sizes, shape, device):
     whole = shape.sizes(sizes.classes // 3 * 3, sizes.width)
@@ -81,7 +89,6 @@ def test_three_sub_centres_over_three_times_the_classes(compare, sizes, shape, d
     compare(f"sub-centres on {device}: {whole}", contenders, over="K = 1", device=device, rounds=15)
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("shape", heads.SHAPES[:2], ids=str)
 def test_hard_negatives_over_arcface(compare, sizes, shape, device):
     training = Training.usual(shape.sizes(sizes.classes, sizes.width), device)
@@ -90,12 +97,12 @@ def test_hard_negatives_over_arcface(compare, sizes, shape, device):
     compare(group, contenders, over="ArcFace", device=device, rounds=15)
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("margin", ["CurricularFace", "MVSoftmax"])
 def test_hard_negatives_over_plain_torch(compare, sizes, margin, device):
     training = Training.usual(heads.SHAPES[2].sizes(sizes.classes, sizes.width), device)
     contenders = {who: step(training, margin) for who, step in WAYS.items()}
-    compare(f"{margin} on {device}: {training.sizes}", contenders, over="pyshard", device=device)
+    group = f"{margin} on {device}: {training.sizes}"
+    compare(group, contenders, over="pyshard", device=device, rounds=3)
 
 
 @pytest.mark.parametrize("margin", ["CurricularFace", "MVSoftmax"])

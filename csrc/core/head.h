@@ -76,23 +76,6 @@ PYSHARD_INLINE bool is_nearer_sub_centre(Acc cosine, Acc best) {
   return (cosine > best) | (cosine != cosine);
 }
 
-// Keeps the highest of a class's cosines, and of equals the first. The others become -infinity.
-template <class Compute>
-PYSHARD_INLINE void keep_nearest_sub_centre(Compute* cosines, int sub_centres) {
-  using Acc = AccType<Compute>;
-  Acc best = widened(cosines[0]);
-  int nearest = 0;
-  for (int k = 1; k < sub_centres; ++k) {
-    const Acc cosine = widened(cosines[k]);
-    const bool is_nearer = is_nearer_sub_centre(cosine, best);
-    nearest = is_nearer ? k : nearest;
-    best = is_nearer ? cosine : best;
-  }
-  for (int k = 0; k < sub_centres; ++k) {
-    cosines[k] = convert<Compute>(k == nearest ? best : -Acc(INFINITY));
-  }
-}
-
 // The entries of `reweighting`. A threshold for each sample follows them.
 enum ReweightingEntry { kConstant, kLinear, kQuadratic, kHeadroom, kThresholds };
 

@@ -142,17 +142,37 @@ PYSHARD_INLINE void find_nearest(const Exponentiate& op, int64_t sample, const C
   op.record_nearest(sample, best, column);
 }
 
-// The usual counts are spelt out, since the loop vectorizes only with a constant stride.
+// Turns all but the highest of each class's cosines to -infinity. The lanes go over a stretch of
+// classes: one class at a time, the compiler would branch on each comparison.
 template <class Compute>
 __attribute__((noinline)) void keep_nearest_sub_centres(Compute* row, int64_t count,
                                                         int64_t sub_centres) {
-  const auto keep = [=](auto stride) {
-    for (int64_t i = 0; i < count / stride; ++i) keep_nearest_sub_centre(row + i * stride, stride);
-  };
-  if (sub_centres == 2) return keep(std::integral_constant<int, 2>{});
-  if (sub_centres == 3) return keep(std::integral_constant<int, 3>{});
-  if (sub_centres == 4) return keep(std::integral_constant<int, 4>{});
-  keep(int(sub_centres));
+  using Acc = AccType<Compute>;
+  constexpr int64_t kStretch = 256;
+  Acc best[kStretch], nearest[kStretch];
+  for (int64_t first = 0; first < count; first += kStretch * sub_centres) {
+    Compute* cosines = row + first;
+    const int64_t classes = min_of(kStretch, (count - first) / sub_centres);
+    Lanes{}.for_each(classes, [&](int64_t i) {
+      best[i] = widened(cosines[i * sub_centres]);
+      nearest[i] = 0;
+    });
+    for (int k = 1; k < sub_centres; ++k) {
+      Lanes{}.for_each(classes, [&](int64_t i) {
+        const Acc cosine = widened(cosines[i * sub_centres + k]), earlier = best[i];
+        const bool is_nearer = is_nearer_sub_centre(cosine, earlier);
+        nearest[i] = is_nearer ? Acc(k) : nearest[i];
+        best[i] = is_nearer ? cosine : earlier;
+      });
+    }
+    for (int k = 0; k < sub_centres; ++k) {
+      Lanes{}.for_each(classes, [&](int64_t i) {
+        const Acc cosine = best[i];
+        cosines[i * sub_centres + k] =
+            convert<Compute>(nearest[i] == Acc(k) ? cosine : -Acc(INFINITY));
+      });
+    }
+  }
 }
 
 template <class Compute, bool kReweights>

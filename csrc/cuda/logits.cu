@@ -19,12 +19,20 @@ __device__ __forceinline__ Acc exponential_for(Acc x) {
   }
 }
 
-// Runs before a row is loaded into registers, which then finds it in the cache.
+// Turns all but the highest of each class's cosines to -infinity. This comes before the row is
+// loaded into registers, which then finds it in the cache.
 template <class Compute>
 __device__ __forceinline__ void keep_nearest_sub_centres(Compute* row, int count, int sub_centres) {
   if (sub_centres == 1) return;
   for (int first = threadIdx.x * sub_centres; first < count; first += blockDim.x * sub_centres) {
-    keep_nearest_sub_centre(row + first, sub_centres);
+    Compute* cosines = row + first;
+    int nearest = 0;
+    for (int k = 1; k < sub_centres; ++k) {
+      if (is_nearer_sub_centre(widened(cosines[k]), widened(cosines[nearest]))) nearest = k;
+    }
+    for (int k = 0; k < sub_centres; ++k) {
+      if (k != nearest) cosines[k] = convert<Compute>(-INFINITY);
+    }
   }
   __syncthreads();
 }

@@ -2,6 +2,7 @@
 
 import json
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -171,3 +172,13 @@ def test_remap_joins_each_sub_centre_with_its_nearest_and_adds_whole_classes(tmp
     given = np.ones((1, WIDTH), np.float32)
     remap(tmp_path / "run", tmp_path / "given", mapping, num_classes=3, new_centres=given)
     assert_equal(open_checkpoint(tmp_path / "given").read("weight", 2), np.ones((1, K * WIDTH)))
+
+
+def test_the_frozen_files_of_release_0_2_open():
+    folder = Path(__file__).parents[1] / "data" / "sub-centres"
+    expected = np.load(folder / "expected.npz")
+    assert_equal(open_checkpoint(folder / "arcface-torch").read("weight"), expected["weight"])
+    head = PartialFC(4, 5, sub_centres=3, margin=pyshard.CurricularFace())
+    pyshard.load_training_state(folder / "pyshard", {"head": head})
+    assert_equal(head.weight.detach().numpy(), expected["weight"])
+    assert head.margin.t.item() == expected["t"] != 0

@@ -97,6 +97,12 @@ def test_the_update_reads_a_factored_gradient_as_its_rows(device, unsampled, dty
     assert_close(*weights)
 
 
+def test_a_tile_may_hold_more_classes_than_a_thread_takes_at_once(device, monkeypatch):
+    monkeypatch.setattr(tiles, "_MAX_CLASSES", 32_768)
+    head = VARIANTS["arcface-3"].head(pyshard, WIDTH, 1100, device=device)
+    assert max(errors_of(VARIANTS["arcface-3"], head)) < 1e-4
+
+
 def test_hard_negatives_that_fill_a_tile_do_not_overflow_float16(monkeypatch):
     monkeypatch.setattr(tiles, "_MAX_CLASSES", 32_768)
     head = PartialFC(2, 40_000, margin=MVSoftmax(t=9))
