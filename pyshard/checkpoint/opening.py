@@ -78,6 +78,8 @@ class CheckpointReader:
         if num_classes not in counts:
             next_file = self.result.next_file
             question = f" Is {next_file} missing?" if next_file else ""
+            if self.options.sub_centres > 1:
+                question += " With sub_centres, num_classes counts the classes and not the rows."
             raise CheckpointError(
                 f"{self.location} holds {listed(counts)} classes on {self.contents.world_size} "
                 f"ranks, but num_classes is {num_classes}.{question}"

@@ -98,9 +98,22 @@ def read_as_declared(read: Callable[[ReadOptions], ReadResult], options: ReadOpt
         return read(options)
     counts = sorted({head.sub_centres for head in undeclared.contents.heads.values()})
     if options.sub_centres not in counts:
+        remedy = "Build the head, or open the checkpoint, with that count."
+        if counts == [1]:
+            remedy += (
+                " If it is a copy of a trainer's files that have several rows for each class, "
+                "convert those again with sub_centres (--sub-centres)."
+            )
         raise CheckpointError(
             f"{undeclared.location} was written with sub_centres={listed(counts)}, not "
-            f"sub_centres={options.sub_centres}. A trainer's rows are grouped only as its own "
-            "files are read, and a head must be built as it was saved."
+            f"sub_centres={options.sub_centres}. {remedy}"
         )
     return undeclared
+
+
+def sub_centres_hint(head: StoredHead, num_classes: int) -> str:
+    """Return a sentence for an error, if the head's rows could be those of so many classes."""
+    count, rest = divmod(head.num_classes, num_classes)
+    if head.sub_centres > 1 or "draw" in head.buffers or rest or count < 2:
+        return ""
+    return f" If each class has {count} of these rows, pass sub_centres={count} (--sub-centres)."

@@ -63,6 +63,7 @@ class BaseHead(ABC):
     weight: Array
     margin: Any
     training: bool
+    train: Any
     register_buffer: Any
     # Heads that were pickled by older releases lack these.
     label_smoothing: float = 0.0
@@ -227,6 +228,7 @@ class BaseHead(ABC):
             needs_centre_grad=is_grad_enabled and backend.requires_grad(self.weight),
             predicts=batch.wants_details,
         )
+        self._shard.usage.is_used |= step.trains_centres
         sampled = sampling.SampledClasses()
         if self._is_sampled:
             sampled = sampling.sample_classes(
@@ -305,6 +307,8 @@ class BaseHead(ABC):
         """Copy all of the head but its weight, for which the copy has one centre a class."""
         head = copy.deepcopy(self, {id(self.weight): weight})
         head.sub_centres = 1
+        head.train()
+        self._shard.usage.successor = own_shard(head).usage
         return head
 
     def _require_same_sub_centres(self, stored: int) -> None:

@@ -69,6 +69,8 @@ class Margin:
         is_setting = name in (*settings, "training") or name.startswith("_")
         is_number = isinstance(value, int | float) or getattr(value, "ndim", None) == 0
         if is_built_in and is_number and not is_setting:
+            if hasattr(getattr(self, name, None), "fill_"):
+                raise ArgumentError(f"{name} is a buffer. To set it, call {name}.fill_({value}).")
             raise ArgumentError(
                 f"{type(self).__name__} has no setting {name!r}, so that would change nothing. It "
                 f"has: {listed(settings)}."

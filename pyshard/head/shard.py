@@ -1,14 +1,40 @@
 """Says which of a head's classes a rank holds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from pyshard.communicator import Communicator
-from pyshard.errors import WeightsError
+from pyshard.errors import ArgumentError, WeightsError
 from pyshard.partition import Partition
 
 AnyCommunicator = TypeVar("AnyCommunicator", bound=Communicator)
+
+
+@dataclass(slots=True)
+class Usage:
+    """Notices an optimizer that goes on with an old head, while its successor is never stepped."""
+
+    # Of the head that `with_dominant_sub_centres` made from this one.
+    successor: "Usage | None" = None
+    # Whether a training step has used the centres since an optimizer last looked.
+    is_used: bool = False
+    has_optimizer: bool = False
+    missed_steps: int = 0
+
+    def record_step(self) -> None:
+        """Record that an optimizer which holds these centres takes a step."""
+        successor, was_used = self.successor, self.is_used
+        self.has_optimizer, self.is_used = True, False
+        if successor is None or successor.has_optimizer or not successor.is_used or was_used:
+            return
+        successor.is_used = False
+        successor.missed_steps += 1
+        if successor.missed_steps > 1:  # After one, the successor's own optimizer may be next.
+            raise ArgumentError(
+                "This optimizer holds the old head, and none trains the one that "
+                "with_dominant_sub_centres returned. Build a new optimizer with the new head."
+            )
 
 
 @dataclass(frozen=True)
@@ -18,6 +44,7 @@ class Shard(Generic[AnyCommunicator]):
     partition: Partition
     comm: AnyCommunicator
     seed: int
+    usage: Usage = field(default_factory=Usage, compare=False, repr=False)
 
     @cached_property
     def classes(self) -> range:

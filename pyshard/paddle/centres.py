@@ -215,6 +215,7 @@ class Centres(private_api.PaddleGradientReads, Parameter):
         self.pending.expand(self)
 
     def _before_optimizer_reads(self) -> None:
+        self.pyshard.usage.record_step()
         self.pending.require_present(self)
         if self.pending.rows is not None:
             raise ArgumentError(

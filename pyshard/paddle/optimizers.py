@@ -244,6 +244,7 @@ class ShardedOptimizer(Optimizer):
         with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
             for head in self._heads:
                 head.require_supported(self)
+                head.weight.pyshard.usage.record_step()
             gradients = [head.gradient() for head in self._heads]
             if (norms := self._finite_norms(groups, gradients)) is None:
                 if private_api.paddle_overflow(self) is None:

@@ -117,6 +117,8 @@ class BaseCheckpointer(ABC):
         self._parent: int | None = None
         self._damaged: set[int] = set()
         self._rewinds = False
+        # Of each head in the step that was last loaded or saved.
+        self._sub_centres: dict[str, int] = {}
         # Whether this job has shown that it trains, by saving or asking to stop, since it loaded.
         self._is_writing = False
         # Only rank 0 has these.
@@ -231,10 +233,21 @@ class BaseCheckpointer(ABC):
         number = self._agreed(step)
         self._claim_folder()
         training = self._comm.run_locally(lambda: self._state_type(state, self._comm.group))
+        self._comm.run_locally(lambda: self._require_same_stage(training))
         snapshot = capture(training)
         snapshot = self._comm.run_locally(lambda: memory.copy(snapshot, training.device))
         self._running = _BackgroundSave(partial(self._write, number, snapshot))
         memory.prepare_after(self._running.join)
+
+    def _require_same_stage(self, training: TrainingState) -> None:
+        for name, head in training.heads.items():
+            if (
+                earlier := self._sub_centres.setdefault(name, head.sub_centres)
+            ) != head.sub_centres:
+                raise ArgumentError(
+                    f"The steps in {self._root} have sub_centres={earlier}, and saving this head "
+                    "there would in time remove them all. Give the new stage its own folder."
+                )
 
     def _agreed(self, step: Any) -> int:
         numbers = self._comm.run_on_all_ranks(lambda: integer(step, "step", 0))
@@ -291,6 +304,8 @@ class BaseCheckpointer(ABC):
                     raise
             else:
                 self._rewinds, self._is_writing = rewind, False
+                if values is not None:
+                    self._sub_centres = {k: v.sub_centres for k, v in training.heads.items()}
                 return values
 
     def _has_moved_on(self, committed: list[int]) -> bool:

@@ -18,6 +18,7 @@ from pyshard.checkpoint.io.tree import KeyPath, dotted
 from pyshard.checkpoint.opening import CheckpointReader
 from pyshard.checkpoint.operations.adapt import rescaled
 from pyshard.checkpoint.optimizer_state import OptimizerState
+from pyshard.checkpoint.sub_centres import sub_centres_hint
 from pyshard.errors import CheckpointError, PyshardError, listed, require_allowed, warn
 from pyshard.head import keys
 from pyshard.head.base import reseed
@@ -229,7 +230,7 @@ class LoadPlan(ABC, Generic[AnyState]):
         location, framework = self._source.location, self._contents.framework
         names = listed(map(repr, absent))
         if self._has_own_form() or framework in ("", training.framework) or loaded:
-            loss = f"{location} holds no state that fits {names}, which so would start afresh."
+            loss = f"{location} holds no state that fits {names}, which would start afresh."
         else:
             loss = f"{location} is from {framework}, so its head alone is loaded, and not {names}."
         taken = {RNG, *self._keys.values(), *(self._resume.plain_keys if self._resume else ())}
@@ -284,7 +285,7 @@ class LoadPlan(ABC, Generic[AnyState]):
                 f"{source.location} has {head.num_classes} classes of embedding size "
                 f"{head.embedding_size}{grouping}, but the head has {live.num_classes} of size "
                 f"{live.embedding_size}. `pyshard remap` adds, drops and reorders classes; nothing "
-                "can change their size."
+                f"can change their size.{sub_centres_hint(head, live.num_classes)}"
             )
         if self._resume:
             matching.warn_of_other_head_settings(
@@ -302,7 +303,7 @@ class LoadPlan(ABC, Generic[AnyState]):
         )
         if unfilled:
             self._losses.append(
-                f"{source.location} has nothing that fits the head's {listed(unfilled)}, which so "
+                f"{source.location} has nothing that fits the head's {listed(unfilled)}, which "
                 "would start afresh."
             )
         if unused:

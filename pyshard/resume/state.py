@@ -143,7 +143,8 @@ class TrainingState(ABC):
         for key, optimizer in self.optimizers.items():
             if any(shard_of(p) and id(p) not in weights for p in self.parameters_of(optimizer)):
                 raise ArgumentError(
-                    f"The optimizer {key!r} trains a head that is not in state. Add it."
+                    f"The optimizer {key!r} trains a head that is not in state. Add it, or if "
+                    "another head has replaced it, build a new optimizer."
                 )
 
     def check_for_saving(self) -> None:

@@ -281,8 +281,8 @@ class PartialFC(BaseHead, nn.Module):
         """Return a new head that has only each class's dominant sub-centre. A collective call.
 
         Each sample votes for the nearest sub-centre of its class. The one with the most votes is
-        dominant, and of equals the first. This head is not changed, and the new one needs a new
-        optimizer.
+        dominant, and of equals the first. This head is not changed. The new one is in training
+        mode, and needs a new optimizer.
 
         Args:
             batches: Pairs of embeddings and labels: this rank's share of one pass over the data.

@@ -241,9 +241,11 @@ class ShardedOptimizer(private_api.TakesFoundInf, Optimizer):
         for group in self.param_groups:
             parameters = []
             for parameter in group["params"]:
+                if (shard := shard_of(parameter)) is not None:
+                    shard.usage.record_step()
                 if (gradient := parameter.grad) is None:
                     continue
-                if (shard := shard_of(parameter)) is None:
+                if shard is None:
                     parameters.append(parameter)
                 else:
                     heads.append(_Head(parameter, shard, group, _rows_of(gradient, shard)))

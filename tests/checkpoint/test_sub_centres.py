@@ -120,6 +120,10 @@ def test_a_trainers_rows_are_grouped_when_declared_and_written_back_as_they_were
     assert [len(shard) for shard in shards] == [24, 21, 21]
     assert torch.equal(torch.cat(shards), rows)
     assert run("verify fork three --sub-centres 3")[0] == 0
+    (tmp_path / "three" / "sub_centres.json").rename(tmp_path / "count")
+    convert(open_checkpoint(tmp_path / "three", num_classes=66), tmp_path / "one", world_size=1)
+    with pytest.raises(PyshardError, match="pass sub_centres=3"):
+        pyshard.load_training_state(tmp_path / "one", new_state(sub_centres=1))
 
 
 def write_mxnet(path, matrix):

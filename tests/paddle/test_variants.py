@@ -99,6 +99,18 @@ def test_training_goes_on_from_the_dominant_sub_centres(dtype):
     assert head.margin.t.item() == 0 != single.margin.t.item()
 
 
+@pytest.mark.parametrize("kind", [Momentum, paddle.optimizer.Momentum])
+def test_the_old_optimizer_is_refused_in_the_second_stage(kind):
+    head = PartialFC(WIDTH, 2, sub_centres=3)
+    old = kind(0.1, 0.9, head.parameters())
+    single = head.with_dominant_sub_centres([batch(classes=2)])
+    single(*batch(classes=2)).backward()
+    old.step()
+    single(*batch(classes=2)).backward()
+    with pytest.raises(PyshardError, match="Build a new optimizer"):
+        old.step()
+
+
 def test_a_state_dict_goes_only_into_a_head_with_as_many_sub_centres():
     heads = {k: PartialFC(24 // k, 10, sub_centres=k, seed=k) for k in (1, 2, 3)}
     for saved, loading in ((1, 2), (2, 1), (2, 3)):

@@ -222,6 +222,8 @@ def test_settings_that_are_assigned_later_are_checked_too():
     head = PartialFC(WIDTH, CLASSES, margin=MVSoftmax(), sub_centres=2)
     with pytest.raises(PyshardError, match=rf"\(batch, {WIDTH}\)"):
         head(*batch(4, 2 * WIDTH, CLASSES))
+    with pytest.raises(PyshardError, match=r"t\.fill_\(0\.3\)"):
+        CurricularFace().t = 0.3
     head.margin.filter_threshold = 0.4
     with pytest.raises(PyshardError, match="filter_threshold"):
         head(*batch(4, WIDTH, CLASSES))
@@ -284,6 +286,36 @@ def test_training_goes_on_from_the_dominant_sub_centres(device, dtype):
     optim.SGD(single.parameters(), 0.1).step()
     assert not torch.equal(single.weight.cpu(), before["weight"])
     assert head.margin.t.item() == before["margin.t"].item() != single.margin.t.item()
+
+
+@pytest.mark.parametrize("kind", [optim.SGD, torch.optim.SGD])
+def test_the_second_stage_needs_an_optimizer_and_a_folder_of_its_own(tmp_path, kind):
+    head = PartialFC(WIDTH, 20, sub_centres=3).eval()
+    old, votes = kind(head.parameters(), 0.1), [ballots(head.weight.detach())]
+
+    def run(model, *optimizers):
+        for _ in range(3):
+            model(*batch(4, WIDTH, 20)).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    single = head.with_dominant_sub_centres(votes)
+    assert single.training
+    run(head, old)
+    run(single, old, kind(single.parameters(), 0.1))
+    with pytest.raises(PyshardError, match="Build a new optimizer"):
+        run(head.with_dominant_sub_centres(votes), old)
+
+    for resumes in (False, True):
+        with pyshard.Checkpointer(tmp_path, keep=1) as checkpointer:
+            if resumes:
+                checkpointer.load({"head": head})
+            else:
+                checkpointer.save(1, {"head": head})
+            with pytest.raises(PyshardError, match="its own folder"):
+                checkpointer.save(2, {"head": single})
+            assert checkpointer.steps == [1]
 
 
 def test_votes_that_cannot_be_right_are_refused(device):

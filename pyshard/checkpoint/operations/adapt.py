@@ -135,8 +135,8 @@ class Adaptation:
         if replaced.sub_centres != head.sub_centres:
             raise ArgumentError(
                 f"The template has sub_centres={replaced.sub_centres}, but the source has "
-                f"sub_centres={head.sub_centres}. If the template's files have several rows for "
-                "each class, open it with sub_centres (--sub-centres)."
+                f"sub_centres={head.sub_centres}. If either has several rows for each class in a "
+                "trainer's files, open it with sub_centres (--sub-centres)."
             )
         warn(
             f"The backbone, its optimizer state and the counters are the template's "

@@ -237,6 +237,8 @@ def _given_centres(centres: Any, added: int, head: StoredHead) -> Centres:
     shape, dtype = (added, weight.shape[1]), weight.dtype
     if head.sub_centres > 1 and array.shape == (added, head.embedding_size):
         array = np.tile(array, head.sub_centres)
+    elif array.shape == (added, head.sub_centres, head.embedding_size):
+        array = array.reshape(shape)
     if array.shape != shape:
         raise ArgumentError(
             f"new_centres must have shape {shape}, a row for each new class, not {array.shape}."

@@ -16,6 +16,7 @@ from pyshard.checkpoint.io.reader import Reader
 from pyshard.checkpoint.io.sink import Progress, ProgressMeter
 from pyshard.checkpoint.io.source import Payload
 from pyshard.checkpoint.opening import CheckpointReader, Source, open_reader, open_with_class_count
+from pyshard.checkpoint.sub_centres import sub_centres_hint
 from pyshard.errors import AmbiguousError, ChangedError, CheckpointError, ambiguous, listed
 from pyshard.resharding.dtypes import CONVERTIBLE
 from pyshard.storage.store import Location
@@ -112,6 +113,7 @@ class _Verification:
         shapes = [_shape_of(side.head) for side in sides]
         if len(set(shapes)) > 1:
             problem = f"The centres{suffix} differ in shape: {shapes[0]} and {shapes[1]}."
+            problem += sub_centres_hint(sides[0].head, sides[1].head.num_classes)
             self._report.problems.append(problem)
             for side in sides:
                 self.compare(suffix, [side])

@@ -95,6 +95,8 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
             "LBFGS sees only this rank's classes of the head, so each rank would take another "
             "step. Use another optimizer, or one process."
         )
+    for shard in shards:
+        shard.usage.record_step()
     guard_state_dict(optimizer)
     require_own_state(optimizer)
     # A closure makes the gradient only after this hook.

@@ -8,8 +8,8 @@ class CurricularFace(hard_negatives.CurricularFace, WithStatistics):
     """ArcFace with hard negatives that weigh more as training goes on (Huang et al., 2020).
 
     A cosine c with another class that is above cos(angle + margin) counts as c * (t + c). The
-    buffer `t` starts at 0. Before each training step it becomes 0.99 t + 0.01 m, where m is the
-    global batch's mean cosine with its own classes.
+    buffer `t` starts at 0. Each training forward pass first makes it 0.99 t + 0.01 m, where m is
+    the global batch's mean cosine with its own classes.
 
     Args:
         scale: Multiplies every cosine to give a logit.

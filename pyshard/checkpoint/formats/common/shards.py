@@ -90,7 +90,9 @@ def _by_class(shards: Sequence[StoredShard], sub_centres: int) -> Sequence[Store
         classes, rest = divmod(array.rows, sub_centres)
         if rest:
             raise file.error(
-                f"has {array.rows} centres, which is not a multiple of sub_centres={sub_centres}."
+                f"has {array.rows} centres, which is not a multiple of sub_centres={sub_centres}. "
+                "If the count is right and the shards cut through classes, first reshard to one "
+                "rank without it."
             )
         grouped.append(StoredShard(file, reshaped(array, (classes, sub_centres * array.shape[1]))))
     return grouped
