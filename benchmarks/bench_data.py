@@ -1,18 +1,29 @@
-"""Reading RecordIO from a warm page cache, shuffling the largest public set, and scoring pairs."""
+"""Reading and packing RecordIO from a warm page cache, loading batches, and scoring pairs."""
 
+import io
 import mmap
+import multiprocessing
 import shutil
 import struct
+import subprocess
 import sys
 import time
 import tracemalloc
 
 import numpy as np
+import psutil
 import pytest
+import torch
+from PIL import Image
+from torch.utils.data import default_collate
 
 from benchmarks.memory import peak_bytes
 from pyshard import ElasticBatchSampler
 from pyshard.data import RecordDataset, score_pairs
+from pyshard.trainer.augmentation import augmented
+from pyshard.trainer.batches import Batches, endless_batches
+from pyshard.trainer.ranks import Ranks
+from pyshard.trainer.recipe import read_recipe
 
 GLINT360K, WEBFACE42M = 17_091_657, 42_474_557
 FIELDS = [("magic", "<u4"), ("length", "<u4"), ("flag", "<u4"), ("label", "<f4"), ("ids", "<u8", 2)]
@@ -97,3 +108,98 @@ def test_scoring_pairs(compare, report):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     report("scoring pairs", "peak memory over the input's", pairs, peak / embeddings.nbytes)
+
+
+def write_photographs(folder, people, images=50):
+    """Smooth 112 x 112 JPEGs of about 4 kB, which is the size of MS1MV3's."""
+    random, encoded = np.random.default_rng(0), []
+    for _ in range(images):
+        pixels = random.integers(60, 200, size=(7, 7, 3), dtype=np.uint8)
+        Image.fromarray(pixels).resize((112, 112)).save(file := io.BytesIO(), "JPEG", quality=95)
+        encoded.append(file.getvalue())
+    for person in range(people):
+        (folder / f"{person}").mkdir(parents=True)
+        for number, data in enumerate(encoded):
+            (folder / f"{person}/{number}.jpg").write_bytes(data)
+    return folder
+
+
+def pack_command(source, out):
+    return [sys.executable, "-m", "pyshard", "pack", str(source), str(out), "--quiet"]
+
+
+def test_packing_over_tar(compare, report, folder):
+    people, out = write_photographs(folder / "people", 4000), folder / "out"
+
+    def run(*commands):
+        shutil.rmtree(out, ignore_errors=True)
+        for command in commands:
+            subprocess.run(command, check=True)
+
+    tar = ["mkdir", out], ["tar", "cf", out / "all.tar", "-C", folder, "people"]
+    contenders = {
+        "tar": lambda: run(*tar),
+        "tar and sync": lambda: run(*tar, ["sync", out / "all.tar"]),
+        "pyshard pack": lambda: run(pack_command(people, out)),
+    }
+    compare("packing 200,000 JPEGs", contenders, over="tar")
+    for count, source in ((20_000, write_photographs(folder / "few", 400)), (200_000, people)):
+        run()
+        report(
+            "pack: peak memory (MB)", "pyshard", count, peak_bytes(pack_command(source, out)) / 1e6
+        )
+
+
+def test_the_loader_over_pillow_and_torchvision(compare, folder):
+    """One core's work for a batch. Ours flips and normalises on the device, so it is shown twice."""
+    transforms = pytest.importorskip("torchvision.transforms")
+    subprocess.run(
+        pack_command(write_photographs(folder / "people", 100), folder / "set"), check=True
+    )
+    steps = [transforms.RandomHorizontalFlip(), transforms.ToTensor()]
+    transform = transforms.Compose([*steps, transforms.Normalize([0.5] * 3, [0.5] * 3)])
+    records, recipe = RecordDataset(folder / "set"), read_recipe("ms1mv3_r50", ["batch_size=125"])
+    order = np.random.default_rng(0).permutation(len(records)).reshape(-1, 125).tolist()
+    batches, labels = Batches(records, recipe), records.labels.tolist()
+
+    def usual():
+        for indices in order:
+            images = (Image.open(io.BytesIO(records.encoded(i))) for i in indices)
+            default_collate(
+                [(transform(x), labels[i]) for x, i in zip(images, indices, strict=True)]
+            )
+
+    def ours(on_host):
+        for indices in order:
+            batch = batches[indices]
+            if on_host:
+                augmented(batch.pixels, recipe, 0, slice(None))
+
+    contenders = {
+        "Pillow and torchvision": usual,
+        "pyshard": lambda: ours(False),
+        "pyshard, with the device's part": lambda: ours(True),
+    }
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        compare("loading 5,000 images on one core", contenders, over="pyshard")
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_the_start_of_training_on_42_million_records(report, folder):
+    write_records(folder / "train.rec", WEBFACE42M, 8)
+    (folder / "property").write_text(f"{WEBFACE42M // 50 + 1}\n")
+    start = time.perf_counter()
+    records = RecordDataset(folder)
+    recipe = read_recipe("ms1mv3_r50", ["batch_size=128", "workers=2"])
+    sampler = ElasticBatchSampler(len(records), recipe.step_size)
+    batches = endless_batches(records, sampler, recipe, Ranks(torch.device("cpu")))
+    next(batches)
+    report("from opening to the first batch", "seconds", WEBFACE42M, time.perf_counter() - start)
+    for _ in range(300):  # These records hold no images, but each is looked up and read.
+        next(batches)
+    workers = [psutil.Process(each.pid) for each in multiprocessing.active_children()]
+    private = max(each.memory_full_info().uss for each in workers)
+    report("a loader worker's own memory", "MB", WEBFACE42M, private / 1e6)

@@ -1,6 +1,6 @@
 # The settings of insightface's arcface_torch/configs/ms1mv3_r50.py, for 8 GPUs.
 # This has not been trained with pyshard, so no accuracy is claimed for it.
-# Unlike insightface, train.py also runs the backbone's last layer and the head's products in float16.
+# Unlike insightface, `pyshard train` also runs the backbone's last layer and the head's products in float16.
 backbone:
   name: iresnet50
   params: {embedding_size: 512}

@@ -16,6 +16,7 @@ from .partition import Partition as Partition
 from .resharding.arrays import rearrange_weight as rearrange_weight
 from .resharding.arrays import reshard as reshard
 from .resharding.arrays import sliced_concat as sliced_concat
+from .resume.steps import find_checkpoint as find_checkpoint
 from .training.dcp import dcp_state_dict as dcp_state_dict
 from .training.guards.ddp import exclude_from_ddp as exclude_from_ddp
 from .training.head import PartialFC as PartialFC

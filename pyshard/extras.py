@@ -13,6 +13,7 @@ _EXTRAS = {
     "onnxruntime": "onnx",
     "onnxscript": "onnx",
     "PIL": "data",
+    "simplejpeg": "data",
     "matplotlib": "plot",
     "fsspec": "url",
     "lightning": "lightning",
@@ -20,15 +21,15 @@ _EXTRAS = {
 }
 
 
-def missing(package: str, problem: str) -> UnavailableError:
-    return UnavailableError(f"{problem} Run: pip install 'pyshard[{_EXTRAS[package]}]'")
+def missing(package: str, problem: str, extra: str | None = None) -> UnavailableError:
+    return UnavailableError(f"{problem} Run: pip install 'pyshard[{extra or _EXTRAS[package]}]'")
 
 
-def import_optional(module: str, purpose: str) -> Any:
+def import_optional(module: str, purpose: str, *, extra: str | None = None) -> Any:
     """Import a module, or raise an error that begins with `purpose` and names the extra."""
     package = module.partition(".")[0]
     try:
         return import_module(module)
     except ImportError as error:
         problem = f"{purpose} needs {package}, which cannot be imported ({error})."
-        raise missing(package, problem) from error
+        raise missing(package, problem, extra) from error

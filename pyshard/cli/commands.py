@@ -24,15 +24,17 @@ from pyshard.cli.options import (
     WorldSize,
     reads_checkpoint,
 )
+from pyshard.cli.pack import pack
 from pyshard.cli.remap import remap
+from pyshard.cli.train import train
 from pyshard.errors import AmbiguousError
 
 if TYPE_CHECKING:
     from pyshard.checkpoint.opening import CheckpointSource
 
 app = typer.Typer(
-    help="Reshard, convert and check class-sharded (Partial FC) checkpoints. Export and score "
-    "backbones.",
+    help="Train face models, and score and export them. Reshard, convert and check their "
+    "class-sharded (Partial FC) checkpoints.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -231,6 +233,8 @@ def verify(
 
 
 app.command()(remap)
+app.command()(pack)
+app.command()(train)
 app.command()(export)
 app.command()(evaluate)
 app.command()(bench)

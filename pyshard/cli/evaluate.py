@@ -56,7 +56,7 @@ def _show_table(results: list[dict[str, Any]]) -> None:
 
 def evaluate(
     model: Annotated[
-        str, Argument(metavar="MODEL", help="A checkpoint, an .onnx file, or OpenVINO's .xml.")
+        str, Argument(metavar="MODEL", help="A run, a checkpoint, an .onnx or an .xml file.")
     ],
     pairs: Annotated[list[str], Argument(metavar="PAIRS", help="Files such as lfw.bin.")],
     config: Annotated[
@@ -87,6 +87,9 @@ def evaluate(
     trust: Trust = False,
     quiet: Quiet = False,
     rgb: Rgb = False,
+    images: Annotated[
+        str | None, Option(metavar="DIR", help="The aligned images, if PAIRS is LFW's pairs.txt.")
+    ] = None,
 ) -> None:
     """Score a model on verification pairs.
 
@@ -114,12 +117,13 @@ def evaluate(
         )
     fars = [options.fraction(each, "--far") for each in far or ()] or _USUAL_FARS
     drawing = None if plot is None else RocPlot(plot, overwrite=overwrite)
-    sets = [Pairs(path) for path in pairs]
+    sets = [Pairs(path, images) for path in pairs]
 
     with options.quiet_libraries():
         if is_file:
             embedder = files.embedder(as_path(model, "MODEL", is_read=True), batch_size, given)
         else:
+            model = options.step_to_use(model, quiet)
             embedder = _of_checkpoint(
                 model, given, batch_size, device, config=config, key=key, trust=trust
             )

@@ -40,11 +40,12 @@ def export(
         str | None,
         Argument(
             metavar="CONFIG",
-            help="YAML or JSON, with backbone and input_size. Not needed for iresnet or mbf.",
+            help="YAML or JSON, with backbone and input_size, for a network that is unknown.",
         ),
     ] = None,
     checkpoint: Annotated[
-        str | None, Argument(metavar="CHECKPOINT", help="A file, a checkpoint's folder or a URL.")
+        str | None,
+        Argument(metavar="CHECKPOINT", help="A file, a checkpoint, a run's folder or a URL."),
     ] = None,
     out: Annotated[
         str | None, Argument(metavar="OUT", help="An .xml (OpenVINO) or .onnx file.")
@@ -126,6 +127,7 @@ def export(
             consumer=consumer,
         )
         given |= job.normalisation
+        checkpoint = options.step_to_use(checkpoint, quiet)
         builder = ModelBuilder(config, checkpoint, given, key=key, trust=trust, images=images)
         if pairs:
             with display.progress("Scoring", quiet, in_bytes=False) as progress:

@@ -12,6 +12,8 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from pyshard.cli import display
+
 # Paths are taken as strings, since pathlib would turn s3://bucket into the folder s3:/bucket.
 Destination = Annotated[str, Argument(metavar="DST", help="The folder to write, or its URL.")]
 WorldSize = Annotated[int | None, Option(min=1, metavar="N", help="Ranks to write for.")]
@@ -150,6 +152,17 @@ def input_options(size: str | None, rgb: bool, bgr: bool) -> dict[str, Any]:
     if sizes := _numbers(size, int, "--input-size", "sizes such as 3,112,112"):
         fields["size"] = tuple(sizes)
     return fields
+
+
+def step_to_use(path: str, quiet: bool) -> str:
+    """Return the best or newest step if `path` is a run's folder, and say which that is."""
+    from pyshard import find_checkpoint
+    from pyshard.storage.paths import shown
+
+    found = find_checkpoint(path, best=True)
+    if found != path and not quiet:
+        display.say("note", f"Using {shown(found)}.")
+    return found
 
 
 def per_channel(text: str | None, option: str) -> list[float] | None:

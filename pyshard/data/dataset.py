@@ -1,161 +1,106 @@
-"""`RecordDataset`, a training set in `train.rec`."""
+"""`RecordDataset`: one or several training sets in `train.rec`."""
 
 import operator
-from collections.abc import Callable
-from pathlib import Path
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pyshard.data import images, index
-from pyshard.data.recordio import BadRecordError, RecordFile
+from pyshard.data import images
+from pyshard.data.record_set import RecordSet
 from pyshard.data.shared import SharedNumbers, share
-from pyshard.errors import ArgumentTypeError, DataError, OutOfRangeError, listed, storage_errors
+from pyshard.errors import ArgumentError, ArgumentTypeError, OutOfRangeError, listed
 from pyshard.storage.paths import PathLike, as_path
-from pyshard.storage.text import decode
-
-_USUAL_NAME = "train.rec"
-_PROPERTY = "property"
-# float32 has every whole number up to this one, and then only some.
-_MAX_CLASSES = 2**24
-_LIMIT = (
-    f"the limit is {_MAX_CLASSES:,} classes, beyond which RecordIO's float32 labels give "
-    "different people one label. Pack the people in several sets, each with labels from 0"
-)
-
-
-def _record_path(path: Path) -> Path:
-    if not path.is_dir():
-        return path.with_suffix(".rec") if path.suffix == ".idx" else path
-    if (path / _USUAL_NAME).exists():
-        return path / _USUAL_NAME
-    # macOS leaves "._name" beside each file that it copies to a foreign disk.
-    found = sorted(each for each in path.glob("*.rec") if not each.name.startswith("._"))
-    if len(found) == 1:
-        return found[0]
-    if found:
-        raise DataError(
-            f"{path} has no {_USUAL_NAME}. Name one of {listed(p.name for p in found)}."
-        )
-    raise DataError(f"{path} has no .rec file.")
-
-
-def _stated_classes(path: Path) -> int | None:
-    """Read the class count from a `property` file of `classes,height,width`, if it exists."""
-    if not path.is_file():
-        return None
-    with storage_errors("read", path):
-        data = path.read_bytes()
-    try:
-        numbers = [int(each) for each in decode(data).strip().splitlines()[0].split(",")]
-    except (ValueError, IndexError):
-        numbers = []
-    if len(numbers) not in (1, 3) or numbers[0] < 1:
-        raise DataError(
-            f"{path} must begin with the classes, the height and the width, as in 93431,112,112. "
-            "Without it, the classes are counted from the labels."
-        )
-    if numbers[0] > _MAX_CLASSES:
-        raise DataError(f"{path} says that there are {numbers[0]:,} classes, but {_LIMIT}.")
-    return numbers[0]
 
 
 class RecordDataset:
-    """The images of a RecordIO file, in ascending order of their keys, for a DataLoader.
+    """The images of RecordIO files, in ascending order of their keys, for a DataLoader.
 
     `dataset[i]` is an RGB Pillow image, or what `transform` makes of that, and its class.
 
     Args:
         path: A `.rec` file, or the folder that has it. With an `.idx` beside it, opening reads
-            little else. Without one, it takes a pass over the file.
+            little else. Without one, it takes a pass over the file. Several sets in a list follow
+            each other, and each set's classes come after those of the set before.
     """
 
-    def __init__(self, path: PathLike, transform: Callable[[Any], Any] | None = None) -> None:
+    def __init__(
+        self, path: PathLike | Sequence[PathLike], transform: Callable[[Any], Any] | None = None
+    ) -> None:
         if transform is not None and not callable(transform):
             raise ArgumentTypeError(f"transform must be a function, got {transform!r:.100}.")
         self.transform = transform
-        self._file = file = RecordFile(_record_path(as_path(path, "path", is_read=True)).absolute())
-        index_path = file.path.with_suffix(".idx")
-        found = index.read(file, index_path) if index_path.exists() else index.scan(file)
-        if not len(found.offsets):
-            raise DataError(f"{file.path} holds no images.")
-        self._offsets = share(found.offsets)
-        self._keys = found.keys if isinstance(found.keys, range) else share(found.keys)
-        self._labels: SharedNumbers | None = None
-        self._stated_classes = _stated_classes(file.path.with_name(_PROPERTY))
-        # A file that was cut between two records has lost its header, which is written last.
-        is_doubtful = not found.is_confirmed and file.path.name == _USUAL_NAME
-        if is_doubtful and self._stated_classes and self.labels.max() + 1 < self._stated_classes:
-            raise DataError(
-                f"{file.path} has labels up to {self.labels.max()}, but {_PROPERTY} says that "
-                f"there are {self._stated_classes} classes. Copy the file again if it was cut "
-                f"short. If it is whole, put its index beside it, or correct {_PROPERTY}."
+        paths = path if isinstance(path, list | tuple) else [path]
+        if not paths:
+            raise ArgumentError("path must name at least one set.")
+        self._sets = [RecordSet(as_path(each, "path", is_read=True)) for each in paths]
+        files = [each.path.resolve() for each in self._sets]
+        if repeated := [file for file in files if files.count(file) > 1]:
+            raise ArgumentError(
+                f"{repeated[0]} is named twice, so each person would be two classes."
             )
+        self._starts = [0, *accumulate(map(len, self._sets))]
+        self._first_classes = [0, *accumulate(each.num_classes for each in self._sets[:-1])]
+        self._labels: SharedNumbers | None = None
 
     def __len__(self) -> int:
-        return len(self._offsets.array)
+        return self._starts[-1]
 
     def __getitem__(self, i: int) -> tuple[Any, int]:
-        label, payload = self._sample(i)
-        try:
-            image = images.decode(payload)
-        except ValueError as error:
-            raise self._error(i, str(error)) from None
-        return image if self.transform is None else self.transform(image), self._class(i, label)
+        image, label = self._decoded(i, images.decode)
+        return image if self.transform is None else self.transform(image), label
+
+    def pixels(self, i: int) -> tuple[NDArray[np.uint8], int]:
+        """Return image `i` as `decode_image` does, and its class. `transform` is not applied."""
+        return self._decoded(i, images.pixels)
 
     def encoded(self, i: int) -> bytes:
         """Return image `i` as it is stored, for a decoder of your own."""
-        return self._sample(i)[1]
+        number, own = self._locate(i)
+        return self._sets[number].sample(own)[1]
 
     @property
     def labels(self) -> NDArray[np.int64]:
         """Each image's class, read-only. The first use reads the start of every record."""
+        if len(self._sets) == 1:
+            return self._sets[0].labels
         if self._labels is None:
-            offsets = self._offsets.array
-            labels = np.empty(len(offsets), np.int64)
-            for i in map(int, np.argsort(offsets, kind="stable")):
-                try:
-                    labels[i] = self._class(i, self._file.label(offsets.item(i)))
-                except BadRecordError as error:
-                    raise index.damage(self._file, self._key(i), offsets.item(i), error) from None
-            self._labels = share(labels)
+            pairs = zip(self._sets, self._first_classes, strict=True)
+            parts = [each.labels + first * (each.labels >= 0) for each, first in pairs]
+            self._labels = share(np.concatenate(parts))
         return self._labels.array
 
     @property
     def num_classes(self) -> int:
-        """The count in the set's `property` file, or else the highest label plus one."""
-        return self._stated_classes or int(self.labels.max()) + 1
+        """The count in each set's `property` file, or else its highest label plus one, in all."""
+        return self._first_classes[-1] + self._sets[-1].num_classes
 
     def __repr__(self) -> str:
-        return f"<RecordDataset {str(self._file.path)!r}, {len(self):,} images>"
+        paths = listed(repr(str(each.path)) for each in self._sets)
+        return f"<RecordDataset {paths}, {len(self):,} images>"
 
-    def _sample(self, i: int) -> tuple[float, bytes]:
+    def _locate(self, i: int) -> tuple[int, int]:
+        """Return the set that has an image, and the image's position in that set."""
         try:
-            offset = self._offsets.array.item(operator.index(i))
-            return self._file.sample(offset)
-        except (IndexError, OverflowError):
-            raise OutOfRangeError(f"There is no image {i} among {len(self):,}.") from None
+            position, count = operator.index(i), self._starts[-1]
         except TypeError:
             raise ArgumentTypeError(f"An image is chosen by an integer, got {i!r:.100}.") from None
-        except BadRecordError as error:
-            raise index.damage(self._file, self._key(i), offset, error) from None
+        if not -count <= position < count:
+            raise OutOfRangeError(f"There is no image {i} among {count:,}.")
+        number = bisect_right(self._starts, position % count) - 1
+        return number, position % count - self._starts[number]
 
-    def _class(self, i: int, label: float) -> int:
-        if not label.is_integer() or label <= -_MAX_CLASSES:
-            raise self._error(i, f"has the label {label:g}, which is no class")
-        if self._stated_classes is not None and label >= self._stated_classes:
-            raise self._error(
-                i,
-                f"has the label {label:.0f}, but {_PROPERTY} says that there are "
-                f"{self._stated_classes} classes. Correct that file, or move it away",
-            )
-        if label >= _MAX_CLASSES:
-            raise self._error(i, f"has the label {label:,.0f}, but {_LIMIT}")
-        return int(label)
-
-    def _key(self, i: int) -> int:
-        return self._keys[i] if isinstance(self._keys, range) else self._keys.array.item(i)
-
-    def _error(self, i: int, problem: str) -> DataError:
-        return DataError(f"{self._file.path}: record {self._key(i)} {problem}.")
+    def _decoded(self, i: int, decode: Callable[[bytes], Any]) -> tuple[Any, int]:
+        number, own = self._locate(i)
+        records = self._sets[number]
+        label, payload = records.sample(own)
+        try:
+            image = decode(payload)
+        except ValueError as error:
+            raise records.error(own, str(error)) from None
+        # A negative label means "ignore", in any set.
+        own_class = records.class_of(own, label)
+        return image, own_class + self._first_classes[number] * (own_class >= 0)

@@ -15,7 +15,7 @@ from pyshard.storage.text import Undecodable, decode
 
 # docs/remapping.md states these limits and the column words.
 _MAX_BYTES = 1 << 30
-_MAX_HEADER_ROWS = 10
+MAX_HEADER_ROWS = 10
 COLUMN_WORDS = re.compile(
     r"(?:class|index)(?:es)?|identit(?:y|ies)|people|indices|idx|full"
     r"|(?:name|id|identifier|label|person|subject|speaker|folder|number|classname|username)s?"
@@ -76,12 +76,16 @@ class Rows:
     def body(self, known: re.Pattern[str], skip_lines: int = 0) -> "Rows":
         """Leave out `skip_lines` lines, a row of `known` words with all above it, and comments."""
         start, header = int(np.searchsorted(self.lines, skip_lines, "right")), None
-        for row, text in enumerate(self.texts[start : start + _MAX_HEADER_ROWS], start):
+        for row, text in enumerate(self.texts[start : start + MAX_HEADER_ROWS], start):
             if words(text) and all(map(known.fullmatch, words(text))):
                 start, header = row + 1, text
         while start < len(self) and _COMMENT.fullmatch(self.texts[start].strip(_PADDING + '"')):
             start += 1
         return replace(self, texts=self.texts[start:], lines=self.lines[start:], header=header)
+
+    def below_header(self) -> "Rows":
+        """Take the top row for a header."""
+        return replace(self, texts=self.texts[1:], lines=self.lines[1:])
 
     def whole(self) -> list[str]:
         """Return each row without the empty cells around it. Its quotes stay."""

@@ -6,7 +6,7 @@ from decimal import Decimal
 import numpy as np
 from numpy.typing import NDArray
 
-from pyshard.data.lists import MAPPING_WORDS, Rows, read_rows, unquoted
+from pyshard.data.lists import MAPPING_WORDS, SEPARATORS, Rows, read_rows, unquoted, words
 from pyshard.errors import ArgumentError, warn
 from pyshard.storage.store import Location
 
@@ -52,7 +52,7 @@ def read_mapping(
     _, mapping = _read_integers(path, skip_lines, range(-1, num_classes + max_added))
     if len(mapping) != num_classes:
         raise ArgumentError(
-            f"{path} has {len(mapping)} entries, but the checkpoint has {num_classes} classes. It "
+            f"{path} has {len(mapping)} entries, but there are {num_classes} classes. It "
             "needs a line for each class, in their order."
         )
     if mapping.max() < 0:
@@ -78,3 +78,18 @@ def read_selection(
     mapping = np.full(num_classes, -1, np.int64)
     mapping[kept] = np.arange(len(kept))
     return mapping
+
+
+def read_record_indices(path: Location, count: int) -> NDArray[np.int64]:
+    """Read the index that begins each line. The other columns are the user's own notes."""
+    rows = read_rows(path)
+    if rows and words(rows.texts[0])[:1] in (["record"], ["records"], ["index"], ["idx"]):
+        rows = rows.below_header()
+    indices = []
+    for row, text in enumerate(rows.whole()):
+        index = _integer(re.split(rf"[\s{SEPARATORS}]", text, maxsplit=1)[0])
+        if index is None or not 0 <= index < count:
+            problem = f"does not begin with an index from 0 to {count - 1}."
+            raise rows.error(row, f"{problem} A header must begin with 'record' or 'index'.")
+        indices.append(index)
+    return np.array(indices, np.int64)

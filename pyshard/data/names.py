@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from pyshard.data.lists import (
     COLUMN_WORDS,
     MAPPING_WORDS,
+    MAX_HEADER_ROWS,
     SEPARATORS,
     Columns,
     Rows,
@@ -26,6 +27,7 @@ from pyshard.storage.store import Location
 # These come with text that is copied from a web page, and mean nothing in a name.
 _INVISIBLE = re.compile("[\xad\u200b\u200e\u200f\u202a-\u202c\u2060]")
 _LETTER_OR_DIGIT = re.compile(r"[^\W_]")
+NAMES_FILE = "identities.txt"
 _WHOLE_LINES = 0
 _MAX_SHOWN = 20
 
@@ -274,3 +276,24 @@ def match_names(
     mapping = np.empty(num_classes, np.int64)
     mapping[old.classes] = np.where(matches < 0, -1, new.classes[matches])
     return mapping, len(new.names), [new.names[row] for row in added]
+
+
+def read_names(path: Location, num_classes: int) -> list[str]:
+    """Return each class's name."""
+    names = _read_old(path, num_classes, 0, None)
+    return [names.names[row] for row in np.argsort(names.classes)]
+
+
+def names_as_text(names: Sequence[str]) -> str:
+    """Write the classes' names as a list that `match_names` reads back."""
+    cells = []
+    for name in names:
+        cell = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name)
+        if re.search(rf'[\s"#{SEPARATORS}]', cell):
+            cell = '"' + cell.replace('"', '""') + '"'
+        cells.append(cell)
+    top = [words(name) for name in names[:MAX_HEADER_ROWS]]
+    if any(all(map(COLUMN_WORDS.fullmatch, each)) for each in top) or names[0].startswith("#"):
+        # It would be taken for a header or a comment, but for a number beside it.
+        cells = [f"{number}\t{cell}" for number, cell in enumerate(cells)]
+    return "".join(f"{cell}\n" for cell in cells)

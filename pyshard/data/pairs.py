@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pyshard.data.lfw import read_pair_list
 from pyshard.errors import DataError, storage_errors
 from pyshard.storage.paths import PathLike, as_path
 
@@ -122,19 +123,28 @@ def _parts(content: Any) -> tuple[list[bytes], NDArray[np.bool_]]:
     return [_encoded(image) for image in images], np.array(flags, bool)
 
 
-def read_pairs(path: PathLike) -> tuple[list[bytes], NDArray[np.bool_]]:
+def read_pairs(
+    path: PathLike, images: PathLike | None = None
+) -> tuple[list[bytes], NDArray[np.bool_]]:
     """Read a verification file such as `lfw.bin`, without running any code in it.
 
     Returns the encoded images, and for each pair whether it shows one person. Pair i is images 2i
     and 2i + 1.
+
+    Args:
+        path: A file that holds the images, or LFW's `pairs.txt`.
+        images: For `pairs.txt`, the folder that has a folder for each person.
     """
     path = as_path(path, "path", is_read=True)
+    if images is not None:
+        return read_pair_list(path, as_path(images, "images", is_read=True))
     with storage_errors("read", path), path.open("rb") as file:
         start = file.peek(512)[:512]
         if _TEXT.fullmatch(start) and not start.startswith(_PICKLE_STARTS):
             raise DataError(
                 f"{path} is text, such as LFW's pairs.txt, which names images and holds none. "
-                "Pass a verification file with the images in it, such as lfw.bin."
+                "Pass a verification file with the images in it, such as lfw.bin, or pass the "
+                "folder of the images as images (--images)."
             )
         try:
             if start and not start.startswith(_PICKLE_STARTS):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from pyshard.errors import DataError, storage_errors
 
 _MAGIC = 0xCED7230A
+_MAGIC_BYTES = _MAGIC.to_bytes(4, "little")
 _FRAME = struct.Struct("<II")
 _HEADER = struct.Struct("<IfQQ")
 _FLOAT = struct.Struct("<f")
@@ -53,6 +54,28 @@ def _parsed(data: bytes) -> Record:
     return Record(label, data[start:], flag, number)
 
 
+def framed(key: int, label: int, payload: bytes) -> bytes:
+    """Return a record as the file holds it. Raises ValueError if it is too long."""
+    data = _HEADER.pack(0, label, key, 0) + payload
+    if len(data) >> _LENGTH_BITS:
+        raise ValueError(f"is beyond RecordIO's limit of {1 << _LENGTH_BITS - 20} MiB")
+    # Wherever the magic occurs at a multiple of 4, the record is split and the magic left out.
+    parts, start, position = [], 0, data.find(_MAGIC_BYTES)
+    while position >= 0:
+        if position % 4 == 0:
+            parts.append(data[start:position])
+            start = position + 4
+        position = data.find(_MAGIC_BYTES, position + 1)
+    padding = bytes(-len(data) % 4)
+    if not parts:
+        return _FRAME.pack(_MAGIC, len(data)) + data + padding
+    kinds = [_FIRST, *[_MIDDLE] * (len(parts) - 1), _LAST]
+    frames = zip(kinds, [*parts, data[start:]], strict=True)
+    return (
+        b"".join(_FRAME.pack(_MAGIC, k << _LENGTH_BITS | len(x)) + x for k, x in frames) + padding
+    )
+
+
 class RecordFile:
     """A `.rec` file, read by position so that forked processes can share it.
 
@@ -94,7 +117,7 @@ class RecordFile:
             offset += _FRAME.size + length + -length % 4
             if part in (_WHOLE, _LAST):
                 # The writer splits a record wherever the magic occurs in it, and leaves that out.
-                return _MAGIC.to_bytes(4, "little").join(parts), offset
+                return _MAGIC_BYTES.join(parts), offset
 
     def record(self, offset: int) -> Record:
         return _parsed(self.joined(offset)[0])

@@ -30,7 +30,7 @@ from pyshard.errors import (
     suggestion,
     warn,
 )
-from pyshard.models import iresnet, mbf
+from pyshard.models import iresnet, mbf, vit
 from pyshard.models.loading import load_checkpoint
 from pyshard.models.mobilefacenet import MobileFaceNet
 from pyshard.models.module_config import ModuleConfig, as_module_config, get_class
@@ -294,7 +294,7 @@ def _write_state_dict(module: nn.Module, path: Path) -> None:
 
 
 # A program may register its own classes under these names, which then take precedence.
-_NETWORKS: dict[str, Factory] = {**iresnet.FACTORIES, **mbf.FACTORIES}
+_NETWORKS: dict[str, Factory] = {**iresnet.FACTORIES, **mbf.FACTORIES, **vit.FACTORIES}
 # The default registry's names, which every registry knows.
 _SHARED_FACTORIES: dict[str, Factory] = {"mobilefacenet": MobileFaceNet, "partial_fc": PartialFC}
 _DEFAULT = ModuleRegistry()

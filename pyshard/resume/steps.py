@@ -1,5 +1,6 @@
 """A run's folder, with a checkpoint in it for each step that is kept."""
 
+import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -11,7 +12,10 @@ from pyshard.checkpoint.formats.common.folder import Folder
 from pyshard.checkpoint.formats.pyshard_format import MANIFEST, PYSHARD
 from pyshard.checkpoint.operations.output import stage_checkpoint
 from pyshard.errors import ArgumentError, CheckpointError, ExistsError, NotFoundError, listed
+from pyshard.storage.paths import PathLike, locate
 from pyshard.storage.store import Location
+
+_BEST = "best"
 
 
 def folder_of(root: Location, step: int) -> Location:
@@ -29,6 +33,22 @@ def begun(root: Location) -> list[int]:
 
 def committed(root: Location) -> list[int]:
     return [step for step in begun(root) if _has_manifest(root, step)]
+
+
+def find_checkpoint(path: PathLike, *, best: bool = False) -> str:
+    """Return the path of the newest step in a run's folder, or any other path as it is.
+
+    Args:
+        path: A folder that `pyshard train` or a `Checkpointer` has written, or a checkpoint.
+        best: Prefer the step that `pyshard train` has kept for its score, if there is one.
+    """
+    root, text = locate(path, "path"), os.fsdecode(path)
+    if not root.is_folder() or not (saved := committed(root)):
+        return text
+    if detection.list_checkpoints(Folder(root)):  # Opening it asks which of the two is meant.
+        return text
+    name = _BEST if best and (root / _BEST / MANIFEST).exists() else folder_of(root, saved[-1]).name
+    return f"{text.rstrip('/')}/{name}"
 
 
 def _has_manifest(root: Location, step: int) -> bool:

@@ -300,7 +300,7 @@ def test_other_paths_and_indices_are_refused(tmp_path):
 
 def with_file_of_index(image):
     """Runs in a worker."""
-    return np.array(image), os.fstat(get_worker_info().dataset._offsets.descriptor).st_ino
+    return np.array(image), os.fstat(get_worker_info().dataset._sets[0]._offsets.descriptor).st_ino
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
@@ -314,7 +314,7 @@ def test_workers_read_the_same_images_through_the_same_memory(recorded, start):
     assert [n for _, labels in batches for n in labels.tolist()] == truth["labels"].tolist()
     np.testing.assert_array_equal(batches[0][0][0][0], truth["first_image"])
     files = {n for (_, numbers), _ in batches for n in numbers.tolist()}
-    assert files == {os.fstat(dataset._offsets.descriptor).st_ino}
+    assert files == {os.fstat(dataset._sets[0]._offsets.descriptor).st_ino}
 
 
 def test_a_copy_outlives_the_original_but_not_a_change_of_the_file(own_copy):

@@ -6,7 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from pyshard.checkpoint.backbones.networks import IResNet, Layer, Mbf, Network, Shape, TensorSpec
+from pyshard.checkpoint.backbones.networks import (
+    IResNet,
+    Layer,
+    Mbf,
+    Network,
+    Shape,
+    TensorSpec,
+    Vit,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +55,9 @@ class NameMap:
             counts[layer.kind] += 1
             for leaf in layer.leaves:
                 tensor = TensorSpec(layer, leaf)
-                template = self.leaves.get(f"{layer.kind}.{leaf}", "{layer}." + leaf)
+                template = self.leaves.get(
+                    f"{layer.kind}.{leaf}", f"{{layer}}.{leaf}".removesuffix(".")
+                )
                 names[tensor.key] = template.format(layer=name, parameter=parameters)
                 parameters += tensor.is_parameter and layer.kind != "slope"
         return {tensor.key: names[tensor.key] for tensor in network.tensors}
@@ -110,6 +120,7 @@ class Family:
 
 TORCH_IRESNET = Family(title="arcface_torch's iresnet", network=IResNet)
 TORCH_MBF = Family(title="arcface_torch's MobileFaceNet", network=Mbf)
+TORCH_VIT = Family(title="arcface_torch's ViT", network=Vit)
 
 IR = Family(
     title="the IR net of TFace, AdaFace and CVLface",
@@ -284,8 +295,8 @@ MOBILEFACENET_128 = Family(
 )
 
 # Those that have arcface_torch's names, and so need no translation.
-ARCFACE_TORCH_FAMILIES = (TORCH_IRESNET, TORCH_MBF)
-TORCH_FAMILIES = (TORCH_IRESNET, TORCH_MBF, IR)
+ARCFACE_TORCH_FAMILIES = (TORCH_IRESNET, TORCH_MBF, TORCH_VIT)
+TORCH_FAMILIES = (TORCH_IRESNET, TORCH_MBF, TORCH_VIT, IR)
 PADDLE_FAMILIES = (
     PLSC_IRESNET,
     PLSC_MBF,

@@ -13,7 +13,7 @@ from typing_extensions import Self
 
 Shape = tuple[int, ...]
 Blocks = tuple[int, ...]
-Kind = Literal["conv", "norm", "slope", "linear"]
+Kind = Literal["conv", "norm", "slope", "linear", "layer_norm", "parameter"]
 
 STATISTICS = ("running_mean", "running_var")
 IRESNET_BLOCKS: dict[str, Blocks] = {
@@ -26,7 +26,16 @@ IRESNET_BLOCKS: dict[str, Blocks] = {
 IRESNET_WIDTHS = (64, 128, 256, 512)
 MBF_BLOCKS: Blocks = (1, 4, 6, 2)
 MBF_LARGE_BLOCKS: Blocks = (2, 8, 12, 4)
-# Both networks shrink an image by this much, to this many channels.
+# The width and the depth.
+VIT_SIZES = {
+    "vit_t": (256, 12),
+    "vit_s": (512, 12),
+    "vit_b": (512, 24),
+    "vit_l": (768, 24),
+    "vit_h": (1024, 48),
+}
+VIT_PATCH, VIT_TOKENS, VIT_EXPANSION = 9, 144, 4
+# Both convolutional networks shrink an image by this much, to this many channels.
 STRIDE = 16
 LAST_WIDTH = 512
 # The scale of iresnet's last BatchNorm, which most trainers keep at 1.
@@ -50,6 +59,8 @@ class Layer(NamedTuple):
     def leaves(self) -> tuple[str, ...]:
         if self.kind == "norm":
             return "weight", "bias", *STATISTICS
+        if self.kind == "parameter":  # It is a tensor itself, and no module.
+            return ("",)
         return ("weight", "bias") if self.has_bias else ("weight",)
 
 
@@ -59,11 +70,11 @@ class TensorSpec(NamedTuple):
 
     @property
     def key(self) -> str:
-        return f"{self.layer.name}.{self.leaf}"
+        return f"{self.layer.name}.{self.leaf}".removesuffix(".")
 
     @property
     def shape(self) -> Shape:
-        return self.layer.shape if self.leaf == "weight" else self.layer.shape[:1]
+        return self.layer.shape if self.leaf in ("weight", "") else self.layer.shape[:1]
 
     @property
     def is_parameter(self) -> bool:
@@ -235,3 +246,48 @@ def _bottleneck(name: str, inputs: int, hidden: int, outputs: int) -> Iterator[L
 def _stage(name: str, width: int, hidden: int, count: int) -> Iterator[Layer]:
     for index in range(count):
         yield from _bottleneck(f"{name}.layers.{index}", width, hidden, width)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Vit(Network):
+    """One of arcface_torch's five ViTs. Weights do not show the heads, so no other size counts."""
+
+    width: int = 256
+    depth: int = 12
+
+    @classmethod
+    def guess(cls, stem: Shape, shapes: Mapping[str, Shape]) -> Self:
+        size = stem[0], sum(name.endswith(".attn.qkv.weight") for name in shapes)
+        width, depth = size if size in VIT_SIZES.values() else VIT_SIZES["vit_t"]
+        outputs = (shapes.get("feature.2.weight") or (1,))[0]
+        return cls(width=width, depth=depth, channels=stem[1], embedding_size=max(1, outputs))
+
+    def with_linear(self, outputs: int, inputs: int) -> Self:
+        return self
+
+    @property
+    def name(self) -> str:
+        return next(name for name, size in VIT_SIZES.items() if size == (self.width, self.depth))
+
+    @property
+    def input_size(self) -> Shape:
+        return self.channels, 112, 112
+
+    def layers(self) -> Iterator[Layer]:
+        width, hidden = self.width, VIT_EXPANSION * self.width
+        yield Layer("pos_embed", "parameter", (1, VIT_TOKENS, width))
+        yield Layer("mask_token", "parameter", (1, 1, width))
+        patches = width, self.channels, VIT_PATCH, VIT_PATCH
+        yield Layer("patch_embed.proj", "conv", patches, has_bias=True)
+        for block in (f"blocks.{number}" for number in range(self.depth)):
+            yield Layer(f"{block}.norm1", "layer_norm", (width,), has_bias=True)
+            yield Layer(f"{block}.norm2", "layer_norm", (width,), has_bias=True)
+            yield Layer(f"{block}.attn.qkv", "linear", (3 * width, width))
+            yield Layer(f"{block}.attn.proj", "linear", (width, width), has_bias=True)
+            yield Layer(f"{block}.mlp.fc1", "linear", (hidden, width), has_bias=True)
+            yield Layer(f"{block}.mlp.fc2", "linear", (width, hidden), has_bias=True)
+        yield Layer("norm", "layer_norm", (width,), has_bias=True)
+        yield Layer("feature.0", "linear", (width, VIT_TOKENS * width))
+        yield Layer("feature.1", "norm", (width,))
+        yield Layer("feature.2", "linear", (self.embedding_size, width))
+        yield Layer("feature.3", "norm", (self.embedding_size,))

@@ -49,7 +49,9 @@ class Recognition:
 
 @cache
 def _stem_name(family: Family) -> str:
-    return next(iter(family.names.of(family.network()).values()))
+    network = family.network()
+    key = next(tensor.key for tensor in network.tensors if tensor.layer.kind == "conv")
+    return family.names.of(network)[key]
 
 
 def _stems(family: Family, shapes: Mapping[str, Shape]) -> Iterator[tuple[str, Shape]]:

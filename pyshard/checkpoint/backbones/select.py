@@ -25,7 +25,7 @@ from pyshard.checkpoint.contents import Contents
 from pyshard.checkpoint.io.arrays import LazyArray, StoredArray
 from pyshard.errors import AmbiguousError, ArgumentTypeError, WeightsError, listed
 
-KNOWN = "insightface's iresnet and mbf, and AdaFace's IR nets, as other trainers save them"
+KNOWN = "insightface's iresnet, mbf and ViTs, and AdaFace's IR nets, as other trainers save them"
 _MAX_LISTED = 8
 # What arcface_torch's files call the part that is read as the "model" role.
 _ARCFACE_KEY = "state_dict_backbone"

@@ -19,9 +19,9 @@ Progress = Callable[[int, int], object]
 
 
 class Pairs:
-    def __init__(self, path: PathLike) -> None:
+    def __init__(self, path: PathLike, folder: PathLike | None = None) -> None:
         self.name = shown(path)
-        self.images, self.same = read_pairs(path)
+        self.images, self.same = read_pairs(path, folder)
         images.pillow()  # Before a model has been loaded in vain.
 
     @property

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,7 +23,12 @@ from pyshard.models.config import load_config
 from pyshard.models.exporting.pipeline import ExportSource
 from pyshard.models.inputs import Fields, ImageInput
 from pyshard.models.loading import fill_model, float_part
-from pyshard.models.loading.stored import StoredWeights, open_network, open_weights
+from pyshard.models.loading.stored import (
+    StoredWeights,
+    open_network,
+    open_weights,
+    recorded_network,
+)
 from pyshard.models.module_config import ModuleConfig, as_module_config
 from pyshard.models.registry import ModuleRegistry
 from pyshard.storage.paths import PathLike, locate, shown
@@ -78,6 +84,16 @@ def _configured(source: PathLike, options: Fields) -> tuple[ModuleConfig, Fields
     return dataclasses.replace(backbone, load_path=None, save_path=None), options
 
 
+def _recorded(record: Any, checkpoint: str, trust: bool) -> ModuleConfig:
+    backbone = as_module_config(record)
+    if "." in backbone.name and not trust:
+        raise ConfigError(
+            f"{shown(checkpoint)} was trained with {backbone.name!r:.200}, and building that would "
+            "run code. If you trust it, pass --trust."
+        )
+    return ModuleConfig(backbone.name, backbone.params)
+
+
 def _input_of(stored: StoredWeights, network: Network | None, options: Fields) -> Fields:
     """Decide a checkpoint's input. `network` is None for a class that a configuration names."""
     declared: Fields = {}
@@ -122,6 +138,8 @@ class ModelBuilder:
         self._backbone: ModuleConfig | None = None
         if config is not None:
             self._backbone, options = _configured(config, options)
+        elif key is None and (recorded := recorded_network(checkpoint)) is not None:
+            self._backbone = _recorded(recorded, checkpoint, trust)
         self._options = options
 
     def _users_code(self, action: str) -> AbstractContextManager[None]:

@@ -20,6 +20,7 @@ from pyshard.models.iresnet import IResNet
 from pyshard.models.loading.stored import StoredWeights, open_network, open_weights
 from pyshard.models.mbf import Mbf
 from pyshard.models.modules import freeze, heads_in, is_quantized, unwrapped
+from pyshard.models.vit import Vit
 from pyshard.training.resume.modules import match, read_state
 from pyshard.training.resume.state import materialise, read_tensor
 
@@ -210,6 +211,8 @@ def build_network(found: Recognition) -> nn.Module:
     with torch.device("meta"):
         if isinstance(network, networks.IResNet):
             model = IResNet(network)
+        elif isinstance(network, networks.Vit):
+            model = Vit(network)
         else:
             assert isinstance(network, networks.Mbf)
             model = Mbf(network)

@@ -21,6 +21,7 @@ from pyshard.checkpoint.contents import Contents
 from pyshard.checkpoint.formats.common.folder import Folder
 from pyshard.checkpoint.formats.dcp import DCP
 from pyshard.checkpoint.formats.plain import PLAIN
+from pyshard.checkpoint.formats.pyshard_format import MANIFEST
 from pyshard.checkpoint.io import containers, tree
 from pyshard.checkpoint.io.arrays import LazyArray, bytes_of
 from pyshard.checkpoint.io.containers import dcp_folder, torch_file
@@ -40,6 +41,9 @@ _Content = tuple[Any, str]
 
 # The entry of a state dict's metadata in which our quantized models describe their quantizers.
 RECORDED_CONFIG = "nncf_config"
+
+# The key under which `pyshard train` saves its recipe.
+RECIPE = "pyshard.recipe"
 
 _TRUST = "If you trust its author, pass trust=True (--trust)."
 _OBJECTS = f"It holds pickled objects, and reading those can run code. {_TRUST}"
@@ -344,3 +348,14 @@ def open_network(
     with _open(source, partial(_network, key), key, trust) as stored:
         assert stored.found is not None
         yield stored, stored.found
+
+
+def recorded_network(source: str) -> Any:
+    """Return the backbone's configuration, if `source` is a checkpoint of `pyshard train`."""
+    location = locate(source, "filename")
+    if not (location.is_folder() and (location / MANIFEST).exists()):
+        return None
+    recipe = None
+    with probing():  # Opening the weights will say what is wrong.
+        recipe = open_reader(location).contents.state.get(RECIPE)
+    return recipe.get("backbone") if isinstance(recipe, dict) else None

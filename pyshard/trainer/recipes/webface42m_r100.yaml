@@ -1,0 +1,11 @@
+# iresnet100 on WebFace42M, for 8 GPUs. Its accuracy has not been measured with pyshard.
+backbone: {name: iresnet100}
+margin: {name: cosface, margin: 0.4}
+sample_rate: 0.2
+
+precision: float16
+batch_size: 1024
+epochs: 20
+lr: 0.1
+weight_decay: 5e-4
+save_every: 10000
