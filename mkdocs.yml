@@ -48,6 +48,8 @@ nav:
       - install.md
       - Tutorial: tutorial.md
   - Train:
+      - packing.md
+      - trainer.md
       - training.md
       - noisy-labels.md
       - resuming.md

@@ -151,7 +151,7 @@ def test_packing_over_tar(compare, report, folder):
 
 
 def test_the_loader_over_pillow_and_torchvision(compare, folder):
-    """One core's work for a batch. Ours flips and normalises on the device, so it is shown twice."""
+    """Ours flips and normalises on the device, so it is timed with and without that."""
     transforms = pytest.importorskip("torchvision.transforms")
     subprocess.run(
         pack_command(write_photographs(folder / "people", 100), folder / "set"), check=True

@@ -5,6 +5,7 @@ that begins with a file name as a comment is written to that file. Other blocks 
 """
 
 import os
+import pickle
 import re
 import shlex
 import shutil
@@ -22,11 +23,13 @@ from PIL import Image
 
 from benchmarks.runs import write_arcface_torch
 from pyshard import cli, open_checkpoint
-from pyshard.models import create_module, dump_config, load_config
+from pyshard.data import RecordWriter
+from pyshard.models import create_module, load_config
 from tests.checkpoint.full_runs import small_iresnet
+from tests.data_sets.people import write_people
 from tests.models.conftest import NO_COMPILER
 from tests.ranks import CONTEXT, LOOPBACK_ONLY
-from tests.test_examples import SMALL, example, write_people
+from tests.trainer.test_training import SMALL
 
 ROOT = Path(__file__).parent.parent
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -40,13 +43,18 @@ python3() { mkdir -p "$3/bin"; touch "$3/bin/activate"; }
 pip() { test "$1" = install; }
 curl() { cp "../${2##*/}" .; }
 """
-# The real torchrun, but its ranks are forked, so that torch is imported once for each launch.
+# The real torchrun, but its ranks are forked, so that torch is imported once. The run is small.
 FORKING_TORCHRUN = f"""#!{sys.executable}
 import sys
 import torch._dynamo
 from torch.distributed.run import main
-sys.path.insert(0, "examples")
-main(["--standalone", "--local-addr=127.0.0.1", "--start-method=fork", "--run-path", *sys.argv[1:]])
+import pyshard.trainer.loop
+line = sys.argv[1:]
+place = line.index("-m")
+line[place : place + 2] = [{str(ROOT / "pyshard/__main__.py")!r}]
+for change in {[*SMALL, "batch_size=24", "steps=60", "save_every=5"]!r}:
+    line += ["--set", change]
+main(["--standalone", "--local-addr=127.0.0.1", "--start-method=fork", "--run-path", *line])
 """
 
 
@@ -113,9 +121,12 @@ def write_noise_images(folder):
     images = [folder / f"{number}.png" for number in range(16)]
     for image in images:
         Image.fromarray(random.integers(256, size=(32, 32, 3), dtype=np.uint8)).save(image)
-    (folder / "faces").mkdir()
-    example("pack").write_records([images[:8], images[8:]], folder / "faces/train.rec")
-    example("pack").write_pairs([[image, image] for image in images[:2]], folder / "lfw.bin")
+    with RecordWriter(folder / "faces") as writer:
+        for number, image in enumerate(images):
+            writer.add(image.read_bytes(), number // 8)
+    pairs = [images[number].read_bytes() for number in (0, 0, 1, 0, 1, 1, 0, 1)]
+    (folder / "lfw.bin").write_bytes(pickle.dumps((pairs, [True, False] * 2)))
+    write_people(folder / "photographs", 4)
 
 
 @pytest.fixture(scope="module")
@@ -189,11 +200,10 @@ def test_the_table_of_folders_is_in_the_order_that_the_import_check_keeps():
         assert list(chain(*rows)) == list(chain(*layers))
 
 
-def test_the_tutorial_trains_survives_a_kill_fine_tunes_and_exports(tmp_path):
+def test_the_tutorial_trains_survives_a_kill_and_exports(tmp_path):
     shutil.make_archive(tmp_path / "att_faces", "zip", write_people(tmp_path / "people", 40))
     source = tmp_path / "source"
-    config = shutil.copytree(ROOT / "examples", source / "examples") / "faces.yaml"
-    dump_config(load_config(config) | SMALL | {"steps": 60, "save_every": 5}, config)
+    source.mkdir()
     (tmp_path / "torchrun").write_text(FORKING_TORCHRUN)
     (tmp_path / "torchrun").chmod(0o755)
     path = os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]])
@@ -206,8 +216,8 @@ def test_the_tutorial_trains_survives_a_kill_fine_tunes_and_exports(tmp_path):
         text=True,
     )
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
-    assert re.search(r"resumed at step [1-5]?\d on 2 ranks", result.stdout)
-    accuracies = [float(x) for x in re.findall(r"pairs.bin +240 +([\d.]+)%", result.stdout)]
-    assert len(accuracies) == 2
-    assert min(accuracies) > 75
-    assert open_checkpoint(tmp_path / "faces-tutorial/runs/forty/step-000000060").num_classes == 40
+    assert re.search(r"Resumed at step [1-5]?\d, with world size 2", result.stdout)
+    assert "a bug in pyshard" not in result.stderr
+    in_torch, exported = re.findall(r"pairs.bin +300 +([\d.]+)%", result.stdout)
+    assert float(in_torch) == float(exported) > 75
+    assert open_checkpoint(tmp_path / "faces-tutorial/run/step-000000060").num_classes == 30

@@ -10,7 +10,7 @@ from pyshard.cli.options import Quiet, input_file
 
 
 def pack(
-    paths: Annotated[
+    source: Annotated[
         list[str],
         Argument(
             metavar="SOURCE... OUT",
@@ -39,12 +39,12 @@ def pack(
 
     Example: pyshard pack photographs faces --held-out 10
     """
-    if len(paths) < 2:
+    if len(source) < 2:
         raise typer.BadParameter("expected one or more sources, and then OUT.")
     from pyshard.data import packing
     from pyshard.storage.paths import as_path, locate
 
-    sources = [as_path(path, "SOURCE", is_read=True) for path in paths[:-1]]
+    sources = [as_path(path, "SOURCE", is_read=True) for path in source[:-1]]
     options = packing.PackOptions(
         held_out=held_out,
         label_map=None if label_map is None else locate(label_map, "--label-map"),
@@ -53,7 +53,7 @@ def pack(
         decodes=decode,
     )
     with display.progress("Packing", quiet, in_bytes=False) as progress:
-        out = as_path(paths[-1], "OUT")
+        out = as_path(source[-1], "OUT")
         report = packing.pack(sources, out, options, progress or (lambda *_: None))
     if quiet:
         return

@@ -170,8 +170,7 @@ def pack(
         people = _choose_held_out(names, labels, options.held_out)
         pairs = _draw_pairs(labels, people)
         is_kept = ~np.isin(np.arange(len(names)), people)
-        names, mapped = _mapped(names, labels, np.where(is_kept, is_kept.cumsum() - 1, -1))
-        labels = leave_out("held out", mapped)
+        names, labels = _mapped(names, labels, np.where(is_kept, is_kept.cumsum() - 1, -1))
 
     held: dict[int, bytes | None] = {index: None for pair in pairs for index in pair}
     broken: list[str] = []

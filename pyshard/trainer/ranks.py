@@ -67,16 +67,36 @@ def _own_device(name: str | None) -> torch.device:
 
 
 @contextmanager
+def _machine_errors() -> Iterator[None]:
+    """Tell the failures of a machine or of another rank from bugs, which keep their traceback."""
+    try:
+        yield
+    except torch.cuda.OutOfMemoryError as error:
+        raise TrainingError(
+            f"{error} Halve batch_size and double accumulate, or set checkpoint_activations."
+        ) from error
+    except RuntimeError as error:
+        if isinstance(error, dist.DistError) or "gloo" in str(error).lower():
+            problem = f"Another rank has stopped, or cannot be reached: {error}"
+        elif str(error).startswith("DataLoader worker"):
+            problem = f"{error} If memory or /dev/shm is short, lower workers."
+        else:
+            raise
+        raise TrainingError(f"{problem} Run the command again to resume.") from error
+
+
+@contextmanager
 def connect(device_name: str | None) -> Iterator[Ranks]:
     """Join torchrun's other processes, if it has started this one."""
     device = _own_device(device_name)
-    if "RANK" not in os.environ:
-        # Each would train alone, and all would write to one folder.
-        if int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
+    with _machine_errors():
+        if "RANK" in os.environ:
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            yield Ranks.of_process_group(device)
+            gc.collect()  # If DDP outlives the group, gloo can deadlock as it shuts down.
+            dist.destroy_process_group()
+        elif int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
+            # Each would train alone, and all would write to one folder.
             raise TrainingError("srun has started several tasks. Start one torchrun on each node.")
-        yield Ranks(device)
-        return
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    yield Ranks.of_process_group(device)
-    gc.collect()  # If DDP outlives the group, gloo can deadlock as it shuts down.
-    dist.destroy_process_group()
+        else:
+            yield Ranks(device)
