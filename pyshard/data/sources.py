@@ -74,6 +74,8 @@ def _is_hidden(entry: os.DirEntry[str]) -> bool:
 def _images_below(folder: str, prefix: str, passed_over: Counter[str]) -> Iterator[str]:
     for entry in _entries(folder):
         if entry.is_dir():
+            if entry.is_symlink() and Path(folder).resolve().is_relative_to(Path(entry).resolve()):
+                raise DataError(f"{entry.path} links to a folder that it is in. Remove the link.")
             if not _is_hidden(entry):
                 yield from _images_below(entry.path, f"{prefix}{entry.name}/", passed_over)
         elif _is_image(entry, passed_over):

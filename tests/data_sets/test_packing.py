@@ -192,6 +192,12 @@ def test_a_list_names_images_and_their_people(run, name, text):
     assert RecordDataset("set").labels.tolist() == [1, 0]
 
 
+def test_a_link_back_up_the_tree_is_refused(run):
+    write({"p/a/1.jpg": jpeg()})
+    Path("p/a/again").symlink_to("..")
+    assert "links to a folder that it is in" in run("pack p set")[2]
+
+
 def test_sources_are_joined_and_their_classes_mapped(run):
     write({"p/ann/1.jpg": jpeg(1), "p/bob/1.jpg": jpeg(2), "q/ann/1.jpg": jpeg(3)})
     run("pack p first")
