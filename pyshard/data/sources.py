@@ -1,6 +1,7 @@
 """Lists the labelled images of a folder of people, a list file or a RecordIO set."""
 
 import os
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -20,6 +21,7 @@ from pyshard.storage.paths import locate
 _IMAGES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".pgm", ".ppm", ".pnm")
 # Passing over these would lose photographs.
 _OTHER_IMAGES = (".heic", ".heif", ".avif", ".tif", ".tiff", ".gif", ".jp2", ".jxl", ".dng")
+_WHOLE_NUMBER = re.compile(r"-?[0-9]+(?:\.0+)?")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,12 +131,14 @@ def _files_and_people(rows: Rows) -> tuple[list[str], list[str]]:
     if not columns:
         files = list(map(unquoted, rows.whole()))
         return files, [file.replace("\\", "/").rpartition("/")[0] for file in files]
+    if len(columns) == 3 and columns[0] == list(map(str, range(len(rows)))):
+        del columns[0]  # pandas and MXNet number the rows.
     place = next((n for n, column in enumerate(columns) if _names_an_image(column[0])), None)
     if place is not None and len(columns) == 2:
         return columns[place], columns[1 - place]
     if place in (1, 2) and rows.path.suffix == ".lst":
         # MXNet's rows are a number, the label and the file. insightface's have the file before it.
-        return columns[place], [x.removesuffix(".000000") for x in columns[3 - place]]
+        return columns[place], columns[3 - place]
     raise rows.error(0, "must be an image's path and its person, or a path in a person's folder.")
 
 
@@ -149,7 +153,11 @@ def _list_of_files(path: Path) -> ImageSource:
             raise rows.error(row, "needs the path of an image, and its person.")
     files = [file.replace("\\", "/") for file in files]
     rows.positions(files)
-    names = _in_order(set(people))
+    if all(map(_WHOLE_NUMBER.fullmatch, people)):  # 3.0 is 3, and -1 is nobody.
+        people = [person.partition(".")[0] for person in people]
+        names = _in_order({person for person in people if not person.startswith("-")})
+    else:
+        names = _in_order(set(people))
     classes = {name: number for number, name in enumerate(names)}
 
     def read(key: str) -> bytes:
@@ -162,7 +170,7 @@ def _list_of_files(path: Path) -> ImageSource:
     return ImageSource(
         path=path,
         names=names,
-        labels=np.array([classes[person] for person in people], np.int64),
+        labels=np.array([classes.get(person, -1) for person in people], np.int64),
         keys=lambda: iter(files),
         read=read,
         describe=lambda key: str(path.parent / key),

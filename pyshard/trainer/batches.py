@@ -1,6 +1,8 @@
 """Loads batches as bytes. The workers only decode: all else happens on the device."""
 
+import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +17,8 @@ from pyshard.data import RecordDataset
 from pyshard.trainer.ranks import Ranks
 from pyshard.trainer.recipe import Recipe
 
+_SAMPLED_RECORDS = 256
+
 
 class Batch(NamedTuple):
     # [images, height, width, 3], in RGB.
@@ -22,6 +26,16 @@ class Batch(NamedTuple):
     labels: Tensor
     # What is wrong with each record that could not be used, by its index.
     bad_records: dict[int, str]
+
+
+def fingerprint(records: RecordDataset) -> str:
+    """Describe a set by its size, and by a checksum of evenly spaced images and their labels."""
+    checksum = 0
+    for index in range(0, len(records), 1 + len(records) // _SAMPLED_RECORDS):
+        with suppress(ValueError):  # A bad record is reported when its turn comes.
+            _, label = records.pixels(index)
+            checksum = zlib.crc32(b"%d" % label + records.encoded(index), checksum)
+    return f"{len(records):,} images in {records.num_classes:,} classes, checksum {checksum:08x}"
 
 
 def fitted(pixels: NDArray[np.uint8], height: int, width: int) -> NDArray[np.uint8]:

@@ -10,7 +10,7 @@ import pyshard
 from pyshard.data import RecordDataset
 from pyshard.trainer import starting
 from pyshard.trainer.augmentation import augmented
-from pyshard.trainer.batches import endless_batches
+from pyshard.trainer.batches import endless_batches, fingerprint
 from pyshard.trainer.model import Model
 from pyshard.trainer.monitor import Monitor
 from pyshard.trainer.ranks import Ranks
@@ -53,6 +53,7 @@ class Trainer:
             )
         pyshard.seed_all(recipe.seed + ranks.rank)
         self.records = RecordDataset(list(paths.data))
+        self.data = fingerprint(self.records)
         self._require_same_data()
         self.sampler = pyshard.ElasticBatchSampler(
             len(self.records), recipe.step_size, seed=recipe.seed, prefetches_across_epochs=False
@@ -66,11 +67,10 @@ class Trainer:
         self.bad_records: set[int] = set()
 
     def _require_same_data(self) -> None:
-        sizes = set(self.ranks.gather((len(self.records), self.records.num_classes)))
-        if len(sizes) > 1:
+        if len(found := set(self.ranks.gather(self.data))) > 1:
             raise TrainingError(
-                f"The ranks' data differ: they have these numbers of images and classes: {sizes}. "
-                "Give every node the same whole set."
+                f"The ranks' data differ: {'; '.join(sorted(found))}. Give every node the same "
+                "whole set."
             )
         if self.records.num_classes < 2:
             raise TrainingError("The data has only one class, so there is nothing to tell apart.")
@@ -84,19 +84,16 @@ class Trainer:
             "epoch": self.sampler.epoch,
             starting.RECIPE: asdict(self.recipe),
             "loss_scale": self.model.scaler.state_dict(),
+            "data": self.data,
             "best": self.best,
             "bad_records": sorted(self.bad_records),
         }
 
     def _start(self, checkpointer: pyshard.Checkpointer) -> None:
         paths = self.paths
-        try:
+        problem = "The run in the output folder cannot be resumed"
+        with starting.explained(problem, "For another run, name a new output folder"):
             saved = checkpointer.load(self._objects())
-        except pyshard.PyshardError as error:
-            raise TrainingError(
-                f"The run in the output folder cannot be resumed. {error} For another run, name a "
-                "new output folder."
-            ) from None
         if saved is not None:
             self._restore(saved)
         elif paths.resume is not None:
@@ -112,7 +109,18 @@ class Trainer:
         self.model.distribute(self.ranks)
 
     def _restore(self, saved: dict[str, Any]) -> None:
-        changes = starting.describe_changes(saved, self.recipe)
+        changes, output = starting.describe_changes(saved, self.recipe), self.paths.output
+        if saved.get("data", self.data) != self.data:
+            raise TrainingError(
+                f"The run in the output folder has other data: {saved['data']}, and not "
+                f"{self.data}. Pass the same --data, in the same order. If the classes are the "
+                "same people, go on in a new folder with --resume."
+            )
+        if not self.pairs and pyshard.find_checkpoint(output, best=True).endswith("/best"):
+            raise TrainingError(
+                "The run keeps its best step, which `evaluate` and `export` use, and only --pairs "
+                "can tell if a later step is better. Pass --pairs, or move the folder `best` away."
+            )
         self.step, self.bad_records = saved["global_step"], set(saved.get("bad_records", ()))
         if saved.get("loss_scale"):
             self.model.scaler.load_state_dict(saved["loss_scale"])
@@ -132,6 +140,15 @@ class Trainer:
             self.bad_records.add(index)
             self.say(f"Another image takes the place of index {index}. {found[index]}")
         return None
+
+    def _require_finite(self) -> None:
+        """Stop before a ruined model takes the place of sound checkpoints."""
+        if self.ranks.any(self.model.has_diverged()):
+            raise TrainingError(
+                f"By step {self.step}, a loss or a weight was not finite, so that step is not "
+                "saved. Run the command again with a lower lr, a longer warm-up or a wider "
+                "precision, and it resumes from the last saved step."
+            )
 
     def _validate(self, monitor: Monitor) -> bool:
         """Score the pairs, and keep the weights if they are the best so far."""
@@ -171,6 +188,7 @@ class Trainer:
                 pixels, labels, bad_records = next(batches)
             if (problem := self._admit(bad_records)) is not None:
                 if self.step > saved_step:
+                    self._require_finite()
                     checkpointer.save(self.step, self._objects() | self._values())
                 raise TrainingError(
                     f"{problem} Training has stopped after step {self.step}, and nothing is lost. "
@@ -184,11 +202,15 @@ class Trainer:
             self.step += 1
 
             is_stopped, is_last = checkpointer.should_stop(), self.step == total
-            if self.step % recipe.log_every == 0 or is_stopped or is_last:
+            is_logged = self.step % recipe.log_every == 0 or is_stopped or is_last
+            is_saved = self.step % recipe.save_every == 0 or is_stopped or is_last
+            is_scored = self.step % (recipe.evaluate_every or recipe.save_every) == 0 or is_last
+            if is_logged:
                 monitor.report(self.step, total, rate)
-            is_due = is_last or self.step % (recipe.evaluate_every or recipe.save_every) == 0
-            is_best = bool(self.pairs) and is_due and self._validate(monitor)
-            if self.step % recipe.save_every == 0 or is_stopped or is_last or is_best:
+            if is_logged or is_saved or is_scored:
+                self._require_finite()
+            is_best = bool(self.pairs) and is_scored and self._validate(monitor)
+            if is_saved or is_best:
                 checkpointer.save(self.step, self._objects() | self._values())
                 saved_step = self.step
             if is_stopped and not is_last:

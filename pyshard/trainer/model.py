@@ -103,6 +103,7 @@ class Model:
             ranks.device.type, growth_interval=100, enabled=self._dtype == torch.float16
         )
         self._parallel: DistributedDataParallel | None = None
+        self._were_losses_finite = torch.tensor(True, device=ranks.device)
 
     @property
     def weights(self) -> dict[str, Any]:
@@ -113,6 +114,12 @@ class Model:
         """Call this after loading, which may freeze some of the backbone's parameters."""
         if ranks.size > 1:
             self._parallel = DistributedDataParallel(self.backbone, gradient_as_bucket_view=True)
+
+    def has_diverged(self) -> bool:
+        """Whether a loss has not been finite, or the backbone is not. This waits for the device."""
+        tensors = [*self.backbone.parameters(), *self.backbone.buffers()]
+        flags = [each.isfinite().all() for each in tensors]
+        return not torch.stack([self._were_losses_finite, *flags]).all()
 
     def _set_rate(self, rate: float) -> None:
         """The recipe decides, and not the settings that a checkpoint has brought."""
@@ -144,4 +151,5 @@ class Model:
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
+        self._were_losses_finite &= sums[0].isfinite()
         return sums

@@ -1,6 +1,8 @@
 """Where a run begins: at its own last step, from another trainer's run, or from some weights."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
@@ -11,6 +13,18 @@ from pyshard.trainer.recipe import Recipe, TrainingError
 
 # `pyshard evaluate` and `pyshard export` find the network under this key.
 RECIPE = "pyshard.recipe"
+
+
+@contextmanager
+def explained(problem: str, remedy: str) -> Iterator[None]:
+    """Give a loader's error the command's remedy, in place of the one for Python's callers."""
+    try:
+        yield
+    except TrainingError:
+        raise
+    except pyshard.PyshardError as error:
+        reason = re.sub(r" To [^.]* strict=False\.$", "", str(error))
+        raise TrainingError(f"{problem}. {reason} {remedy}.") from None
 
 
 def describe_changes(saved: Mapping[str, Any], recipe: Recipe) -> list[str]:
@@ -34,7 +48,8 @@ def take_over(
 ) -> int:
     """Load another run with its optimizer, and return how many steps it has taken."""
     state = model.weights | {"optimizer": model.optimizer}
-    values = pyshard.load_training_state(pyshard.find_checkpoint(source), state) or {}
+    with explained("--resume has failed", "For the weights alone, use --init"):
+        values = pyshard.load_training_state(pyshard.find_checkpoint(source), state) or {}
     if RECIPE in values:
         step = values["global_step"] * values[RECIPE]["batch_size"] * values[RECIPE]["accumulate"]
         step //= recipe.step_size
@@ -65,7 +80,8 @@ def _stored_head(source: str) -> pyshard.Checkpoint | None:
 def initialise(source: str, model: Model) -> str:
     """Load the backbone, and the centres if they are for as many classes. Return which it was."""
     source, head = pyshard.find_checkpoint(source, best=True), model.head
-    load_checkpoint(model.backbone, source)
+    with explained("--init has failed", "It needs the weights of the recipe's backbone"):
+        load_checkpoint(model.backbone, source)
     if (stored := _stored_head(source)) is None:
         return "The backbone has the weights of --init, and the head is new."
     if (stored.num_classes, stored.sub_centres) != (head.num_classes, head.sub_centres):

@@ -181,6 +181,7 @@ def test_wrong_uses_are_refused(run, files, line, message):
         ("list.csv", "\ufeffperson,file\r\n10,im\\a 1.jpg\r\n9,im\\b.jpg\r\n"),
         ("list.lst", "0\t10.000000\tim/a 1.jpg\n1\t9.000000\tim/b.jpg\n"),
         ("list.lst", "1\tim/a 1.jpg\t10\n1\tim/b.jpg\t9\n"),
+        ("list.csv", ",path,label\n0,im/a 1.jpg,10.0\n1,im/b.jpg,9\n2,9/b.jpg,-1.0\n"),
         ("list.txt", "10/a 1.jpg\n9/b.jpg\n"),
     ],
 )

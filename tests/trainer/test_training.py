@@ -22,6 +22,7 @@ from pyshard import PyshardError, find_checkpoint, open_checkpoint
 from pyshard.data import RecordDataset
 from pyshard.data.packing import PackOptions, pack
 from pyshard.models import ImageInput, create_module
+from pyshard.storage.paths import locate
 from pyshard.trainer.augmentation import augmented
 from pyshard.trainer.loop import Paths, Trainer
 from pyshard.trainer.ranks import Ranks
@@ -138,15 +139,35 @@ def test_a_run_learns_and_its_folder_is_scored_and_exported_with_no_configuratio
     assert len(events.Scalars(f"pairs/{data}/pairs.bin")) == len(scores) == 4
 
 
-def test_the_best_step_outlives_worse_ones_and_a_spell_without_pairs(data, tmp_path, monkeypatch):
-    scores = iter([0.6, 0.9, 0.7, 0.8])
+def test_the_best_step_outlives_worse_ones_and_never_goes_stale(data, tmp_path, monkeypatch):
+    scores = iter([0.6, 0.9, 0.7, 0.8, 0.8, 0.8])
     monkeypatch.setattr("pyshard.trainer.loop.PairSet.accuracy", lambda *_: next(scores))
     options = {"pairs": [str(data / "pairs.bin")]}
     train(data, tmp_path, "evaluate_every=2", terminate_at=4, **options)
     at_step_4 = weights(tmp_path)
-    train(data, tmp_path, "evaluate_every=2", terminate_at=8)
+    with pytest.raises(PyshardError, match="Pass --pairs"):
+        train(data, tmp_path, "evaluate_every=2")
     train(data, tmp_path, "evaluate_every=2", **options)
     np.testing.assert_equal(weights(tmp_path, best=True), at_step_4)
+
+
+@allow(ANY)
+def test_a_run_that_diverges_stops_and_keeps_its_sound_step(data, tmp_path):
+    train(data, tmp_path, terminate_at=2)
+    sound = weights(tmp_path)
+    with pytest.raises(PyshardError, match=r"not finite.*lower lr"):
+        train(data, tmp_path, "lr=1e30", "save_every=6", "keep=1", "log_every=50")
+    np.testing.assert_equal(weights(tmp_path), sound)
+
+
+def test_a_run_resumes_only_on_its_own_data(data, tmp_path):
+    (tmp_path / "map.txt").write_text("5\n4\n3\n2\n1\n0\n")
+    options = PackOptions(label_map=locate(tmp_path / "map.txt", "map"))
+    pack([data], tmp_path / "relabelled", options, lambda *_: None)
+    train(data, tmp_path / "run", terminate_at=2)
+    with pytest.raises(PyshardError, match="has other data"):
+        train(tmp_path / "relabelled", tmp_path / "run")
+    assert "Resumed" in train(shutil.copytree(data, tmp_path / "moved"), tmp_path / "run")
 
 
 def test_a_recorded_network_that_is_code_needs_trust(data, run):
@@ -236,8 +257,9 @@ def test_a_wrong_place_is_refused_before_the_first_step(data, tmp_path):
         train(data, data / "property" / "run")
     train(data, tmp_path / "run", terminate_at=2)
     for change in ("batch_size=4", "backbone.params.width=0.5", "optimizer=adamw", "seed=1"):
-        with pytest.raises(PyshardError, match=r"new (output )?folder"):
+        with pytest.raises(PyshardError, match=r"new (output )?folder") as raised:
             train(data, tmp_path / "run", change)
+        assert "strict=" not in str(raised.value)
     text = train(data, tmp_path / "run", "batch_size=4", "accumulate=2", "steps=3")
     assert "steps was 12 and is now 3" in text
 
