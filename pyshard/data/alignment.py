@@ -24,8 +24,9 @@ _TEMPLATE = np.array(
     ]
 )
 _GAP = rf"[\s{SEPARATORS}]+"
+_NUMBER = r"(?:[-+]?\.?\d[\d.eE+-]*|nan)"
 # A name, which may hold spaces, and then ten coordinates and perhaps the detector's score.
-_ROW = re.compile(rf"(.+?)((?:{_GAP}(?:[-+]?\.?\d[\d.eE+-]*|nan)){{10,11}})", re.IGNORECASE)
+_ROW = re.compile(rf'(.+?)((?:{_GAP}"?{_NUMBER}"?){{10,11}})', re.IGNORECASE)
 # A good detector's points lie a few pixels from the template's. Mirrored ones lie about 20 away.
 _MAX_MISFIT = 15
 
@@ -67,7 +68,7 @@ class Landmarks:
         for row, text in enumerate(rows.whole()):
             try:
                 name, numbers = _ROW.fullmatch(text).groups()  # type: ignore[union-attr]
-                self._points[row] = list(map(float, re.split(_GAP, numbers)[1:11]))
+                self._points[row] = list(map(float, re.split(_GAP, numbers.replace('"', ""))[1:11]))
             except (AttributeError, ValueError):
                 raise rows.error(row, "must be an image's name, and five x and y.") from None
             if not np.isnan(self._points[row]).all() and not np.isfinite(

@@ -13,6 +13,8 @@ from pyshard.storage.store import Location
 # Not 1.000, which may be a thousand.
 _WHOLE = re.compile(r"([-+]?\d{1,19})(?:\.(?!000$)0*)?")
 _SCIENTIFIC = re.compile(r"-?\d(?:\.(\d{1,30}))?[eE]\+?(\d{1,2})")
+# A separator, or a space that is not the one in a spreadsheet's "1 200;".
+_FIRST_CELL_END = re.compile(rf"[{SEPARATORS}]| (?!\d{{3}}(?: \d{{3}})*[{SEPARATORS}])")
 
 
 def _integer(text: str) -> int | None:
@@ -87,7 +89,7 @@ def read_record_indices(path: Location, count: int) -> NDArray[np.int64]:
         rows = rows.below_header()
     indices = []
     for row, text in enumerate(rows.whole()):
-        index = _integer(re.split(rf"[\s{SEPARATORS}]", text, maxsplit=1)[0])
+        index = _integer(_FIRST_CELL_END.split(text, maxsplit=1)[0])
         if index is None or not 0 <= index < count:
             problem = f"does not begin with an index from 0 to {count - 1}."
             raise rows.error(row, f"{problem} A header must begin with 'record' or 'index'.")

@@ -153,6 +153,7 @@ def _list_of_files(path: Path) -> ImageSource:
             raise rows.error(row, "needs the path of an image, and its person.")
     files = [file.replace("\\", "/") for file in files]
     rows.positions(files)
+    people = [" ".join(person.split()) for person in people]
     if all(map(_WHOLE_NUMBER.fullmatch, people)):  # 3.0 is 3, and -1 is nobody.
         people = [person.partition(".")[0] for person in people]
         names = _in_order({person for person in people if not person.startswith("-")})

@@ -153,6 +153,8 @@ def test_all_broken_images_are_named_and_can_be_skipped(run):
     assert "3 of the images" in run("pack people set --decode")[2]
     Path("bad.csv").write_text('\ufeffrecord;note\r\n1;x\r\n"2";y\r\n3;z\r\n\r\n')
     assert "3 skipped" in run("pack people set --skip bad.csv")[1]
+    Path("bad.csv").write_text("1 200;blurred\n")
+    assert "does not begin with an index" in run("pack people other --skip bad.csv")[2]
     assert contents("set") == [(jpeg(), "0")]
 
 
@@ -234,6 +236,11 @@ def test_landmarks_align_as_opencv_does(run):
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
     wanted = cv2.warpAffine(decode_image(image), np.c_[turn, [80, 10]], (112, 112), flags=flags)
     assert np.abs(RecordDataset("set").pixels(0)[0].astype(int) - wanted).mean() < 1.5
+
+    quoted = '","'.join(numbers.split())
+    Path("points.txt").write_text(f'"a/one 1.jpg","{quoted}"\n"a/none.jpg","{quoted}"\n')
+    assert run("pack p quoted --landmarks points.txt")[0] == 0
+    assert RecordDataset("quoted").encoded(1) == RecordDataset("set").encoded(0)
 
     for text, message in [
         (f"a/none.jpg {numbers}", "no line for 'a/one 1.jpg'"),
