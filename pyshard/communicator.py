@@ -89,3 +89,23 @@ class Communicator(ABC):
         results: list[Any] = self.run_on_all_ranks(lambda: work() if self.rank == 0 else None)
         first: Result = results[0]
         return first
+
+
+@dataclass(frozen=True)
+class LoneCommunicator(Communicator):
+    """A process that works alone, and so needs no framework."""
+
+    rank: int = 0
+    world_size: int = 1
+
+    def all_gather(self, array: Array, /) -> Array:
+        return array[None]
+
+    def all_gather_integers(self, values: Sequence[int], /) -> list[list[int]]:
+        return [list(values)]
+
+    def all_gather_objects(self, value: Result, /) -> list[Result]:
+        return [value]
+
+    def reduce_scatter(self, array: Array, rows: Partition, /) -> Array:
+        return array

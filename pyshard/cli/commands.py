@@ -8,7 +8,9 @@ from typer import Argument, Option
 
 import pyshard
 from pyshard.cli import display
+from pyshard.cli.audit import audit
 from pyshard.cli.bench import bench
+from pyshard.cli.embed import embed
 from pyshard.cli.evaluate import evaluate
 from pyshard.cli.export import export
 from pyshard.cli.info import info
@@ -237,5 +239,7 @@ app.command()(pack)
 app.command()(train)
 app.command()(export)
 app.command()(evaluate)
+app.command()(embed)
+app.command()(audit)
 app.command()(bench)
 app.command()(info)

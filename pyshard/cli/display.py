@@ -4,7 +4,7 @@ import json
 import logging
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
@@ -32,6 +32,12 @@ def table(rows: Iterable[tuple[object, ...]]) -> None:
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     show(*("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
+
+
+def left_out(counts: Mapping[str, int]) -> None:
+    if counts:
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
+        show(f"Files left out: {reasons}.")
 
 
 def size(count: float) -> str:

@@ -89,6 +89,9 @@ def export(
         str | None,
         Option("--for", metavar="NAME", help="Take the input that insightface or opencv feeds."),
     ] = None,
+    opset: Annotated[
+        int | None, Option(metavar="N", help="The ONNX opset to write, from 11.")
+    ] = None,
 ) -> None:
     """Write a backbone as OpenVINO IR or ONNX.
 
@@ -125,7 +128,10 @@ def export(
             tolerance=tolerance,
             overwrite=overwrite,
             consumer=consumer,
+            opset=opset,
         )
+        if int8:
+            job.require_int8()
         given |= job.normalisation
         checkpoint = options.step_to_use(checkpoint, quiet)
         builder = ModelBuilder(config, checkpoint, given, key=key, trust=trust, images=images)

@@ -59,6 +59,16 @@ def input_file(description: str) -> Any:
     return Option(metavar="FILE", help=description)
 
 
+Model = Annotated[
+    str, Argument(metavar="MODEL", help="A run, a checkpoint, an .onnx or an .xml file.")
+]
+Skip = Annotated[
+    str | None, input_file("The images to leave out, by the index that begins each line.")
+]
+Landmarks = Annotated[
+    str | None, input_file("A line for each image: its name and five points, to align it by.")
+]
+
 _SOURCE = Annotated[
     str,
     Argument(

@@ -6,7 +6,7 @@ import typer
 from typer import Argument, Option
 
 from pyshard.cli import display
-from pyshard.cli.options import Quiet, input_file
+from pyshard.cli.options import Landmarks, Quiet, Skip, input_file
 
 
 def pack(
@@ -24,12 +24,11 @@ def pack(
     label_map: Annotated[
         str | None, input_file("A line for each class: its new class, or -1 to drop it.")
     ] = None,
-    skip: Annotated[
-        str | None, input_file("The images to leave out, by the index that begins each line.")
+    join: Annotated[
+        str | None, input_file("Lines that begin with two classes to join, as an audit writes.")
     ] = None,
-    landmarks: Annotated[
-        str | None, input_file("A line for each image: its name and five points, to align it by.")
-    ] = None,
+    skip: Skip = None,
+    landmarks: Landmarks = None,
     decode: Annotated[
         bool, Option("--decode", help="Check each JPEG by decoding it, which is slower.")
     ] = False,
@@ -41,6 +40,8 @@ def pack(
     """
     if len(source) < 2:
         raise typer.BadParameter("expected one or more sources, and then OUT.")
+    if join is not None and label_map is not None:
+        raise typer.BadParameter("pass --join or --label-map, not both.")
     from pyshard.data import packing
     from pyshard.storage.paths import as_path, locate
 
@@ -48,6 +49,7 @@ def pack(
     options = packing.PackOptions(
         held_out=held_out,
         label_map=None if label_map is None else locate(label_map, "--label-map"),
+        join=None if join is None else locate(join, "--join"),
         skip=None if skip is None else locate(skip, "--skip"),
         landmarks=None if landmarks is None else locate(landmarks, "--landmarks"),
         decodes=decode,
@@ -62,9 +64,7 @@ def pack(
         display.show(
             f"{packing.PAIRS_FILE} has {report.pairs:,} pairs of {held_out:,} other people."
         )
-    if report.left_out:
-        counts = ", ".join(f"{count:,} {reason}" for reason, count in report.left_out.items())
-        display.show(f"Files left out: {counts}.")
+    display.left_out(report.left_out)
     if report.repeated_names:
         display.show(
             f"{report.repeated_names:,} names are in several sources. Each is a class of its own, "

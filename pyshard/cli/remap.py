@@ -36,7 +36,8 @@ def remap(
         str | None, input_file("The same for the new classes. Unknown names are added.")
     ] = None,
     join: Annotated[
-        str | None, input_file("With names: lines of 'old name, new name' for duplicates.")
+        str | None,
+        input_file("Lines of two classes to join, as an audit writes. With names, 'old, new'."),
     ] = None,
     column: Annotated[
         list[int] | None,
@@ -75,7 +76,7 @@ def remap(
 ) -> None:
     """Keep, drop, reorder, join and add classes.
 
-    Say which by --old-names with --new-names, or by --keep, --drop or --mapping.
+    Say which by --old-names with --new-names, or by --keep, --drop, --mapping or --join.
     Give --column or --skip-lines twice if the old and the new list need different values.
 
     Example: pyshard remap run grown --old-names old.txt --new-names new.txt
@@ -83,19 +84,23 @@ def remap(
     import numpy as np
 
     from pyshard.checkpoint.operations.remap import MAX_ADDED
+    from pyshard.data.joins import joining_mapping
+    from pyshard.data.lists import read_rows
     from pyshard.data.mappings import read_mapping, read_selection
     from pyshard.data.names import match_names
     from pyshard.storage.paths import as_path, locate
     from pyshard.storage.text import write_text
 
-    ways = [way for way in (old_names, keep, drop, mapping) if way is not None]
-    has_one_way = len(ways) == 1 or (not ways and append > 0)
     has_names = old_names is not None
-    needs_names = join is not None or column or different_people
+    ways = [
+        way for way in (old_names if has_names else join, keep, drop, mapping) if way is not None
+    ]
+    has_one_way = len(ways) == 1 or (not ways and append > 0)
+    needs_names = column or different_people
     if not has_one_way or has_names != (new_names is not None) or (needs_names and not has_names):
         raise typer.BadParameter(
             "pass --old-names with --new-names (and --join, --column or --different-people), or "
-            "one of --keep, --drop and --mapping, or --append."
+            "one of --keep, --drop, --mapping and --join, or --append."
         )
     column, skip_lines = column or [], skip_lines or []
     if max(len(column), len(skip_lines)) > len(ways) + has_names:
@@ -115,6 +120,8 @@ def remap(
     else:
         if mapping is not None:
             targets = read_mapping(locate(mapping, "--mapping"), old_count, MAX_ADDED, *skip_lines)
+        elif join is not None:
+            targets = joining_mapping(read_rows(locate(join, "--join")), old_count, *skip_lines)
         elif ways:
             selection = locate(ways[0], "--drop" if keep is None else "--keep")
             targets = read_selection(selection, old_count, keep is not None, *skip_lines)

@@ -33,7 +33,7 @@ _MAX_MISFIT = 15
 
 def _similarity(points: NDArray[Any]) -> tuple[complex, complex]:
     """Return the a and b for which a * points + b is nearest to the template."""
-    source = points[0::2] + 1j * points[1::2]
+    source = points[0::2] + 1j * points[1::2].astype(np.float64)
     centred = source - source.mean()
     factor = np.vdot(centred, _TEMPLATE) / np.vdot(centred, centred)
     return factor, _TEMPLATE.mean() - factor * source.mean()
@@ -48,6 +48,13 @@ def align(image: Any, points: NDArray[Any]) -> Any:
     matrix = back.real, -back.imag, offset.real, back.imag, back.real, offset.imag
     pillow = images.pillow()
     return image.transform((SIZE, SIZE), pillow.AFFINE, matrix, pillow.BILINEAR)
+
+
+def can_be_aligned(points: NDArray[Any]) -> NDArray[np.bool_]:
+    """Whether each row's five points are finite, and are not all one point."""
+    is_spread = (points[..., 2:] != points[..., :-2]).any(axis=-1)
+    result: NDArray[np.bool_] = np.isfinite(points).all(axis=-1) & is_spread
+    return result
 
 
 def _misfit(points: NDArray[Any]) -> float:
@@ -71,11 +78,11 @@ class Landmarks:
                 self._points[row] = list(map(float, re.split(_GAP, numbers.replace('"', ""))[1:11]))
             except (AttributeError, ValueError):
                 raise rows.error(row, "must be an image's name, and five x and y.") from None
-            if not np.isnan(self._points[row]).all() and not np.isfinite(
-                _misfit(self._points[row])
-            ):
-                raise rows.error(row, "has no five distinct points. For no face, write ten nan.")
             names.append(unquoted(name).replace("\\", "/").removeprefix("./"))
+        is_sound = can_be_aligned(self._points) | np.isnan(self._points).all(axis=1)
+        if not is_sound.all():
+            problem = "has no five distinct points. For no face, write ten nan."
+            raise rows.error(int(np.argmin(is_sound)), problem)
         self._rows = rows.positions(names)
         self._require_usual_order()
 

@@ -3,7 +3,9 @@
 import csv
 import re
 import unicodedata
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from itertools import compress, repeat
 
 import numpy as np
@@ -31,6 +33,9 @@ _PADDING = SEPARATORS + "\x1a" + "".join(filter(str.isspace, map(chr, range(0x30
 _QUOTED_EMPTY_CELL = re.compile(r'(?<![^\t,;|\n])""(?![^\t,;|\n])')
 _DECLARATION = re.compile(r'\s*"?sep=([^\w\n"])"?[\t,; ]*$', re.IGNORECASE | re.MULTILINE)
 _COMMENT = re.compile(r"#\s.*|[\W_]*")
+# Not 1.000, which may be a thousand.
+_WHOLE = re.compile(r"([-+]?\d{1,19})(?:\.(?!000$)0*)?")
+_SCIENTIFIC = re.compile(r"-?\d(?:\.(\d{1,30}))?[eE]\+?(\d{1,2})")
 
 # The cells of each column that has any, by the column's number, which counts from 1.
 Columns = dict[int, list[str]]
@@ -51,6 +56,19 @@ def unquoted(text: str) -> str:
     if text.startswith('"') and re.fullmatch(r'"(?:[^"]|"")*"', text):
         return text[1:-1].replace('""', '"').strip()
     return text
+
+
+def whole_number(text: str) -> int | None:
+    """Parse an integer as people and `numpy.savetxt` write one, unless digits may be lost."""
+    if text.isdecimal() and len(text) < 20:
+        return int(text)
+    text = unquoted(text).replace("\N{MINUS SIGN}", "-")
+    if whole := _WHOLE.fullmatch(text):
+        return int(whole[1])
+    if (parts := _SCIENTIFIC.fullmatch(text)) and len(parts[1] or "") >= int(parts[2]):
+        value = Decimal(text)
+        return int(value) if value == int(value) else None
+    return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +109,15 @@ class Rows:
         """Return each row without the empty cells around it. Its quotes stay."""
         padding = _PADDING + (self.separator or "")
         return list(map(str.strip, self.texts, repeat(padding)))
+
+    def cells(self, separator: str) -> Iterator[list[str]]:
+        """Split each row on its own, for lists whose later columns may be left out."""
+        for row, text in enumerate(self.whole()):
+            try:
+                cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True))
+            except csv.Error as error:
+                raise self.error(row, f"cannot be split into cells: {error}.") from None
+            yield [cell.strip() for cell in cells]
 
     def split(self, separator: str) -> Columns:
         """Split every row, and raise at the first that has other columns than the top row."""

@@ -1,43 +1,28 @@
 """Read a mapping of classes from a list of class numbers."""
 
 import re
-from decimal import Decimal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pyshard.data.lists import MAPPING_WORDS, SEPARATORS, Rows, read_rows, unquoted, words
+from pyshard.data import joins
+from pyshard.data.lists import MAPPING_WORDS, SEPARATORS, Rows, read_rows, whole_number, words
 from pyshard.errors import ArgumentError, warn
 from pyshard.storage.store import Location
 
-# Not 1.000, which may be a thousand.
-_WHOLE = re.compile(r"([-+]?\d{1,19})(?:\.(?!000$)0*)?")
-_SCIENTIFIC = re.compile(r"-?\d(?:\.(\d{1,30}))?[eE]\+?(\d{1,2})")
+# The first columns of suspects.csv.
+SUSPECTS = ("record", "label", "nearest")
 # A separator, or a space that is not the one in a spreadsheet's "1 200;".
-_FIRST_CELL_END = re.compile(rf"[{SEPARATORS}]| (?!\d{{3}}(?: \d{{3}})*[{SEPARATORS}])")
+_CELL_END = re.compile(rf"[{SEPARATORS}]| (?!\d{{3}}(?: \d{{3}})*[{SEPARATORS}])")
 
 
-def _integer(text: str) -> int | None:
-    """Parse an integer as people and `numpy.savetxt` write one, unless digits may be lost."""
-    if text.isdecimal() and len(text) < 20:
-        return int(text)
-    text = unquoted(text).replace("\N{MINUS SIGN}", "-")
-    if whole := _WHOLE.fullmatch(text):
-        return int(whole[1])
-    if (parts := _SCIENTIFIC.fullmatch(text)) and len(parts[1] or "") >= int(parts[2]):
-        value = Decimal(text)
-        return int(value) if value == int(value) else None
-    return None
-
-
-def _read_integers(path: Location, skip_lines: int, valid: range) -> tuple[Rows, NDArray[np.int64]]:
-    all_rows = read_rows(path)
+def _read_integers(all_rows: Rows, skip_lines: int, valid: range) -> tuple[Rows, NDArray[np.int64]]:
     rows = all_rows.body(MAPPING_WORDS, skip_lines)
     # Two lists that were joined have a header below numbers, and those are no title.
     for row, text in enumerate(all_rows.texts[: len(all_rows) - len(rows)]):
-        if all_rows.lines[row] > skip_lines and _integer(text.strip(" \t,;")) is not None:
+        if all_rows.lines[row] > skip_lines and whole_number(text.strip(" \t,;")) is not None:
             raise all_rows.error(row, "stands above the header. Remove one of the two.")
-    values = list(map(_integer, rows.whole()))
+    values = list(map(whole_number, rows.whole()))
     for row, value in enumerate(values):
         if value is None or value not in valid:
             remedy = "Write one class on each line, with all its digits and no other column."
@@ -50,8 +35,10 @@ def _read_integers(path: Location, skip_lines: int, valid: range) -> tuple[Rows,
 def read_mapping(
     path: Location, num_classes: int, max_added: int, skip_lines: int = 0
 ) -> NDArray[np.int64]:
-    """Read a line for each old class, with its new class or -1."""
-    _, mapping = _read_integers(path, skip_lines, range(-1, num_classes + max_added))
+    """Read a line for each old class, with its new class or -1. An audit's duplicates do too."""
+    if joins.is_from_an_audit(rows := read_rows(path)):
+        return joins.joining_mapping(rows, num_classes)
+    _, mapping = _read_integers(rows, skip_lines, range(-1, num_classes + max_added))
     if len(mapping) != num_classes:
         raise ArgumentError(
             f"{path} has {len(mapping)} entries, but there are {num_classes} classes. It "
@@ -66,7 +53,7 @@ def read_selection(
     path: Location, num_classes: int, keep: bool, skip_lines: int = 0
 ) -> NDArray[np.int64]:
     """Read the classes to keep, in their new order, or those to drop, as a mapping."""
-    rows, listed = _read_integers(path, skip_lines, range(num_classes))
+    rows, listed = _read_integers(read_rows(path), skip_lines, range(num_classes))
     is_listed = np.zeros(num_classes, bool)
     is_listed[listed] = True
     if is_listed.sum() < len(listed):
@@ -82,16 +69,28 @@ def read_selection(
     return mapping
 
 
-def read_record_indices(path: Location, count: int) -> NDArray[np.int64]:
-    """Read the index that begins each line. The other columns are the user's own notes."""
+def read_record_indices(path: Location, labels: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Read the index that begins each line, for images that have these labels.
+
+    If the header says that the labels follow, as an audit's does, they are checked. The other
+    columns are the user's own notes.
+    """
     rows = read_rows(path)
-    if rows and words(rows.texts[0])[:1] in (["record"], ["records"], ["index"], ["idx"]):
+    titles = words(rows.texts[0])[:3] if rows else []
+    if titles[:1] in (["record"], ["records"], ["index"], ["idx"]):
         rows = rows.below_header()
     indices = []
     for row, text in enumerate(rows.whole()):
-        index = _integer(_FIRST_CELL_END.split(text, maxsplit=1)[0])
-        if index is None or not 0 <= index < count:
-            problem = f"does not begin with an index from 0 to {count - 1}."
+        first, *others = (cell.strip() for cell in _CELL_END.split(text, maxsplit=2))
+        if (index := whole_number(first)) is None or not 0 <= index < len(labels):
+            problem = f"does not begin with an index from 0 to {len(labels) - 1}."
             raise rows.error(row, f"{problem} A header must begin with 'record' or 'index'.")
+        stated = whole_number(others[0]) if others and titles == list(SUSPECTS[:3]) else None
+        if stated not in (None, labels[index]):
+            raise rows.error(
+                row,
+                f"names an image whose label is {labels[index]}. Use the file only on the data "
+                "that was audited.",
+            )
         indices.append(index)
     return np.array(indices, np.int64)

@@ -9,6 +9,7 @@ from itertools import filterfalse, repeat
 import numpy as np
 from numpy.typing import NDArray
 
+from pyshard.data.joins import is_from_an_audit, read_groups
 from pyshard.data.lists import (
     COLUMN_WORDS,
     MAPPING_WORDS,
@@ -148,9 +149,8 @@ def _read_old(path: Location, count: int, skip_lines: int, column: int | None) -
     )
 
 
-def _read_body(path: Location, known: re.Pattern[str], skip_lines: int, old: _NameList) -> Rows:
+def _read_body(rows: Rows, known: re.Pattern[str], skip_lines: int, old: _NameList) -> Rows:
     """Read the rows below a list's title and header, and raise if those hold an old name."""
-    rows = read_rows(path)
     body = rows.body(known, skip_lines)
     for row, text in enumerate(rows.texts[: len(rows) - len(body)]):
         unnumbered = re.sub(r"^\s*\d+\s|\s\d+\s*$", "", text)
@@ -164,9 +164,23 @@ def _read_body(path: Location, known: re.Pattern[str], skip_lines: int, old: _Na
     return body
 
 
-def _read_joins(path: Location, old: _NameList, new: _NameList) -> dict[int, int]:
+def _join_groups(rows: Rows, old: _NameList, matches: NDArray[np.int64]) -> dict[int, int]:
+    """Map the old rows in each group of an audit's duplicates to the one that the new list has."""
+    groups = read_groups(rows, len(old.names))[old.classes]
+    members = np.flatnonzero(np.bincount(groups)[groups] > 1).tolist()
+    kept: dict[int, int] = {}
+    for row in members:
+        if matches[row] >= 0 and (other := kept.setdefault(groups[row], row)) != row:
+            raise ArgumentError(
+                f"{rows.path} joins {shown(old.names[other])} and {shown(old.names[row])}, but "
+                "the new list has both. Remove one of them from it."
+            )
+    return {row: matches[kept[groups[row]]] for row in members if groups[row] in kept}
+
+
+def _join_names(rows: Rows, old: _NameList, new: _NameList) -> dict[int, int]:
     """Map the old row of each duplicate to the new row that it joins."""
-    rows = _read_body(path, MAPPING_WORDS, 0, old)
+    path, rows = rows.path, _read_body(rows, MAPPING_WORDS, 0, old)
     if re.match(r"(new|to|target)\b|name duplicate", " ".join(words(rows.header or ""))):
         raise ArgumentError(
             f"{path} has the header {shown(rows.header or '')}, but the old name must come first. "
@@ -245,12 +259,15 @@ def match_names(
     column: Sequence[int | None] = columns or (None,)
     skip = skip_lines or (0,)
     old = _read_old(old_path, num_classes, skip[0], column[0])
-    new = _NameList(_read_body(new_path, COLUMN_WORDS, skip[-1], old), column[-1])
+    new = _NameList(_read_body(read_rows(new_path), COLUMN_WORDS, skip[-1], old), column[-1])
     if not new.names:
         raise ArgumentError(f"{new_path} lists no name, so nothing would be kept.")
     matches = _match_rows(old, new)
     if joins_path is not None:
-        joins = _read_joins(joins_path, old, new)
+        if is_from_an_audit(rows := read_rows(joins_path)):
+            joins = _join_groups(rows, old, matches)
+        else:
+            joins = _join_names(rows, old, new)
         matches[list(joins)] = list(joins.values())
     dropped, added = _unmatched(matches, new)
     if added[:1] == [0] and not skip_lines and new.rows.header is None:
@@ -284,16 +301,24 @@ def read_names(path: Location, num_classes: int) -> list[str]:
     return [names.names[row] for row in np.argsort(names.classes)]
 
 
+def on_one_line(name: str) -> str:
+    """Escape line ends, control codes, and bytes of a file's name that are not UTF-8."""
+    if name.isprintable():
+        return name
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name)
+
+
 def names_as_text(names: Sequence[str]) -> str:
     """Write the classes' names as a list that `match_names` reads back."""
     cells = []
     for name in names:
-        cell = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name)
+        cell = on_one_line(name)
         if re.search(rf'[\s"#{SEPARATORS}]', cell):
             cell = '"' + cell.replace('"', '""') + '"'
         cells.append(cell)
     top = [words(name) for name in names[:MAX_HEADER_ROWS]]
-    if any(all(map(COLUMN_WORDS.fullmatch, each)) for each in top) or names[0].startswith("#"):
+    is_comment = bool(names) and names[0].startswith("#")
+    if is_comment or any(all(map(COLUMN_WORDS.fullmatch, each)) for each in top):
         # It would be taken for a header or a comment, but for a number beside it.
         cells = [f"{number}\t{cell}" for number, cell in enumerate(cells)]
     return "".join(f"{cell}\n" for cell in cells)

@@ -13,10 +13,12 @@ from numpy.typing import NDArray
 
 from pyshard.data import images
 from pyshard.data.alignment import Landmarks, align
+from pyshard.data.joins import joining_mapping
+from pyshard.data.lists import read_rows
 from pyshard.data.mappings import read_mapping, read_record_indices
 from pyshard.data.names import NAMES_FILE, names_as_text
 from pyshard.data.record_set import MAX_CLASSES
-from pyshard.data.sources import ImageSource, each_image, open_source
+from pyshard.data.sources import NO_CLASS, ImageSource, each_image, join_classes, open_source
 from pyshard.data.writer import RecordWriter
 from pyshard.errors import ArgumentError, DataError
 from pyshard.storage.store import Location
@@ -27,14 +29,13 @@ PAIRS_FILE = "pairs.bin"
 # Of each kind, as in LFW.
 _MAX_PAIRS = 3000
 _MAX_NAMED = 20
-# The label of an image that is not for training.
-_LEFT_OUT = -1
 
 
 @dataclass(frozen=True, kw_only=True)
 class PackOptions:
     held_out: int = 0
     label_map: Location | None = None
+    join: Location | None = None
     skip: Location | None = None
     landmarks: Location | None = None
     decodes: bool = False
@@ -51,24 +52,12 @@ class PackReport:
     repeated_names: int
 
 
-def _joined(sources: list[ImageSource]) -> tuple[list[str], Numbers, int]:
-    """Return all the sources' names and labels, and how many names were made distinct."""
-    names: list[str] = []
-    labels, repeated = [], 0
-    for number, source in enumerate(sources, 1):
-        earlier = set(names)
-        labels.append(np.where(source.labels < 0, _LEFT_OUT, source.labels + len(names)))
-        repeated += len(earlier.intersection(source.names))
-        names += [f"{number}/{name}" if name in earlier else name for name in source.names]
-    return names, np.concatenate(labels), repeated
-
-
 def _mapped(names: list[str], labels: Numbers, mapping: Numbers) -> tuple[list[str], Numbers]:
     """Give each class its new number, or drop it. Joined classes take the first one's name."""
     new_names = [f"class {number}" for number in range(mapping.max() + 1)]
     for old in np.flatnonzero(mapping >= 0)[::-1]:
         new_names[mapping[old]] = names[old]
-    return new_names, np.where(labels < 0, _LEFT_OUT, mapping[labels])
+    return new_names, np.where(labels < 0, NO_CLASS, mapping[labels])
 
 
 def _choose_held_out(names: list[str], labels: Numbers, count: int) -> list[int]:
@@ -145,7 +134,7 @@ def pack(
     if len(set(resolved)) < len(paths) or any(map(out.resolve().is_relative_to, resolved)):
         raise ArgumentError("Name each source once, and a destination outside all of them.")
     sources = [open_source(path) for path in paths]
-    names, labels, repeated_names = _joined(sources)
+    names, labels, repeated_names = join_classes(sources)
     left_out = sum((source.passed_over for source in sources), Counter[str]())
     left_out["unlabelled"] = int(np.count_nonzero(labels < 0))
 
@@ -154,14 +143,16 @@ def pack(
         return new_labels
 
     def without(indices: Sequence[int] | Numbers) -> Numbers:
-        return np.where(np.isin(np.arange(len(labels)), indices), _LEFT_OUT, labels)
+        return np.where(np.isin(np.arange(len(labels)), indices), NO_CLASS, labels)
 
     if options.skip is not None:
-        labels = leave_out("skipped", without(read_record_indices(options.skip, len(labels))))
+        labels = leave_out("skipped", without(read_record_indices(options.skip, labels)))
     if options.label_map is not None:
         mapping = read_mapping(options.label_map, len(names), MAX_CLASSES - len(names))
         names, mapped = _mapped(names, labels, mapping)
         labels = leave_out("in dropped classes", mapped)
+    if options.join is not None:
+        names, labels = _mapped(names, labels, joining_mapping(read_rows(options.join), len(names)))
     landmarks = None if options.landmarks is None else Landmarks(options.landmarks)
     if landmarks is not None:
         labels = leave_out("without a face", without(_without_faces(sources, labels, landmarks)))

@@ -18,6 +18,9 @@ from pyshard.data.record_set import RecordSet
 from pyshard.errors import ArgumentError, DataError, storage_errors
 from pyshard.storage.paths import locate
 
+# The label of an image that is of nobody, or is not for training.
+NO_CLASS = -1
+
 _IMAGES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".pgm", ".ppm", ".pnm")
 # Passing over these would lose photographs.
 _OTHER_IMAGES = (".heic", ".heif", ".avif", ".tif", ".tiff", ".gif", ".jp2", ".jxl", ".dng")
@@ -37,6 +40,8 @@ class ImageSource:
     # From a key to the image's bytes, and to the words that name it in an error.
     read: Callable[[str], bytes]
     describe: Callable[[str], str]
+    # Whether training reads these bytes as they are, and so does not turn a picture upright.
+    is_packed: bool = False
     # How many files were no images, for each reason.
     passed_over: Counter[str] = field(default_factory=Counter)
 
@@ -91,17 +96,21 @@ def _in_order(names: set[str]) -> list[str]:
     return sorted(names)
 
 
-def _folder_of_people(path: Path) -> ImageSource:
+def _folder_of_people(path: Path, needs_people: bool) -> ImageSource:
     passed_over: Counter[str] = Counter()
     # One string for each person takes a fifth of the memory of a string for each image.
     files: dict[str, str] = {}
+    loose: list[str] = []
     for entry in _entries(str(path)):
         if not entry.is_dir():
-            if _is_image(entry, passed_over):
+            if not _is_image(entry, passed_over):
+                continue
+            if needs_people:
                 raise DataError(
                     f"{entry.path} is in no person's folder. Move it, or name the folder that "
                     "holds a folder for each person."
                 )
+            loose.append(entry.name)
         elif not _is_hidden(entry) and (
             own := "\0".join(_images_below(entry.path, "", passed_over))
         ):
@@ -111,8 +120,8 @@ def _folder_of_people(path: Path) -> ImageSource:
     return ImageSource(
         path=path,
         names=names,
-        labels=np.repeat(np.arange(len(names)), counts),
-        keys=lambda: (f"{name}/{file}" for name in names for file in files[name].split("\0")),
+        labels=np.repeat([*range(len(names)), NO_CLASS], [*counts, len(loose)]),
+        keys=lambda: chain((f"{x}/{file}" for x in names for file in files[x].split("\0")), loose),
         read=lambda key, root=str(path): _read_file(f"{root}/{key}"),  # type: ignore[misc]
         describe=lambda key: str(path / key),
         passed_over=+passed_over,
@@ -142,14 +151,14 @@ def _files_and_people(rows: Rows) -> tuple[list[str], list[str]]:
     raise rows.error(0, "must be an image's path and its person, or a path in a person's folder.")
 
 
-def _list_of_files(path: Path) -> ImageSource:
+def _list_of_files(path: Path, needs_people: bool) -> ImageSource:
     rows = read_rows(locate(path, "A source"))
     # A header names no image.
     if len(rows) > 1 and not any(suffix in rows.texts[0].lower() for suffix in _IMAGES):
         rows = rows.below_header()
     files, people = _files_and_people(rows) if rows else ([], [])
     for row, (file, person) in enumerate(zip(files, people, strict=True)):
-        if not (_names_an_image(file) and person and person != file):
+        if not (_names_an_image(file) and (person or not needs_people) and person != file):
             raise rows.error(row, "needs the path of an image, and its person.")
     files = [file.replace("\\", "/") for file in files]
     rows.positions(files)
@@ -158,7 +167,7 @@ def _list_of_files(path: Path) -> ImageSource:
         people = [person.partition(".")[0] for person in people]
         names = _in_order({person for person in people if not person.startswith("-")})
     else:
-        names = _in_order(set(people))
+        names = _in_order(set(people) - {""})
     classes = {name: number for number, name in enumerate(names)}
 
     def read(key: str) -> bytes:
@@ -171,7 +180,7 @@ def _list_of_files(path: Path) -> ImageSource:
     return ImageSource(
         path=path,
         names=names,
-        labels=np.array([classes.get(person, -1) for person in people], np.int64),
+        labels=np.array([classes.get(person, NO_CLASS) for person in people], np.int64),
         keys=lambda: iter(files),
         read=read,
         describe=lambda key: str(path.parent / key),
@@ -190,24 +199,37 @@ def _record_set(path: Path) -> ImageSource:
         keys=lambda: map(str, range(len(records))),
         read=lambda key: records.sample(int(key))[1],
         describe=lambda key: f"{records.path}, record {records.key(int(key))}",
+        is_packed=True,
     )
 
 
-def open_source(path: Path) -> ImageSource:
-    """List a source's images, and raise if it has none."""
+def open_source(path: Path, *, needs_people: bool = True) -> ImageSource:
+    """List a source's images. Without `needs_people`, an image may be in no person's folder."""
     if path.suffix in (".rec", ".idx") or (path.is_dir() and any(path.glob("[!.]*.rec"))):
         source = _record_set(path)
     elif path.is_dir():
-        source = _folder_of_people(path)
+        source = _folder_of_people(path, needs_people)
     elif _names_an_image(path.name):
         raise ArgumentError(
             f"{path} is one image. Name a folder that has a folder for each person."
         )
     else:
-        source = _list_of_files(path)
+        source = _list_of_files(path, needs_people)
     if len(source.labels) == 0:
         raise DataError(f"{path} has no images. It needs a folder of images for each person.")
     return source
+
+
+def join_classes(sources: list[ImageSource]) -> tuple[list[str], NDArray[np.int64], int]:
+    """Return all the sources' names and labels, and how many names were made distinct."""
+    names: list[str] = []
+    labels, repeated = [], 0
+    for number, source in enumerate(sources, 1):
+        earlier = set(names)
+        labels.append(np.where(source.labels < 0, NO_CLASS, source.labels + len(names)))
+        repeated += len(earlier.intersection(source.names))
+        names += [f"{number}/{name}" if name in earlier else name for name in source.names]
+    return names, np.concatenate(labels), repeated
 
 
 def each_image(sources: list[ImageSource]) -> Iterator[tuple[ImageSource, str]]:

@@ -19,10 +19,16 @@ class _Attention(nn.Module):
         super().__init__()
         self.qkv = nn.Linear(width, 3 * width, bias=False)
         self.proj = nn.Linear(width, width)
+        self.scale = (width // _HEADS) ** -0.5
 
     def forward(self, tokens: Tensor) -> Tensor:
-        parts = self.qkv(tokens).unflatten(2, (3, _HEADS, -1)).permute(2, 0, 3, 1, 4)
-        mixed = scaled_dot_product_attention(parts[0], parts[1], parts[2])
+        _, count, width = tokens.shape
+        parts = self.qkv(tokens).reshape(-1, count, 3, _HEADS, width // _HEADS)
+        query, key, value = parts.permute(2, 0, 3, 1, 4).unbind()
+        if torch.onnx.is_in_onnx_export():  # torch exports the fused call only from opset 14.
+            mixed = (query @ key.transpose(2, 3) * self.scale).softmax(3) @ value
+        else:
+            mixed = scaled_dot_product_attention(query, key, value)
         result: Tensor = self.proj(mixed.transpose(1, 2).flatten(2))
         return result
 

@@ -1,1 +1,1 @@
-"""Scores a model on verification pairs, for `pyshard evaluate` and `pyshard export`."""
+"""Runs a model on images, to score it or to write its embeddings."""

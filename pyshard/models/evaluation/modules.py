@@ -1,5 +1,6 @@
 """Makes an Embedder of a torch module, and compares its accuracy with an export's."""
 
+import os
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -18,7 +19,11 @@ from pyshard.models.inputs import Fields, ImageInput
 _BATCH_SIZE = 32
 
 
-def device_named(name: str) -> torch.device:
+def own_device(name: str | None) -> torch.device:
+    """Return the named device, or by default a GPU if there is one. Each local rank has its own."""
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    if name == "cuda" and "LOCAL_RANK" in os.environ:
+        name = f"cuda:{os.environ['LOCAL_RANK']}"
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError) as error:

@@ -1,27 +1,66 @@
 """Writes ONNX files, in standard operators only."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pyshard.errors import ArgumentError, ModelError, integer, listed
 from pyshard.models.exporting.preprocessing import Preprocessing
 from pyshard.models.exporting.traced import INPUT_NAME, ExportFormat, Metadata, TracedModel
 from pyshard.models.libraries import require
+
+_OLDEST_OPSET = 11
+_PER_CHANNEL_OPSET = 13
+# torch's newer exporter writes this opset or a later one, whatever it is asked for.
+_DYNAMO_OPSET = 18
 
 
 class OnnxFile(ExportFormat):
     name = "onnx"
 
-    def __init__(self) -> None:
+    def __init__(self, opset: int | None = None) -> None:
         self._onnx = require("onnx", "Export to ONNX")
         require("onnxruntime", "Checking an ONNX export")
+        self._opset = None if opset is None else integer(opset, "opset (--opset)")
+        newest = self._onnx.defs.onnx_opset_version()
+        if self._opset is not None and not _OLDEST_OPSET <= self._opset <= newest:
+            raise ArgumentError(
+                f"opset (--opset) must be from {_OLDEST_OPSET} to {newest}, got {opset}."
+            )
+
+    def _is_older_than(self, opset: int) -> bool:
+        return self._opset is not None and self._opset < opset
+
+    def require_int8(self) -> None:
+        if self._is_older_than(_PER_CHANNEL_OPSET):
+            raise ArgumentError(
+                f"Opset {self._opset} cannot express int8 with a scale for each channel, which "
+                f"QuantizeLinear takes from opset {_PER_CHANNEL_OPSET}. Use that opset, or export "
+                "the float model (--float)."
+            )
 
     def routes(self, traced: TracedModel) -> dict[str, Callable[[], Any]]:
-        newer = {"dynamo": traced.onnx_by_dynamo} if traced.suits_dynamo else {}
-        return {**newer, "torchscript": traced.onnx_by_torchscript}
+        routes = {"dynamo": traced.onnx_by_dynamo, "torchscript": traced.onnx_by_torchscript}
+        if not traced.suits_dynamo or self._is_older_than(_DYNAMO_OPSET):
+            del routes["dynamo"]
+        if self._opset is None:
+            return dict(routes)
+        return {name: partial(route, self._opset) for name, route in routes.items()}
+
+    def _require_opset(self, model: Any) -> None:
+        """torch may write another opset than it was asked for, or only relabel its operators."""
+        written = [each.version for each in model.opset_import if each.domain in ("", "ai.onnx")]
+        if written != [self._opset]:
+            raise ModelError(f"torch wrote opset {written}, and not {self._opset}.")
+        if foreign := {
+            node.op_type for node in model.graph.node if node.domain not in ("", "ai.onnx")
+        }:
+            raise ModelError(f"Opset {self._opset} cannot express {listed(sorted(foreign))}.")
+        self._onnx.checker.check_model(model)
 
     def save(
         self, model: Any, traced: TracedModel, path: Path, fp16: bool, metadata: Metadata
@@ -37,6 +76,8 @@ class OnnxFile(ExportFormat):
             node.ClearField("doc_string")
         for key, value in metadata.items():
             model.metadata_props.add(key=f"pyshard.{key}", value=value)
+        if self._opset is not None:
+            self._require_opset(model)
         path.write_bytes(model.SerializeToString())
 
     def _prepend(self, graph: Any, steps: Preprocessing) -> None:

@@ -38,7 +38,6 @@ from pyshard.storage.local.files import LocalDraft
 from pyshard.storage.local.staging import FileStaging
 from pyshard.storage.paths import PathLike, as_path, locate
 
-_TARGETS: dict[str, type[ExportFormat]] = {".xml": OpenVinoIr, ".onnx": OnnxFile}
 _QUANTIZERS = ("FakeQuantize", "QuantizeLinear", "DequantizeLinear")
 _FILE_PATH = re.compile(r"""[^\s'"(]*/[^\s'")]*""")
 
@@ -107,9 +106,10 @@ class Export:
         tolerance: float | None,
         overwrite: bool,
         consumer: str | None,
+        opset: int | None,
     ) -> None:
         self._path = as_path(path, "path")
-        if self._path.suffix not in _TARGETS:
+        if self._path.suffix not in (".xml", ".onnx"):
             raise ArgumentError(f"{self._path} must end in .xml for OpenVINO, or .onnx for ONNX.")
         is_number = isinstance(tolerance, int | float)
         if tolerance is not None and not (is_number and 0 <= tolerance < math.inf):
@@ -119,17 +119,27 @@ class Export:
             raise ArgumentError(f"consumer (--for) must be one of {known}, got {consumer!r}.")
         if consumer and self._path.suffix != ".onnx":
             raise ArgumentError(f"{consumer} reads ONNX, so {self._path} must end in .onnx.")
+        if opset is not None and self._path.suffix != ".onnx":
+            raise ArgumentError(f"opset (--opset) is for ONNX, so {self._path} must end in .onnx.")
         self._consumer = consumer
         # The mean and scale that the file is asked to apply, if any.
         self.normalisation = preprocessing.normalisation(mean, scale)
         self._fp16 = bool(fp16)
         self._tolerance = tolerance
         self._overwrite = overwrite
-        self._target = _TARGETS[self._path.suffix]()
+        self._target: ExportFormat = (
+            OnnxFile(opset) if self._path.suffix == ".onnx" else OpenVinoIr()
+        )
         self._settings = {
             name: None if value is None else np.ravel(self.normalisation[name]).tolist()
             for name, value in (("mean", mean), ("scale", scale))
         } | {"consumer": consumer}
+        if opset is not None:
+            self._settings["opset"] = int(opset)
+
+    def require_int8(self) -> None:
+        """Raise if a quantized model could not be written, which saves calibrating in vain."""
+        self._target.require_int8()
 
     def run(
         self, build: Callable[[], ExportSource], validate: Callable[[Path], Any] | None
@@ -192,6 +202,8 @@ class Export:
             raise ArgumentError(
                 "fp16 is for float models, and this one is quantized to int8. Leave fp16 out."
             )
+        if modules.is_quantized(model):
+            self.require_int8()
         traced = TracedModel(
             model, _example(source.example), steps, has_one_output=bool(self._consumer)
         )
@@ -295,6 +307,7 @@ def export(
     overwrite: bool = False,
     input: ImageInput | None = None,
     consumer: str | None = None,
+    opset: int | None = None,
 ) -> ExportReport:
     """Write a backbone as OpenVINO IR (.xml) or ONNX (.onnx), for any batch size.
 
@@ -313,6 +326,7 @@ def export(
             to be RGB, normalised by `mean` and `scale`, or else as (x - 127.5) / 127.5.
         consumer: "insightface" or "opencv". The ONNX file then takes what that library feeds it,
             converts that to `input`, and has the embedding as its only output.
+        opset: The ONNX opset to write, from 11. By default torch's exporter chooses.
     """
     modules.require_module(model)
     if validate is not None and not callable(validate):
@@ -327,6 +341,7 @@ def export(
         tolerance=tolerance,
         overwrite=overwrite,
         consumer=consumer,
+        opset=opset,
     )
     shape = tuple(_example(example_input).shape[1:])
     if input and input.shape != shape:

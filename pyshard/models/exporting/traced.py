@@ -75,7 +75,7 @@ class TracedModel:
         count = len(self.probes[0].outputs)
         self.output_names = ["embedding", *(f"output_{index}" for index in range(1, count))]
 
-    def onnx_by_dynamo(self) -> Any:
+    def onnx_by_dynamo(self, opset: int | None = None) -> Any:
         require("onnxscript", "torch's ONNX exporter")
         program: Any = torch.onnx.export(
             self.module,
@@ -83,12 +83,13 @@ class TracedModel:
             input_names=[self._input_name],
             output_names=self.output_names,
             dynamic_shapes=({0: torch.export.Dim("batch")},),
+            opset_version=opset,
             dynamo=True,
             verbose=False,
         )
         return program.model_proto
 
-    def onnx_by_torchscript(self) -> Any:
+    def onnx_by_torchscript(self, opset: int | None = None) -> Any:
         onnx = require("onnx", "Export to ONNX")
         module = self.module
         file = io.BytesIO()
@@ -107,7 +108,7 @@ class TracedModel:
                 input_names=[self._input_name],
                 output_names=self.output_names,
                 dynamic_axes={key: {0: "batch"} for key in (self._input_name, *self.output_names)},
-                opset_version=_SCRIPT_OPSET,
+                opset_version=opset or _SCRIPT_OPSET,
                 dynamo=False,
             )
         return onnx.load_from_string(file.getvalue())
@@ -133,6 +134,9 @@ class ExportFormat(ABC):
     name: str
     # Of the files beside the main one.
     sidecar_suffixes: tuple[str, ...] = ()
+
+    def require_int8(self) -> None:  # noqa: B027
+        """Raise if the file, as it was asked for, cannot hold a quantized model."""
 
     @abstractmethod
     def routes(self, traced: TracedModel) -> dict[str, Callable[[], Any]]:

@@ -1,0 +1,1 @@
+"""Scores embeddings: pairs of images, templates, and searches of a gallery."""
