@@ -10,10 +10,21 @@ from typer import Argument, Option
 from pyshard.cli import display, options
 from pyshard.cli.networks import ModelOptions, connected_ranks, runs_model
 from pyshard.cli.options import Quiet, input_file
+from pyshard.errors import CheckpointError
 from pyshard.extras import import_optional
 
 if TYPE_CHECKING:
     from pyshard.audit.findings import Findings
+    from pyshard.models.evaluation.embedder import Embedder
+
+
+def _embedder(network: ModelOptions, model: str | None, step: str) -> "Embedder":
+    if model is not None:
+        return network.embedder(options.step_to_use(model, quiet=True))
+    try:
+        return network.embedder(step)
+    except CheckpointError as error:
+        raise CheckpointError(f"{error} To name the backbone's file, pass --model.") from None
 
 
 def _summary(findings: "Findings") -> list[str]:
@@ -109,7 +120,7 @@ def audit(
         centres = ranks.run_locally(
             lambda: Centres(open_head(step, pictures, sub_centres), own_device(network.device))
         )
-        embedder = ranks.run_locally(lambda: network.embedder(model or step))
+        embedder = ranks.run_locally(lambda: _embedder(network, model, step))
         stages = partial(display.progress, quiet=quiet, in_bytes=False)
         job = Audit(pictures=pictures, embedder=embedder, ranks=ranks, stages=stages)
         findings = job.run(centres, thresholds)

@@ -1,5 +1,7 @@
 """The remap command. Its docstring is the help text."""
 
+import os
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,6 +18,7 @@ from pyshard.cli.options import (
     WorldSize,
     input_file,
     reads_checkpoint,
+    step_to_use,
 )
 from pyshard.errors import ArgumentError
 
@@ -105,6 +108,7 @@ def remap(
     column, skip_lines = column or [], skip_lines or []
     if max(len(column), len(skip_lines)) > len(ways) + has_names:
         raise typer.BadParameter("pass --column and --skip-lines at most once for each list.")
+    source = replace(source, path=step_to_use(os.fsdecode(source.path), quiet))
     old_count = source.opened.head.num_classes
     added: list[str] = []
     if has_names:

@@ -40,14 +40,31 @@ def _similarity(points: NDArray[Any]) -> tuple[complex, complex]:
 
 
 def align(image: Any, points: NDArray[Any]) -> Any:
-    """Warp a Pillow image so that its points, x and y in turn, lie on the template."""
+    """Warp an RGB Pillow image so that its points, x and y in turn, lie on the template.
+
+    The result is that of OpenCV's bilinear `warpAffine`, to within a grey level.
+    """
     factor, shift = _similarity(points)
     # Pillow maps the output to the input, and has pixels' centres at halves.
     back, half = 1 / factor, 0.5 + 0.5j
     offset = half - back * (half + shift)
-    matrix = back.real, -back.imag, offset.real, back.imag, back.real, offset.imag
+    # Only the face is converted, with a black rim where the image ends.
+    corners = offset + back * SIZE * np.array([0, 1, 1j, 1 + 1j])
+    left, right = _span(corners.real, image.width)
+    top, bottom = _span(corners.imag, image.height)
+    matrix = back.real, -back.imag, offset.real - left, back.imag, back.real, offset.imag - top
     pillow = images.pillow()
-    return image.transform((SIZE, SIZE), pillow.AFFINE, matrix, pillow.BILINEAR)
+    # In 8 bits Pillow would round down, which darkens the face enough to move a score.
+    bands = [
+        band.convert("F").transform((SIZE, SIZE), pillow.AFFINE, matrix, pillow.BILINEAR)
+        for band in image.crop((left, top, right, bottom)).split()
+    ]
+    return pillow.fromarray(np.rint(np.dstack(bands)).astype(np.uint8))
+
+
+def _span(coordinates: NDArray[Any], size: int) -> tuple[int, int]:
+    start = int(np.clip(np.floor(coordinates.min()) - 1, -1, size))
+    return start, int(np.clip(np.ceil(coordinates.max()) + 1, start + 1, size + 1))
 
 
 def can_be_aligned(points: NDArray[Any]) -> NDArray[np.bool_]:

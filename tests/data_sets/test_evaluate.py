@@ -95,6 +95,18 @@ def test_a_checkpoint_is_scored_on_each_image_and_its_mirror(run, model, pairs):
     assert_scores(run(f"{line} --bgr --mean 100 --scale 50"), other)
 
 
+def test_a_printed_threshold_keeps_its_rate_or_is_not_given(run, model, pairs):
+    line = "evaluate net.pt pairs.bin --config net.json --far 0.1 --far 0.001"
+    expected, lines = reference(model, pairs), run(line)[1].splitlines()
+    _, best, at_rate, unsupported = lines[4].split()
+    assert float(best) == pytest.approx(expected.threshold, abs=1e-4)
+    assert 0 <= float(at_rate) - expected.threshold_at(0.1) < 1e-4
+    assert unsupported == lines[1].split()[-1] == "-"
+    (result,) = json.loads(run(f"{line} --json")[1])["results"]
+    assert result["threshold_at"] == {"0.1": pytest.approx(float(at_rate), abs=1e-4), "0.001": None}
+    assert "too few for a rate of 0.001" in result["notes"][0] in lines[6]
+
+
 def test_a_stock_network_that_is_not_for_112_needs_its_size(run, pairs, tmp_path):
     model = randomised(small_iresnet((1, 1, 1, 1), positions=1))
     torch.save(model.state_dict(), tmp_path / "stock.pt")
@@ -352,12 +364,17 @@ def test_the_table_and_the_plot_show_each_file_by_its_own_name(run, model, pairs
     (tmp_path / "_$x$.bin").write_bytes(pickle.dumps((pairs[0], [True] * len(pairs[1]))))
     line = "evaluate net.pt pairs.bin _$x$.bin --config net.json --plot roc.svg"
     status, output, errors = run(line)
-    heading, first, second, _ = output.splitlines()
+    heading, first, second, *_ = output.splitlines()
     assert (status, "TAR at FAR 0.001" in heading) == (0, True)
     assert first.split()[:3] == ["pairs.bin", "151", f"{reference(model, pairs).accuracy:.2%}"]
     assert second.split()[-1] == "-"
     assert "All 151 pairs are of the same person" in errors
-    assert "<!-- _$x$.bin -->" in (tmp_path / "roc.svg").read_text()
+    drawn = (tmp_path / "roc.svg").read_text()
+    assert [drawn.count(f"<!-- {x} -->") for x in ("_$x$.bin", "One person", "Two people")] == [
+        2,
+        2,
+        1,
+    ]
     assert (run(line)[0], run(f"{line} --overwrite --json")[0]) == (1, 0)
 
 
@@ -366,7 +383,7 @@ def test_the_table_and_the_plot_show_each_file_by_its_own_name(run, model, pairs
     [
         ("evaluate pairs.bin net.pt", 1, "net.pt is not a verification file"),
         ("evaluate net.pt pairs.bin", 1, "or to evaluate as --config"),
-        ("evaluate net.pt . pairs.bin", 2, "Give one MODEL"),
+        ("evaluate net.pt . pairs.bin", 1, "Give one MODEL"),
         ("evaluate net.pt pairs.bin --far nan", 2, "0.005, or 0.5%"),
         ("evaluate absent.onnx pairs.bin", 1, "absent.onnx"),
         ("evaluate empty.onnx pairs.bin", 1, "empty.onnx cannot be loaded"),

@@ -16,6 +16,7 @@ from pyshard.data import RecordDataset, RecordWriter, decode_image, read_pairs, 
 from pyshard.data.alignment import align
 from pyshard.data.names import match_names, read_names
 from pyshard.storage.paths import locate
+from tests.data_sets.ijb import TEMPLATE
 from tests.data_sets.people import jpeg, write_people
 from tests.data_sets.records import expected
 from tests.ranks import CONTEXT
@@ -252,11 +253,13 @@ def test_landmarks_align_as_opencv_does(run):
         assert message in run("pack p other --landmarks points.txt")[2]
 
 
-def test_alignment_puts_a_point_on_the_templates_pixel():
-    pixels = np.zeros((300, 300), np.uint8)
-    pixels[2 * 50 + 7, 2 * 30 + 11] = 255
-    aligned = np.array(align(Image.fromarray(pixels), (2 * TEMPLATE + [11, 7]).ravel()))
-    assert aligned[50, 30] >= 254
+@pytest.mark.parametrize("shift", [(40, 10), (-50, 200), (900, 900)])
+def test_alignment_is_opencvs_inside_the_picture_and_at_its_edge(shift):
+    pixels, matrix = decode_image(jpeg(size=(300, 280))), np.c_[[[1.5, -0.4], [0.4, 1.5]], shift]
+    aligned = align(Image.fromarray(pixels), (TEMPLATE @ matrix[:, :2].T + shift).ravel())
+    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    errors = np.array(aligned, int) - cv2.warpAffine(pixels, matrix, (112, 112), flags=flags)
+    assert (np.abs(errors).max() <= 1, abs(errors.mean()) < 0.05) == (True, True)
 
 
 def test_lfws_list_is_read_with_its_folder(run):

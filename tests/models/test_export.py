@@ -313,3 +313,42 @@ signal.raise_signal(signal.SIGTERM)
 """
     result = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True)
     assert (result.returncode, result.stdout) == (0, b"handled\n")
+
+
+def opset_of(path):
+    (entry,) = require("onnx", "This test").load(path).opset_import
+    return entry.version
+
+
+@pytest.mark.parametrize("opset", [11, 13, 18])
+def test_the_opset_that_is_asked_for_is_written(tmp_path, opset):
+    model, path = Tiny(), tmp_path / "net.onnx"
+    export(model, path, IMAGES, opset=opset, fp16=True, mean=1, scale=2)
+    assert (opset_of(path), carried(path, "settings")["opset"]) == (opset, opset)
+    torch.testing.assert_close(run(path, 2 * IMAGES + 1), outputs(model, IMAGES), atol=0.01, rtol=0)
+
+
+def test_an_exporter_that_ignores_the_opset_is_caught(tmp_path, monkeypatch):
+    real = TracedModel.onnx_by_torchscript
+    monkeypatch.setattr(TracedModel, "onnx_by_torchscript", lambda self, _: real(self, 17))
+    with pytest.raises(PyshardError, match=r"wrote opset 17, and not 11"):
+        export(Tiny(), tmp_path / "net.onnx", IMAGES, opset=11)
+    assert not list(tmp_path.iterdir())
+
+
+class Attending(nn.Module):
+    def forward(self, x):
+        return nn.functional.scaled_dot_product_attention(x, x, x).flatten(1)
+
+
+def test_what_an_opset_cannot_express_is_named(tmp_path):
+    with pytest.raises(PyshardError, match=r"scaled_dot_product_attention.*version 14"):
+        export(Attending(), tmp_path / "net.onnx", IMAGES, opset=13)
+    quantized = quantize(Tiny().eval(), [IMAGES])
+    with pytest.raises(PyshardError, match="Opset 12 cannot express int8"):
+        export(quantized, tmp_path / "net.onnx", IMAGES, opset=12)
+    for name, opset, problem in [("a.onnx", 10, "from 11"), ("a.xml", 11, "is for ONNX")]:
+        with pytest.raises(PyshardError, match=problem):
+            export(Tiny(), tmp_path / name, IMAGES, opset=opset)
+    assert not list(tmp_path.iterdir())
+    assert export(quantized, tmp_path / "net.onnx", IMAGES, opset=13).precision == "int8"

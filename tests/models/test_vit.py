@@ -55,11 +55,12 @@ def test_masking_and_drop_path_act_only_in_training():
     assert not patterned(mask_ratio=0).mask_token.requires_grad
 
 
-def test_its_weights_are_recognised_and_exported(model, run):
+@pytest.mark.parametrize("options", ["", "--opset 11"])
+def test_its_weights_are_recognised_and_exported(model, run, options):
     torch.save({f"module.{k}": v for k, v in model.state_dict().items()}, "vit.pt")
     assert "vit_t, embedding size 512" in run("inspect vit.pt")[1]
     assert torch.equal(load_backbone("vit.pt")(IMAGES), model(IMAGES))
-    assert run("export vit.pt vit.onnx")[0] == 0
+    assert run(f"export vit.pt vit.onnx {options}")[::2] == (0, "")
     session = onnxruntime.InferenceSession("vit.onnx")
     (found,) = session.run(None, {session.get_inputs()[0].name: IMAGES.numpy()})
     np.testing.assert_allclose(found, model(IMAGES).detach(), atol=1e-3)

@@ -55,7 +55,7 @@ class OnnxFile(ExportFormat):
         """torch may write another opset than it was asked for, or only relabel its operators."""
         written = [each.version for each in model.opset_import if each.domain in ("", "ai.onnx")]
         if written != [self._opset]:
-            raise ModelError(f"torch wrote opset {written}, and not {self._opset}.")
+            raise ModelError(f"torch wrote opset {listed(written)}, and not {self._opset}.")
         if foreign := {
             node.op_type for node in model.graph.node if node.domain not in ("", "ai.onnx")
         }:
