@@ -52,6 +52,7 @@ nav:
       - trainer.md
       - training.md
       - noisy-labels.md
+      - auditing.md
       - resuming.md
       - data.md
       - gpu.md
@@ -67,6 +68,8 @@ nav:
   - Use a trained model:
       - loading.md
       - evaluating.md
+      - ijb.md
+      - embedding.md
       - exporting.md
       - quantization.md
       - inputs.md

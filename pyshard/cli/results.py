@@ -75,6 +75,12 @@ def _cosine(threshold: float | None) -> str:
     return "-" if threshold is None else f"{math.ceil(threshold * 1e4) / 1e4:.4f}"
 
 
+def _supported_tars(result: Result) -> list[float | None]:
+    # A FAR of 0 asks for the TAR with no false accept, which any number of pairs can show.
+    at = result["threshold_at"]
+    return [None if at[far] is None and far != "0" else tar for far, tar in result["tar"].items()]
+
+
 def _show_pairs(results: list[Result]) -> None:
     fars = list(results[0]["tar"])
     rates = [("File", "Pairs", "Accuracy", *(f"TAR at FAR {far}" for far in fars))]
@@ -82,8 +88,7 @@ def _show_pairs(results: list[Result]) -> None:
     for result in results:
         name, at = result["file"], result["threshold_at"]
         accuracy = f"{result['accuracy']:.2%} +- {result['std']:.2%}"
-        # A FAR of 0 asks for the TAR with no false accept, which any number of pairs can show.
-        tars = [None if at[far] is None and far != "0" else result["tar"][far] for far in fars]
+        tars = _supported_tars(result)
         rates.append((name, f"{result['pairs']:,}", accuracy, *map(_percent, tars)))
         thresholds.append((name, *map(_cosine, [result["threshold"], *at.values()])))
     for table in (rates, thresholds):
@@ -98,6 +103,7 @@ def _show_ijb(result: Result) -> None:
             ("FAR", *result["tar"]),
             ("TAR, as insightface reads it", *map(_percent, result["tar_nearest"].values())),
             ("Accept above", *map(_cosine, result["threshold_at"].values())),
+            ("TAR at that threshold", *map(_percent, _supported_tars(result))),
         ]
     )
     if result["galleries"]:

@@ -22,8 +22,6 @@ from tests.data_sets.records import expected
 from tests.ranks import CONTEXT
 
 MAGIC = bytes.fromhex("0a23d7ce")
-TEMPLATE = [[38.2946, 51.6963], [73.5318, 51.5014], [56.0252, 71.7366], [41.5493, 92.3655]]
-TEMPLATE = np.array([*TEMPLATE, [70.7299, 92.2041]])
 
 
 def write(files):
