@@ -7,7 +7,6 @@ import time
 import numpy as np
 import pytest
 import torch
-from sklearn.metrics import roc_curve
 
 from benchmarks.bench_data import pack_command, write_photographs
 from benchmarks.memory import peak_bytes
@@ -38,6 +37,8 @@ def ijb_lists(is_bipartite=True):
 
 def as_insightface_does(embeddings, templates, media, weights, pairs):
     """The method of eval_ijbc.py: a scan for each template, and two vectors fetched for a pair."""
+    from sklearn.metrics import roc_curve  # The GPU's benchmarks do without it.
+
     weighted, names = embeddings * weights[:, None].astype(np.float32), np.unique(templates)
     vectors = np.empty((len(names), SIZE))
     for row, name in enumerate(names):

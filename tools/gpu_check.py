@@ -39,6 +39,7 @@ PACKAGES = {
     "lazy_loader": "lazy-loader",
     "ml_dtypes": "ml_dtypes",
     "numpy": "numpy",
+    "PIL": "pillow",
     "pip": "pip",
     "psutil": "psutil",
     "pybind11": "pybind11",
@@ -53,7 +54,8 @@ PACKAGES = {
     "zlib_ng": "zlib-ng",
 }
 KERNEL_FOLDERS = ["resharding", "training", "head"]
-TEST_FOLDERS = [*KERNEL_FOLDERS, "resume", "bench"]
+TEST_FOLDERS = [*KERNEL_FOLDERS, "resume"]
+COMMAND_TESTS = ["tests/bench", "tests/trainer", "tests/audit", "tests/data_sets/test_embed.py"]
 
 ON_A_CARD = "gpu and not standin"
 # What needs real hardware is huge, or is about timing. The rest covers every kernel.
@@ -154,6 +156,8 @@ def pytest_stages(part: str = "1/1") -> list[Stage]:
         stage(f"tests-{folder}", [f"tests/{folder}", "-m", f"{ON_A_CARD} and not nccl"])
         for folder in folders
     ]
+    if commands := [path for path in COMMAND_TESTS if (ROOT / path).exists()]:
+        stages.append(stage("tests-commands", [*commands, "-m", ON_A_CARD]))
     paths = [f"tests/{folder}" for folder in folders]
     stages.append(stage("nccl", [*paths, "-m", f"{ON_A_CARD} and nccl"]))
     for tool in ("memcheck", "racecheck"):

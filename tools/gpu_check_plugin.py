@@ -11,7 +11,7 @@ from typing import Any
 
 import pytest
 
-OTHER_FRAMEWORKS = {"accelerate", "cupy", "jax", "nncf", "paddle"}
+OTHER_FRAMEWORKS = {"accelerate", "cupy", "jax", "nncf", "paddle", "sklearn", "tensorboard"}
 # The framework that each module or test lacks.
 LEFT_OUT = pytest.StashKey[dict[str, str]]()
 

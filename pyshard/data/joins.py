@@ -42,7 +42,7 @@ def read_groups(rows: Rows, num_classes: int, skip_lines: int = 0) -> Numbers:
     pairs = np.empty((len(rows), 2), np.int64)
     for row, cells in enumerate(rows.cells(rows.separator or separator)):
         stated = "".join(cells[count_column : count_column + 1]) if count_column else ""
-        if stated and whole_number(stated) != num_classes:
+        if whole_number(stated) not in (None, num_classes):
             raise rows.error(
                 row,
                 f"is for {stated} classes, but there are {num_classes}. Use the file only on the "
@@ -55,6 +55,8 @@ def read_groups(rows: Rows, num_classes: int, skip_lines: int = 0) -> Numbers:
                 f"does not begin with two classes from 0 to {num_classes - 1}. To join people by "
                 "name, give `remap` --old-names and --new-names too.",
             )
+        if not header and "".join(cells[2:3]).isdecimal():
+            raise rows.error(row, "has a third whole number. Write two classes on each line.")
         pairs[row] = pair
     return lowest_of_groups(pairs[:, 0], pairs[:, 1], num_classes)
 

@@ -190,6 +190,13 @@ def test_every_command_joins_the_classes_alike(run, planted, edit):
     assert "two classes" in run("pack set again --join out/suspects.csv")[2]
 
 
+def test_classes_are_joined_by_typed_numbers(run, planted):
+    Path("joins.txt").write_text("6 3 the same man\n\n3 1\n")
+    assert "3 joined into 1" in run("remap run joined --join joins.txt")[1]
+    Path("joins.txt").write_text("6, 3, 1\n")
+    assert "two classes on each line" in run("pack set other --join joins.txt")[2]
+
+
 def test_one_round_of_cleaning(run, tmp_path):
     people = write_people(tmp_path / "people", 8, 12)
     (people / "s9").mkdir()
