@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from pyshard.audit.duplicates import Duplicates
 from pyshard.audit.matching import Matches, Numbers
 from pyshard.data import joins
+from pyshard.data.lists import on_one_line
 from pyshard.data.mappings import SUSPECTS
-from pyshard.data.names import on_one_line
 
 _SUSPECTS = (*SUSPECTS, "label_cosine", "nearest_cosine", "reason", "label_name", "nearest_name")
 # What a spreadsheet shows as it is: a word, or a short number with no zero in front.
@@ -44,11 +44,6 @@ class Findings:
     thresholds: Thresholds
 
     @cached_property
-    def groups(self) -> Numbers:
-        """Each class's lowest duplicate, or the class itself."""
-        return joins.lowest_of_groups(*self.duplicates[:2], len(self.names))
-
-    @cached_property
     def is_judged(self) -> NDArray[np.bool_]:
         """Whether an image has a label, and could be decoded."""
         is_judged = self.labels >= 0
@@ -60,11 +55,22 @@ class Findings:
         return self.matches.nearest_cosines - self.matches.own
 
     @cached_property
-    def is_near_another(self) -> NDArray[np.bool_]:
-        # Joining two duplicates makes their images right, so dropping those too would be a loss.
-        is_joined = self.groups[self.matches.nearest] == self.groups[self.labels.clip(0)]
-        is_near: NDArray[np.bool_] = self._gaps > self.thresholds.suspect
-        return is_near & self.is_judged & ~is_joined  # type: ignore[no-any-return]
+    def _is_nearer(self) -> NDArray[np.bool_]:
+        return self.is_judged & (self._gaps > self.thresholds.suspect)
+
+    @cached_property
+    def excused(self) -> Numbers:
+        """The images that are near a listed duplicate of their class. Joining makes them right."""
+        records, count = np.flatnonzero(self._is_nearer), len(self.names)
+        low, high = np.sort([self.labels[records], self.matches.nearest[records]], axis=0)
+        listed = self.duplicates.first * count + self.duplicates.second
+        return records[np.isin(low * count + high, listed)]
+
+    @cached_property
+    def _is_near_another(self) -> NDArray[np.bool_]:
+        is_near = self._is_nearer.copy()
+        is_near[self.excused] = False
+        return is_near
 
     @cached_property
     def _is_far(self) -> NDArray[np.bool_]:
@@ -75,11 +81,11 @@ class Findings:
     @cached_property
     def suspects(self) -> Numbers:
         """The suspect images that could be decoded, the worst first."""
-        found = np.flatnonzero(self.is_near_another | self._is_far)
+        found = np.flatnonzero(self._is_near_another | self._is_far)
         return found[np.argsort(-self._gaps[found], kind="stable")]
 
     def reason(self, record: int) -> str:
-        reasons = ["near another class"] if self.is_near_another[record] else []
+        reasons = ["near another class"] if self._is_near_another[record] else []
         if self._is_far[record]:
             reasons.append("far from its dominant sub-centre")
         return " and ".join(reasons)

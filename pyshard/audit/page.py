@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from pyshard.audit.findings import Findings
-from pyshard.data.names import on_one_line
+from pyshard.data.lists import on_one_line
 from pyshard.data.pictures import Pictures
 from pyshard.errors import DataError
 

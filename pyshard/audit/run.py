@@ -17,7 +17,14 @@ from pyshard.checkpoint.opening import Checkpoint, open_with_class_count
 from pyshard.communicator import Communicator
 from pyshard.data import images
 from pyshard.data.pictures import Entry, Pictures
-from pyshard.errors import AmbiguousError, ArgumentError, CheckpointError, DataError, warn
+from pyshard.errors import (
+    AmbiguousError,
+    ArgumentError,
+    CheckpointError,
+    DataError,
+    ExistsError,
+    warn,
+)
 from pyshard.models.evaluation.embedder import Embedder, Progress
 from pyshard.models.evaluation.embedding import embed_on_all_ranks
 from pyshard.storage.output import Replacement
@@ -25,6 +32,8 @@ from pyshard.storage.paths import locate
 from pyshard.storage.store import Location
 
 FILES = "duplicates.csv", "suspects.csv", "audit.html"
+# Few sets have a larger share of wrong labels.
+_USUAL_NOISE = 0.25
 
 # From a stage's name to a callback for its progress, or to None.
 Stages = Callable[[str], AbstractContextManager[Progress | None]]
@@ -38,8 +47,9 @@ def open_head(source: str, pictures: Pictures, sub_centres: int) -> Checkpoint:
         reader.require_one_head()
     except AmbiguousError as error:
         raise CheckpointError(
-            f"{error} `pyshard convert` takes that option, and writes a checkpoint that needs "
-            "none. An audit needs the head's centres, so a backbone alone is not enough."
+            "An audit needs the head's centres, so a backbone alone is not enough. If the files "
+            "have them, give `pyshard convert` the option that follows, and audit its result. "
+            f"{error}"
         ) from None
     head = Checkpoint(reader)
     if head.num_classes != count:
@@ -56,12 +66,16 @@ class AuditFolder:
     """The three files of an audit. They appear together, once they are complete."""
 
     def __init__(self, path: Path, overwrite: bool) -> None:
-        replacement = Replacement(overwrite=overwrite, find_obsolete=self._earlier_files)
-        self._staging, self._stack = locate(path, "OUT").stage_folder(replacement), ExitStack()
+        replacement = Replacement(overwrite=True, find_obsolete=self._earlier_files)
+        self._staging = locate(path, "OUT").stage_folder(replacement)
+        self._overwrite, self._stack = overwrite, ExitStack()
 
-    @staticmethod
-    def _earlier_files(folder: Location) -> list[str]:
-        return [name for name in FILES if (folder / name).exists()]
+    def _earlier_files(self, folder: Location) -> list[str]:
+        if not (found := [name for name in FILES if (folder / name).exists()]):
+            raise ExistsError(f"{folder} has other files. The last argument must be a new folder.")
+        if not self._overwrite:
+            raise ExistsError(f"{folder} holds an audit. Pass --overwrite to replace it.")
+        return found
 
     def open(self) -> None:
         self._draft = self._stack.enter_context(self._staging)
@@ -133,9 +147,10 @@ class Audit:
             broken=np.array(sorted(broken), np.int64),
             thresholds=thresholds,
         )
-        if np.mean(findings.is_judged & (matches.nearest_cosines > matches.own)) > 0.5:
+        share = np.mean(findings.is_judged & (matches.nearest_cosines > matches.own))
+        if share > _USUAL_NOISE:
             warn(
-                "Most images are nearer to another class than to their own. Before you drop any, "
-                "check that the head was trained on these labels, and for long enough."
+                f"{share:.0%} of the images are nearer to another class than to their own. Before "
+                "you drop any, check that the head was trained well on these labels."
             )
         return findings

@@ -30,7 +30,9 @@ def _embedder(network: ModelOptions, model: str | None, step: str) -> "Embedder"
 def _summary(findings: "Findings") -> list[str]:
     import numpy as np
 
-    sizes = np.bincount(findings.groups)
+    from pyshard.data.joins import lowest_of_groups
+
+    sizes = np.bincount(lowest_of_groups(*findings.duplicates[:2], len(findings.names)))
     joined = f"{len(findings.duplicates.first):,} pairs of duplicate classes"
     if sizes.max() > 1:
         joined += (
@@ -38,8 +40,15 @@ def _summary(findings: "Findings") -> list[str]:
             f"classes, and makes at most {sizes.max():,} into one"
         )
     suspects = f"{len(findings.suspects) + len(findings.broken):,} of {len(findings.labels):,}"
-    broken = f", of which {len(findings.broken):,} cannot be decoded" * bool(len(findings.broken))
-    return [f"duplicates.csv has {joined}.", f"suspects.csv has {suspects} images{broken}."]
+    lines = [f"duplicates.csv has {joined}.", f"suspects.csv has {suspects} images."]
+    if len(findings.broken):
+        lines.append(f"Of those, {len(findings.broken):,} cannot be decoded.")
+    if len(findings.excused):
+        lines.append(
+            f"Another {len(findings.excused):,} are near a listed duplicate of their class. If you "
+            "reject such a pair, audit again with a higher --duplicate-threshold."
+        )
+    return lines
 
 
 @runs_model

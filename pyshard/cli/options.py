@@ -4,6 +4,7 @@ import functools
 import inspect
 import io
 import logging
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -192,15 +193,27 @@ def fraction(text: str, option: str) -> float:
 
 
 @contextmanager
+def _quiet_native_code() -> Iterator[None]:
+    """Hide the whole graph that torch's C++ prints when it cannot export an operator."""
+    with open(os.devnull, "wb") as nowhere, open(os.dup(1), "wb") as original:
+        os.dup2(nowhere.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(original.fileno(), 1)
+
+
+@contextmanager
 def quiet_libraries() -> Iterator[None]:
     """Hide what NNCF and the converters print, and their logs of each route's failure."""
     logger = logging.getLogger("torch")
     loggers = [logger, *(logger.getChild(name) for name in ("onnx", "_dynamo", "export", "fx"))]
+    loggers.append(logging.getLogger("onnxscript"))
     levels = [each.level for each in loggers]
     for each in loggers:
         each.setLevel(logging.CRITICAL)
     try:
-        with redirect_stdout(io.StringIO()):
+        with redirect_stdout(io.StringIO()), _quiet_native_code():
             yield
     finally:
         for each, level in zip(loggers, levels, strict=True):

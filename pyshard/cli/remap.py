@@ -87,7 +87,7 @@ def remap(
     import numpy as np
 
     from pyshard.checkpoint.operations.remap import MAX_ADDED
-    from pyshard.data.joins import joining_mapping
+    from pyshard.data.joins import joining_mapping, read_groups
     from pyshard.data.lists import read_rows
     from pyshard.data.mappings import read_mapping, read_selection
     from pyshard.data.names import match_names
@@ -125,7 +125,8 @@ def remap(
         if mapping is not None:
             targets = read_mapping(locate(mapping, "--mapping"), old_count, MAX_ADDED, *skip_lines)
         elif join is not None:
-            targets = joining_mapping(read_rows(locate(join, "--join")), old_count, *skip_lines)
+            rows = read_rows(locate(join, "--join"))
+            targets = joining_mapping(read_groups(rows, old_count, (), *skip_lines))
         elif ways:
             selection = locate(ways[0], "--drop" if keep is None else "--keep")
             targets = read_selection(selection, old_count, keep is not None, *skip_lines)

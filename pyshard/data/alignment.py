@@ -29,6 +29,8 @@ _NUMBER = r"(?:[-+]?\.?\d[\d.eE+-]*|nan)"
 _ROW = re.compile(rf'(.+?)((?:{_GAP}"?{_NUMBER}"?){{10,11}})', re.IGNORECASE)
 # A good detector's points lie a few pixels from the template's. Mirrored ones lie about 20 away.
 _MAX_MISFIT = 15
+# The eyes are then under two pixels apart.
+_MAX_ENLARGEMENT = 20
 
 
 def _similarity(points: NDArray[Any]) -> tuple[complex, complex]:
@@ -101,12 +103,22 @@ class Landmarks:
             problem = "has no five distinct points. For no face, write ten nan."
             raise rows.error(int(np.argmin(is_sound)), problem)
         self._rows = rows.positions(names)
-        self._require_usual_order()
+        self._require_faces()
 
-    def _require_usual_order(self) -> None:
+    def _require_faces(self) -> None:
         faces = self._points[~np.isnan(self._points[:, 0])]
         sample = faces[:: max(1, len(faces) // 1000)]
-        if len(sample) and np.median([_misfit(points) for points in sample]) > _MAX_MISFIT:
+        if not len(sample):
+            return
+        if np.median([abs(_similarity(points)[0]) for points in sample]) > _MAX_ENLARGEMENT:
+            raise ArgumentError(
+                f"The faces in {self.path} are about a pixel wide. Write the points in pixels, and "
+                "not as fractions of the picture."
+            )
+        # The second reading has all five x first.
+        readings = sample, sample.reshape(-1, 2, 5).transpose(0, 2, 1).reshape(-1, 10)
+        misfit, other = (np.median(list(map(_misfit, reading))) for reading in readings)
+        if misfit > _MAX_MISFIT or other < misfit:
             raise ArgumentError(
                 f"Most lines of {self.path} do not form a face. Write x and then y of the eye on "
                 "the picture's left, the other eye, the nose, and the mouth's two corners."

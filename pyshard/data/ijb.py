@@ -4,6 +4,7 @@ import math
 import os
 import warnings
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,7 +53,8 @@ def _read_table(path: Path, contents: str, **options: Any) -> NDArray[Any]:
             path.stat()
             table: NDArray[Any] = np.loadtxt(path, encoding="utf-8-sig", comments=None, **options)
         except (ValueError, UserWarning) as error:
-            raise DataError(f"Each line of {path} must have {contents}: {error}") from None
+            reason = str(error).partition("; use `usecols`")[0].rstrip(".")
+            raise DataError(f"Each line of {path} must have {contents}: {reason}.") from None
     return table
 
 
@@ -112,14 +114,18 @@ class Ijb:
         self._media = _read_table(media, "a name, a template and a medium", dtype=_MEDIA, ndmin=1)
         names, others = self._faces["name"].tolist(), self._media["name"].tolist()
         if len(names) != len(others) or (names != others and sorted(names) == sorted(others)):
+            line = next(n for n, (a, b) in enumerate(zip_longest(names, others), 1) if a != b)
             raise DataError(
-                f"{faces} and {media} must list the same images in the same order. They have "
-                f"{len(names):,} and {len(others):,} lines."
+                f"{faces} and {media} must list the same images in the same order, but they "
+                f"differ from line {line}."
             )
-        is_sound = can_be_aligned(self._faces["points"]) & np.isfinite(self._faces["score"])
+        scores = self._faces["score"]
+        is_sound = can_be_aligned(self._faces["points"]) & np.isfinite(scores) & (scores >= 0)
         if not is_sound.all():
             name = names[np.argmin(is_sound)]
-            raise DataError(f"{faces} has no five distinct points and a score for {name}.")
+            raise DataError(
+                f"{faces} has no five distinct points and score of 0 or more for {name}."
+            )
         if missing := [name for name in names if not os.path.isfile(f"{self._crops}/{name}")]:
             raise DataError(
                 f"{self._crops} lacks {len(missing):,} of the images, such as {missing[0]}. "

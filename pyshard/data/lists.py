@@ -3,7 +3,8 @@
 import csv
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from itertools import compress, repeat
@@ -46,9 +47,20 @@ def shown(text: str) -> str:
     return repr(text) if len(text) <= 80 else f"{text[:60]!r}..."
 
 
+def on_one_line(name: str) -> str:
+    """Escape line ends, control codes, and bytes of a file's name that are not UTF-8."""
+    if name.isprintable():
+        return name
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name)
+
+
 def words(text: str) -> list[str]:
     """Split `classId`, `class_id` or `Class ID` into words in lower case."""
     return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower())
+
+
+def _title(cell: str) -> str:
+    return "_".join(words(cell))
 
 
 def unquoted(text: str) -> str:
@@ -110,14 +122,27 @@ class Rows:
         padding = _PADDING + (self.separator or "")
         return list(map(str.strip, self.texts, repeat(padding)))
 
-    def cells(self, separator: str) -> Iterator[list[str]]:
-        """Split each row on its own, for lists whose later columns may be left out."""
-        for row, text in enumerate(self.whole()):
+    def cells(self) -> Iterator[list[str]]:
+        """Split each row on its own, at the top row's first separator, or else at spaces."""
+        top = "".join(self.texts[:1])
+        separator = self.separator or next((each for each in top if each in SEPARATORS), " ")
+        for row, text in enumerate(self.texts):
             try:
-                cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True))
+                (cells,) = csv.reader([text.strip(" ")], delimiter=separator, skipinitialspace=True)
             except csv.Error as error:
                 raise self.error(row, f"cannot be split into cells: {error}.") from None
             yield [cell.strip() for cell in cells]
+
+    def has_titles(self, titles: Iterable[str]) -> bool:
+        """Whether the top row is a header with all of these titles, in any order."""
+        return set(titles) <= set(map(_title, next(self.cells(), [])))
+
+    def by_title(self) -> Iterator[tuple[int, dict[str, str]]]:
+        """Yield each row below the header, and its cells by their titles, such as `class_name`."""
+        rows = enumerate(self.cells())
+        titles = list(map(_title, next(rows)[1]))
+        for row, cells in rows:
+            yield row, defaultdict(str, zip(titles, cells, strict=False))
 
     def split(self, separator: str) -> Columns:
         """Split every row, and raise at the first that has other columns than the top row."""

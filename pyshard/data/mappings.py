@@ -1,6 +1,7 @@
 """Read a mapping of classes from a list of class numbers."""
 
 import re
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,11 +34,16 @@ def _read_integers(all_rows: Rows, skip_lines: int, valid: range) -> tuple[Rows,
 
 
 def read_mapping(
-    path: Location, num_classes: int, max_added: int, skip_lines: int = 0
+    path: Location,
+    num_classes: int,
+    max_added: int,
+    skip_lines: int = 0,
+    *,
+    names: Sequence[str] = (),
 ) -> NDArray[np.int64]:
     """Read a line for each old class, with its new class or -1. An audit's duplicates do too."""
     if joins.is_from_an_audit(rows := read_rows(path)):
-        return joins.joining_mapping(rows, num_classes)
+        return joins.joining_mapping(joins.read_groups(rows, num_classes, names))
     _, mapping = _read_integers(rows, skip_lines, range(-1, num_classes + max_added))
     if len(mapping) != num_classes:
         raise ArgumentError(
@@ -72,21 +78,23 @@ def read_selection(
 def read_record_indices(path: Location, labels: NDArray[np.int64]) -> NDArray[np.int64]:
     """Read the index that begins each line, for images that have these labels.
 
-    If the header says that the labels follow, as an audit's does, they are checked. The other
-    columns are the user's own notes.
+    The other columns are the user's own notes, except that an audit's labels are checked.
     """
     rows = read_rows(path)
-    titles = words(rows.texts[0])[:3] if rows else []
-    if titles[:1] in (["record"], ["records"], ["index"], ["idx"]):
-        rows = rows.below_header()
+    if rows.has_titles(SUSPECTS):
+        listed = [(row, cells["record"], cells["label"]) for row, cells in rows.by_title()]
+    else:
+        titles = next(rows.cells(), [""])
+        if words(titles[0])[:1] in (["record"], ["records"], ["index"], ["idx"]):
+            rows = rows.below_header()
+        starts = (_CELL_END.split(text.strip(), maxsplit=1)[0] for text in rows.texts)
+        listed = [(row, start, "") for row, start in enumerate(starts)]
     indices = []
-    for row, text in enumerate(rows.whole()):
-        first, *others = (cell.strip() for cell in _CELL_END.split(text, maxsplit=2))
-        if (index := whole_number(first)) is None or not 0 <= index < len(labels):
+    for row, text, label in listed:
+        if (index := whole_number(text)) is None or not 0 <= index < len(labels):
             problem = f"does not begin with an index from 0 to {len(labels) - 1}."
             raise rows.error(row, f"{problem} A header must begin with 'record' or 'index'.")
-        stated = whole_number(others[0]) if others and titles == list(SUSPECTS[:3]) else None
-        if stated not in (None, labels[index]):
+        if whole_number(label) not in (None, labels[index]):
             raise rows.error(
                 row,
                 f"names an image whose label is {labels[index]}. Use the file only on the data "

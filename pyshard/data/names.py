@@ -17,6 +17,7 @@ from pyshard.data.lists import (
     SEPARATORS,
     Columns,
     Rows,
+    on_one_line,
     read_rows,
     shown,
     unquoted,
@@ -123,6 +124,9 @@ class _NameList:
             rows[key] = -1 if key in rows else row
         return rows
 
+    def in_class_order(self) -> list[str]:
+        return [self.names[row] for row in np.argsort(self.classes)]
+
     def find(self, name: str) -> int:
         """Return the row of a name, exactly or else folded, or -1."""
         return self.positions[name] if name in self.positions else self.by_key.get(_key(name), -1)
@@ -166,7 +170,7 @@ def _read_body(rows: Rows, known: re.Pattern[str], skip_lines: int, old: _NameLi
 
 def _join_groups(rows: Rows, old: _NameList, matches: NDArray[np.int64]) -> dict[int, int]:
     """Map the old rows in each group of an audit's duplicates to the one that the new list has."""
-    groups = read_groups(rows, len(old.names))[old.classes]
+    groups = read_groups(rows, len(old.names), old.in_class_order())[old.classes]
     members = np.flatnonzero(np.bincount(groups)[groups] > 1).tolist()
     kept: dict[int, int] = {}
     for row in members:
@@ -297,15 +301,7 @@ def match_names(
 
 def read_names(path: Location, num_classes: int) -> list[str]:
     """Return each class's name."""
-    names = _read_old(path, num_classes, 0, None)
-    return [names.names[row] for row in np.argsort(names.classes)]
-
-
-def on_one_line(name: str) -> str:
-    """Escape line ends, control codes, and bytes of a file's name that are not UTF-8."""
-    if name.isprintable():
-        return name
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name)
+    return _read_old(path, num_classes, 0, None).in_class_order()
 
 
 def names_as_text(names: Sequence[str]) -> str:

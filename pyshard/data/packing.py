@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from pyshard.data import images
 from pyshard.data.alignment import Landmarks, align
-from pyshard.data.joins import joining_mapping
+from pyshard.data.joins import joining_mapping, read_groups
 from pyshard.data.lists import read_rows
 from pyshard.data.mappings import read_mapping, read_record_indices
 from pyshard.data.names import NAMES_FILE, names_as_text
@@ -148,11 +148,12 @@ def pack(
     if options.skip is not None:
         labels = leave_out("skipped", without(read_record_indices(options.skip, labels)))
     if options.label_map is not None:
-        mapping = read_mapping(options.label_map, len(names), MAX_CLASSES - len(names))
+        mapping = read_mapping(options.label_map, len(names), MAX_CLASSES - len(names), names=names)
         names, mapped = _mapped(names, labels, mapping)
         labels = leave_out("in dropped classes", mapped)
     if options.join is not None:
-        names, labels = _mapped(names, labels, joining_mapping(read_rows(options.join), len(names)))
+        groups = read_groups(read_rows(options.join), len(names), names)
+        names, labels = _mapped(names, labels, joining_mapping(groups))
     landmarks = None if options.landmarks is None else Landmarks(options.landmarks)
     if landmarks is not None:
         labels = leave_out("without a face", without(_without_faces(sources, labels, landmarks)))

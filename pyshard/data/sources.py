@@ -187,6 +187,17 @@ def _list_of_files(path: Path, needs_people: bool) -> ImageSource:
     )
 
 
+def _one_image(path: Path) -> ImageSource:
+    return ImageSource(
+        path=path,
+        names=[],
+        labels=np.array([NO_CLASS]),
+        keys=lambda: iter([path.name]),
+        read=lambda _: _read_file(str(path)),
+        describe=lambda _: str(path),
+    )
+
+
 def _record_set(path: Path) -> ImageSource:
     records = RecordSet(path)
     names = list(map(str, range(records.num_classes)))
@@ -210,9 +221,13 @@ def open_source(path: Path, *, needs_people: bool = True) -> ImageSource:
     elif path.is_dir():
         source = _folder_of_people(path, needs_people)
     elif _names_an_image(path.name):
-        raise ArgumentError(
-            f"{path} is one image. Name a folder that has a folder for each person."
-        )
+        if needs_people:
+            raise ArgumentError(
+                f"{path} is one image. Name a folder that has a folder for each person."
+            )
+        source = _one_image(path)
+    elif path.suffix == ".bin":
+        raise ArgumentError(f"{path} is a verification file, which only `evaluate` takes.")
     else:
         source = _list_of_files(path, needs_people)
     if len(source.labels) == 0:

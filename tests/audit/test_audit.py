@@ -95,7 +95,9 @@ def test_the_tables_have_the_planted_faults(run, planted, device, monkeypatch):
     assert [row[:3] for row in table("out/suspects.csv")] == [["24", "3", "5"]]
     assert before == {path: path.read_bytes() for path in Path().glob("[rs]*/*")}
 
-    run(f"{AUDIT} out --device {device} --overwrite --suspect-threshold -2")
+    assert "Pass --overwrite" in run(f"{AUDIT} out")[2]
+    output = run(f"{AUDIT} out --device {device} --overwrite --suspect-threshold -2")[1]
+    assert "Another 12 are near a listed duplicate" in output
     cosines, labels = planted[0] @ planted[1].T, RecordDataset("set").labels
     rows = np.array([row[:5] for row in table("out/suspects.csv")], float)
     records = rows[:, 0].astype(int)
@@ -128,7 +130,7 @@ def test_sub_centres_hide_no_wrong_image_and_make_no_duplicate(run, planted, tmp
 def test_a_record_that_cannot_be_decoded_is_the_first_suspect(run, planted):
     file, image = Path("set/train.rec"), RecordDataset("set").encoded(3)
     file.write_bytes(file.read_bytes().replace(image, b"X" * len(image)))
-    assert "of which 1 cannot be decoded" in run(f"{AUDIT} out")[1]
+    assert "Of those, 1 cannot be decoded" in run(f"{AUDIT} out")[1]
     assert [row[0] for row in table("out/suspects.csv")] == ["3", "24"]
     assert "2 skipped" in run("pack set clean --skip out/suspects.csv")[1]
 
@@ -165,7 +167,12 @@ def in_a_german_spreadsheet(path):
     Path(path).write_text(text.getvalue().replace("~", ",") + ";;\r\n", "utf-16")
 
 
-@pytest.mark.parametrize("edit", [str, in_a_german_spreadsheet], ids=["as written", "saved again"])
+def with_the_index_of_pandas(path):
+    lines = Path(path).read_text("utf-8-sig").splitlines(keepends=True)
+    Path(path).write_text("".join(f"{n - 1 if n else ''},{x}" for n, x in enumerate(lines)))
+
+
+@pytest.mark.parametrize("edit", [Path, in_a_german_spreadsheet, with_the_index_of_pandas])
 def test_every_command_joins_the_classes_alike(run, planted, edit):
     run(f"{AUDIT} out")
     for name in ("duplicates", "suspects"):
@@ -188,6 +195,8 @@ def test_every_command_joins_the_classes_alike(run, planted, edit):
     assert "is for 7 classes" in run("pack clean0 again --join out/duplicates.csv")[2]
     assert "that was audited" in run("pack clean0 again --skip out/suspects.csv")[2]
     assert "two classes" in run("pack set again --join out/suspects.csv")[2]
+    Path("people/twin").rename("people/a")
+    assert "another name than class 2" in run("pack people again --join out/duplicates.csv")[2]
 
 
 def test_classes_are_joined_by_typed_numbers(run, planted):
@@ -229,13 +238,13 @@ def test_one_round_of_cleaning(run, tmp_path):
     [
         (f"{AUDIT} people/007 out", 1, "in no person's folder"),
         (f"{AUDIT} people out", 1, "has 7 classes, but the data has 14"),
-        (f"{AUDIT} set", 1, "set exists"),
+        (f"{AUDIT} set --overwrite", 1, "set has other files"),
         (f"{AUDIT}", 2, "and then OUT"),
         (f"{AUDIT} out --suspect-threshold nan", 2, "expected -2 to 2"),
         ("audit net.pt set out --config net.json", 1, "a backbone alone is not enough"),
         ("audit head set out --config net.json", 1, "--model"),
         ("audit wide set out --config net.json --model net.pt", 1, "size 32, but the centres 40"),
-        ("audit head set out --config net.json --model net.pt", 0, "Most images are nearer"),
+        ("audit head set out --config net.json --model net.pt", 0, "of the images are nearer"),
     ],
 )
 def test_wrong_uses_are_named(run, planted, line, status, problem):

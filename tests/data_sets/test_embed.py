@@ -115,6 +115,11 @@ def test_a_broken_image_is_named_and_can_be_skipped(run, expected, tmp_path):
     assert_allclose(np.load("out.npy"), np.delete(expected, 4, 0), atol=1e-5)
 
 
+def test_one_image_is_embedded(run, expected):
+    assert run(f"{EMBED} people/s1/1.pgm out.npy")[0] == 0
+    assert_allclose(np.load("out.npy"), expected[1:2], atol=1e-5)
+
+
 def test_no_file_is_replaced_unasked(run, expected):
     assert "must end in .npy" in run(f"{EMBED} set out.csv")[2]
     Path("out.names.txt").write_text("mine")

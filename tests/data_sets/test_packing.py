@@ -245,6 +245,8 @@ def test_landmarks_align_as_opencv_does(run):
         (f"a/none.jpg {numbers}", "no line for 'a/one 1.jpg'"),
         (f"a/none.jpg {' '.join(map(str, points.T.ravel()))}", "do not form a face"),
         (f"a/none.jpg {' '.join(map(str, points[:, ::-1].ravel()))}", "do not form a face"),
+        ("a/none.jpg 28 62 46 32 58 50 50 70 87 87", "do not form a face"),
+        (f"a/none.jpg {' '.join(map(str, points.ravel() / 300))}", "not as fractions"),
         ("a/none.jpg 1 2 3", "five x and y"),
     ]:
         Path("points.txt").write_text(text)

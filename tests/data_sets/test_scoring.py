@@ -140,3 +140,9 @@ def test_chains_of_duplicates_form_one_group(pairs):
         low, high = sorted(groups[each] for each in pair)
         groups = [low if group == high else group for group in groups]
     assert lowest_of_groups(*np.array(pairs, int).reshape(-1, 2).T, 20).tolist() == groups
+
+
+def test_rows_of_nobody_are_not_one_person():
+    gallery, probes = [[1, 0], [1, 0.1], [1, 0.5]], [[1, 0], [1, 0]]
+    found = score_identification(probes, [-1, 4], gallery, [-1, -1, 4])
+    assert (found.known, found.strangers, found.rank(2), found.rank(3)) == (1, 1, 0, 1)

@@ -72,8 +72,11 @@ def search(
             "both with one model."
         )
     order = np.argsort(labels, kind="stable")
-    people, starts = np.unique(labels[order], return_index=True)
-    columns = {person: column for column, person in enumerate(people.tolist())}
+    ordered = labels[order]
+    is_nobody = ordered < 0 if ordered.dtype.kind in "if" else np.zeros(len(order), bool)
+    starts = np.flatnonzero(np.append(True, ordered[1:] != ordered[:-1]) | is_nobody)
+    people = ordered[starts].tolist()
+    columns = {person: n for n, person in enumerate(people) if not is_nobody[starts[n]]}
     mates = np.array([columns.get(person, -1) for person in wanted.tolist()])
     if mates.max() < 0:
         raise ArgumentError(
@@ -102,9 +105,10 @@ def score_identification(
     Args:
         probes: An embedding for each search. They are normalised here.
         probe_labels: Each probe's person, as a number or a name. A person who is not in the
-            gallery is a stranger.
+            gallery is a stranger, and so is a probe with a negative label.
         gallery: The embeddings to search.
         gallery_labels: Their people. A person with several rows counts once, by the nearest.
+            Each row with a negative label is another unknown person.
     """
     parts = [
         (own, 1 + np.count_nonzero(others >= own[:, None], axis=1), others.max(axis=1))

@@ -13,7 +13,8 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from pyshard.communicator import Communicator
-from pyshard.data.names import names_as_text, on_one_line
+from pyshard.data.lists import on_one_line
+from pyshard.data.names import names_as_text
 from pyshard.data.pictures import Entry, Pictures
 from pyshard.errors import ArgumentError, DataError, storage_errors
 from pyshard.models.evaluation.embedder import Embedder, Progress, batched

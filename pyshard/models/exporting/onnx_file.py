@@ -17,6 +17,7 @@ _OLDEST_OPSET = 11
 _PER_CHANNEL_OPSET = 13
 # torch's newer exporter writes this opset or a later one, whatever it is asked for.
 _DYNAMO_OPSET = 18
+_NEWEST_TORCHSCRIPT_OPSET = 20
 
 
 class OnnxFile(ExportFormat):
@@ -29,7 +30,8 @@ class OnnxFile(ExportFormat):
         newest = self._onnx.defs.onnx_opset_version()
         if self._opset is not None and not _OLDEST_OPSET <= self._opset <= newest:
             raise ArgumentError(
-                f"opset (--opset) must be from {_OLDEST_OPSET} to {newest}, got {opset}."
+                f"opset (--opset) must be from {_OLDEST_OPSET} to the newest that torch and ONNX "
+                f"Runtime know, which is at most {newest}, got {opset}."
             )
 
     def _is_older_than(self, opset: int) -> bool:
@@ -49,6 +51,8 @@ class OnnxFile(ExportFormat):
             del routes["dynamo"]
         if self._opset is None:
             return dict(routes)
+        if self._opset > _NEWEST_TORCHSCRIPT_OPSET and len(routes) > 1:
+            del routes["torchscript"]
         return {name: partial(route, self._opset) for name, route in routes.items()}
 
     def _require_opset(self, model: Any) -> None:
