@@ -31,6 +31,8 @@ def ijb_lists(is_bipartite=True):
     owners = np.sort(np.append(np.arange(count), random.integers(count, size=IMAGES - count)))
     first = np.sort(random.integers(ENROLLED if is_bipartite else count, size=PAIRS))
     second = random.integers(ENROLLED if is_bipartite else 0, count, size=PAIRS)
+    second[first == second] = count - 1  # Rounding would order the cosines of 1 by chance.
+    first[first == second] = 0
     pairs = names[first], names[second], random.random(PAIRS) < PROBES / PAIRS
     return names[owners], random.integers(6, size=IMAGES), random.uniform(0.1, 1, IMAGES), pairs
 

@@ -69,10 +69,10 @@ def pooled_by_loops(embeddings, templates, media, weights):
     return units(np.array(sums))
 
 
-@pytest.mark.parametrize("kind", [int, str])
-def test_templates_are_pooled_by_medium_and_compared(kind):
+@pytest.mark.parametrize(("kind", "lowest"), [(int, 3), (int, -5), (str, 0)])
+def test_templates_are_pooled_by_medium_and_compared(kind, lowest):
     embeddings, weights = RANDOM.normal(size=(3000, 7)).astype(np.float32), RANDOM.random(3000)
-    templates, media = (RANDOM.integers(-5, n, 3000).astype(kind) for n in (1200, 0))
+    templates, media = (RANDOM.integers(lowest, n, 3000).astype(kind) for n in (1200, 6))
     vectors, names = pool_templates(embeddings, templates.astype(object), media, weights)
     assert names.tolist() == sorted(set(templates.tolist()))
     assert_allclose(vectors, pooled_by_loops(embeddings, templates, media, weights), atol=1e-12)

@@ -56,10 +56,16 @@ def rows_of(templates: NDArray[Any], wanted: NDArray[Any]) -> NDArray[np.int64]:
     """Return the position of each wanted template among `templates`."""
     if (templates.dtype.kind in "US") != (wanted.dtype.kind in "US"):
         raise ArgumentError("The templates must be all numbers or all names, but there are both.")
-    order = np.argsort(templates, kind="stable")
-    rows: NDArray[np.int64] = order[
-        np.searchsorted(templates[order], wanted).clip(max=len(order) - 1)
-    ]
+    rows: NDArray[np.int64]
+    are_integers = templates.dtype.kind == wanted.dtype.kind == "i"
+    if are_integers and 0 <= templates.min() <= templates.max() < len(wanted):
+        # A table is ten times as quick as a search, and here it is no larger than the result.
+        table = np.zeros(int(templates.max()) + 1, np.int64)
+        table[templates] = np.arange(len(templates))
+        rows = table.take(wanted, mode="clip")
+    else:
+        order = np.argsort(templates, kind="stable")
+        rows = order.take(np.searchsorted(templates[order], wanted), mode="clip")
     if len(unknown := wanted[templates[rows] != wanted]):
         raise ArgumentError(f"The template {unknown[0]} has no images.")
     return rows
