@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pyshard.checkpoint.opening import Checkpoint
-from pyshard.errors import CheckpointError
+from pyshard.errors import CheckpointError, UnavailableError
 
 # Classes in one read, which bounds the memory that their other sub-centres take.
 _STEP = 1 << 14
@@ -21,11 +21,19 @@ class Centres:
     # Each class's dominant sub-centre, once the data has shown it.
     dominant: NDArray[np.int64] | None = field(default=None, repr=False)
 
+    def _empty(self, *shape: int) -> Tensor:
+        try:
+            return torch.empty(shape, device=self.device)
+        except RuntimeError as error:
+            raise UnavailableError(
+                f"The centres of {shape[0]:,} classes do not fit on {self.device}. Start more "
+                "ranks with torchrun, so that each holds fewer."
+            ) from error
+
     def read_all(self, classes: range) -> Tensor:
         """Return `[classes, sub-centres, size]`."""
         stored = self.checkpoint
-        shape = len(classes), stored.sub_centres, stored.embedding_size
-        units = torch.empty(shape, device=self.device)
+        units = self._empty(len(classes), stored.sub_centres, stored.embedding_size)
         stored.read("weight", classes.start, classes.stop, out=units.flatten(1))
         lengths = torch.linalg.vector_norm(units, dim=2, keepdim=True)
         if not lengths.isfinite().all():
@@ -38,7 +46,7 @@ class Centres:
         """Return `[classes, size]`: each class's only centre, or its dominant one."""
         if self.dominant is None:
             return self.read_all(classes).squeeze(1)
-        units = torch.empty(len(classes), self.checkpoint.embedding_size, device=self.device)
+        units = self._empty(len(classes), self.checkpoint.embedding_size)
         for start in range(0, len(classes), _STEP):
             part = classes[start : start + _STEP]
             chosen = torch.from_numpy(self.dominant[part.start : part.stop]).to(self.device)

@@ -20,17 +20,25 @@ class _Attention(nn.Module):
         self.qkv = nn.Linear(width, 3 * width, bias=False)
         self.proj = nn.Linear(width, width)
         self.scale = (width // _HEADS) ** -0.5
+        self.is_fused = True
 
     def forward(self, tokens: Tensor) -> Tensor:
         _, count, width = tokens.shape
         parts = self.qkv(tokens).reshape(-1, count, 3, _HEADS, width // _HEADS)
         query, key, value = parts.permute(2, 0, 3, 1, 4).unbind()
-        if torch.onnx.is_in_onnx_export():  # torch exports the fused call only from opset 14.
-            mixed = (query @ key.transpose(2, 3) * self.scale).softmax(3) @ value
-        else:
+        if self.is_fused:
             mixed = scaled_dot_product_attention(query, key, value)
+        else:
+            mixed = (query @ key.transpose(2, 3) * self.scale).softmax(3) @ value
         result: Tensor = self.proj(mixed.transpose(1, 2).flatten(2))
         return result
+
+
+def unfuse_attention(model: nn.Module) -> None:
+    """Have the ViTs in a model compute their attention by plain products."""
+    for module in model.modules():
+        if isinstance(module, _Attention):
+            module.is_fused = False
 
 
 class _Mlp(nn.Module):

@@ -13,13 +13,14 @@ from numpy.typing import NDArray
 from torch import nn
 
 from pyshard.errors import ModelError, model_errors
-from pyshard.models import modules
+from pyshard.models import modules, vit
 from pyshard.models.exporting.preprocessing import Preprocessing
 from pyshard.models.libraries import require
 
 INPUT_NAME = "input"
 # The oldest in which all of NNCF's per-channel quantizers and common layers can be written.
 _SCRIPT_OPSET = 17
+_FUSED_ATTENTION_OPSET = 14
 
 # JSON, by its key.
 Metadata = dict[str, str]
@@ -100,6 +101,9 @@ class TracedModel:
             for layer in module.modules():
                 if isinstance(layer, layers.BaseQuantizer):
                     layer.set_export_mode(layers.QuantizerExportMode.ONNX_QUANTIZE_DEQUANTIZE_PAIRS)
+        elif opset is not None and opset < _FUSED_ATTENTION_OPSET:
+            # Only here, since a quantized model would lose the fused call's quantizers.
+            vit.unfuse_attention(module)
         with torch.no_grad():
             torch.onnx.export(
                 module,
