@@ -6,6 +6,7 @@ import re
 import runpy
 import shutil
 import signal
+import subprocess
 from importlib import import_module
 from pathlib import Path
 
@@ -101,6 +102,14 @@ def test_a_stopped_run_goes_on_exactly(data, tmp_path, changes):
     assert losses("".join(parts)) == losses(whole)
     np.testing.assert_equal(weights(tmp_path / "parts"), weights(tmp_path / "whole"))
     assert "complete" in train(data, tmp_path / "parts", *changes)
+
+
+def test_a_run_of_version_0_2_is_scored_and_resumed(run):
+    subprocess.run(["tar", "-xf", ROOT / "tests/data/trainer-run.tar.xz"], check=True)
+    assert "43.33%" in run("evaluate run set/pairs.bin")[1]
+    tiny = "backbone.params={embedding_size: 8, width: 0.125, depth: 0.1, input_size: [32, 32]}"
+    text = train("set", "run", tiny, terminate_at=4, pairs=["set/pairs.bin"])
+    assert losses(text) == pytest.approx([9.951], abs=0.01)
 
 
 def train_with_pairs(data, output, terminate_at):
