@@ -115,6 +115,15 @@ def test_a_broken_image_is_named_and_can_be_skipped(run, expected, tmp_path):
     assert_allclose(np.load("out.npy"), np.delete(expected, 4, 0), atol=1e-5)
 
 
+def test_progress_counts_the_images(run, expected, monkeypatch):
+    calls = []
+    bar = nullcontext(lambda *counts: calls.append(counts))
+    monkeypatch.setattr("pyshard.cli.display.progress", lambda *_, **__: bar)
+    monkeypatch.setattr("pyshard.models.evaluation.embedding._TURN", 16)
+    run(f"{EMBED} set out.npy")
+    assert calls == [(16, 33), (32, 33), (33, 33)]
+
+
 def test_one_image_is_embedded(run, expected):
     assert run(f"{EMBED} people/s1/1.pgm out.npy")[0] == 0
     assert_allclose(np.load("out.npy"), expected[1:2], atol=1e-5)

@@ -185,6 +185,35 @@ def test_a_recorded_network_that_is_code_needs_trust(data, run):
     assert run(f"evaluate run {data}/pairs.bin --trust")[0] == 0
 
 
+def first_update(data, output, *changes):
+    """The loss of one step of plain SGD at rate 1, and the length of the backbone's change."""
+    plain = LINEAR, "steps=1", "weight_decay=0"
+    train(data, output / "start", *plain, "lr=0")
+    (loss,) = losses(train(data, output / "end", *plain, "lr=1", *changes))
+    start, end = weights(output / "start"), weights(output / "end")
+    return loss, np.sqrt(sum(np.square(end[k] - start[k]).sum() for k in ("2.weight", "2.bias")))
+
+
+def test_clipping_the_filter_and_bfloat16_reach_the_step(data, tmp_path):
+    loss, length = first_update(data, tmp_path / "plain", "clip_norm=null")
+    assert length > 1
+    assert first_update(data, tmp_path / "clip", "clip_norm=0.5") == pytest.approx(
+        (loss, 0.5), 1e-4
+    )
+    assert first_update(data, tmp_path / "filter", "margin.filter_threshold=0.01")[0] < loss - 0.1
+    narrow = first_update(data, tmp_path / "narrow", "clip_norm=null", "precision=bfloat16")
+    assert narrow[1] != length
+    assert narrow == pytest.approx((loss, length), 0.05)
+
+
+def test_several_sets_train_as_one(data, run):
+    shutil.copytree(data, "other")
+    settings = SETTINGS.replace("{", "{{").replace("}", "}}")
+    output = run(f"train small --data {data} --data other --output run {settings} --set steps=1")[1]
+    assert "72 images in 12 classes" in output
+    assert open_checkpoint(find_checkpoint("run")).num_classes == 12
+
+
 def test_activation_checkpointing_changes_nothing(data, tmp_path):
     for name, flag in (("plain", "false"), ("recomputed", "true")):
         train(data, tmp_path / name, "steps=3", f"checkpoint_activations={flag}")
