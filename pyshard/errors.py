@@ -149,6 +149,13 @@ def require_allowed(
         warn(sentence)
 
 
+def printable(text: object) -> str:
+    """Escape control codes, line ends, and the bytes of a file's name that are not UTF-8."""
+    if (string := str(text)).isprintable():
+        return string
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in string)
+
+
 def listed(items: Iterable[object], limit: int = 8) -> str:
     """Join items for a message, and cut the list short if it is long."""
     names = [str(item) for item in items]

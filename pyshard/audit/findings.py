@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from pyshard.audit.duplicates import Duplicates
 from pyshard.audit.matching import Matches, Numbers
 from pyshard.data import joins
-from pyshard.data.lists import on_one_line
 from pyshard.data.mappings import SUSPECTS
+from pyshard.errors import printable
 
 _SUSPECTS = (*SUSPECTS, "label_cosine", "nearest_cosine", "reason", "label_name", "nearest_name")
 # What a spreadsheet shows as it is: a word, or a short number with no zero in front.
@@ -93,7 +93,7 @@ class Findings:
 
 def _as_text(name: str) -> str:
     """Keep a spreadsheet from taking a name for a formula, a date or another number."""
-    name = _LATER_FORMULA.sub("'", on_one_line(name))
+    name = _LATER_FORMULA.sub("'", printable(name))
     return name if _PLAIN_START.fullmatch(name) else f"'{name}"
 
 

@@ -8,9 +8,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from pyshard.audit.findings import Findings
-from pyshard.data.lists import on_one_line
 from pyshard.data.pictures import Pictures
-from pyshard.errors import DataError
+from pyshard.errors import DataError, printable
 
 # docs/auditing.md states these.
 _MAX_CASES = 200
@@ -36,7 +35,7 @@ suspects.csv. Each class is shown by the images that are nearest to its centre.<
 
 
 def _text(text: str) -> str:
-    return f"<bdi>{html.escape(on_one_line(text))}</bdi>"
+    return f"<bdi>{html.escape(printable(text))}</bdi>"
 
 
 def _typical_images(findings: Findings, classes: Iterable[int]) -> dict[int, list[int]]:
@@ -60,7 +59,7 @@ def _image_tags(pictures: Pictures, records: set[int]) -> dict[int, str]:
         image.thumbnail((2 * _SIDE, _SIDE))
         image.info.clear()
         image.save(file := io.BytesIO(), "JPEG", quality=85)
-        title = html.escape(on_one_line(f"record {entry.number}: {entry.key}"))
+        title = html.escape(printable(f"record {entry.number}: {entry.key}"))
         source = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
         tags[entry.number] = f'<img src="{source}" alt="{title}" title="{title}">'
     return tags

@@ -86,9 +86,7 @@ class AuditFolder:
     def commit(self, findings: Findings, pictures: Pictures) -> None:
         tables = duplicates_table(findings), suspects_table(findings)
         for name, data in zip(FILES, (*tables, audit_page(findings, pictures)), strict=True):
-            with self._draft.create(name) as file:
-                file.write(0, data)
-            self._draft.sync_file(name)
+            self._draft.write_file(name, data)
         self._draft.sync_listing()
         self._staging.commit()
 
@@ -110,13 +108,10 @@ class Audit:
                 broken.add(entry.number)
                 return images.pillow().new("RGB", (1, 1))
 
-        rounds, done = embed_on_all_ranks(self.embedder, self.pictures, decode, self.ranks), 0
-        with self.stages(stage) as progress, closing(rounds):
-            for embeddings in rounds:
-                yield embeddings
-                done += len(embeddings)
-                if progress:
-                    progress(done, len(self.pictures))
+        with self.stages(stage) as progress:
+            yield from embed_on_all_ranks(
+                self.embedder, self.pictures, decode, self.ranks, progress
+            )
 
     def _duplicates(self, centres: Centres, threshold: float) -> Duplicates:
         with self.stages("Comparing classes") as progress:

@@ -10,12 +10,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from pyshard.errors import storage_errors
-
-
-def printable(text: object) -> str:
-    """Escape the characters that a terminal would take for control codes."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+from pyshard.errors import printable, storage_errors
 
 
 def say(kind: str, message: object) -> None:

@@ -36,10 +36,8 @@ def embed(
     from pyshard.storage.paths import as_path, locate
 
     network.check(model)
-    source, file = (
-        as_path(images, "IMAGES", is_read=True),
-        EmbeddingsFile(as_path(out, "OUT"), overwrite),
-    )
+    source = as_path(images, "IMAGES", is_read=True)
+    file = EmbeddingsFile(as_path(out, "OUT"), overwrite)
     skipped = None if skip is None else locate(skip, "--skip")
     points = None if landmarks is None else locate(landmarks, "--landmarks")
     with connected_ranks() as ranks, closing(file), options.quiet_libraries():

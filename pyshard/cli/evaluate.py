@@ -10,6 +10,7 @@ from typer import Argument, Option
 from pyshard.cli import display, options
 from pyshard.cli.networks import ModelOptions, runs_model
 from pyshard.cli.options import Model, Quiet
+from pyshard.errors import printable
 
 
 @runs_model
@@ -58,7 +59,7 @@ def evaluate(
         model = options.step_to_use(model, quiet)
         embedder = replace(network, device=network.device or "cpu").embedder(model)
         for each in sets:
-            label = display.printable(each.name)
+            label = printable(each.name)
             with display.progress(label, quiet, in_bytes=False) as progress:
                 if isinstance(each, Ijb):
                     scores = each.score(embedder.embed(len(each), each.picture, progress))

@@ -100,10 +100,7 @@ def runs_model(command: Callable[..., None]) -> Callable[..., None]:
         command(ModelOptions(**{name: arguments.pop(name) for name in fields}), **arguments)
 
     _, *own = inspect.signature(command).parameters.values()
-    parameters = [*own, *fields.values()]
-    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
-    return wrapper
+    return options.with_parameters(wrapper, [*own, *fields.values()])
 
 
 @contextmanager

@@ -121,6 +121,15 @@ _READER = {
 }
 
 
+def with_parameters(
+    command: Callable[..., None], parameters: list[inspect.Parameter]
+) -> Callable[..., None]:
+    """Have typer see these parameters in a wrapper that takes keywords."""
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {each.name: each.annotation for each in parameters}
+    return command
+
+
 def reads_checkpoint(command: Callable[..., None]) -> Callable[..., None]:
     """Replaces a command's first parameter, the source, by SRC and the reader's options."""
 
@@ -137,10 +146,7 @@ def reads_checkpoint(command: Callable[..., None]) -> Callable[..., None]:
     parameter = functools.partial(inspect.Parameter, kind=inspect.Parameter.POSITIONAL_OR_KEYWORD)
     _, *own = inspect.signature(command).parameters.values()
     reader = [parameter(name, default=None, annotation=kind) for name, kind in _READER.items()]
-    parameters = [parameter("src", annotation=_SOURCE), *own, *reader]
-    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
-    return wrapper
+    return with_parameters(wrapper, [parameter("src", annotation=_SOURCE), *own, *reader])
 
 
 def _numbers(text: str | None, kind: type, option: str, example: str) -> list[Any] | None:

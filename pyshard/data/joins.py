@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from pyshard.data.lists import MAPPING_WORDS, Rows, on_one_line, shown, whole_number
+from pyshard.data.lists import MAPPING_WORDS, Rows, shown, whole_number
+from pyshard.errors import printable
 
 Numbers = NDArray[np.int64]
 
@@ -44,7 +45,7 @@ def _pair(rows: Rows, row: int, cells: Sequence[str], num_classes: int) -> list[
 
 def _letters(name: str) -> str:
     """Keep the part of a name that survives a spreadsheet."""
-    return re.sub(r"[\W_]", "", unicodedata.normalize("NFC", on_one_line(name))).lstrip("0")
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFC", printable(name))).lstrip("0")
 
 
 def _audited_pairs(rows: Rows, num_classes: int, names: Sequence[str]) -> Iterator[list[int]]:

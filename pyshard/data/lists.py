@@ -47,13 +47,6 @@ def shown(text: str) -> str:
     return repr(text) if len(text) <= 80 else f"{text[:60]!r}..."
 
 
-def on_one_line(name: str) -> str:
-    """Escape line ends, control codes, and bytes of a file's name that are not UTF-8."""
-    if name.isprintable():
-        return name
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name)
-
-
 def words(text: str) -> list[str]:
     """Split `classId`, `class_id` or `Class ID` into words in lower case."""
     return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower())

@@ -17,13 +17,12 @@ from pyshard.data.lists import (
     SEPARATORS,
     Columns,
     Rows,
-    on_one_line,
     read_rows,
     shown,
     unquoted,
     words,
 )
-from pyshard.errors import ArgumentError, listed, warn
+from pyshard.errors import ArgumentError, listed, printable, warn
 from pyshard.storage.store import Location
 
 # These come with text that is copied from a web page, and mean nothing in a name.
@@ -308,7 +307,7 @@ def names_as_text(names: Sequence[str]) -> str:
     """Write the classes' names as a list that `match_names` reads back."""
     cells = []
     for name in names:
-        cell = on_one_line(name)
+        cell = printable(name)
         if re.search(rf'[\s"#{SEPARATORS}]', cell):
             cell = '"' + cell.replace('"', '""') + '"'
         cells.append(cell)

@@ -119,17 +119,12 @@ class RecordWriter:
         self._require_open()
         if name in (USUAL_NAME, _INDEX_NAME, PROPERTY, "", ".", "..") or "/" in name:
             raise ArgumentError(f"A further file of the set cannot be called {name!r}.")
-        self._write(name, data)
+        self._draft.write_file(name, data)
 
     def _require_open(self) -> ExitStack:
         if self._open is None:
             raise ArgumentError("Use a RecordWriter inside its `with` block.")
         return self._open
-
-    def _write(self, name: str, data: bytes) -> None:
-        with self._draft.create(name) as file:
-            file.write(0, data)
-        self._draft.sync_file(name)
 
     def _commit(self) -> None:
         if self._count == 0:
@@ -140,6 +135,8 @@ class RecordWriter:
         self._draft.sync_file(USUAL_NAME)
         self._draft.sync_file(_INDEX_NAME)
         size = next(iter(self._sizes)) if len(self._sizes) == 1 else ()
-        self._write(PROPERTY, ",".join(map(str, (self._num_classes, *size))).encode() + b"\n")
+        self._draft.write_file(
+            PROPERTY, ",".join(map(str, (self._num_classes, *size))).encode() + b"\n"
+        )
         self._draft.sync_listing()
         self._staging.commit()

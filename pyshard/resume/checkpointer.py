@@ -241,9 +241,8 @@ class BaseCheckpointer(ABC):
 
     def _require_same_stage(self, training: TrainingState) -> None:
         for name, head in training.heads.items():
-            if (
-                earlier := self._sub_centres.setdefault(name, head.sub_centres)
-            ) != head.sub_centres:
+            earlier = self._sub_centres.setdefault(name, head.sub_centres)
+            if earlier != head.sub_centres:
                 raise ArgumentError(
                     f"The steps in {self._root} have sub_centres={earlier}, and saving this head "
                     "there would in time remove them all. Give the new stage its own folder."

@@ -60,6 +60,12 @@ class Draft(ABC):
     def location(self, name: str) -> "Location":
         """Return where a file that was created can be read back."""
 
+    def write_file(self, name: str, data: bytes) -> None:
+        """Create a whole file, and make it part of the commit."""
+        with self.create(name) as file:
+            file.write(0, data)
+        self.sync_file(name)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Replacement:

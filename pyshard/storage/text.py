@@ -21,9 +21,7 @@ def decode(data: bytes) -> str:
 
 def write_bytes(staging: Staging, data: bytes) -> None:
     with staging as draft:
-        with draft.create(staging.name) as file:
-            file.write(0, data)
-        draft.sync_file(staging.name)
+        draft.write_file(staging.name, data)
         staging.commit()
 
 

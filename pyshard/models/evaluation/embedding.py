@@ -1,22 +1,21 @@
 """Embeds many images on all ranks, and writes the embeddings as one .npy file."""
 
-import io
 import math
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.lib import format as npy
 from numpy.typing import NDArray
 
+from pyshard.checkpoint.io.containers import numpy_file
 from pyshard.communicator import Communicator
-from pyshard.data.lists import on_one_line
 from pyshard.data.names import names_as_text
 from pyshard.data.pictures import Entry, Pictures
-from pyshard.errors import ArgumentError, DataError, storage_errors
+from pyshard.errors import ArgumentError, DataError, printable, storage_errors
 from pyshard.models.evaluation.embedder import Embedder, Progress, batched
 from pyshard.storage.local.staging import FileStaging
 from pyshard.storage.paths import locate
@@ -27,7 +26,11 @@ _SIDECARS = ".labels.npy", ".names.txt", ".images.txt"
 
 
 def embed_on_all_ranks(
-    embedder: Embedder, pictures: Pictures, decode: Callable[[Entry], Any], ranks: Communicator
+    embedder: Embedder,
+    pictures: Pictures,
+    decode: Callable[[Entry], Any],
+    ranks: Communicator,
+    progress: Progress | None,
 ) -> Generator[NDArray[np.float32], None, None]:
     """Yield all the embeddings on every rank, in order, a round at a time. A collective call."""
     if len(set(counts := ranks.all_gather_objects(len(pictures)))) > 1:
@@ -40,10 +43,15 @@ def embed_on_all_ranks(
         for number, batch in enumerate(batched(pictures, embedder.batch_size))
         if number // turn % ranks.world_size == ranks.rank
     )
+    done = 0
     with closing(embedder.stream(own, decode)) as stream:
         for _ in range(0, batches, turn * ranks.world_size):
             turns = ranks.run_on_all_ranks(lambda: list(islice(stream, turn)))
-            yield np.concatenate([part for parts in turns for part in parts])
+            rows = np.concatenate([part for parts in turns for part in parts])
+            yield rows
+            done += len(rows)
+            if progress:
+                progress(done, len(pictures))
 
 
 class EmbeddingsFile:
@@ -71,14 +79,12 @@ class EmbeddingsFile:
             FileStaging(locate(path, "OUT"), self._overwrite).check()
 
     def append(self, rows: NDArray[np.float32], total: int) -> None:
-        data = io.BytesIO()
+        data = rows.tobytes()
         if self._size == 0:
-            fields = {"descr": rows.dtype.str, "fortran_order": False}
-            npy.write_array_header_1_0(data, fields | {"shape": (total, rows.shape[1])})
-        data.write(rows.data)
+            data = numpy_file.header_of(rows.dtype, (total, rows.shape[1])) + data
         with storage_errors("write", self._staging.destination):
-            self._file.write(self._size, data.getvalue())
-        self._size += data.tell()
+            self._file.write(self._size, data)
+        self._size += len(data)
 
     def commit(self, pictures: Pictures) -> None:
         self._open_file.close()
@@ -87,7 +93,7 @@ class EmbeddingsFile:
             np.save(labels, pictures.labels)
             names.write_text(names_as_text(pictures.names), encoding="utf-8")
             with images.open("w", encoding="utf-8") as file:
-                file.writelines(f"{on_one_line(entry.key)}\n" for entry in pictures)
+                file.writelines(f"{printable(entry.key)}\n" for entry in pictures)
         for name in (self._staging.name, labels.name, names.name, images.name):
             self._draft.sync_file(name)
         self._require_room_beside()
@@ -109,12 +115,8 @@ def write_embeddings(
         except DataError as error:
             raise DataError(f"{error} To leave it out, list its index in --skip.") from None
 
-    done = 0
-    with closing(embed_on_all_ranks(embedder, pictures, decode, ranks)) as rounds:
+    with closing(embed_on_all_ranks(embedder, pictures, decode, ranks, progress)) as rounds:
         for rows in rounds:
-            ranks.run_on_rank0(lambda: out.append(rows, len(pictures)))  # noqa: B023
-            done += len(rows)
-            if progress:
-                progress(done, len(pictures))
+            ranks.run_on_rank0(partial(out.append, rows, len(pictures)))
     ranks.run_on_rank0(lambda: out.commit(pictures))
     return len(rows[0])

@@ -13,6 +13,8 @@ from pyshard.models.exporting.preprocessing import Preprocessing
 from pyshard.models.exporting.traced import INPUT_NAME, ExportFormat, Metadata, TracedModel
 from pyshard.models.libraries import require
 
+# The two names of the domain of standard operators.
+_STANDARD = ("", "ai.onnx")
 _OLDEST_OPSET = 11
 _PER_CHANNEL_OPSET = 13
 # torch's newer exporter writes this opset or a later one, whatever it is asked for.
@@ -57,12 +59,10 @@ class OnnxFile(ExportFormat):
 
     def _require_opset(self, model: Any) -> None:
         """torch may write another opset than it was asked for, or only relabel its operators."""
-        written = [each.version for each in model.opset_import if each.domain in ("", "ai.onnx")]
+        written = [each.version for each in model.opset_import if each.domain in _STANDARD]
         if written != [self._opset]:
             raise ModelError(f"torch wrote opset {listed(written)}, and not {self._opset}.")
-        if foreign := {
-            node.op_type for node in model.graph.node if node.domain not in ("", "ai.onnx")
-        }:
+        if foreign := {node.op_type for node in model.graph.node if node.domain not in _STANDARD}:
             raise ModelError(f"Opset {self._opset} cannot express {listed(sorted(foreign))}.")
         self._onnx.checker.check_model(model)
 

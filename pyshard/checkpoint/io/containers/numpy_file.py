@@ -4,7 +4,9 @@ import io
 import tokenize
 import warnings
 from collections.abc import Mapping
+from typing import Any
 
+import numpy as np
 from numpy.lib import format as npy
 
 from pyshard.checkpoint.io.arrays import LazyArray, StoredArray, Writable, reversed_axes
@@ -48,16 +50,20 @@ def load(file: SourceFile) -> LazyArray | dict[str, LazyArray]:
         return {name.removesuffix(".npy"): _array(member) for name, member in members.items()}
 
 
+def header_of(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    """Return what a .npy file has before an array's rows."""
+    header = io.BytesIO()
+    npy.write_array_header_1_0(header, {"descr": dtype.str, "fortran_order": False, "shape": shape})
+    return header.getvalue()
+
+
 def _header(array: Writable) -> bytes:
     if array.dtype.kind not in "biufc":
         raise ArgumentTypeError(
             f"NumPy's files cannot hold {array.dtype}. Pass dtype float32 (--dtype), which is "
             "exact, or write safetensors."
         )
-    header = io.BytesIO()
-    fields = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
-    npy.write_array_header_1_0(header, fields)
-    return header.getvalue()
+    return header_of(array.dtype, array.shape)
 
 
 def save(tree: Writable | Mapping[str, Writable], file: OutputFile) -> None:
